@@ -1,0 +1,20 @@
+"""16-bit training with FP32 master weights and FP32 master gradients, on any parallel layout."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from maingrad.errors import DivergenceError, MaingradError
+from maingrad.strategy import Strategy
+
+if TYPE_CHECKING:
+    from maingrad.engine import Engine
+
+__all__ = ["DivergenceError", "Engine", "MaingradError", "Strategy"]
+
+
+def __getattr__(name: str) -> Any:
+    # These import torch, which takes seconds that `maingrad --help` should not pay.
+    home = {"Engine": "maingrad.engine"}.get(name)
+    if home is None:
+        raise AttributeError(f"module 'maingrad' has no attribute {name!r}")
+    return getattr(import_module(home), name)
