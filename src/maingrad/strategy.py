@@ -22,7 +22,7 @@ class Strategy:
 
     precision: Literal["auto", "bf16", "fp16", "fp32"] = _option(
         "auto",
-        "compute dtype; auto is bf16 on a GPU that has it, fp16 on an older one, fp32 on a CPU",
+        "compute dtype; auto is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU",
         choices=("auto", "bf16", "fp16", "fp32"),
     )
     amp_level: Literal["O1", "O2"] = _option(

@@ -1,0 +1,1 @@
+"""Writing and reading the state of an engine."""

@@ -1,0 +1,1 @@
+"""Process groups, and the only caller of collectives."""

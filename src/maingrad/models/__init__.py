@@ -1,0 +1,1 @@
+"""All that is known of Hugging Face models, handed down as plans."""

@@ -1,0 +1,1 @@
+"""The update: one decision, one scale, and the optimizers on the masters."""

@@ -1,0 +1,1 @@
+"""Weights, masters and gradients in flat buckets, and their movement between ranks."""

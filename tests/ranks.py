@@ -1,0 +1,67 @@
+"""Runs a function on real gloo ranks, forked from a server that has already imported everything."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+FAMILIES = "llama qwen2 qwen3 mistral gemma2 gemma3 phi3 gpt2 gpt_neox mixtral granite cohere"
+PRELOAD = [
+    "torch",
+    "torch._dynamo",
+    "pytest",
+    "maingrad.engine",
+    "transformers.models.auto.modeling_auto",
+    *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES.split()),
+]
+
+
+def _main(rank, world, folder, function, args, kwargs):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    try:
+        store = dist.FileStore(f"{folder}/store", world)
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(minutes=2))
+        result = function(*args, **kwargs)
+        dist.barrier()
+    except BaseException:
+        Path(folder, f"{rank}.error").write_text(traceback.format_exc())
+        os._exit(1)
+    Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))
+    os._exit(0)
+
+
+def run_ranks(world, function, *args, timeout=240, **kwargs):
+    """Call a module-level `function` on each of `world` ranks, and return their results in rank order."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOAD)
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            context.Process(target=_main, args=(rank, world, folder, function, args, kwargs))
+            for rank in range(world)
+        ]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + timeout
+        try:
+            while not any(process.exitcode for process in processes):
+                running = [process.sentinel for process in processes if process.exitcode is None]
+                if not running:
+                    break
+                assert wait(running, deadline - time.monotonic()), f"the ranks hung for {timeout} s"
+            codes = [process.exitcode for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+        errors = [f"rank {path.stem}: {path.read_text()}" for path in sorted(Path(folder).glob("*.error"))]
+        assert not any(codes), "\n".join([f"exit codes {codes}", *errors])
+        return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(world)]
