@@ -1,0 +1,181 @@
+"""Writes a folder that ``from_pretrained`` loads, from a stream of tensors."""
+
+import copy
+import json
+import os
+import re
+import shutil
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import nn
+
+from maingrad.errors import MaingradError
+from maingrad.models.conversion import Named, to_checkpoint
+from maingrad.models.files import CONFIG, INDEX, WEIGHTS
+from maingrad.models.skeleton import is_transformers_model
+
+_SHARD = re.compile(r"model-\d{5,}-of-\d{5,}\.safetensors")
+_GENERATION_CONFIG = "generation_config.json"
+_STAGING = ".export.partial"
+
+
+def export_configs(model: nn.Module) -> tuple[Any, Any]:
+    """Copies of the model's config and generation config, ready for writing; None for one that it lacks."""
+    if not is_transformers_model(model):
+        return None, None
+    pretrained: Any = model
+    config = copy.deepcopy(pretrained.config)
+    config.architectures = [type(model).__name__]
+    return config, copy.deepcopy(pretrained.generation_config) if pretrained.can_generate() else None
+
+
+def write_pretrained(
+    directory: str | os.PathLike[str],
+    tensors: Iterable[Named],
+    *,
+    buffers: Mapping[str, torch.Tensor] | None = None,
+    config: Any = None,
+    generation_config: Any = None,
+    dtype: torch.dtype | None = None,
+    max_shard_bytes: int = 2 * 10**9,
+) -> None:
+    """Writes the parameters `tensors`, cast to `dtype`, and the persistent `buffers` as they are.
+
+    Names are the model's state_dict names, with tied weights given once. Each tensor is copied before the
+    next is asked for, and at most one shard is held. An earlier export stays until all files are written.
+    """
+    if dtype is not None and not dtype.is_floating_point:
+        raise MaingradError(f"Weights are exported in a floating-point dtype, not {dtype}.")
+    folder = Path(directory)
+    staging = folder / _STAGING
+    sizes: Counter[torch.dtype] = Counter()
+
+    def everything() -> Iterator[Named]:
+        for name, tensor in tensors:
+            if tensor.is_meta:
+                raise MaingradError(f"Cannot export {name}: it is on the meta device and has no values.")
+            if tensor.is_floating_point():
+                tensor = _cast(name, tensor.detach(), dtype or tensor.dtype)
+                sizes[tensor.dtype] += tensor.numel()
+            yield name, tensor
+        yield from (buffers or {}).items()
+
+    try:
+        with _writing(folder):
+            shutil.rmtree(staging, ignore_errors=True)  # Left by an export that was killed.
+            staging.mkdir(parents=True)
+        files = _write_weights(staging, to_checkpoint(config, everything()), max_shard_bytes)
+        if config is not None:
+            main_dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
+            files.append(_write_text(staging / CONFIG, _with_dtype(config, main_dtype).to_json_string()))
+        if generation_config is not None:
+            # Its save_pretrained refuses settings that many published models have.
+            text = generation_config.to_json_string(keys_to_pop=["compile_config"])
+            files.append(_write_text(staging / _GENERATION_CONFIG, text))
+        _publish(staging, files)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    result = tensor.to(dtype)
+    if dtype == torch.float16 and result.isinf().any() and not tensor.isinf().any():
+        raise MaingradError(f"{name} has values too large for float16. Export in bfloat16 or float32.")
+    return result
+
+
+def _with_dtype(config: Any, dtype: torch.dtype) -> Any:
+    config = copy.deepcopy(config)
+    for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
+        if part is not None:
+            part.dtype = dtype
+    # It would send from_pretrained to the file name of the original checkpoint.
+    vars(config).pop("transformers_weights", None)
+    return config
+
+
+def _write_weights(staging: Path, tensors: Iterable[Named], max_shard_bytes: int) -> list[str]:
+    """Returns the files' names, the index last."""
+    homes: dict[str, int] = {}
+    paths: list[Path] = []
+    shard: dict[str, torch.Tensor] = {}
+    held = total = 0
+
+    def flush() -> None:
+        paths.append(staging / f"model-{len(paths) + 1:05d}.safetensors")
+        with _writing(paths[-1]):
+            save_file(shard, paths[-1], metadata={"format": "pt"})
+            # safetensors makes files that only their owner can read; the folder shows what the umask allows.
+            paths[-1].chmod(staging.stat().st_mode & 0o666)
+            _sync(paths[-1])
+        shard.clear()
+
+    for name, tensor in tensors:
+        if name in homes:
+            raise MaingradError(f"The tensor {name} was given twice for export.")
+        if shard and held + tensor.nbytes > max_shard_bytes:
+            flush()
+            held = 0
+        shard[name] = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        homes[name] = len(paths)
+        held, total = held + tensor.nbytes, total + tensor.nbytes
+    flush()
+
+    count = len(paths)
+    files = [f"{path.stem}-of-{count:05d}.safetensors" for path in paths] if count > 1 else [WEIGHTS]
+    for path, file in zip(paths, files, strict=True):
+        with _writing(staging / file):
+            path.rename(staging / file)
+    if count > 1:
+        index = {
+            "metadata": {"total_size": total},
+            "weight_map": {key: files[at] for key, at in homes.items()},
+        }
+        files.append(_write_text(staging / INDEX, json.dumps(index, indent=2, sort_keys=True) + "\n"))
+    return files
+
+
+def _write_text(path: Path, text: str) -> str:
+    with _writing(path):
+        path.write_text(text, encoding="utf-8")
+        _sync(path)
+    return path.name
+
+
+def _publish(staging: Path, files: list[str]) -> None:
+    folder = staging.parent
+    if INDEX in files:
+        # New shards may take the old ones' names: with the old index gone, no reader can load a mix.
+        with _writing(folder / INDEX):
+            (folder / INDEX).unlink(missing_ok=True)
+    for file in files:
+        with _writing(folder / file):
+            (staging / file).replace(folder / file)
+    with _writing(folder):
+        for path in list(folder.iterdir()):
+            if path.name not in files and (path.name in (WEIGHTS, INDEX) or _SHARD.fullmatch(path.name)):
+                path.unlink()
+        _sync(folder)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise MaingradError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error

@@ -1,0 +1,20 @@
+"""Chooses where a model's initial values come from."""
+
+import os
+
+from torch import nn
+
+from maingrad.models.meta import fill_buffers
+from maingrad.models.pretrained import PretrainedWeights
+from maingrad.models.scratch import ScratchWeights
+from maingrad.plan.source import WeightSource
+
+
+def open_weights(model: nn.Module, weights: str | os.PathLike[str] | None, seed: int) -> WeightSource:
+    """The checkpoint `weights`, or else the model's own initialisation. Also fills the model's buffers.
+
+    The source keeps what it needs, so the model may be changed afterwards.
+    """
+    source = ScratchWeights(model, seed) if weights is None else PretrainedWeights(model, weights, seed)
+    fill_buffers(model, source, seed)
+    return source
