@@ -1,0 +1,114 @@
+"""Joining the job, and making groups within it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from maingrad.comm.group import Group, Traffic
+from maingrad.errors import MaingradError
+from maingrad.plan.mesh import Partition, group_of
+
+
+class World:
+    """All ranks of the job. Its groups are its own, so two engines never share a queue of collectives."""
+
+    def __init__(self, device: torch.device, timeout: timedelta | None) -> None:
+        self.device = device
+        self.rank = dist.get_rank() if _started() else 0
+        self.size = dist.get_world_size() if _started() else 1
+        self.traffic = Traffic()
+        self._timeout = timeout
+        self._groups: dict[tuple[Partition, str], Group] = {}
+        self.everyone: Partition = (tuple(range(self.size)),)
+        self.host = self.group(self.everyone, "host")
+
+    def group(self, partition: Partition, purpose: str = "state") -> Group:
+        """This rank's group of a partition. All ranks ask for the same partitions in the same order.
+
+        Each purpose has its own queue of collectives. Groups for ``"host"`` carry host tensors, so that
+        agreeing on something never waits for a GPU.
+        """
+        if (partition, purpose) not in self._groups:
+            backend = "nccl" if self.device.type == "cuda" and purpose != "host" else "gloo"
+            if self.size > 1 and dist.get_backend() == "fake":
+                backend = "fake"
+            made = {
+                # A subgroup does not inherit the timeout.
+                ranks: dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+                for ranks in partition
+                if len(ranks) > 1
+            }
+            self._groups[partition, purpose] = Group(made.get(group_of(partition, self.rank)), self.traffic)
+        return self._groups[partition, purpose]
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Every rank's small Python value, in rank order."""
+        return self.host.exchange(value)
+
+    def barrier(self) -> None:
+        self.host.maximum(torch.zeros(1))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the body, which must not communicate, raises MaingradError on any rank, all ranks raise it."""
+        try:
+            yield
+        except MaingradError as error:
+            self.exchange(error)
+            raise
+        for failure in self.exchange(None):
+            if failure is not None:
+                raise failure
+
+
+def join(device: str | torch.device | None = None, timeout: float | None = None) -> World:
+    """Joins the default process group if there is one, starts one under torchrun, and else runs alone."""
+    chosen = _choose_device(device)
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    limit = None if timeout is None else timedelta(seconds=timeout)
+    if not _started() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+        if missing:
+            raise MaingradError(f"WORLD_SIZE is set but {missing[0]} is not: start the ranks with torchrun")
+        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=limit)
+    return World(chosen, limit)
+
+
+def leave() -> None:
+    """Ends the default process group, and with it every other."""
+    if _started():
+        dist.destroy_process_group()
+
+
+def _started() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _choose_device(asked: str | torch.device | None) -> torch.device:
+    if asked is None:
+        asked = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(asked).split(":")[0] not in ("cpu", "cuda"):
+        raise MaingradError(f"device must be cpu, cuda or cuda:N, not {str(asked)!r}")
+    if str(asked).startswith("cpu"):
+        return torch.device("cpu")
+    gpus = torch.cuda.device_count()
+    if not gpus:
+        raise MaingradError(f"device {asked} was asked for, but torch finds no GPU: use device cpu")
+    index = torch.device(asked).index
+    if index is None:
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        if ranks > gpus:
+            raise MaingradError(
+                f"{ranks} ranks were started on a machine with {gpus} GPUs: start at most {gpus}, "
+                "or use device cpu"
+            )
+        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if index >= gpus:
+        raise MaingradError(f"there is no GPU {index}: this machine has {gpus}")
+    return torch.device("cuda", index)

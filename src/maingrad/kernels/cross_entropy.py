@@ -1,0 +1,173 @@
+"""The output head and cross-entropy, over chunks of tokens, so that the whole logits never exist."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from maingrad.comm.group import Group
+from maingrad.kernels.linear import add_outer
+from maingrad.kernels.matmul import add_product, product
+from maingrad.kernels.sink import Sink
+from maingrad.kernels.triton_support import runs_triton
+
+IGNORED = -100
+
+
+@dataclass(frozen=True)
+class Transform:
+    """What a model does to its logits: ``scale * z``, or ``cap * tanh(scale * z)``."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+@dataclass(frozen=True)
+class Head:
+    """A linear output layer. Under tensor parallel it holds the rows from `first` on of `vocabulary`."""
+
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    sink: Sink | None
+    vocabulary: int
+    widen: bool
+    first: int = 0
+    group: Group = field(default_factory=Group)
+
+
+def head_loss(
+    hidden: torch.Tensor, head: Head, transform: Transform, targets: torch.Tensor, total: torch.Tensor
+) -> torch.Tensor:
+    """Adds the summed loss to `total`, and returns a zero that stands for it in the autograd graph.
+
+    With gradients on, all the work happens in backward: only there is the upstream gradient known, and the
+    logits are then made once. So `total` has the loss only after backward.
+    """
+    hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
+    inputs = (hidden, head.weight, head.bias)
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
+        stand_in: torch.Tensor = _HeadLoss.apply(*inputs, head, transform, targets, total)
+        return stand_in
+    _run(hidden, head, transform, targets, total, None, (False, False, False))
+    return total.new_zeros((), dtype=torch.float32)
+
+
+class _HeadLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *rest: Any
+    ) -> torch.Tensor:
+        ctx.save_for_backward(hidden)
+        ctx.rest = rest
+        return hidden.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        head, transform, targets, total = ctx.rest
+        needs = ctx.needs_input_grad[:3]
+        return *_run(ctx.saved_tensors[0], head, transform, targets, total, upstream, needs), *[None] * 4
+
+
+def _run(
+    hidden: torch.Tensor,
+    head: Head,
+    transform: Transform,
+    targets: torch.Tensor,
+    total: torch.Tensor,
+    upstream: torch.Tensor | None,
+    needs: tuple[bool, ...],
+) -> tuple[torch.Tensor | None, ...]:
+    weight = head.weight.to(hidden.dtype)
+    weight = weight.float() if head.widen else weight
+    bias = None if head.bias is None else head.bias.to(hidden.dtype)
+    sink = head.sink if head.sink is not None and head.sink.open else None
+    d_hidden = torch.empty_like(hidden) if needs[0] else None
+    d_weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] and sink is None else None
+    d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
+
+    counted = (targets != IGNORED).float()
+    # Checking labels that are already on a GPU would stall it: one out of range makes the loss NaN.
+    counted.masked_fill_((targets != IGNORED) & ((targets < 0) | (targets >= head.vocabulary)), torch.nan)
+    columns = targets - head.first
+    statistics, differentiate = _kernels(hidden)
+    size = _chunk_rows(hidden.device, len(weight))
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        logits = product(hidden[rows], weight.t(), bias, widen=head.widen)
+        normaliser, chosen = _across(head.group, statistics(logits, columns[rows], transform))
+        total += ((normaliser - chosen) * counted[rows]).sum(dtype=torch.float64)
+        if upstream is None:
+            continue
+        gradient = differentiate(logits, columns[rows], normaliser, counted[rows] * upstream, transform)
+        if d_hidden is not None:
+            d_hidden[rows] = product(gradient, weight, widen=head.widen)
+        if d_weight is not None:
+            add_product(d_weight, gradient.t(), hidden[rows])
+        elif needs[1] and sink is not None:
+            add_outer(sink, gradient, hidden[rows])
+        if d_bias is not None:
+            d_bias += gradient.sum(0, dtype=torch.float32)
+    return d_hidden, d_weight, d_bias
+
+
+def _chunk_rows(device: torch.device, vocabulary: int) -> int:
+    """Every chunk reads and writes the head's whole gradient, so a chunk must be tall enough to hide that."""
+    if device.type == "cuda":
+        return 4096 if vocabulary <= 2**17 else 2048
+    return 256 if vocabulary <= 2**16 else 128
+
+
+def _across(group: Group, statistics: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Joins the log-sum-exp and the target's logit of each part of the vocabulary."""
+    if group.size == 1:
+        return statistics[0], statistics[1]
+    parts = statistics.new_empty(group.size, *statistics.shape)
+    parts[group.rank] = statistics
+    group.all_gather(parts.view(-1), range(0, parts.numel() + 1, statistics.numel())).wait()
+    return parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
+
+
+def _kernels(like: torch.Tensor) -> tuple[Any, Any]:
+    if runs_triton(like):
+        from maingrad.kernels import triton_cross_entropy
+
+        return triton_cross_entropy.statistics, triton_cross_entropy.differentiate
+    return statistics, differentiate
+
+
+def _transformed(logits: torch.Tensor, transform: Transform) -> torch.Tensor:
+    values = logits.float()
+    if transform.scale != 1:
+        values = values * transform.scale
+    return values if transform.cap is None else values.tanh().mul_(transform.cap)
+
+
+def _locate(logits: torch.Tensor, columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's target as a safe index, and whether it really lies in these columns."""
+    index = columns.clamp(0, logits.shape[1] - 1)
+    return index[:, None], (index == columns)[:, None]
+
+
+def statistics(logits: torch.Tensor, columns: torch.Tensor, transform: Transform) -> torch.Tensor:
+    """Two FP32 rows: each token's log-sum-exp, and its target's logit (0 if that is not in these columns)."""
+    values = _transformed(logits, transform)
+    index, here = _locate(logits, columns)
+    return torch.stack([values.logsumexp(1), values.gather(1, index).where(here, 0)[:, 0]])
+
+
+def differentiate(
+    logits: torch.Tensor,
+    columns: torch.Tensor,
+    normaliser: torch.Tensor,
+    factor: torch.Tensor,
+    transform: Transform,
+) -> torch.Tensor:
+    """Overwrites the logits with the gradient of ``sum(factor * loss)``, and returns them."""
+    values = _transformed(logits, transform)
+    slope = None if transform.cap is None else transform.cap - values.square() / transform.cap
+    index, here = _locate(logits, columns)
+    values.sub_(normaliser[:, None]).exp_().scatter_add_(1, index, -here.float())
+    values *= (factor * transform.scale)[:, None]
+    if slope is not None:
+        values *= slope
+    return logits.copy_(values)

@@ -1,0 +1,149 @@
+"""Linear layers and embeddings whose weight gradient goes straight into FP32."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from maingrad.kernels.matmul import add_product, product
+from maingrad.kernels.sink import Sink
+
+
+def linear(
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    sink: Sink | None,
+    *,
+    transposed: bool,
+    widen: bool,
+) -> torch.Tensor:
+    """``F.linear``, or with `transposed` GPT-2's ``Conv1D``. A frozen or hooked weight has no sink."""
+    device = inputs.device.type
+    if torch.is_autocast_enabled(device):
+        inputs = inputs.to(torch.get_autocast_dtype(device))
+        with torch.autocast(device, enabled=False):
+            return _apply(inputs, weight, bias, sink, transposed, widen)
+    return _apply(inputs.to(weight.dtype), weight, bias, sink, transposed, widen)
+
+
+def _apply(
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    sink: Sink | None,
+    transposed: bool,
+    widen: bool,
+) -> torch.Tensor:
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    result: torch.Tensor = _Linear.apply(rows, weight, bias, _reference(sink), transposed, widen)
+    return result.view(*inputs.shape[:-1], result.shape[-1])
+
+
+def embedding(
+    ids: torch.Tensor, weight: torch.Tensor, padding: int | None, sink: Sink | None
+) -> torch.Tensor:
+    """``F.embedding``, whose own backward would sum the repeats of a token in 16 bits."""
+    result: torch.Tensor = _Embedding.apply(ids, weight, _reference(sink), -1 if padding is None else padding)
+    return result
+
+
+def _reference(sink: Sink | None) -> Sink | torch.Tensor | None:
+    if sink is None or sink.hooked:
+        return None
+    return sink.handle if torch.compiler.is_compiling() else sink
+
+
+def _save(ctx: Any, reference: Sink | torch.Tensor | None, *tensors: torch.Tensor) -> None:
+    handle = reference if isinstance(reference, torch.Tensor) else None
+    ctx.sink = reference if handle is None else None
+    ctx.save_for_backward(handle, *tensors)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        reference: Sink | torch.Tensor | None,
+        transposed: bool,
+        widen: bool,
+    ) -> torch.Tensor:
+        # Under autocast the weight is cast again in backward: a saved copy would outlive its release.
+        _save(ctx, reference, weight, *([rows] if ctx.needs_input_grad[1] else []))
+        ctx.transposed, ctx.widen = transposed, widen
+        matrix = weight.to(rows.dtype)
+        bias = None if bias is None else bias.to(rows.dtype)
+        return product(rows, matrix if transposed else matrix.t(), bias, widen=widen)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        handle, weight, *rows = ctx.saved_tensors
+        d_rows = d_weight = d_bias = d_handle = None
+        if ctx.needs_input_grad[0]:
+            matrix = weight.to(upstream.dtype)
+            d_rows = product(upstream, matrix.t() if ctx.transposed else matrix, widen=ctx.widen)
+        if ctx.needs_input_grad[1]:
+            left, right = (rows[0], upstream) if ctx.transposed else (upstream, rows[0])
+            if handle is not None:
+                d_handle = _add_outer_op(handle, left, right)
+            elif ctx.sink is not None and ctx.sink.open:
+                add_outer(ctx.sink, left, right)
+            else:
+                d_weight = left.t().float() @ right.float()
+        if ctx.needs_input_grad[2]:
+            d_bias = upstream.sum(0, dtype=torch.float32)
+        return d_rows, d_weight, d_bias, d_handle, None, None
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ids: torch.Tensor, weight: torch.Tensor, reference: Sink | torch.Tensor | None, padding: int
+    ) -> torch.Tensor:
+        _save(ctx, reference, ids)
+        ctx.padding, ctx.shape = padding, weight.shape
+        return F.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        handle, ids = ctx.saved_tensors
+        ids, rows = ids.reshape(-1), upstream.reshape(-1, ctx.shape[1]).float()
+        if ctx.padding >= 0:
+            rows = rows.masked_fill((ids == ctx.padding)[:, None], 0)
+        if handle is not None:
+            return None, None, _add_rows_op(handle, ids, rows), None
+        if ctx.sink is not None and ctx.sink.open:
+            _add_rows(ctx.sink, ids, rows)
+            return None, None, None, None
+        return None, rows.new_zeros(ctx.shape).index_add(0, ids, rows), None, None
+
+
+def add_outer(sink: Sink, left: torch.Tensor, right: torch.Tensor) -> None:
+    sink.write(lambda target: add_product(target, left.t(), right))
+
+
+def _add_rows(sink: Sink, ids: torch.Tensor, rows: torch.Tensor) -> None:
+    sink.write(lambda target: target.index_add_(0, ids, rows))
+
+
+@torch.library.custom_op("maingrad::add_outer", mutates_args=())
+def _add_outer_op(handle: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    sink = Sink.of(handle)
+    if sink.open:
+        add_outer(sink, *sink.keep(left, right))
+    return torch.zeros_like(handle)
+
+
+@torch.library.custom_op("maingrad::add_rows", mutates_args=())
+def _add_rows_op(handle: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    sink = Sink.of(handle)
+    if sink.open:
+        _add_rows(sink, *sink.keep(ids, rows))
+    return torch.zeros_like(handle)
+
+
+for _op in (_add_outer_op, _add_rows_op):
+    _op.register_fake(lambda handle, *operands: torch.empty_like(handle))

@@ -1,0 +1,84 @@
+"""The GPU path of `adamw`."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import torch
+import triton
+import triton.language as tl
+
+if TYPE_CHECKING:
+    from maingrad.kernels.adamw import AdamRange, AdamSettings
+
+_BLOCK = 2048
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _adamw(
+    masters: Any,
+    grads: Any,
+    exp_avgs: Any,
+    exp_avg_sqs: Any,
+    weights: Any,
+    divisor: Any,
+    count: Any,
+    shrink: Any,
+    rest1: Any,
+    beta2: Any,
+    rest2: Any,
+    eps: Any,
+    step_size: Any,
+    correction: Any,
+    HAS_WEIGHT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Any:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    scale = tl.load(divisor)
+    live = (at < count) & (scale == scale)
+    master = tl.load(masters + at, mask=live, other=0.0)
+    if HAS_WEIGHT:
+        weight = tl.load(weights + at, mask=live, other=0.0).to(tl.float32)
+        master = tl.where(_rounded(master, weights).to(tl.float32) == weight, master, weight)
+    grad = tl.load(grads + at, mask=live, other=0.0) / scale
+    exp_avg = tl.load(exp_avgs + at, mask=live, other=0.0)
+    exp_avg += rest1 * (grad - exp_avg)
+    exp_avg_sq = beta2 * tl.load(exp_avg_sqs + at, mask=live, other=0.0) + rest2 * grad * grad
+    master = master * shrink - step_size * exp_avg / (tl.sqrt(exp_avg_sq) / correction + eps)
+    tl.store(masters + at, master, mask=live)
+    tl.store(exp_avgs + at, exp_avg, mask=live)
+    tl.store(exp_avg_sqs + at, exp_avg_sq, mask=live)
+    tl.store(grads + at, tl.zeros_like(grad), mask=live)
+    if HAS_WEIGHT:
+        tl.store(weights + at, _rounded(master, weights), mask=live)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _rounded(master: Any, weights: Any) -> Any:
+    if weights.dtype.element_ty == tl.bfloat16:
+        # To nearest even by hand: the interpreter's cast truncates, and the image must equal torch's.
+        bits = master.to(tl.uint32, bitcast=True)
+        bits = tl.where(master == master, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
+        image = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        image = master.to(weights.dtype.element_ty)
+    return image
+
+
+def adamw(tensors: "AdamRange", settings: "AdamSettings", divisor: torch.Tensor) -> None:
+    count = len(tensors.master)
+    lr, beta1, beta2, eps, weight_decay, step = settings
+    _adamw[(triton.cdiv(count, _BLOCK),)](
+        *tensors[:4],
+        tensors.master if tensors.weight is None else tensors.weight,
+        divisor,
+        count,
+        shrink=1 - lr * weight_decay,
+        rest1=1 - beta1,
+        beta2=beta2,
+        rest2=1 - beta2,
+        eps=eps,
+        step_size=lr / (1 - beta1**step),
+        correction=math.sqrt(1 - beta2**step),
+        HAS_WEIGHT=tensors.weight is not None,
+        BLOCK=_BLOCK,
+    )

@@ -1,0 +1,107 @@
+"""`statistics` and `differentiate` of the fused cross-entropy, one program per token."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import triton
+import triton.language as tl
+
+if TYPE_CHECKING:
+    from maingrad.kernels.cross_entropy import Transform
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _transformed(raw: Any, scale: Any, cap: Any, CAPPED: tl.constexpr) -> Any:
+    values = raw.to(tl.float32) * scale
+    if CAPPED:
+        # tanh from exp, which the interpreter has too; near zero that cancels, so a series takes over.
+        decay = tl.exp(-2.0 * tl.abs(values))
+        far = tl.where(values < 0, -1.0, 1.0) * (1.0 - decay) / (1.0 + decay)
+        square = values * values
+        near = values * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - square * (17.0 / 315.0))))
+        values = cap * tl.where(square < 0.02, near, far)
+    return values
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _statistics(
+    logits: Any,
+    columns: Any,
+    out: Any,
+    tokens: Any,
+    scale: Any,
+    cap: Any,
+    WIDTH: tl.constexpr,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Any:
+    token = tl.program_id(0).to(tl.int64)
+    row = logits + token * WIDTH
+    top = tl.full((), float("-inf"), tl.float32)
+    mass = tl.zeros((), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        values = _transformed(tl.load(row + at, mask=at < WIDTH, other=0.0), scale, cap, CAPPED)
+        values = tl.where(at < WIDTH, values, float("-inf"))
+        higher = tl.maximum(top, tl.max(values, 0))
+        mass = mass * tl.exp(top - higher) + tl.sum(tl.exp(values - higher), 0)
+        top = higher
+    column = tl.load(columns + token)
+    raw = tl.load(row + column, mask=(column >= 0) & (column < WIDTH), other=0.0)
+    tl.store(out + token, top + tl.log(mass))
+    tl.store(out + tokens + token, _transformed(raw, scale, cap, CAPPED))
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _differentiate(
+    logits: Any,
+    columns: Any,
+    normalisers: Any,
+    factors: Any,
+    scale: Any,
+    cap: Any,
+    WIDTH: tl.constexpr,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> Any:
+    token = tl.program_id(0).to(tl.int64)
+    at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place = logits + token * WIDTH + at
+    values = _transformed(tl.load(place, mask=at < WIDTH, other=0.0), scale, cap, CAPPED)
+    gradient = tl.exp(values - tl.load(normalisers + token))
+    gradient -= tl.where(at == tl.load(columns + token), 1.0, 0.0)
+    gradient *= tl.load(factors + token) * scale
+    if CAPPED:
+        gradient *= cap - values * values / cap
+    tl.store(place, gradient.to(logits.dtype.element_ty), mask=at < WIDTH)
+
+
+def _settings(logits: torch.Tensor, transform: "Transform") -> dict[str, Any]:
+    width = logits.shape[1]
+    return {
+        "scale": float(transform.scale),
+        "cap": float(transform.cap or 1.0),
+        "WIDTH": width,
+        "CAPPED": transform.cap is not None,
+        "BLOCK": min(8192, triton.next_power_of_2(width)),
+        "num_warps": 8,
+    }
+
+
+def statistics(logits: torch.Tensor, columns: torch.Tensor, transform: "Transform") -> torch.Tensor:
+    out = logits.new_empty(2, len(logits), dtype=torch.float32)
+    _statistics[(len(logits),)](logits, columns, out, len(logits), **_settings(logits, transform))
+    return out
+
+
+def differentiate(
+    logits: torch.Tensor,
+    columns: torch.Tensor,
+    normaliser: torch.Tensor,
+    factor: torch.Tensor,
+    transform: "Transform",
+) -> torch.Tensor:
+    settings = _settings(logits, transform)
+    grid = (len(logits), triton.cdiv(logits.shape[1], settings["BLOCK"]))
+    _differentiate[grid](logits, columns, normaliser, factor, **settings)
+    return logits

@@ -1,0 +1,143 @@
+"""Layout: from specs to buckets, offsets and each rank's shard."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+from maingrad.plan.policy import ShardPolicy
+from maingrad.plan.spec import ParamSpec, Span
+
+ALIGNMENT = 64
+"""Parameters and shards start on multiples of this many elements: 128 bytes in 16 bits, as GEMMs like."""
+
+_PER_MIB = 2**20 // 4
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one parameter in its bucket."""
+
+    spec: ParamSpec
+    position: int
+    """The parameter's index in the model's declared order."""
+    offset: int
+    numel: int
+
+    @property
+    def stop(self) -> int:
+        return self.offset + self.numel
+
+    def within(self, shard: Span) -> tuple[Span, Span]:
+        """What a shard holds of this slot: as a range of the parameter, and as a range of the shard."""
+        start, stop = max(self.offset, shard[0]), min(self.stop, shard[1])
+        if start >= stop:
+            return (0, 0), (0, 0)
+        return (start - self.offset, stop - self.offset), (start - shard[0], stop - shard[0])
+
+
+@dataclass(frozen=True)
+class BucketLayout:
+    """A flat buffer of parameters that agree in dtype, in where they live and in how they are summed."""
+
+    slots: tuple[Slot, ...]
+    bounds: tuple[int, ...]
+    """Shard r is ``bounds[r]:bounds[r + 1]``."""
+    transient: bool
+    """Whether the whole 16-bit weights exist only while they are in use."""
+
+    @property
+    def size(self) -> int:
+        return self.bounds[-1]
+
+    @property
+    def like(self) -> ParamSpec:
+        """A spec that speaks for the bucket, in what its parameters agree on."""
+        return self.slots[0].spec
+
+    @property
+    def position(self) -> int:
+        """Forward needs the buckets in this order, and backward completes them in the reverse."""
+        return min(slot.position for slot in self.slots)
+
+    def shard(self, rank: int) -> Span:
+        return self.bounds[rank], self.bounds[rank + 1]
+
+
+def plan_layout(
+    specs: Sequence[ParamSpec], policy: ShardPolicy, *, tp_rank: int = 0, bucket_mb: float | None = None
+) -> list[BucketLayout]:
+    """The buckets of all pipeline stages for one tensor-parallel rank, in forward order."""
+    limit = bucket_mb * _PER_MIB if bucket_mb else _default_limit(specs)
+    kinds: dict[Hashable, list[Slot]] = defaultdict(list)
+    stretch = 0
+    for position, spec in enumerate(specs):
+        # What lies before the blocks and what lies after them are in use at different times.
+        stretch += position > 0 and spec.block != specs[position - 1].block
+        transient = policy.shard_weights and not spec.resident
+        unit = (stretch if spec.block is None else -1, spec.block) if transient else None
+        whole = spec.indivisible and policy.shards > 1
+        copies = spec.split and spec.split.copies
+        kind = (unit, whole, spec.dtype, spec.trainable, spec.chunks, spec.sum_over, copies)
+        kinds[kind].append(Slot(spec, position, 0, spec.local_numel(tp_rank)))
+
+    loads: dict[int, list[int]] = defaultdict(lambda: [0] * policy.shards)
+    buckets = []
+    for members in kinds.values():
+        like = members[0].spec
+        for slots in _cut(members, limit):
+            if like.indivisible and policy.shards > 1:
+                placed, bounds = _place_with_owners(slots, loads[like.chunks[0]])
+            else:
+                placed, bounds = _place_evenly(slots, policy.shards)
+            buckets.append(BucketLayout(placed, bounds, policy.shard_weights and not like.resident))
+    return sorted(buckets, key=lambda bucket: bucket.position)
+
+
+def aligned(count: int, multiple: int = ALIGNMENT) -> int:
+    return -(-count // multiple) * multiple
+
+
+def _default_limit(specs: Sequence[ParamSpec]) -> float:
+    """Enough buckets to overlap with backward, each large enough to amortise a collective's latency."""
+    total = sum(spec.local_numel(0) for spec in specs)
+    return min(max(total / 16, _PER_MIB), 256 * _PER_MIB)
+
+
+def _cut(slots: list[Slot], limit: float) -> Iterator[list[Slot]]:
+    bucket: list[Slot] = []
+    size = 0
+    for slot in slots:
+        if bucket and size + slot.numel > limit:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append(slot)
+        size += slot.numel
+    yield bucket
+
+
+def _pack(slots: list[Slot], start: int) -> tuple[list[Slot], int]:
+    # Neighbours with one parameter group are updated by one kernel.
+    placed = []
+    for slot in sorted(slots, key=lambda slot: (slot.spec.group or 0, slot.position)):
+        placed.append(Slot(slot.spec, slot.position, start, slot.numel))
+        start += aligned(slot.numel)
+    return placed, start
+
+
+def _place_evenly(slots: list[Slot], shards: int) -> tuple[tuple[Slot, ...], tuple[int, ...]]:
+    placed, size = _pack(slots, 0)
+    shard = aligned(size, ALIGNMENT * shards) // shards
+    return tuple(placed), tuple(shard * rank for rank in range(shards + 1))
+
+
+def _place_with_owners(slots: list[Slot], load: list[int]) -> tuple[tuple[Slot, ...], tuple[int, ...]]:
+    """Gives each parameter whole to the rank that owns least so far, largest first."""
+    owned: list[list[Slot]] = [[] for _ in load]
+    for slot in sorted(slots, key=lambda slot: -slot.numel):
+        owner = load.index(min(load))
+        owned[owner].append(slot)
+        load[owner] += slot.numel
+    bounds = tuple(accumulate((sum(aligned(slot.numel) for slot in own) for own in owned), initial=0))
+    placed = [slot for own, start in zip(owned, bounds, strict=False) for slot in _pack(own, start)[0]]
+    return tuple(placed), bounds

@@ -1,0 +1,34 @@
+"""ShardPolicy: which state is sharded, and where it lives. The only place that knows the ZeRO stages."""
+
+from dataclasses import dataclass
+
+from maingrad.errors import MaingradError
+from maingrad.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class ShardPolicy:
+    shards: int = 1
+    """How many ranks share one set of masters and optimizer state."""
+    shard_gradients: bool = False
+    shard_weights: bool = False
+    offload_state: bool = False
+    offload_weights: bool = False
+
+    @classmethod
+    def of(cls, strategy: Strategy, data_ranks: int) -> "ShardPolicy":
+        """The policy for `data_ranks` ranks (dp x cp) that hold the same parameters."""
+        shards = (strategy.zero_group or data_ranks) if strategy.zero else 1
+        if data_ranks % shards:
+            sizes = ", ".join(str(n) for n in range(1, data_ranks + 1) if data_ranks % n == 0)
+            raise MaingradError(
+                f"zero_group={shards} does not divide the {data_ranks} data-parallel ranks: use {sizes}"
+            )
+        return cls(
+            shards=shards,
+            # One shard is the whole: releasing and gathering it would only cost time.
+            shard_gradients=strategy.zero >= 2 and shards > 1,
+            shard_weights=strategy.zero >= 3 and (shards > 1 or strategy.offload_weights),
+            offload_state=strategy.offload,
+            offload_weights=strategy.offload_weights,
+        )

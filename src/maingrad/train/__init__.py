@@ -1,0 +1,1 @@
+"""The training run around the engine: arguments, model, loop, metrics and progress."""
