@@ -1,38 +1,105 @@
 """Which samples make each step, whatever the layout, and which of them this replica takes."""
 
+import copy
 import math
-from collections.abc import Callable, Sequence
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset
+
+from maingrad.data.collate import Collator
+from maingrad.errors import MaingradError
+
+# A micro-batch before it is fetched: the place of its first sample in the run, and its samples' indices.
+_Order = tuple[int, list[int]]
 
 
 class Samples(Protocol):
+    """Any map-style data set."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: int, /) -> Any: ...
 
 
+def _shuffled(size: int, *key: int) -> npt.NDArray[np.int64]:
+    # NumPy freezes RandomState's stream, but may change Generator's in any release.
+    return np.random.RandomState(key).permutation(size)
+
+
+class Part:
+    """Some of a data set's samples."""
+
+    def __init__(self, whole: Samples, indices: npt.NDArray[np.int64]) -> None:
+        self.whole = whole
+        self.indices = indices
+        self.draws_random_numbers = getattr(whole, "draws_random_numbers", True)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.whole[int(self.indices[index])]
+
+
+def hold_out(samples: Samples, fraction: float, seed: int = 0) -> tuple[Part, Part]:
+    """Split into the samples to train on and a random `fraction` to evaluate on, at least one of each."""
+    size = len(samples)
+    if not 0 < fraction < 1:
+        raise MaingradError(f"the held-out fraction must be above 0 and below 1, not {fraction!r}")
+    if size < 2:
+        raise MaingradError(f"cannot hold out a part of {size} sample(s). Give more data, or eval_data")
+    count = min(max(round(fraction * size), 1), size - 1)
+    # A longer key than any epoch's.
+    order = _shuffled(size, seed, 0, 1)
+    return Part(samples, np.sort(order[count:])), Part(samples, np.sort(order[:count]))
+
+
 class SampleOrder:
     """The samples of step after step: each epoch is a seeded shuffle, cut into global batches.
 
-    An epoch's last step is short rather than padded or dropped. `position`, the number of samples taken so
-    far, is all the state there is: set it to resume, on any layout.
+    An epoch's last step is short, or with `drop_last` left out. `position`, the number of samples gone by,
+    is all the state there is: set it to resume, on any layout.
     """
 
-    def __init__(self, size: int, global_batch_size: int, seed: int, position: int = 0) -> None:
+    def __init__(
+        self,
+        size: int,
+        global_batch_size: int,
+        seed: int,
+        position: int = 0,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+    ) -> None:
+        if size == 0:
+            raise MaingradError("the data set is empty")
+        if drop_last and size < global_batch_size:
+            raise MaingradError(
+                f"dropping the last, short step leaves nothing of {size} samples in steps of "
+                f"{global_batch_size}. Keep that step, or lower the batch size"
+            )
         self.size = size
         self.global_batch_size = global_batch_size
         self.seed = seed
         self.position = position
+        self.shuffle = shuffle
+        self.drop_last = drop_last
         self._shuffled_epoch: int | None = None
         self._shuffled = np.arange(0)
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.size / self.global_batch_size)
+        return (math.floor if self.drop_last else math.ceil)(self.size / self.global_batch_size)
 
     @property
     def epoch(self) -> float:
@@ -40,21 +107,91 @@ class SampleOrder:
 
     def take(self) -> list[int]:
         """The next step's samples, for all replicas together."""
-        epoch, offset = divmod(self.position, self.size)
+        epoch, start = divmod(self.position, self.size)
+        stop = min(start + self.global_batch_size, self.size)
+        dropped = self.drop_last and self.size - stop < self.global_batch_size
+        self.position += (self.size if dropped else stop) - start
+        if not self.shuffle:
+            return list(range(start, stop))
         if epoch != self._shuffled_epoch:
-            # NumPy freezes RandomState's stream, but may change Generator's in any release.
-            self._shuffled = np.random.RandomState([self.seed, epoch]).permutation(self.size)
-            self._shuffled_epoch = epoch
-        indices: list[int] = self._shuffled[offset : offset + self.global_batch_size].tolist()
-        self.position += len(indices)
+            self._shuffled, self._shuffled_epoch = _shuffled(self.size, self.seed, epoch), epoch
+        indices: list[int] = self._shuffled[start:stop].tolist()
         return indices
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"position": self.position, "size": self.size, "seed": self.seed, "shuffle": self.shuffle}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position. The batch size may differ; what fixes the order may not."""
+        for name in ("size", "seed", "shuffle"):
+            if state[name] != getattr(self, name):
+                what = "number of samples" if name == "size" else name
+                raise MaingradError(
+                    f"the checkpoint's {what} is {state[name]}, but this run's is {getattr(self, name)}, so "
+                    "the run cannot go on with the samples that it has not seen. Resume with the same "
+                    "data, max_length, packing and seed"
+                )
+        self.position = state["position"]
+
+
+@dataclass(frozen=True)
+class _Fetcher(Dataset[list[Any]]):
+    """Makes the micro-batches of a step."""
+
+    samples: Samples
+    collate: Callable[[list[Any]], Any]
+    seed: int
+
+    @property
+    def draws_random_numbers(self) -> bool:
+        return getattr(self.samples, "draws_random_numbers", True) or type(self.collate) is not Collator
+
+    def __getitem__(self, step: Sequence[_Order]) -> list[Any]:
+        if not self.draws_random_numbers:
+            return [self._fetch(indices) for _, indices in step]
+        batches = []
+        with _generators_kept():
+            for place, indices in step:
+                key = int(np.random.SeedSequence([self.seed, place]).generate_state(1)[0])
+                random.seed(key)
+                np.random.seed(key)
+                torch.default_generator.manual_seed(key)
+                batches.append(self._fetch(indices))
+        return batches
+
+    def _fetch(self, indices: list[int]) -> Any:
+        return self.collate([self.samples[index] for index in indices])
+
+
+@contextmanager
+def _generators_kept() -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def _dealt(indices: Sequence[int], place: int, size: int, dp_rank: int, dp_size: int) -> list[_Order]:
+    starts = range(dp_rank * size, len(indices), dp_size * size)
+    return [(place + at, list(indices[at : at + size])) for at in starts]
+
+
+def _unchanged(step: Any) -> Any:
+    return step
 
 
 class StepBatches:
     """One replica's micro-batches, a step at a time.
 
     They are dealt out in turn, so replica r's i-th is the step's (i x dp_size + r)-th: the place by which
-    the engine keys dropout.
+    the engine keys dropout. Random numbers that the user's data set or collator draws are keyed by the
+    micro-batch's place too, so augmentation survives a resume and a change of layout.
+
+    `prefetch` steps are made ahead, by `workers` processes or else by a thread. A thread would share the
+    global generators with dropout, so without workers the user's own code runs when its batch is taken.
     """
 
     def __init__(
@@ -66,19 +203,99 @@ class StepBatches:
         micro_batch_size: int,
         dp_rank: int,
         dp_size: int,
+        prefetch: int = 2,
+        workers: int = 0,
     ) -> None:
         self.samples = samples
         self.order = order
-        self.collate = collate
-        self.micro_batch_size = micro_batch_size
-        self.dp_rank = dp_rank
-        self.dp_size = dp_size
+        self._fetcher = _Fetcher(samples, collate, order.seed)
+        self._share = (micro_batch_size, dp_rank, dp_size)
+        self._prefetch = prefetch
+        self._workers = workers
+        self._ahead: Iterator[list[Any]] | None = None
+        self._expected: int | None = None
 
     def take(self) -> list[Any]:
         """The next step's micro-batches. On a short step there may be none."""
-        indices, size = self.order.take(), self.micro_batch_size
-        starts = range(self.dp_rank * size, len(indices), self.dp_size * size)
-        return [self.collate([self.samples[i] for i in indices[at : at + size]]) for at in starts]
+        if self._ahead is None or self._expected != self.order.position:
+            self._ahead = self._fetched(_steps(copy.copy(self.order), self._share))
+        # If the fetch raises, the position stays and the next call starts afresh.
+        self._expected = None
+        batches = next(self._ahead)
+        self.order.take()
+        self._expected = self.order.position
+        return batches
+
+    def _fetched(self, steps: Iterator[list[_Order]]) -> Iterator[list[Any]]:
+        if self._workers:
+            loader = DataLoader(
+                self._fetcher,
+                batch_size=None,
+                sampler=steps,
+                collate_fn=_unchanged,
+                num_workers=self._workers,
+                prefetch_factor=max(self._prefetch, 1),
+                # Its own, or starting the workers would draw from the global one.
+                generator=torch.Generator(),
+            )
+            return iter(loader)
+        if self._prefetch and not self._fetcher.draws_random_numbers:
+            return _in_thread(self._fetcher, steps, self._prefetch)
+        return map(self._fetcher.__getitem__, steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the steps taken, whatever has been prefetched. The same on every rank."""
+        return self.order.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.order.load_state_dict(state)
+
+    def close(self) -> None:
+        """End the thread or the workers, which stop when nothing refers to them."""
+        self._ahead = None
+
+    def __enter__(self) -> "StepBatches":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _steps(order: SampleOrder, share: tuple[int, int, int]) -> Iterator[list[_Order]]:
+    while True:
+        place = order.position
+        yield _dealt(order.take(), place, *share)
+
+
+def _in_thread(fetcher: _Fetcher, steps: Iterator[list[_Order]], depth: int) -> Iterator[list[Any]]:
+    pool = ThreadPoolExecutor(1, thread_name_prefix="maingrad-prefetch")
+    pending: deque[Future[list[Any]]] = deque()
+    try:
+        for step in steps:
+            pending.append(pool.submit(fetcher.__getitem__, step))
+            if len(pending) > depth:
+                yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def eval_batches(
+    samples: Samples,
+    collate: Callable[[list[Any]], Any],
+    *,
+    micro_batch_size: int,
+    dp_rank: int,
+    dp_size: int,
+    per_call: int = 8,
+) -> Iterator[list[Any]]:
+    """Each sample once, in order: this replica's micro-batches, in lists of up to `per_call`.
+
+    Every replica gets equally many lists, so all call the engine equally often; the last may be empty.
+    """
+    fetcher, size = _Fetcher(samples, collate, seed=0), micro_batch_size * dp_size * per_call
+    for start in range(0, len(samples), size):
+        indices = range(start, min(start + size, len(samples)))
+        yield fetcher[_dealt(indices, start, micro_batch_size, dp_rank, dp_size)]
 
 
 def pad_batch(samples: Sequence[dict[str, torch.Tensor]], *, mask: bool = False) -> dict[str, torch.Tensor]:

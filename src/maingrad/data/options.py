@@ -8,11 +8,6 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from maingrad.errors import MaingradError
 
-FileFormat = Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"]
-RecordFormat = Literal[
-    "auto", "text", "messages", "sharegpt", "alpaca", "prompt_completion", "src_tgt", "input_ids"
-]
-
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
@@ -24,7 +19,9 @@ def _option(default: Any, help: str, *, least: int | None = None, aliases: tuple
 class DataOptions:
     """How files become samples, under TRL's and Hugging Face's names. Every field is also a flag."""
 
-    file_format: FileFormat = _option("auto", "the files' format; auto goes by their names and contents")
+    file_format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"] = _option(
+        "auto", "the files' format; auto goes by their names and contents"
+    )
     encoding: str | None = _option(None, "the files' encoding, such as cp1252 or gbk (default: found)")
     separator: str | None = _option(None, "between a table's cells: a character, or tab (default: found)")
     header_line: int | None = _option(None, "the line of a table's column names (default: found)", least=1)
@@ -35,7 +32,9 @@ class DataOptions:
     )
     dataset_split: str = _option("train", "the split of a hub data set, unless it is named as NAME:SPLIT")
 
-    record_format: RecordFormat = _option("auto", "the records' format; auto goes by their fields")
+    record_format: Literal[
+        "auto", "text", "messages", "sharegpt", "alpaca", "prompt_completion", "src_tgt", "input_ids"
+    ] = _option("auto", "the records' format; auto goes by their fields")
     dataset_text_field: str | None = _option(None, "the field that holds a document's text")
     dataset_messages_field: str | None = _option(None, "the field that holds a conversation")
     dataset_prompt_field: str | None = _option(None, "the field that holds the prompt")
