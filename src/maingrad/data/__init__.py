@@ -36,13 +36,24 @@ Batches, over any map-style data set:
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from maingrad.data.options import DataOptions
 
+if TYPE_CHECKING:
+    from maingrad.data.batches import SampleOrder, Samples, StepBatches, eval_batches, hold_out
+    from maingrad.data.collate import Collator
+    from maingrad.data.display import preview
+    from maingrad.data.isolation import needs_document_mask
+    from maingrad.data.readers import read_records
+    from maingrad.data.records import Record
+    from maingrad.data.samples import Counts, TokenSamples, load_samples
+    from maingrad.data.sources import check_sources
+    from maingrad.data.tokens import byte_tokenizer
+
 _HOMES = {
     "check_sources": "sources",
-    "Record": "readers",
+    "Record": "records",
     "read_records": "readers",
     "byte_tokenizer": "tokens",
     "Counts": "samples",
@@ -58,7 +69,24 @@ _HOMES = {
     "hold_out": "batches",
 }
 
-__all__ = ["DataOptions"]
+__all__ = [
+    "Collator",
+    "Counts",
+    "DataOptions",
+    "Record",
+    "SampleOrder",
+    "Samples",
+    "StepBatches",
+    "TokenSamples",
+    "byte_tokenizer",
+    "check_sources",
+    "eval_batches",
+    "hold_out",
+    "load_samples",
+    "needs_document_mask",
+    "preview",
+    "read_records",
+]
 
 
 def __getattr__(name: str) -> Any:

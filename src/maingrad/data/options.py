@@ -89,7 +89,21 @@ class DataOptions:
         object.__setattr__(self, "column_names", (names,) if isinstance(names, str) else tuple(names))
         if self.column_names and self.header_line is not None:
             raise MaingradError("column_names is for a table without a header: leave header_line out")
+        self._check_fields()
         # A shell leaves the `~` in `--flag=~/path`.
         for name in ("chat_template", "data_cache_dir"):
             if (path := getattr(self, name)) is not None:
                 object.__setattr__(self, name, os.path.expanduser(path))
+
+    def _check_fields(self) -> None:
+        uses = {
+            "dataset_text_field": ("text",),
+            "dataset_messages_field": ("messages", "sharegpt"),
+            "dataset_prompt_field": ("prompt_completion", "alpaca", "src_tgt"),
+            "dataset_completion_field": ("prompt_completion", "alpaca", "src_tgt"),
+        }
+        for name, formats in uses.items():
+            if getattr(self, name) and self.record_format not in ("auto", *formats):
+                raise MaingradError(
+                    f"record_format={self.record_format} has no use for {name}: leave one out"
+                )

@@ -1,128 +1,211 @@
-"""Reads the user's files as documents. It is the one place that knows of encodings and file formats."""
+"""Picks the reader for each source, and streams its records."""
 
-import codecs
-import json
+import logging
+import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
 
+from maingrad.data import jsons
+from maingrad.data.decoding import TextFile, lines_of, too_large
+from maingrad.data.formats import Formats
+from maingrad.data.options import DataOptions
+from maingrad.data.records import Record, field_name, record_of
+from maingrad.data.sources import FORMATS, Names, Source, find_sources, suffix_of
+from maingrad.data.tables import read_table
 from maingrad.errors import MaingradError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+_PIECE = 1 << 16
+_CONTEXT = 64
+_ROWS_PER_BATCH = 64
+# Where tokenizers split anyway: before the space that starts a word, else before a line break.
+_CUTS = (
+    re.compile(r".*\S(?= \w)", re.S),
+    re.compile(r".*\w(?=\n)", re.S),
+    re.compile(r".*\w(?=[^\w<>|])", re.S),
 )
-_SURROGATE = re.compile("[\ud800-\udfff]")
-# Read as plain text, these would train on their markup.
-_UNREAD = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx", ".pdf", ".docx", ".gz", ".zip", ".zst")
 
 
-def read_documents(paths: Sequence[str]) -> Iterator[str]:
-    """Each document that is not blank. With no paths, the language reference that Python ships."""
-    if not paths:
-        from pydoc_data.topics import topics
+@dataclass(frozen=True)
+class Piece:
+    """A stretch of a long text. `before` is the end of the previous one, and empty for the first."""
 
-        # Several topics repeat each other.
-        yield from dict.fromkeys(topics[name] for name in sorted(topics))
-    for path in paths:
-        check_file(path)
-        empty = True
-        for document in _READERS.get(Path(path).suffix.lower(), _read_text)(path):
-            if document.strip():
-                empty = False
-                yield document
-        if empty:
-            raise MaingradError(f"data file {path} is empty: it holds no text to train on")
+    text: str
+    before: str
+    last: bool
+
+
+def pieces_of(blocks: Iterable[str]) -> Iterator[Piece]:
+    text, before = "", ""
+    for block in blocks:
+        text, at = text + block, 0
+        while len(text) - at > _PIECE:
+            cuts = (cut.match(text, at + _PIECE // 2, at + _PIECE) for cut in _CUTS)
+            end = next((cut.end() for cut in cuts if cut), at + _PIECE)
+            yield Piece(text[at:end], before, last=False)
+            before, at = text[end - _CONTEXT : end], end
+        text = text[at:]
+    yield Piece(text, before, last=True)
+
+
+def read_records(sources: Names, options: DataOptions | None = None) -> Iterator[Record]:
+    """Each record of these files, folders, patterns or hub data sets, with its file and line.
+
+    Field names are in lower case and values are as written: a table's cells are strings. A plain text file
+    is one record with the field "text". What was guessed or passed over is logged as a warning.
+    """
+    found = find_sources(sources)
+    for source in found.sources:
+        reader, text = Reader(source, options or DataOptions()), []
+        for item in reader:
+            if isinstance(item, Record):
+                yield item
+                continue
+            text.append(item.text)
+            if item.last:
+                yield Record(source.name, 1, {"text": "".join(text)}, source.name)
+        found.notes += reader.notes
+    for note in found.notes:
+        logging.getLogger("maingrad.data").warning(note)
+
+
+class Reader:
+    """One pass over a source. Plain text comes in pieces, so that a file of any size fits in memory."""
+
+    def __init__(self, source: Source, options: DataOptions) -> None:
+        self.source = source
+        self.notes: list[str] = []
+        self._options = options
+        self._limit = options.max_record_mb << 20
+        self._formats = Formats(options)
+        self._file = TextFile(source.name, options.encoding, self.notes)
+        self._share = 0.0
+        self._dataset = _from_hub(source.name, options) if source.kind == "hub" else None
+        if self._dataset is not None:
+            self.size = int(self._dataset.data.nbytes)
+        else:
+            self.size = os.path.getsize(source.name) if source.kind == "file" else 0
+
+    @property
+    def bytes_read(self) -> int:
+        return self._file.bytes_read or int(self._share * self.size)
+
+    @property
+    def hub_fingerprint(self) -> str | None:
+        return None if self._dataset is None else str(self._dataset._fingerprint)
+
+    def __iter__(self) -> Iterator[Record | Piece]:
+        name, chosen = self.source.name, self._options.file_format
+        form = FORMATS.get(suffix_of(name), "text") if chosen == "auto" else chosen
+        if self.source.kind == "builtin":
+            return _language_reference(name)
+        if self._dataset is not None:
+            return self._rows(self._dataset.with_format("arrow").iter(_ROWS_PER_BATCH), len(self._dataset))
+        return self._columnar(form) if form in ("parquet", "arrow") else self._textual(form)
+
+    def _textual(self, form: str) -> Iterator[Record | Piece]:
+        path, blocks = self.source.name, self._file.blocks()
+        start = next(blocks, "")
+        blocks = chain([start], blocks)
+        first = start.lstrip().partition("\n")[0].rstrip()
+        if (
+            form == "text"
+            and self._options.file_format == "auto"
+            and (other := self._looks_like(start, first))
+        ):
+            form = other
+            self.notes.append(f"{path}: read as {form} (--file_format text reads it as it is)")
+        if form == "text":
+            yield from pieces_of(blocks)
+        elif first.startswith("```"):
+            line = start.count("\n", 0, start.index("```")) + 1
+            raise MaingradError(
+                f"{path}, line {line}: a Markdown code fence. Remove it, and the one at the end"
+            )
+        elif form in ("csv", "tsv"):
+            lines, usual = lines_of(blocks, path, self._limit), "," if form == "csv" else "\t"
+            yield from read_table(lines, path, usual, self._options, self._formats.knows, self.notes)
+        elif form == "json" or first == "{" or first.startswith("["):
+            yield from jsons.read_values(blocks, path, self._limit, self._formats.knows)
+        else:
+            yield from jsons.read_lines(blocks, path, self._limit)
+
+    def _looks_like(self, start: str, first: str) -> str | None:
+        """The format of records under a name that does not tell it, as Excel's "Unicode text" has."""
+        if re.match(r'\s*(\[\s*)?\{\s*"', start):
+            names, form = re.findall(r'"([^"\n]{1,60})"\s*:', start[:_PIECE]), "json"
+        else:
+            names, form = [cell.strip('"') for cell in re.split("[\t,;]", first[:1000])], "tsv"
+            if self._options.column_names or self._options.separator or self._options.header_line:
+                return form
+            if len(names) < 2 or any(" " in name.strip() for name in names):
+                return None
+        return form if self._formats.knows([field_name(name) for name in names]) else None
+
+    def _columnar(self, form: str) -> Iterator[Record]:
+        import pyarrow
+        import pyarrow.parquet
+
+        path = self.source.name
+        try:
+            with open(path, "rb") as raw:
+                if form == "parquet":
+                    # Buffered, or a whole row group would be read at once.
+                    file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+                    batches = file.iter_batches(_ROWS_PER_BATCH, use_threads=False)
+                    yield from self._rows(batches, file.metadata.num_rows)
+                elif raw.peek(6).startswith(b"ARROW1"):
+                    yield from self._rows(
+                        (table := pyarrow.ipc.open_file(raw).read_all()).to_batches(1024), len(table)
+                    )
+                else:
+                    for record in self._rows(pyarrow.ipc.open_stream(raw), None):
+                        self._share = raw.tell() / self.size
+                        yield record
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+            cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+            raise MaingradError(f"cannot read {path} as {form.capitalize()}: {cause}") from None
+
+    def _rows(self, batches: Iterable[Any], total: int | None) -> Iterator[Record]:
+        name, row = self.source.name, 0
+        for batch in batches:
+            for at in range(len(batch) if batch.nbytes > self._limit else 0):
+                if batch.slice(at, 1).nbytes > self._limit:
+                    raise too_large(f"{name}, row {row + at + 1}", self._limit)
+            for value in batch.to_pylist():
+                row += 1
+                yield record_of(value, name, row, f"{name}, row {row}")
+            if total:
+                self._share = row / total
+
+
+def _language_reference(name: str) -> Iterator[Record]:
+    from pydoc_data.topics import topics
+
+    # Several topics repeat each other.
+    for number, text in enumerate(dict.fromkeys(topics[topic] for topic in sorted(topics)), 1):
+        yield Record(name, number, {"text": text}, f"{name}, topic {number}")
+
+
+def _from_hub(name: str, options: DataOptions) -> Any:
+    import datasets
+
+    repository, _, split = name.partition(":")
+    try:
+        return datasets.load_dataset(repository, options.dataset_config, split=split or options.dataset_split)
+    except Exception as error:
+        # The library raises anything from ValueError to its HTTP client's own errors.
+        cause = " ".join(str(error).split())[:400] or type(error).__name__
+        raise MaingradError(
+            f"{name} does not exist here, and could not be loaded from the Hugging Face hub: {cause}"
+        ) from None
 
 
 def check_file(path: str) -> None:
-    """Refuse what is not a file of a format that we read, without reading it."""
-    file = Path(path)
-    try:
-        if not file.exists():
-            raise MaingradError(f"data file {path} does not exist")
-        if not file.is_file():
-            raise MaingradError(f"{path} is not a regular file: name the text or JSONL files themselves")
-    except OSError as error:
-        raise MaingradError(f"cannot read data file {path}: {error.strerror}") from None
-    if file.suffix.lower() in _UNREAD:
-        raise MaingradError(
-            f'{path}: {file.suffix} files are not read. Give plain text, or JSONL with a "text" field'
-        )
+    find_sources(path)
 
 
-def _lines(path: str) -> Iterator[tuple[str, str]]:
-    """Each line with its place. Only LF, CRLF and CR end a line, and all three become LF."""
-    try:
-        with open(path, "rb") as raw:
-            start = raw.read(4)
-        encoding = next((name for marks, name in _MARKS if start.startswith(marks)), "utf-8-sig")
-        # A strict decoder fails on a whole buffer; escaping bad bytes keeps their line number.
-        with open(path, encoding=encoding, errors="surrogateescape") as file:
-            for number, line in enumerate(file, 1):
-                place = f"{path}, line {number}"
-                if "\0" in line:
-                    raise MaingradError(
-                        f"{place}: a NUL byte, so the file is binary, or UTF-16 without a byte-order mark. "
-                        "Save it as UTF-8"
-                    )
-                if bad := _SURROGATE.search(line):
-                    raise MaingradError(
-                        f"{place}: byte 0x{ord(bad[0]) & 0xFF:02x} is not UTF-8. Save the file as UTF-8"
-                    )
-                yield place, line
-    except UnicodeDecodeError as error:
-        raise MaingradError(f"{path} is not valid {encoding}: {error.reason}. Save it as UTF-8") from None
-    except OSError as error:
-        raise MaingradError(f"cannot read data file {path}: {error.strerror}") from None
-
-
-def _read_text(path: str) -> Iterator[str]:
-    yield "".join(line for _, line in _lines(path))
-
-
-def _read_jsonl(path: str) -> Iterator[str]:
-    for place, line in _lines(path):
-        # Files joined with `cat` keep each part's byte-order mark.
-        if line := line.lstrip("\ufeff").rstrip():
-            yield _text_of(_parse(line, place), place)
-
-
-def _parse(line: str, place: str) -> object:
-    try:
-        return json.loads(line, strict=False)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        if line.lstrip().startswith("["):
-            cause = "the start of an array over several lines"
-    except RecursionError:
-        cause = "nested too deeply"
-    except ValueError as error:
-        cause = str(error)
-    raise MaingradError(f'{place}: not valid JSON ({cause}). Each line must be one {{"text": ...}} object')
-
-
-def _text_of(record: object, place: str) -> str:
-    if not isinstance(record, dict):
-        raise MaingradError(f'{place}: expected an object with a "text" field, not {_brief(record)}')
-    if "text" not in record:
-        raise MaingradError(f'{place}: no "text" field; its fields are {_brief(list(record))}')
-    text = record["text"]
-    if not isinstance(text, str):
-        raise MaingradError(f'{place}: "text" must be a string, not {_brief(text)}')
-    if bad := _SURROGATE.search(text):
-        raise MaingradError(f'{place}: "text" holds \\u{ord(bad[0]):04x}, half of a surrogate pair')
-    return text
-
-
-def _brief(value: object) -> str:
-    text = json.dumps(value)
-    return text if len(text) <= 80 else text[:77] + "..."
-
-
-_READERS: dict[str, Callable[[str], Iterator[str]]] = {
-    ".jsonl": _read_jsonl,
-    ".ndjson": _read_jsonl,
-    ".json": _read_jsonl,
-}
+def read_documents(paths: list[str]) -> Iterator[str]:
+    return (record.fields["text"] for record in read_records(paths))

@@ -1,15 +1,27 @@
-"""Turns documents into samples: windows of token ids."""
+"""Turns records into token ids, each marked as a target or not."""
 
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
-import torch
+import numpy.typing as npt
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-_DOCUMENTS_PER_CALL = 512
+from maingrad.data.formats import BadRecord, Chat, Completion, Example, Ready, Text
+from maingrad.data.options import DataOptions
+from maingrad.data.readers import Piece, pieces_of
+from maingrad.data.templates import Span, Template, adds_bos, choose_template, without_end
+from maingrad.errors import MaingradError
+
+# A target is stored as its id and any other token as ~id, so one array holds the inputs and the labels.
+Tokens = npt.NDArray[np.int32]
+# What is to be encoded, with its place for messages.
+Item = tuple[str, Example | Piece]
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -22,44 +34,122 @@ def byte_tokenizer() -> PreTrainedTokenizerBase:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end, pad_token=end)
 
 
-def encode(documents: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> Iterator[list[int]]:
-    """Each document's ids: one start token if the tokenizer adds one, the whole text, one end token."""
-    bos, eos = tokenizer.bos_token_id, tokenizer.eos_token_id
-    starts_with_bos = tokenizer("a")["input_ids"][:1] == [bos]
-    remaining = iter(documents)
-    while batch := list(islice(remaining, _DOCUMENTS_PER_CALL)):
-        # verbose=False: a document may be longer than the model's context, for it is cut into windows.
-        encoded = tokenizer(
-            batch, add_special_tokens=False, truncation=False, return_attention_mask=False, verbose=False
+def ids_of(tokens: Tokens) -> Tokens:
+    return np.maximum(tokens, ~tokens)
+
+
+@dataclass
+class Encoded:
+    """Items' tokens, end to end. `parts` has (length, ends a document, is running text) of each."""
+
+    tokens: Tokens
+    parts: list[tuple[int, bool, bool]]
+    notes: set[str] = field(default_factory=set)
+
+
+class Encoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: DataOptions) -> None:
+        self.chat_template = choose_template(tokenizer, options.chat_template)
+        self._tokenizer = tokenizer
+        self._answers_only = options.assistant_only_loss
+        self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
+        self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+    @cached_property
+    def _template(self) -> Template:
+        # Not before a conversation needs it: a broken template should not stop a run on plain text.
+        return Template(self._tokenizer, self.chat_template)
+
+    def encode(self, items: Sequence[Item]) -> Encoded:
+        arrays, parts = [np.empty(0, np.int32)], []
+        for place, item in items:
+            try:
+                arrays.append(self._encode(item))
+            except BadRecord as error:
+                raise MaingradError(f"{place}: {error}") from None
+            running = isinstance(item, Text | Piece) or (isinstance(item, Ready) and item.trained is None)
+            parts.append((len(arrays[-1]), not isinstance(item, Piece) or item.last, running))
+        chats = any(isinstance(item, Chat) for _, item in items)
+        return Encoded(np.concatenate(arrays), parts, self._template.notes if chats else set())
+
+    def _encode(self, item: Example | Piece) -> Tokens:
+        match item:
+            case Piece():
+                return self._piece(item)
+            case Text():
+                # A tokenizer takes a hundred times its text's size in memory.
+                return np.concatenate([self._piece(piece) for piece in pieces_of([item.text])])
+            case Ready():
+                return _marked(item.ids, item.trained or True)
+            case Completion():
+                return self._completion(item)
+            case Chat():
+                return self._chat(item)
+
+    def _call(self, text: str, offsets: bool = False) -> Any:
+        # verbose=False: a text may be longer than the model's context, for it is cut later.
+        return self._tokenizer(
+            text,
+            add_special_tokens=False,
+            truncation=False,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+            return_offsets_mapping=offsets,
+            verbose=False,
         )
-        for ids in encoded["input_ids"]:
-            start = [bos] if starts_with_bos and ids[:1] != [bos] else []
-            end = [eos] if eos is not None and ids[-1:] != [eos] else []
-            yield start + ids + end
+
+    def _ids(self, text: str, before: str = "") -> list[int]:
+        """The ids of `text` where it follows `before`. Alone, many tokenizers would put a space in front."""
+        context = self._call(before)["input_ids"] if before else []
+        ids: list[int] = self._call(before + text)["input_ids"]
+        if ids[: len(context)] == context:
+            return ids[len(context) :]
+        # A token spans the joint. Nothing merges with a line break before a word.
+        return self._ids(text, "" if before == "\n" else "\n")
+
+    def _started(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self._bos else self._bos + ids
+
+    def _piece(self, piece: Piece) -> Tokens:
+        """Running text gets one start token, if the tokenizer adds one, and one end token."""
+        if not piece.before and piece.last and not piece.text.strip():
+            return _marked([], True)
+        ids = self._ids(piece.text, piece.before)
+        ids = ids if piece.before else self._started(ids)
+        return _marked(ids + self._eos if piece.last and ids[-1:] != self._eos else ids, True)
+
+    def _completion(self, item: Completion) -> Tokens:
+        completion = without_end(item.completion, [str(self._tokenizer.eos_token)] * len(self._eos))
+        if not completion.strip():
+            return _marked([], True)
+        # The prompt keeps the tokens that it will have when the model is asked.
+        prompt = self._started(self._ids(item.prompt))
+        answer = self._ids(completion, item.prompt[-64:]) + self._eos
+        return np.concatenate([_marked(prompt, not self._answers_only), _marked(answer, True)])
+
+    def _chat(self, chat: Chat) -> Tokens:
+        if not chat.messages or (self._answers_only and not any(chat.trained)):
+            return _marked([], True)
+        if not self._answers_only:
+            text, _ = self._template.render(Chat(chat.messages, [False] * len(chat.trained), chat.tools))
+            return _marked(self._ids(text), True)
+        text, spans = self._template.render(chat)
+        ids, ranges = self._with_ranges(text, spans)
+        trained = np.zeros(len(ids), bool)
+        for start, end in ranges:
+            trained[start:end] = True
+        return _marked(ids, trained)
+
+    def _with_ranges(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
+        """The ids, and the range of those that overlap each span of characters."""
+        if not self._tokenizer.is_fast:
+            return self._ids(text), [(len(self._ids(text[:a])), len(self._ids(text[:b]))) for a, b in spans]
+        encoded = self._call(text, offsets=True)
+        offsets = encoded["offset_mapping"]
+        starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
+        return encoded["input_ids"], [(bisect_right(ends, a), bisect_left(starts, b)) for a, b in spans]
 
 
-class Windows:
-    """Documents cut into samples of at most `max_length` tokens.
-
-    A window's first token is no target, so neighbours share one token. Every token but a document's first
-    is then a target exactly once.
-    """
-
-    def __init__(self, documents: Iterable[list[int]], max_length: int) -> None:
-        pieces = [np.empty(0, dtype=np.int32)]
-        bounds: list[tuple[int, int]] = []
-        end = 0
-        for ids in documents:
-            begin, end = end, end + len(ids)
-            pieces.append(np.asarray(ids, dtype=np.int32))
-            bounds += [(at, min(at + max_length, end)) for at in range(begin, end - 1, max_length - 1)]
-        self.tokens = np.concatenate(pieces)
-        self._bounds = np.asarray(bounds, dtype=np.int64)
-
-    def __len__(self) -> int:
-        return len(self._bounds)
-
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        start, stop = self._bounds[index]
-        ids = torch.from_numpy(self.tokens[start:stop]).long()
-        return {"input_ids": ids, "labels": ids}
+def _marked(ids: list[int], trained: bool | list[bool] | npt.NDArray[np.bool_]) -> Tokens:
+    tokens = np.asarray(ids, np.int32)
+    return np.where(trained, tokens, ~tokens)

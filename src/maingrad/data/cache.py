@@ -1,0 +1,116 @@
+"""A folder of files that are made once, by whichever rank comes first, and appear whole or not at all.
+
+A file is its arrays' bytes, a JSON footer that says where each array is, and the footer's length.
+"""
+
+import filecmp
+import hashlib
+import json
+import os
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from filelock import FileLock, Timeout
+
+from maingrad.data.options import DataOptions
+from maingrad.errors import MaingradError
+
+_POLL_SECONDS = 0.2
+_ABANDONED_SECONDS = 3600
+
+# Told how many bytes of the input are done.
+Report = Callable[[int], None]
+# Writes the arrays, and returns the footer.
+Builder = Callable[[BinaryIO, Report], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    footer: dict[str, Any]
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+class Cache:
+    def __init__(self, options: DataOptions) -> None:
+        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        self.folder = Path(options.data_cache_dir or Path(home, "maingrad", "data")).absolute()
+        self._fresh_after = time.time() if options.overwrite_cache else 0
+        # Any change to the code may change the tokens, and nobody has to remember a version number.
+        self._code = digest([file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))])
+
+    def get(self, kind: str, key: object, build: Builder, report: Report = lambda done: None) -> Entry:
+        """The entry for `key`. While another process builds it, wait, and report that one's progress."""
+        path = self.folder / f"{digest([self._code, key])}.{kind}"
+        try:
+            if entry := self._read(path):
+                return entry
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock, progress = FileLock(f"{path}.lock"), Path(f"{path}.progress")
+            while True:
+                try:
+                    with lock.acquire(timeout=_POLL_SECONDS):
+                        return self._read(path) or self._build(path, build, progress, report)
+                except Timeout:
+                    with suppress(OSError, ValueError):
+                        report(int(progress.read_text()))
+                except NotImplementedError:
+                    # A file system without locks: each rank builds, and the first to finish publishes.
+                    return self._build(path, build, progress, report)
+        except OSError as error:
+            raise MaingradError(
+                f"cannot write the token cache in {self.folder}: {error.strerror}. "
+                "Name another folder with --data_cache_dir"
+            ) from None
+
+    def _read(self, path: Path) -> Entry | None:
+        try:
+            with open(path, "rb") as file:
+                end = file.seek(-8, os.SEEK_END)
+                length = int.from_bytes(file.read(8), "little")
+                file.seek(end - length)
+                footer = json.loads(file.read(length))
+                stale = os.fstat(file.fileno()).st_mtime < self._fresh_after
+                return None if stale or footer["bytes"] != end - length else Entry(path, footer)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def _build(self, path: Path, build: Builder, progress: Path, report: Report) -> Entry:
+        told = time.monotonic()
+
+        def tell(done: int) -> None:
+            nonlocal told
+            report(done)
+            if time.monotonic() - told > _POLL_SECONDS:
+                progress.write_text(str(done))
+                told = time.monotonic()
+
+        for old in self.folder.glob("*.partial"):
+            with suppress(OSError):
+                if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
+                    old.unlink()
+        partial = Path(f"{path}.{uuid.uuid4().hex}.partial")
+        try:
+            with open(partial, "wb") as file:
+                footer = build(file, tell) | {"bytes": file.tell()}
+                text = json.dumps(footer).encode()
+                file.write(text + len(text).to_bytes(8, "little"))
+                file.flush()
+                os.fsync(file.fileno())
+            # Another node may have mapped the file, and over NFS would lose it if it were replaced.
+            if path.exists() and filecmp.cmp(partial, path, shallow=False):
+                os.utime(path)
+            else:
+                os.replace(partial, path)
+        finally:
+            partial.unlink(missing_ok=True)
+            progress.unlink(missing_ok=True)
+        return Entry(path, footer)

@@ -1,0 +1,280 @@
+"""What a record means: a text, a conversation, a prompt with its completion, or ready tokens."""
+
+import ast
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+from maingrad.data import jsons
+from maingrad.data.options import DataOptions
+from maingrad.data.records import brief, field_name
+
+Message = dict[str, Any]
+MAX_MESSAGES = 1000
+
+_ROLES = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
+    **dict.fromkeys(("system", "developer"), "system"),
+}
+
+
+class BadRecord(ValueError):
+    """The cause alone: the caller knows the place."""
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Chat:
+    """`trained` says for each message whether its tokens are targets."""
+
+    messages: list[Message]
+    trained: list[bool]
+    tools: list[Any] | None = None
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: str
+    completion: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    ids: list[int]
+    trained: list[bool] | None
+
+
+Example = Text | Chat | Completion | Ready
+
+
+class Formats:
+    """Recognises each record by its fields. Of several formats that fit, the first in the table wins."""
+
+    def __init__(self, options: DataOptions) -> None:
+        self._as_chat = options.apply_chat_template
+        text, messages = options.dataset_text_field, options.dataset_messages_field
+        pair = options.dataset_prompt_field, options.dataset_completion_field
+        table: list[tuple[str, tuple[str, ...], tuple[str | None, ...], Callable[..., Example]]] = [
+            ("input_ids", ("input_ids",), (None,), _ready),
+            ("messages", ("messages",), (messages,), _conversation),
+            ("sharegpt", ("conversations",), (messages,), _conversation),
+            ("sharegpt", ("conversation",), (messages,), _conversation),
+            ("prompt_completion", ("prompt", "completion"), pair, self._prompt_completion),
+            ("alpaca", ("instruction", "output"), pair, self._alpaca),
+            ("alpaca", ("instruction", "response"), pair, self._alpaca),
+            ("src_tgt", ("src", "tgt"), pair, self._src_tgt),
+            ("text", ("text",), (text,), lambda fields, name: Text(_string(fields[name], name))),
+        ]
+        # A field that the user names rules out the formats that have no use for it.
+        named = bool(text or messages or any(pair))
+        self._table = [
+            (form, [field_name(new or old) for old, new in zip(usual, given, strict=True)], read)
+            for form, usual, given, read in table
+            if options.record_format in ("auto", form) and (any(given) or not named)
+        ]
+
+    def knows(self, names: Collection[str]) -> bool:
+        return any(all(name in names for name in needed) for _, needed, _ in self._table)
+
+    def read(self, fields: dict[str, Any]) -> tuple[str, Example]:
+        """The record's format and what it holds."""
+        fitting = [row for row in self._table if all(name in fields for name in row[1])]
+        if not fitting:
+            wanted = dict.fromkeys(" + ".join(needed) for _, needed, _ in self._table)
+            raise BadRecord(
+                f"its fields are {brief(list(fields))}, but a record needs {' or '.join(wanted)}. Name the "
+                "fields with --dataset_text_field, --dataset_messages_field, or --dataset_prompt_field and "
+                "--dataset_completion_field; for a table without a header, give --column_names"
+            )
+        # A table of mixed records leaves the other formats' columns empty.
+        filled = (row for row in fitting if any(fields[name] not in (None, "") for name in row[1]))
+        form, needed, read = next(filled, fitting[0])
+        return form, read(fields, *needed)
+
+    def _prompt_completion(self, fields: dict[str, Any], prompt: str, completion: str) -> Example:
+        before, after = fields[prompt], fields[completion]
+        if isinstance(before, list) or isinstance(after, list):
+            answer = _turns(after, completion, "assistant")
+            chat = _chat(_turns(before, prompt, "user") + answer, fields)
+            untrained = len(chat.messages) - len(answer)
+            return Chat(chat.messages, [False] * untrained + chat.trained[untrained:], chat.tools)
+        return self._dialogue(
+            [(_string(before, prompt), _string(after, completion))], fields, usually_chat=False
+        )
+
+    def _alpaca(self, fields: dict[str, Any], instruction: str, output: str) -> Example:
+        parts = [_string(fields[instruction], instruction)]
+        parts += [
+            _string(fields[name], name)
+            for name in ("input", "context")
+            if name not in (instruction, output) and fields.get(name) is not None
+        ]
+        history = _list(fields.get("history") or [], "history")
+        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+            raise BadRecord(f'"history" must be a list of [prompt, answer] pairs, not {brief(history)}')
+        pairs = [(_string(prompt, "history"), _string(answer, "history")) for prompt, answer in history]
+        pairs.append(("\n\n".join(part for part in parts if part.strip()), _string(fields[output], output)))
+        return self._dialogue(pairs, fields, usually_chat=True)
+
+    def _src_tgt(self, fields: dict[str, Any], src: str, tgt: str) -> Example:
+        prompts, answers = _strings(fields[src], src), _strings(fields[tgt], tgt)
+        if len(prompts) != len(answers):
+            raise BadRecord(f"{brief(src)} has {len(prompts)} turn(s), but {brief(tgt)} has {len(answers)}")
+        if isinstance(context := fields.get("context"), dict):
+            fields = context | fields
+        return self._dialogue(list(zip(prompts, answers, strict=True)), fields, usually_chat=True)
+
+    def _dialogue(self, pairs: list[tuple[str, str]], fields: dict[str, Any], usually_chat: bool) -> Example:
+        if self._as_chat or (self._as_chat is None and (usually_chat or fields.get("system"))):
+            turns = [
+                {"role": role, "content": text}
+                for pair in pairs
+                for role, text in zip(("user", "assistant"), pair, strict=True)
+            ]
+            return _chat(turns, fields)
+        if len(pairs) != 1 or fields.get("system"):
+            raise BadRecord("several turns or a system prompt need the chat template, which is turned off")
+        return Completion(*pairs[0])
+
+
+def _string(value: object, name: str) -> str:
+    # A float is refused: its spelling, such as 1.10, is already lost.
+    if type(value) is int:
+        return str(value)
+    if not isinstance(value, str):
+        raise BadRecord(f"{brief(name)} must be a string, not {brief(value)}")
+    return value
+
+
+def _strings(value: object, name: str) -> list[str]:
+    return [_string(item, name) for item in (value if isinstance(value, list) else [value])]
+
+
+def _parsed(value: Any, name: str) -> Any:
+    """A table's cell holds a list or an object as JSON, or, if pandas wrote it, as a Python literal."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return jsons.parse(value)
+    except ValueError as error:
+        try:
+            return jsons.parse(jsons.dumps(ast.literal_eval(value.strip())))
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            raise BadRecord(f"{brief(name)} is not valid JSON ({error}): {brief(value)}") from None
+
+
+def _list(value: Any, name: str) -> list[Any]:
+    parsed = _parsed(value, name)
+    if not isinstance(parsed, list):
+        raise BadRecord(f"{brief(name)} must be a list, not {brief(value)}")
+    return parsed
+
+
+def _turns(value: Any, name: str, role: str) -> list[Any]:
+    return value if isinstance(value, list) else [{"role": role, "content": _string(value, name)}]
+
+
+def _conversation(fields: dict[str, Any], name: str) -> Chat:
+    return _chat(_list(fields[name], name) if fields[name] != "" else [], fields)
+
+
+def _chat(turns: list[Any], fields: dict[str, Any]) -> Chat:
+    if len(turns) > MAX_MESSAGES:
+        raise BadRecord(f"the conversation has {len(turns):,} messages; the limit is {MAX_MESSAGES:,}")
+    messages, trained = [], []
+    for number, turn in enumerate(turns, 1):
+        try:
+            message = _message(turn)
+        except BadRecord as error:
+            raise BadRecord(f"message {number}: {error}") from None
+        # OpenAI's way to leave an answer out of the loss.
+        weight = message.pop("weight", 1)
+        if weight not in (0, 1):
+            raise BadRecord(f'message {number}: "weight" must be 0 or 1, not {brief(weight)}')
+        said = bool(message["content"].strip() or message.get("tool_calls"))
+        messages.append(message)
+        trained.append(message["role"] == "assistant" and said and weight == 1)
+    if fields.get("system") and not (messages and messages[0]["role"] == "system"):
+        messages.insert(0, {"role": "system", "content": _string(fields["system"], "system")})
+        trained.insert(0, False)
+    tools = _list(fields.get("tools") or fields.get("functions") or [], "tools")
+    return Chat(messages, trained, [_tool(tool) for tool in tools] or None)
+
+
+def _tool(tool: Any) -> dict[str, Any]:
+    parsed = _parsed(tool, "tools")
+    if not isinstance(parsed, dict):
+        raise BadRecord(f'each of "tools" must be an object, not {brief(tool)}')
+    return parsed if "function" in parsed else {"type": "function", "function": parsed}
+
+
+def _message(turn: Any) -> Message:
+    """One message as chat templates expect it, from OpenAI's or ShareGPT's spelling."""
+    if not isinstance(turn, dict):
+        raise BadRecord(f'expected an object with "role" and "content", not {brief(turn)}')
+    # Parquet gives every message the fields of all, with null for those it lacks.
+    message = {field_name(name): value for name, value in turn.items() if value is not None}
+    speaker = message.pop("role", None) or message.pop("from", None)
+    role = _ROLES.get(field_name(speaker)) if isinstance(speaker, str) else None
+    if role is None:
+        raise BadRecord(f"the role must be system, user, assistant or tool, not {brief(speaker)}")
+    content = message.pop("content") if "content" in message else message.pop("value", None)
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if field_name(speaker) == "function_call":
+        content, calls = "", content
+    if calls:
+        calls = _parsed(calls, "tool_calls")
+        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+    elif content is None:
+        raise BadRecord(f'it has no "content"; its fields are {brief(list(turn))}')
+    return {"role": role, "content": _content(content, role), **message}
+
+
+def _content(content: Any, role: str) -> str:
+    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+        if other := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
+            raise BadRecord(f"only text is read, but the content has a part of type {brief(other[0])}")
+        return "".join(part["text"] for part in content)
+    if role == "tool" and not isinstance(content, str):
+        return jsons.dumps(content)
+    return "" if content is None else _string(content, "content")
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRecord(f'a tool call needs a function with a "name", but is {brief(call)}')
+    # OpenAI writes the arguments as a string; templates would quote that a second time.
+    arguments = _parsed(function.get("arguments") or function.get("parameters") or {}, "arguments")
+    identity = {"id": call["id"]} if call.get("id") is not None else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _ready(fields: dict[str, Any], name: str) -> Ready:
+    columns = {
+        key: _list(fields[key], key)
+        for key in (name, "labels", "attention_mask", "completion_mask", "assistant_masks")
+        if key == name or fields.get(key) is not None
+    }
+    ids = columns[name]
+    for key, column in columns.items():
+        if not set(map(type, column)) <= ({int} if key in (name, "labels") else {int, bool}):
+            raise BadRecord(f"{brief(key)} must be a list of whole numbers, not {brief(column)}")
+        if len(column) != len(ids):
+            raise BadRecord(f"{brief(key)} has {len(column)} entries, but input_ids has {len(ids)}")
+    if ids and not 0 <= min(ids) <= max(ids) < 2**31:
+        raise BadRecord(f"input_ids holds {min(ids) if min(ids) < 0 else max(ids)}, which is no token's id")
+    masks = [columns[key] for key in ("completion_mask", "assistant_masks") if key in columns]
+    if (labels := columns.get("labels")) is not None:
+        if any(label not in (-100, token) for label, token in zip(labels, ids, strict=True)):
+            raise BadRecord('each of "labels" must be -100 or the token at the same place: do not shift them')
+        masks.append([label != -100 for label in labels])
+    kept = [at for at, real in enumerate(columns.get("attention_mask", [1] * len(ids))) if real]
+    trained = [all(mask[at] for mask in masks) for at in kept]
+    return Ready([ids[at] for at in kept], None if all(trained[1:]) else trained)

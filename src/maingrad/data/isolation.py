@@ -1,0 +1,120 @@
+"""Finds out whether a model keeps packed documents apart, by trying it.
+
+Families differ, and change between releases of transformers: some build their mask from `position_ids`, some
+only take one that is given, and recurrent ones carry their state across documents whatever they are told.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+
+from maingrad.data.collate import Collator
+from maingrad.errors import MaingradError
+
+_HEAD = 16
+_SMALL = {
+    "vocab_size": 32,
+    "vocab_size_per_layer_input": 32,
+    "intermediate_size": 32,
+    "intermediate_size_mlp": 32,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+    "shared_intermediate_size": 16,
+    "ffn_dim": 32,
+    "n_inner": 32,
+    "rotary_dim": 8,
+}
+_DOCUMENTS = ([5, 6, 7, 8], [9, 10, 11], [12, 13, 14, 15, 3])
+
+
+def needs_document_mask(model: nn.Module, max_length: int) -> bool:
+    """False if `position_ids` keep the documents apart; True if it takes `Collator(document_mask=True)`.
+
+    It raises if neither does. Call it before the engine has the model, which may be on the meta device.
+    """
+    inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
+    name, causes = type(inner or model).__name__, []
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            for masked in (False, True):
+                try:
+                    probe = (model if inner is None else _miniature(inner)).eval()
+                    if _keeps_apart(probe, masked, {} if inner is None else {"use_cache": False}):
+                        break
+                    causes.append("its documents see each other")
+                except Exception as error:
+                    # Models raise anything for an input that they do not take.
+                    causes.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}")
+            else:
+                raise MaingradError(
+                    f"packing cannot keep documents apart in {name} (with position_ids, {causes[0]}; "
+                    f"with a mask too, {causes[1]}). Turn packing off"
+                )
+    finally:
+        for module, training in modes:
+            module.training = training
+    window = inner and getattr(inner.config.get_text_config(), "sliding_window", None)
+    if masked and window and window < max_length:
+        raise MaingradError(
+            f"packing needs a mask for {name}, which would replace its sliding window of {window} tokens. "
+            f"Turn packing off, or set max_length to {window}"
+        )
+    return masked
+
+
+def _miniature(model: PreTrainedModel) -> nn.Module:
+    """The same architecture and layers, narrow enough to run on the CPU at once whatever its real size."""
+    config = copy.deepcopy(model.config)
+    text = config.get_text_config()
+    heads = getattr(text, "num_attention_heads", None)
+    sizes: dict[str, Any] = dict(_SMALL)
+    if isinstance(heads, int):
+        sizes |= {"num_attention_heads": 2, "hidden_size": 2 * _HEAD}
+        sizes |= {"num_key_value_heads": 2, "num_kv_heads": 2, "word_embed_proj_dim": 2 * _HEAD}
+        # Latent attention sizes its heads by other fields.
+        sizes |= {} if hasattr(text, "kv_lora_rank") else {"head_dim": _HEAD}
+    else:
+        sizes["hidden_size"] = 2 * _HEAD
+    for name, size in sizes.items():
+        if isinstance(getattr(text, name, None), int) and not isinstance(
+            getattr(type(text), name, 0), property
+        ):
+            setattr(text, name, size)
+    text.pad_token_id = text.bos_token_id = text.eos_token_id = 0
+    if config._attn_implementation != "sdpa":
+        config._attn_implementation = "eager"
+    with torch.device("cpu"):
+        miniature = type(model)(config).float()
+    # Large enough for any leak to show, and with no gate left at zero to hide one.
+    for parameter in miniature.parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return miniature
+
+
+def _keeps_apart(model: nn.Module, masked: bool, extra: dict[str, Any]) -> bool:
+    device = next(model.parameters(), torch.empty(0)).device
+
+    def logits(batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        output = model(
+            **{name: value.to(device) for name, value in batch.items() if name != "labels"}, **extra
+        )
+        result: torch.Tensor = output if isinstance(output, torch.Tensor) else next(iter(_values(output)))
+        return result[0]
+
+    packed = {
+        "input_ids": [token for ids in _DOCUMENTS for token in ids],
+        "position_ids": [at for ids in _DOCUMENTS for at in range(len(ids))],
+    }
+    together = logits(Collator(document_mask=masked)([packed]))
+    alone = torch.cat([logits(Collator()([{"input_ids": ids}])) for ids in _DOCUMENTS])
+    bound = max(1e-4, 4 * torch.finfo(alone.dtype).eps)
+    return together.shape == alone.shape and bool((together - alone).norm() <= bound * alone.norm())
+
+
+def _values(output: Any) -> Any:
+    return output.values() if hasattr(output, "values") else output

@@ -1,0 +1,115 @@
+"""Cuts documents into segments of at most `max_length` tokens, and lays the segments out in samples."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from bisect import bisect_left, insort
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from maingrad.data.cache import Entry, Report
+from maingrad.data.options import DataOptions
+from maingrad.errors import MaingradError
+
+# Segments that are packed together. More would fill the samples no better, and memory must stay flat.
+_BLOCK = 1 << 14
+
+# The entry, the first token's place in it, and the length.
+Segment = tuple[int, int, int]
+
+
+def windows(length: int, max_length: int) -> Iterator[tuple[int, int]]:
+    """The start and length of each window on running text.
+
+    A window's first token is no target, so neighbours share one token. Every token but the text's first is
+    then a target exactly once.
+    """
+    return ((at, min(max_length, length - at)) for at in range(0, length - 1, max_length - 1))
+
+
+def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
+    """Indices in bins: each item, the longest first, goes to the fullest bin that has room for it."""
+    bins: list[list[int]] = []
+    room: list[tuple[int, int]] = []
+    for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
+        at = bisect_left(room, (lengths[index], 0))
+        if at < len(room):
+            free, chosen = room.pop(at)
+        else:
+            free, chosen = capacity, len(bins)
+            bins.append([])
+        bins[chosen].append(index)
+        if free > lengths[index]:
+            insort(room, (free - lengths[index], chosen))
+    return sorted(sorted(members) for members in bins)
+
+
+def build_index(
+    entries: list[Entry], max_length: int, options: DataOptions, file: BinaryIO, report: Report
+) -> dict[str, Any]:
+    """Write the segments as rows of three int64, then where each sample's segments start and the last end."""
+    counts: Counter[str] = Counter()
+    segments = (
+        segment
+        for number, entry in enumerate(entries)
+        for segment in _segments(entry, number, max_length, options.truncation_mode, counts)
+    )
+    contents, written = hashlib.sha256(), 0
+    with tempfile.TemporaryFile(dir=os.path.dirname(file.name)) as bounds:
+        bounds.write(np.int64(0).tobytes())
+        while block := list(islice(segments, _BLOCK)):
+            lengths = [length for _, _, length in block]
+            samples = best_fit(lengths, max_length) if options.packing else [[at] for at in range(len(block))]
+            rows = np.asarray([block[at] for sample in samples for at in sample], np.int64).tobytes()
+            ends = (written + np.cumsum([len(sample) for sample in samples], dtype=np.int64)).tobytes()
+            file.write(rows)
+            bounds.write(ends)
+            contents.update(rows + ends)
+            written += len(block)
+            counts.update(samples=len(samples), tokens=sum(lengths))
+        bounds.seek(0)
+        shutil.copyfileobj(bounds, file)
+    return {"segments": written, "counts": dict(counts), "digest": contents.hexdigest()}
+
+
+def _segments(
+    entry: Entry, number: int, max_length: int, mode: str, counts: Counter[str]
+) -> Iterator[Segment]:
+    # Read, not mapped: mapped pages would count as this process's memory.
+    with open(entry.path, "rb") as file:
+        end = 0
+        for length, targets, running in _documents(file, entry):
+            start, end = end, end + length
+            counts["records"] += 1
+            if not targets:
+                counts["dropped"] += 1
+            elif running or length <= max_length:
+                counts["targets"] += targets
+                yield from ((number, start + at, size) for at, size in windows(length, max_length))
+            elif mode == "error":
+                raise MaingradError(
+                    f"record {counts['records']:,} of the data has {length:,} tokens, more than "
+                    f"max_length={max_length}. Raise max_length, or choose another truncation_mode"
+                )
+            else:
+                start = end - max_length if mode == "keep_end" else start
+                file.seek(4 * (start + 1))
+                left = int(np.count_nonzero(np.frombuffer(file.read(4 * (max_length - 1)), np.int32) >= 0))
+                if left and mode != "drop":
+                    counts.update(truncated=1, targets=left)
+                    yield number, start, max_length
+                else:
+                    counts.update(dropped=1, too_long=1)
+                    counts["longest"] = max(counts["longest"], length)
+
+
+def _documents(file: BinaryIO, entry: Entry) -> Iterator[list[int]]:
+    total = entry.footer["documents"]
+    for first in range(0, total, _BLOCK):
+        file.seek(entry.footer["table"] + 24 * first)
+        yield from np.frombuffer(file.read(24 * min(_BLOCK, total - first)), np.int64).reshape(-1, 3).tolist()

@@ -1,0 +1,159 @@
+"""The data set of a run: samples read from the memory-mapped cache."""
+
+import mmap
+from collections import Counter
+from dataclasses import dataclass, fields
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+from transformers import PreTrainedTokenizerBase
+
+from maingrad.data.cache import Cache, Entry, digest
+from maingrad.data.collate import IGNORED
+from maingrad.data.options import DataOptions
+from maingrad.data.packing import build_index
+from maingrad.data.sources import Names, find_sources
+from maingrad.data.tokenise import tokenise
+from maingrad.data.tokens import Encoder, ids_of
+from maingrad.errors import MaingradError
+
+# Each map holds a file descriptor, of which a process often has only 1,024.
+_OPEN_MAPS = 128
+_NOTES_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Counts:
+    """`truncated` records lost tokens but are trained on. `dropped` ones have no target, or none left."""
+
+    records: int
+    samples: int
+    tokens: int
+    targets: int
+    truncated: int
+    dropped: int
+    highest_id: int
+
+
+class TokenSamples(Dataset[dict[str, torch.Tensor]]):
+    """Samples of `input_ids` and `labels` (unshifted, -100 ignored), with `position_ids` when packed."""
+
+    draws_random_numbers = False
+
+    def __init__(
+        self,
+        entries: list[Entry],
+        index: Entry,
+        max_length: int,
+        packed: bool,
+        template: Any,
+        notes: list[str],
+    ) -> None:
+        footers = [entry.footer for entry in entries]
+        counts = Counter(index.footer["counts"], highest_id=max(footer["highest_id"] for footer in footers))
+        self.counts = Counts(**{field.name: counts[field.name] for field in fields(Counts)})
+        self.max_length = max_length
+        self.packed = packed
+        self.formats: dict[str, int] = sum((Counter(footer["formats"]) for footer in footers), Counter())
+        self.notes = list(dict.fromkeys(notes + [note for footer in footers for note in footer["notes"]]))
+        self.chat_template = template if any(footer["chats"] for footer in footers) else None
+        self.fingerprint = digest([footer["digest"] for footer in (*footers, index.footer)] + [packed])
+        self._paths = [entry.path for entry in entries]
+        self._index = index
+        self._maps: dict[Path, mmap.mmap] = {}
+
+    def __len__(self) -> int:
+        return self.counts.samples
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        index = range(len(self))[index]
+        rows = self._mapped(self._index.path)
+        first, end = np.frombuffer(
+            rows, np.int64, 2, 24 * self._index.footer["segments"] + 8 * index
+        ).tolist()
+        segments = np.frombuffer(rows, np.int64, 3 * (end - first), 24 * first).reshape(-1, 3).tolist()
+        tokens = np.concatenate(
+            [np.frombuffer(self._mapped(self._paths[n]), np.int32, size, 4 * at) for n, at, size in segments]
+        )
+        positions = np.concatenate([np.arange(size) for _, _, size in segments])
+        sample = {
+            "input_ids": ids_of(tokens),
+            "labels": np.where((tokens >= 0) & (positions > 0), tokens, IGNORED),
+            **({"position_ids": positions} if self.packed else {}),
+        }
+        return {name: torch.from_numpy(row.astype(np.int64)) for name, row in sample.items()}
+
+    def _mapped(self, path: Path) -> mmap.mmap:
+        if (mapped := self._maps.get(path)) is None:
+            try:
+                with open(path, "rb") as file:
+                    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            except OSError as error:
+                raise MaingradError(f"cannot read the token cache's {path}: {error.strerror}") from None
+            # A new dictionary, not an edit: the prefetching thread may be here too.
+            self._maps = dict([*list(self._maps.items())[-_OPEN_MAPS:], (path, mapped)])
+        return mapped
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_maps": {}}
+
+    def describe(self) -> str:
+        counts = self.counts
+        kinds = ", ".join(f"{count:,} {name}" for name, count in self.formats.items())
+        full = (
+            f" tokens, packed {counts.tokens / (len(self) * self.max_length):.0%} full"
+            if self.packed
+            else " tokens"
+        )
+        hidden = len(self.notes) - _NOTES_SHOWN
+        return "; ".join(
+            [
+                f"{kinds} record(s) in {counts.samples:,} sample(s) of up to {self.max_length:,}{full}",
+                f"{counts.targets:,} of {counts.tokens:,} tokens are targets",
+                f"{counts.truncated:,} truncated, {counts.dropped:,} dropped",
+                *self.notes[:_NOTES_SHOWN],
+                *[f"{hidden:,} more notes"] * (hidden > 0),
+            ]
+        )
+
+
+def load_samples(
+    sources: Names,
+    tokenizer: PreTrainedTokenizerBase,
+    max_length: int,
+    options: DataOptions | None = None,
+    *,
+    progress: bool = False,
+) -> TokenSamples:
+    """The samples of these files, folders, patterns or hub data sets, tokenised unless the cache has them.
+
+    Every rank may call it at once, with no process group: of those that share the cache's folder, one does
+    the work and the others wait. `progress` shows a bar on standard error.
+    """
+    if max_length < 2:
+        raise MaingradError(f"max_length must be at least 2, not {max_length}")
+    options = options or DataOptions()
+    found, cache, encoder = find_sources(sources), Cache(options), Encoder(tokenizer, options)
+    entries = tokenise(found.sources, encoder, tokenizer, options, cache, progress)
+    key = [[entry.path.name for entry in entries], [entry.footer["digest"] for entry in entries]]
+    index = cache.get(
+        "index",
+        [key, max_length, options.packing, options.truncation_mode],
+        partial(build_index, entries, max_length, options),
+    )
+    counts = Counter(index.footer["counts"])
+    if not counts["samples"]:
+        where = ", ".join(source.name for source in found.sources[:3]) + ", ..." * (len(found.sources) > 3)
+        if counts["too_long"]:
+            raise MaingradError(
+                f"max_length={max_length} leaves no token to train on in {where}, whose records have up to "
+                f"{counts['longest']:,} tokens. Raise max_length, or set --truncation_mode keep_end"
+            )
+        raise MaingradError(
+            f"the data set is empty: no record in {where} has an answer, or a text of two tokens, to train on"
+        )
+    return TokenSamples(entries, index, max_length, options.packing, encoder.chat_template, found.notes)

@@ -1,0 +1,245 @@
+"""Renders a conversation with a chat template, and finds the assistant's turns in the text.
+
+Few stock templates mark those turns. So the conversation is rendered again with a mark in place of an answer,
+and what differs between the two texts is that answer.
+"""
+
+import re
+from bisect import bisect_left
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from maingrad.data import jsons
+from maingrad.data.formats import BadRecord, Chat, Message
+from maingrad.errors import MaingradError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Span = tuple[int, int]
+
+_MARK = "\ue000maingrad\ue001"
+_ANSWER = {"role": "assistant", "content": _MARK}
+_QUESTION = {"role": "user", "content": "?"}
+# OpenAI's older files end each completion with it, whatever the model.
+_OLD_END = "<|endoftext|>"
+_PLAIN = r"""
+{%- if tools %}{{ '### Tools\n' }}{% for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}{% endif %}
+{%- for message in messages %}
+    {{- '### ' + message.role | capitalize + '\n' }}
+    {%- if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>\n' }}{% endif %}
+    {{- message.content or '' }}
+    {%- for call in message.tool_calls or [] %}
+        {%- set function = call.function or call %}
+        {{- '\n' if message.content or not loop.first else '' }}
+        {%- set shown = {'name': function.name, 'arguments': function.arguments} %}
+        {{- '<tool_call>' + shown | tojson + '</tool_call>' }}
+    {%- endfor %}
+    {{- eos_token if message.role == 'assistant' else '' }}
+    {{- '\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '### Assistant\n' }}{% endif %}
+""".strip()
+
+
+def adds_bos(tokenizer: "PreTrainedTokenizerBase") -> bool:
+    return bool(tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id])
+
+
+def choose_template(tokenizer: "PreTrainedTokenizerBase", choice: str | None) -> Any:
+    """The Jinja text; or, where the tokenizer has several, its mapping of them."""
+    own = tokenizer.chat_template
+    if choice is None and own:
+        return own
+    if choice is None or choice == "plain":
+        return "{{- bos_token }}" * adds_bos(tokenizer) + _PLAIN
+    if isinstance(own, dict) and choice in own:
+        return own[choice]
+    if "{{" in choice or "{%" in choice:
+        return choice
+    try:
+        text = Path(choice).read_text(encoding="utf-8-sig")
+        if choice.lower().endswith(".json"):
+            config = jsons.parse(text)
+            text = config.get("chat_template") if isinstance(config, dict) else None  # type: ignore[assignment]
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise MaingradError(
+            f"chat_template must be a Jinja file, or plain. Reading {choice}: {cause}"
+        ) from None
+    if not isinstance(text, str) or "{{" not in text:
+        raise MaingradError(f"chat_template: {choice} holds no Jinja template")
+    return text
+
+
+def without_end(answer: str, ends: list[str]) -> str:
+    """An answer without the stop tokens that it ends in, for it is about to get one."""
+    while end := next((end for end in (*ends, _OLD_END) if answer.rstrip().endswith(end)), None):
+        answer = answer.rstrip().removesuffix(end)
+    return answer
+
+
+def _shared(text: str, other: str) -> int:
+    """The length of the start that they have in common."""
+    return bisect_left(range(len(other)), True, key=lambda at: not text.startswith(other[: at + 1]))
+
+
+class Template:
+    """One chat template. `notes` gathers what had to be rewritten for it."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: Any) -> None:
+        self.notes: set[str] = set()
+        self._tokenizer, self._template = tokenizer, template
+        self._eos = str(tokenizer.eos_token or "")
+        added = {str(token) for token in tokenizer.added_tokens_decoder.values()} | {self._eos}
+        self._specials = sorted((token for token in added if token.strip()), key=len, reverse=True)
+        _, found, after = self._render([_QUESTION, _ANSWER]).partition(_MARK)
+        if not found:
+            raise BadRecord("the chat template leaves out the assistant's text. Try --chat_template plain")
+        self._stop = re.compile(rf"\s*({'|'.join(map(re.escape, self._specials)) or '(?!)'})")
+        stop = self._stop.match(after)
+        self._ends = [end for end in (self._eos, stop and stop[1]) if end]
+        self._closing = after.rstrip()
+        self._longest_special = max(map(len, self._specials), default=0)
+
+        def call(name: str) -> Message:
+            # Mistral's template wants an id of nine characters.
+            function = {"name": name, "arguments": {}}
+            calls = [{"id": "123456789", "type": "function", "function": function}]
+            return {"role": "assistant", "content": "", "tool_calls": calls}
+
+        result = {"role": "tool", "content": "maingrad", "name": "f", "tool_call_id": "123456789"}
+        schema = {"name": "maingrad", "description": "", "parameters": {"type": "object", "properties": {}}}
+        self._shows_system = self._shows([{"role": "system", "content": "maingrad"}, _QUESTION])
+        self._shows_calls = self._shows([_QUESTION, call("maingrad")])
+        self._shows_results = self._shows([_QUESTION, call("f"), result])
+        self._shows_tools = self._shows([_QUESTION], [{"type": "function", "function": schema}])
+
+    def _shows(self, messages: list[Message], tools: list[Any] | None = None) -> bool:
+        try:
+            return "maingrad" in self._render(messages, tools)
+        except BadRecord:
+            return False
+
+    def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        template = self._template
+        if isinstance(template, dict):
+            template = (
+                template.get("tool_use") if tools and "tool_use" in template else template.get("default")
+            )
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tools=tools, chat_template=template, add_generation_prompt=prompt, tokenize=False
+            )
+        except Exception as error:
+            # A template is a program, and may raise anything.
+            raise BadRecord(f"the chat template fails ({error}). Try --chat_template plain") from None
+        return str(text)
+
+    def render(self, chat: Chat) -> tuple[str, list[Span]]:
+        """The text, and the characters of each trained turn with its stop token."""
+        messages, trained, tools = self._adapted(chat)
+        text = self._render(messages, tools)
+        turns = [at for at, wanted in enumerate(trained) if wanted]
+        if not turns:
+            return text, []
+        if bodies := self._verbatim(text, messages, tools, turns):
+            # The last turn may open with more than a prompt for it does, as with Qwen3's empty thought.
+            bodies[-1] = self._start(text, messages, tools, turns[-1], bodies[-1][0]), bodies[-1][1]
+        else:
+            bodies = [self._differing(text, messages, tools, turn) for turn in turns]
+        spans = [(start, self._end(text, end)) for start, end in bodies]
+        start, end = spans[-1]
+        stopped = text.endswith(tuple(self._specials), 0, end)
+        if not stopped and not text[end:].strip():
+            text, spans[-1] = text[:end] + self._eos, (start, end + len(self._eos))
+        return text, spans
+
+    def _verbatim(self, text: str, messages: list[Message], tools: Any, turns: list[int]) -> list[Span]:
+        """All the answers in one more rendering, if the template writes each as it is. Else none."""
+        if any(len(messages[turn]) > 2 for turn in turns):
+            return []
+        chosen = set(turns)
+        marked = [_ANSWER if at in chosen else message for at, message in enumerate(messages)]
+        between = self._render(marked, tools).split(_MARK)
+        if len(between) != len(turns) + 1 or not text.startswith(between[0]):
+            return []
+        spans, at = [], len(between[0])
+        for turn, after in zip(turns, between[1:], strict=True):
+            answer = messages[turn]["content"]
+            body = next(
+                (body for body in (answer, answer.strip()) if text.startswith(body + after, at)), None
+            )
+            if body is None:
+                return []
+            spans.append((at, at + len(body)))
+            at += len(body) + len(after)
+        return spans
+
+    def _differing(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
+        """Where the text differs from one that has a mark for this turn."""
+        try:
+            marked = self._render([*messages[:turn], _ANSWER, *messages[turn + 1 :]], tools)
+            head, found, tail = marked.partition(_MARK)
+            start = _shared(text, head)
+            end = len(text) - _shared(text[start:][::-1], tail[::-1])
+        except BadRecord:
+            # Some refuse a tool's result after a turn that called none. Render up to the turn instead.
+            head = self._render(messages[:turn], tools, prompt=True)
+            so_far = self._render(messages[: turn + 1], tools).rstrip()
+            found = _MARK if text.startswith(so_far) and text.startswith(head) else ""
+            start, end = len(head), len(so_far) - 1
+        if not found:
+            raise BadRecord(
+                f"cannot find message {turn + 1} in what the chat template writes. "
+                "Try --chat_template plain, or --assistant_only_loss false"
+            )
+        return self._start(text, messages, tools, turn, start), end
+
+    def _start(self, text: str, messages: list[Message], tools: Any, turn: int, start: int) -> int:
+        """Where generation would begin, if that is before `start`."""
+        try:
+            prompt = self._render(messages[:turn], tools, prompt=True)
+        except BadRecord:
+            return start
+        return min(start, len(prompt)) if text.startswith(prompt) else start
+
+    def _end(self, text: str, end: int) -> int:
+        """The end of the stop token. The body may end inside it: `<|eom_id|>` against `<|eot_id|>`."""
+        if stop := self._stop.match(text, end):
+            return stop.end()
+        for at in range(end - 1, max(end - self._longest_special, 0), -1):
+            if (stop := self._stop.match(text, at)) and stop.end() > end:
+                return stop.end()
+        return end + len(self._closing) * text.startswith(self._closing, end)
+
+    def _adapted(self, chat: Chat) -> tuple[list[Message], list[bool], list[Any] | None]:
+        """The conversation with whatever this template would drop or refuse moved into plain text."""
+        messages, trained, tools = (
+            [dict(message) for message in chat.messages],
+            list(chat.trained),
+            chat.tools,
+        )
+        for message in messages:
+            if message["role"] == "assistant":
+                message["content"] = without_end(message["content"], self._ends)
+            if "tool_calls" in message and not self._shows_calls:
+                calls = [
+                    f"<tool_call>{jsons.dumps(c['function'])}</tool_call>" for c in message.pop("tool_calls")
+                ]
+                message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+                self.notes.add("the chat template has no tool calls: they are written as <tool_call> text")
+            if message["role"] == "tool" and not self._shows_results:
+                message.update(role="user", content=f"<tool_response>{message['content']}</tool_response>")
+                self.notes.add("the chat template has no tool role: results are user turns")
+        if tools and not self._shows_tools:
+            if messages[0]["role"] != "system":
+                messages, trained = [{"role": "system", "content": ""}, *messages], [False, *trained]
+            listed = "\n".join(["<tools>", *map(jsons.dumps, tools), "</tools>"])
+            messages[0]["content"], tools = f"{messages[0]['content']}\n\n{listed}".lstrip(), None
+            self.notes.add("the chat template has no list of tools: it ends the system prompt")
+        if [message["role"] for message in messages[:2]] == ["system", "user"] and not self._shows_system:
+            messages[1]["content"] = f"{messages[0]['content']}\n\n{messages[1]['content']}"
+            messages, trained = messages[1:], trained[1:]
+            self.notes.add("the chat template has no system role: that prompt opens the first user turn")
+        return messages, trained, tools
