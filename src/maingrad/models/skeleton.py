@@ -17,6 +17,11 @@ def is_transformers_model(module: nn.Module) -> bool:
     return modeling is not None and isinstance(module, modeling.PreTrainedModel)
 
 
+def is_peft_model(module: nn.Module) -> bool:
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(module, peft.PeftModel)
+
+
 def skeleton(model: nn.Module) -> nn.Module:
     """A private copy of the model, with its parameters on the meta device."""
     memo: dict[int, Any] = {
