@@ -1,5 +1,6 @@
 """Runs a function on real gloo ranks, forked from a server that has already imported everything."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -24,12 +25,16 @@ PRELOAD = [
 ]
 
 
-def _main(rank, world, folder, function, args, kwargs):
+def _main(rank, world, folder, timeout, function, args, kwargs):
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(timeout - 2)  # shows where a rank hangs
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:
         store = dist.FileStore(f"{folder}/store", world)
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=world, timeout=timedelta(minutes=2))
+        dist.init_process_group(
+            "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(minutes=2)
+        )
         result = function(*args, **kwargs)
         dist.barrier()
     except BaseException:
@@ -39,13 +44,13 @@ def _main(rank, world, folder, function, args, kwargs):
     os._exit(0)
 
 
-def run_ranks(world, function, *args, timeout=240, **kwargs):
+def run_ranks(world, function, *args, timeout=120, **kwargs):
     """Call a module-level `function` on each of `world` ranks, and return their results in rank order."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
     with tempfile.TemporaryDirectory() as folder:
         processes = [
-            context.Process(target=_main, args=(rank, world, folder, function, args, kwargs))
+            context.Process(target=_main, args=(rank, world, folder, timeout, function, args, kwargs))
             for rank in range(world)
         ]
         for process in processes:

@@ -8,13 +8,14 @@ from maingrad.strategy import Strategy
 
 if TYPE_CHECKING:
     from maingrad.engine import Engine
+    from maingrad.models.meta import empty_weights
 
-__all__ = ["DivergenceError", "Engine", "MaingradError", "Strategy"]
+__all__ = ["DivergenceError", "Engine", "MaingradError", "Strategy", "empty_weights"]
 
 
 def __getattr__(name: str) -> Any:
     # These import torch, which takes seconds that `maingrad --help` should not pay.
-    home = {"Engine": "maingrad.engine"}.get(name)
+    home = {"Engine": "maingrad.engine", "empty_weights": "maingrad.models.meta"}.get(name)
     if home is None:
         raise AttributeError(f"module 'maingrad' has no attribute {name!r}")
     return getattr(import_module(home), name)

@@ -43,15 +43,15 @@ def write_pretrained(
     buffers: Mapping[str, torch.Tensor] | None = None,
     config: Any = None,
     generation_config: Any = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
     max_shard_bytes: int = 2 * 10**9,
 ) -> None:
-    """Writes the parameters `tensors`, cast to `dtype`, and the persistent `buffers` as they are.
+    """Writes the parameters `tensors`, cast to `dtype` (one, or by name), and the persistent `buffers` as they are.
 
     Names are the model's state_dict names, with tied weights given once. Each tensor is copied before the
     next is asked for, and at most one shard is held. An earlier export stays until all files are written.
     """
-    if dtype is not None and not dtype.is_floating_point:
+    if isinstance(dtype, torch.dtype) and not dtype.is_floating_point:
         raise MaingradError(f"Weights are exported in a floating-point dtype, not {dtype}.")
     folder = Path(directory)
     staging = folder / _STAGING
@@ -62,7 +62,8 @@ def write_pretrained(
             if tensor.is_meta:
                 raise MaingradError(f"Cannot export {name}: it is on the meta device and has no values.")
             if tensor.is_floating_point():
-                tensor = _cast(name, tensor.detach(), dtype or tensor.dtype)
+                wanted = dtype[name] if isinstance(dtype, Mapping) else dtype
+                tensor = _cast(name, tensor.detach(), wanted or tensor.dtype)
                 sizes[tensor.dtype] += tensor.numel()
             yield name, tensor
         yield from (buffers or {}).items()

@@ -81,5 +81,7 @@ def adopt_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
     Nothing cheaper would notice: a write through ``parameter.data`` leaves no trace.
     """
     image = master.to(weight.dtype)
-    if master.is_cuda or not torch.equal(image.view(torch.int64), weight.view(torch.int64)):
+    # Comparing wide words is several times faster on the host.
+    words = torch.int64 if len(master) % 4 == 0 else torch.int16
+    if master.is_cuda or not torch.equal(image.view(words), weight.view(words)):
         torch.where(image == weight, master, weight, out=master)

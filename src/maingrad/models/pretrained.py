@@ -84,6 +84,13 @@ class PretrainedWeights:
             return self._parameters[name].read(index)
         return self._rest.read(name, index)
 
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """The dtype in which each parameter that the checkpoint has is stored."""
+        return {
+            name: conversion.stored_parts(found)[0].dtype or self.dtype
+            for name, found in self._parameters.items()
+        }
+
     def read_buffer(self, name: str) -> torch.Tensor | None:
         """The stored value of one of the model's ``named_buffers()``, if there is one."""
         return self._buffers[name].read() if name in self._buffers else None

@@ -29,6 +29,15 @@ class Pass(IntEnum):
     def last(self) -> bool:
         return self in (Pass.LAST_BACKWARD, Pass.LAST_WEIGHT_GRADIENTS)
 
+    @property
+    def backward(self) -> bool:
+        return Pass.NOTHING < self < Pass.FORWARD
+
+    @property
+    def ordinary(self) -> "Pass":
+        """The same pass, when other ranks still have gradients to come."""
+        return Pass(self + 2) if self.last else self
+
 
 class Op(NamedTuple):
     bucket: int
@@ -46,7 +55,9 @@ def plan_tape(buckets: Sequence[BucketLayout], policy: ShardPolicy, kind: Pass, 
     def reduces_now(bucket: BucketLayout) -> bool:
         # A bucket that several chunks use has no last backward of its own: the step flushes it.
         final = kind.last and len(bucket.like.chunks) == 1
-        return bucket.like.trainable and kind is not Pass.INPUT_GRADIENTS and (policy.shard_gradients or final)
+        return (
+            bucket.like.trainable and kind is not Pass.INPUT_GRADIENTS and (policy.shard_gradients or final)
+        )
 
     if kind in (Pass.WEIGHT_GRADIENTS, Pass.LAST_WEIGHT_GRADIENTS):
         gathered = []
@@ -59,3 +70,8 @@ def plan_tape(buckets: Sequence[BucketLayout], policy: ShardPolicy, kind: Pass, 
         while waiting and waiting[-1] > indices[0]:
             tape.append(Op(waiting.pop(), gather=False))
     return tape + [Op(index, gather=False) for index in reversed(waiting)]
+
+
+def flush_order(buckets: Sequence[BucketLayout]) -> list[int]:
+    """The order in which a step finishes the buckets: a rank that ran no last backward keeps the tapes'."""
+    return sorted(reversed(range(len(buckets))), key=lambda index: len(buckets[index].like.chunks) > 1)

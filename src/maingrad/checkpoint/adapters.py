@@ -1,0 +1,142 @@
+"""Exports a PEFT model from a stream of tensors: its adapters alone, or the model with them merged in."""
+
+import os
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.checkpoint.export import export_configs, write_pretrained
+from maingrad.errors import MaingradError
+from maingrad.models.conversion import Named
+from maingrad.models.skeleton import is_peft_model, skeleton
+
+_WRAPPING = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
+
+
+def plain_name(name: str) -> str:
+    """What a PEFT model's tensor was called before PEFT wrapped the model."""
+    return _WRAPPING.sub("", name)
+
+
+class Adapters:
+    """Holds a copy of the model without storage, taken before the engine changes it, for PEFT to work on."""
+
+    def __init__(self, model: nn.Module) -> None:
+        from peft.tuners.tuners_utils import BaseTunerLayer
+
+        self._model: Any = skeleton(model)
+        layers = [(path, one) for path, one in self._model.named_modules() if isinstance(one, BaseTunerLayer)]
+        self._layers: dict[str, Any] = dict(layers)
+        self._trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Adapters | None":
+        return cls(model) if is_peft_model(model) else None
+
+    def write(self, directory: str | os.PathLike[str], tensors: Iterable[Named], dtype: Any) -> None:
+        """A folder that ``PeftModel.from_pretrained`` loads."""
+        ends = [self._model.get_input_embeddings(), self._model.get_output_embeddings()]
+        # PEFT saves these too if the vocabulary has grown, or they are adapted.
+        embeddings = {id(parameter) for end in ends if end is not None for parameter in end.parameters()}
+        named = list(self._model.named_parameters(remove_duplicate=False))
+        prefix = getattr(self._model.base_model, "prefix", None) or "prompt_encoder"
+        found = {
+            id(self._model.get_parameter(name)): tensor.to(_dtype(dtype, name))
+            for name, tensor in tensors
+            if name in self._trained or prefix in name or id(self._model.get_parameter(name)) in embeddings
+        }
+        state = {name: found[id(parameter)] for name, parameter in named if id(parameter) in found}
+        for name, parameter in named:
+            if name.startswith("prompt_encoder."):
+                _assign(self._model, name, found[id(parameter)])
+        folder = Path(directory)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder, prefix=".adapter.partial") as staging:
+                self._model.save_pretrained(staging, state_dict=state | dict(self._model.named_buffers()))
+                # An empty model card, which must not replace a README of the user's.
+                Path(staging, "README.md").unlink(missing_ok=True)
+                for path in sorted(Path(staging).iterdir(), reverse=True):
+                    if path.is_dir():
+                        shutil.rmtree(folder / path.name, ignore_errors=True)
+                    path.replace(folder / path.name)
+        except OSError as error:
+            raise MaingradError(f"Cannot write the adapters to {folder}: {error.strerror or error}.") from error
+
+    def check_mergeable(self) -> None:
+        if not self._layers:
+            raise MaingradError("This kind of PEFT model has no weights to merge. Export the adapters alone.")
+        uses = Counter(id(parameter) for _, parameter in self._model.named_parameters(remove_duplicate=False))
+        for path, layer in self._layers.items():
+            if any(uses[id(parameter)] > 1 for parameter in layer.parameters()):
+                raise MaingradError(
+                    f"The weight of {plain_name(path)} is tied to another, which merging its adapter would "
+                    "change too. Export the adapters alone, or do not adapt that layer."
+                )
+
+    def write_merged(
+        self,
+        directory: str | os.PathLike[str],
+        tensors: Iterable[Named],
+        buffers: Mapping[str, torch.Tensor],
+        dtype: Any,
+    ) -> None:
+        """A folder that the base model's ``from_pretrained`` loads. Merging is in FP32, a layer at a time."""
+        self.check_mergeable()
+        config, generation_config = export_configs(self._model.get_base_model())
+        if isinstance(dtype, Mapping):
+            # A new head that replaces the original has the original's name, and comes after it.
+            dtype = {plain_name(name): one for name, one in dtype.items()}
+        write_pretrained(
+            directory,
+            self._renamed(self._merged(tensors)),
+            buffers=dict(self._renamed(buffers.items())),
+            config=config,
+            generation_config=generation_config,
+            dtype=dtype,
+        )
+
+    @staticmethod
+    def _renamed(tensors: Iterable[Named]) -> Iterator[Named]:
+        return ((plain_name(name), tensor) for name, tensor in tensors if ".original_module." not in name)
+
+    def _merged(self, tensors: Iterable[Named]) -> Iterator[Named]:
+        owners = {
+            f"{path}.{key}": path
+            for path, layer in reversed(self._layers.items())
+            for key, _ in layer.named_parameters()
+        }
+        missing = Counter(owners.values())
+        waiting: dict[str, dict[str, torch.Tensor]] = {}
+        for name, tensor in tensors:
+            if name not in owners:
+                yield name, tensor
+                continue
+            path = owners[name]
+            waiting.setdefault(path, {})[name.removeprefix(f"{path}.")] = tensor
+            if len(waiting[path]) == missing[path]:
+                layer: Any = skeleton(self._layers[path])
+                for key, value in waiting.pop(path).items():
+                    _assign(layer, key, value)
+                # Nested where two parameters of one module are adapted.
+                while hasattr(layer, "base_layer"):
+                    layer.merge()
+                    layer = layer.base_layer
+                yield from ((f"{path}.{key}", value.data) for key, value in layer.named_parameters())
+
+
+def _dtype(dtype: Any, name: str) -> torch.dtype:
+    chosen: torch.dtype = dtype[name] if isinstance(dtype, Mapping) else dtype
+    return chosen
+
+
+def _assign(module: nn.Module, name: str, value: torch.Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    module.get_submodule(owner)._parameters[leaf] = nn.Parameter(value, requires_grad=False)

@@ -1,0 +1,340 @@
+"""Engine: applies the transforms in order, and has the public methods."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.checkpoint.export import export_configs, write_pretrained
+from maingrad.comm.world import join
+from maingrad.errors import MaingradError
+from maingrad.models.pretrained import PretrainedWeights
+from maingrad.models.structure import plan_model
+from maingrad.models.weights import open_weights
+from maingrad.optim.groups import as_list, check_optimizers, check_schedulers, memberships
+from maingrad.optim.scaler import LossScaler
+from maingrad.optim.stepper import EvalResult, Stepper, StepResult, Tally, mean_loss
+from maingrad.parallel import replicas
+from maingrad.parallel.blocks import wrap_blocks
+from maingrad.parallel.executor import Executor
+from maingrad.parallel.fuse import FusedLinear, check_embeddings, fuse
+from maingrad.parallel.head import DeferringHead
+from maingrad.parallel.model_plan import inside
+from maingrad.parallel.objective import LossFunction, Objective, checked_loss
+from maingrad.parallel.precision import Precision, apply_precision, fp32_modules
+from maingrad.parallel.specs import check_model, describe_parameters, members
+from maingrad.parallel.state_dict import guard_state_dict
+from maingrad.parallel.summary import describe
+from maingrad.plan.layout import plan_layout
+from maingrad.plan.mesh import Mesh
+from maingrad.plan.policy import ShardPolicy
+from maingrad.state.sequencer import Sequencer
+from maingrad.state.store import Store, make_buckets
+from maingrad.state.whole import whole_gradients, whole_parameters
+from maingrad.strategy import Strategy
+
+
+class Engine:
+    """Trains `model`, which it changes in place, with FP32 master weights and gradients on any layout.
+
+    Args:
+        optimizer: a torch optimizer over the model's parameters, or a list of them. The engine keeps it,
+            and reads the settings of its groups at every step.
+        max_grad_norm: clips the global norm of the mean gradient.
+        loss_fn: ``loss_fn(output, labels)`` returns ``(loss_sum, count)``. The default is next-token
+            cross-entropy, with labels unshifted and -100 ignored.
+        scheduler: one or a list, stepped after each step that was not skipped.
+        seed: keys dropout, and the initial values of a model that is on the meta device.
+        device: ``"cpu"``, ``"cuda"`` or ``"cuda:N"``; by default this rank's GPU if there is one.
+        weights: a Hugging Face name or folder from which each rank reads its own part of the weights.
+        timeout: the seconds that a collective may take.
+
+    All ranks call the engine's methods in the same order.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        strategy: Strategy | None = None,
+        *,
+        max_grad_norm: float | None = None,
+        loss_fn: LossFunction | None = None,
+        scheduler: Any = None,
+        seed: int = 0,
+        device: str | torch.device | None = None,
+        weights: str | os.PathLike[str] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        strategy = Strategy() if strategy is None else strategy
+        optimizers, schedulers = as_list(optimizer), as_list(scheduler)
+        world = self._world = join(device, timeout)
+        self.model, self.strategy = model, strategy
+
+        # Refuse, and plan. Nothing is changed yet.
+        with world.together():
+            _check_arguments(strategy, max_grad_norm, loss_fn, seed)
+            check_model(model)
+            check_optimizers(optimizers)
+            check_schedulers(schedulers, optimizers)
+            precision = self._precision = Precision.of(strategy, world.device)
+        same = {"precision": precision.name, "max_grad_norm": max_grad_norm, "seed": seed}
+        replicas.agree(world, replicas.facts(model, optimizers, strategy, **same))
+        mesh = self._mesh = Mesh.of(strategy, world.size)
+        place = self._place = mesh.place(world.rank)
+        if mesh.size > mesh.dp:
+            raise MaingradError("tp, cp and pp are not available yet: use data parallel and zero")
+        policy = self._policy = ShardPolicy.of(strategy, mesh.dp * mesh.cp)
+        check_embeddings(model, world.size)
+        plan = self._plan = plan_model(model, strategy.blocks)
+        if strategy.recompute and not plan.blocks:
+            raise MaingradError(
+                "recompute finds no blocks in this model: name them with Strategy(blocks=...)"
+            )
+        in_fp32 = fp32_modules(model, strategy.keep_fp32)
+        named = dict(model.named_parameters())
+        specs = describe_parameters(
+            model,
+            plan,
+            memberships(optimizers, named),
+            dtype=precision.weights,
+            in_fp32=in_fp32,
+            keep_whole=strategy.keep_whole,
+        )
+        layouts = plan_layout(specs, policy, tp_rank=place.tp, bucket_mb=strategy.bucket_mb)
+
+        # Move the weights into buckets.
+        replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
+        with world.together():
+            source = open_weights(model, weights, seed)
+        self._configs = export_configs(model)
+        stored = source.dtypes() if isinstance(source, PretrainedWeights) else {}
+        given = self._given_dtypes = {
+            name: stored.get(name, torch.float32 if parameter.is_meta else parameter.dtype)
+            for name, parameter in named.items()
+        }
+        for spec in specs:
+            named[spec.name].requires_grad_(spec.trainable)
+        buckets = make_buckets(
+            layouts, specs, policy, mesh, world, lambda spec: spec.dtype in (given[spec.name], torch.float32)
+        )
+        data_ranks = world.group(mesh.along("dp", "cp"), "host")
+        store = self._store = Store(
+            buckets,
+            specs,
+            list(named.values()),
+            source,
+            Sequencer(buckets, policy, data_ranks, overlap=strategy.overlap),
+            world,
+            tp_rank=place.tp,
+            block_members=members(model, plan.blocks),
+        )
+        del source
+        replicas.move_buffers(model, world.device)
+        self._stepper = Stepper(
+            store,
+            optimizers,
+            schedulers,
+            LossScaler.of(strategy, dynamic=precision.name == "fp16"),
+            self._new_tally(),
+            max_grad_norm=max_grad_norm,
+            max_skipped_steps=strategy.max_skipped_steps,
+        )
+
+        # Transform the model, from the inside out.
+        sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
+        fused = self._fused = fuse(model, plan, sinks, widen=precision.widen)
+        layer = None if plan.head is None else fused.get(plan.head)
+        in_head = plan.head is not None and any(inside(plan.head, name) for name in in_fp32)
+        head = DeferringHead(layer) if isinstance(layer, FusedLinear) and not in_head else None
+        apply_precision(model, precision, in_fp32, plan.head)
+        wrap_blocks(model, plan, strategy, store)
+        guard_state_dict(model, store)
+        self._objective = Objective(plan, loss_fn, world.device)
+        self._executor = Executor(
+            model, plan, store, self._stepper, self._objective, precision, head, mesh=mesh, seed=seed
+        )
+        self._owners = [
+            (module, key, parameter)
+            for module in model.modules()
+            for key, parameter in module._parameters.items()
+            if parameter is not None
+        ]
+        self._spoilt = False
+
+    @property
+    def rank(self) -> int:
+        return self._world.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._world.size
+
+    @property
+    def dp_rank(self) -> int:
+        """Which replica this rank belongs to. The ranks of one replica pass the same micro-batches."""
+        return self._place.dp
+
+    @property
+    def dp_size(self) -> int:
+        return self._mesh.dp
+
+    @property
+    def device(self) -> torch.device:
+        return self._world.device
+
+    @property
+    def loss_scale(self) -> float:
+        return self._stepper.scaler.scale
+
+    def train_step(self, micro_batches: Iterable[Any]) -> StepResult:
+        """`accumulate`, then `step`, with the reduction behind the last backward."""
+        batches = list(self._objective.prepare_each(micro_batches))
+        with self._adding_gradients():
+            self._executor.train(batches, last=True)
+        return self._step()
+
+    def accumulate(self, micro_batches: Iterable[Any]) -> None:
+        """Adds the gradients of this replica's micro-batches, of which there may be any number or none."""
+        batches = list(self._objective.prepare_each(micro_batches))
+        with self._adding_gradients():
+            self._executor.train(batches, last=False)
+            self._store.rest()
+        self._store.gradients.lend()
+
+    def backward(self, loss_sum: torch.Tensor, count: float | torch.Tensor, *, last: bool = False) -> None:
+        """For a loop that calls the model itself: adds the gradient of a sum of losses over `count` targets.
+
+        `last` promises that `step` comes next, so that the reduction can run behind this backward.
+        """
+        loss = checked_loss(loss_sum, count)
+        if not loss_sum.requires_grad and count:
+            raise MaingradError("loss_sum has no gradient: was it detached, or computed under no_grad?")
+        with self._adding_gradients():
+            self._executor.backward(loss, last=last)
+        self._store.gradients.lend()
+
+    def step(self) -> StepResult:
+        """Updates with the mean gradient over all targets since the last step, or skips on every rank."""
+        self._resume()
+        return self._step()
+
+    def evaluate(self, micro_batches: Iterable[Any]) -> EvalResult:
+        """The mean loss over all ranks' micro-batches, in eval mode. Training is not affected."""
+        batches = self._objective.prepare_each(micro_batches)
+        self._check_model()
+        self._store.sequencer.settle()
+        modes = [(module, module.training) for module in self.model.modules()]
+        # Running statistics differ between replicas, and the result must not depend on who gets a sample.
+        statistics = [m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)]
+        replicas.copy_from_first(self._world, (buffer for m in statistics for buffer in m.buffers()))
+        tally = self._new_tally()
+        try:
+            self.model.eval()
+            self._executor.evaluate(batches, tally)
+        finally:
+            for module, training in modes:
+                module.training = training
+        self._store.rest()
+        return mean_loss(*tally.over_all_ranks(self._store).tolist())
+
+    def full_gradients(self) -> dict[str, torch.Tensor]:
+        """The mean gradient so far, unscaled and unclipped, as whole CPU tensors; zeros where unused."""
+        self._resume()
+        self._store.sequencer.settle()
+        count = self._stepper.tally.over_all_ranks(self._store)[1].item()
+        divisor = (count or 1) * self.loss_scale
+        gradients = {name: gradient.div_(divisor) for name, gradient in whole_gradients(self._store)}
+        self._store.gradients.lend()
+        return gradients
+
+    def full_parameters(self) -> dict[str, torch.Tensor]:
+        """The FP32 masters as whole CPU tensors, keyed as the original model's ``named_parameters()``."""
+        return dict(self._whole_parameters())
+
+    def export(self, directory: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
+        """Writes a folder that ``from_pretrained`` loads, in `dtype` or else the dtypes the weights came in."""
+        tensors = self._whole_parameters()
+        failure = None
+        try:
+            if self.rank == 0:
+                write_pretrained(
+                    directory,
+                    tensors,
+                    buffers=replicas.persistent_buffers(self.model),
+                    config=self._configs[0],
+                    generation_config=self._configs[1],
+                    dtype=dtype or self._given_dtypes,
+                )
+        except MaingradError as error:
+            failure = error
+        for _ in tensors:  # every rank takes part in every gather, whatever became of the writing
+            pass
+        with self._world.together():
+            if failure is not None:
+                raise failure
+
+    def describe(self) -> dict[str, str]:
+        """The layout, and the dtypes that are really in use, for people."""
+        return describe(self._store, self._stepper, self._mesh, self._policy, self._precision, self.strategy)
+
+    def _whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        self._check_model()
+        self._store.sequencer.settle()
+        return whole_parameters(self._store)
+
+    def _new_tally(self) -> Tally:
+        return Tally(self.device, speaks=self._place.tp == 0)
+
+    def _step(self) -> StepResult:
+        try:
+            return self._stepper.step()
+        finally:
+            self._executor.restart()
+
+    @contextmanager
+    def _adding_gradients(self) -> Iterator[None]:
+        had_gradients = self._store.gradients.any_used
+        self._resume()
+        if had_gradients and not self._store.gradients.any_used:
+            self._stepper.tally.clear()  # zero_grad() dropped what these losses and counts belong to
+        # If the body fails, the next call drops what it left: waiting for other ranks now could hide the error.
+        self._spoilt = True
+        yield
+        self._spoilt = False
+
+    def _resume(self) -> None:
+        """Takes over from the user's code."""
+        self._check_model()
+        if self._spoilt:
+            self._stepper.discard()
+            self._spoilt = False
+        self._store.gradients.reclaim()
+
+    def _check_model(self) -> None:
+        for module, key, parameter in self._owners:
+            if module._parameters.get(key) is not parameter:
+                raise MaingradError(
+                    f"the {key} of a {type(module).__name__} was replaced after the Engine was built: resize, "
+                    "tie, prune or add adapters before building it"
+                )
+        self._store.check()
+
+
+def _check_arguments(strategy: object, max_grad_norm: object, loss_fn: object, seed: object) -> None:
+    if not isinstance(strategy, Strategy):
+        raise MaingradError(f"strategy must be a maingrad.Strategy, not a {type(strategy).__name__}")
+    if max_grad_norm is not None and not (
+        isinstance(max_grad_norm, int | float) and 0 < max_grad_norm <= math.inf
+    ):
+        raise MaingradError(
+            f"max_grad_norm must be a positive number, or None for no clipping: {max_grad_norm!r}"
+        )
+    if loss_fn is not None and not callable(loss_fn):
+        raise MaingradError(f"loss_fn must be a function, not a {type(loss_fn).__name__}")
+    if not isinstance(seed, int):
+        raise MaingradError(f"seed must be a whole number, not {seed!r}")

@@ -1,0 +1,86 @@
+"""Reads a model's structure into a ModelPlan."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from maingrad.models.skeleton import is_transformers_model
+from maingrad.parallel.model_plan import ModelPlan, inside, matching, outermost
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def plan_model(model: nn.Module, block_patterns: Sequence[str] = ()) -> ModelPlan:
+    modules = dict(model.named_modules())
+    core = next((name for name, module in modules.items() if is_transformers_model(module)), None)
+    blocks = matching(model, "blocks", block_patterns) if block_patterns else _find_blocks(modules)
+    blocks = outermost([name for name in blocks if name and not isinstance(modules[name], _CONTAINERS)])
+    head = _find_head(modules, core)
+    plan = ModelPlan(
+        blocks=tuple(blocks),
+        # The fused loss works in backward, when a block's weights may be gone.
+        head=None if head is None or any(inside(head, block) for block in blocks) else head,
+        transposed=frozenset(name for name, module in modules.items() if _is_conv1d(module)),
+    )
+    return plan if core is None else _with_transformers(plan, core, modules[core])
+
+
+def _find_blocks(modules: dict[str, nn.Module]) -> list[str]:
+    """The classes that transformers keeps whole; else the members of lists; else the model's children."""
+    kinds = {
+        kind
+        for module in modules.values()
+        if is_transformers_model(module)
+        for kind in getattr(module, "_no_split_modules", None) or ()
+    }
+    lists = {name for name, module in modules.items() if isinstance(module, nn.ModuleList | nn.Sequential)}
+    candidates = [
+        name
+        for name, module in modules.items()
+        if name and not isinstance(module, _CONTAINERS) and next(module.parameters(), None) is not None
+    ]
+    listed = [name for name in candidates if name.rpartition(".")[0] in lists]
+    return (
+        [name for name in listed if type(modules[name]).__name__ in kinds]
+        or listed
+        or [name for name in candidates if "." not in name and name != "lm_head"]
+    )
+
+
+def _find_head(modules: dict[str, nn.Module], core: str | None) -> str | None:
+    pretrained: Any = None if core is None else modules[core]
+    head = modules.get("lm_head") if pretrained is None else pretrained.get_output_embeddings()
+    return next((name for name, module in modules.items() if module is head), None)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and type(module).forward is utilities.Conv1D.forward
+
+
+def _with_transformers(plan: ModelPlan, name: str, core: Any) -> ModelPlan:
+    config = core.config.get_text_config()
+    defaults: dict[str, Any] = {}
+    if getattr(config, "use_cache", False) and (core.can_generate() or config is core.config):
+        # With a cache, attention crosses the borders of packed documents.
+        defaults["use_cache"] = False
+    coefficient = float(getattr(config, "router_aux_loss_coef", None) or 0.0)
+    if coefficient and hasattr(config, "output_router_logits"):
+        defaults["output_router_logits"] = True
+    return replace(
+        plan,
+        core=name,
+        call_defaults=defaults,
+        auxiliary_coefficient=coefficient,
+        not_causal=None if _may_be_causal(name, core) else type(core).__name__,
+    )
+
+
+def _may_be_causal(name: str, core: Any) -> bool:
+    if core.config.is_encoder_decoder:
+        return False
+    # A user's own head may sit on a base model.
+    return bool(core.can_generate() or (name and core.base_model is core))

@@ -1,0 +1,94 @@
+"""What the engine needs to know of the user's optimizers before it changes anything."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn, optim
+
+from maingrad.errors import MaingradError
+
+_ELEMENTWISE = (
+    *(optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad, optim.Adadelta, optim.Adamax),
+    *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.ASGD),
+)
+_REFUSED = {
+    optim.LBFGS: "it evaluates the model many times within a step",
+    optim.SparseAdam: "master gradients are dense: use torch.optim.Adam",
+}
+
+
+class Membership(NamedTuple):
+    group: int
+    """Numbered through all optimizers."""
+    indivisible: bool
+
+
+def as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def check_optimizers(optimizers: Sequence[Any]) -> None:
+    if not optimizers or not all(isinstance(optimizer, optim.Optimizer) for optimizer in optimizers):
+        raise MaingradError("optimizer must be a torch.optim.Optimizer, or a list of them")
+
+
+def memberships(
+    optimizers: Sequence[optim.Optimizer], named: dict[str, nn.Parameter]
+) -> dict[str, Membership]:
+    """The group of each parameter that is trained."""
+    names = {id(parameter): name for name, parameter in named.items()}
+    found: dict[str, Membership] = {}
+    groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+    for number, (optimizer, group) in enumerate(groups):
+        kind = type(optimizer)
+        for refused, reason in _REFUSED.items():
+            if issubclass(kind, refused):
+                raise MaingradError(f"{kind.__name__} cannot be used: {reason}")
+        if group.get("differentiable"):
+            raise MaingradError("an optimizer with differentiable=True cannot be used: masters have no graph")
+        for parameter in group["params"]:
+            if id(parameter) not in names:
+                raise MaingradError(
+                    f"{kind.__name__} holds a tensor of shape {list(parameter.shape)} that is not a parameter "
+                    "of the model. Build the optimizer from this model's parameters, anew for each Engine"
+                )
+            if (name := names[id(parameter)]) in found:
+                raise MaingradError(f"{name} is given to the optimizers twice: list each parameter once")
+            # An optimizer that we do not know may look at rows, columns or norms.
+            found[name] = Membership(number, indivisible=kind not in _ELEMENTWISE)
+    found = {name: membership for name, membership in found.items() if named[name].requires_grad}
+    if not found:
+        raise MaingradError("nothing to train: every parameter of the optimizer has requires_grad=False")
+    if left := [name for name, parameter in named.items() if parameter.requires_grad and name not in found]:
+        more = f" and {len(left) - 1} more parameters are" if len(left) > 1 else " is"
+        warnings.warn(f"{left[0]}{more} in no optimizer, and will be frozen", stacklevel=3)
+    return found
+
+
+def check_schedulers(schedulers: Sequence[Any], optimizers: Sequence[optim.Optimizer]) -> None:
+    for scheduler in schedulers:
+        if isinstance(scheduler, optim.lr_scheduler.ReduceLROnPlateau):
+            raise MaingradError(
+                "ReduceLROnPlateau needs a metric: leave scheduler= out, and call its step(metric) yourself"
+            )
+        if not callable(getattr(scheduler, "step", None)):
+            raise MaingradError(
+                f"scheduler must have a step() method, which {type(scheduler).__name__} lacks"
+            )
+        if not any(getattr(scheduler, "optimizer", optimizer) is optimizer for optimizer in optimizers):
+            raise MaingradError("the scheduler belongs to an optimizer that the Engine was not given")
+
+
+def settings(optimizer: optim.Optimizer) -> list[dict[str, str]]:
+    """Each group's settings as text, for comparing ranks."""
+    plain = (bool, int, float, str, tuple, torch.Tensor, type(None))
+    return [
+        {
+            key: str(value.tolist() if isinstance(value, torch.Tensor) else value)
+            for key, value in group.items()
+            if isinstance(value, plain)
+        }
+        for group in optimizer.param_groups
+    ]

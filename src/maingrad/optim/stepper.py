@@ -1,0 +1,185 @@
+"""The end of a step: one norm, one decision and one divisor, the same on every rank."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from maingrad.errors import DivergenceError
+from maingrad.kernels.norm import sum_of_squares
+from maingrad.optim.scaler import LossScaler
+from maingrad.optim.updater import Updater
+from maingrad.state.store import Store
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    """The mean over the step's targets on all ranks; NaN if there were none."""
+    grad_norm: float
+    """Of the mean gradient, before clipping."""
+    count: float
+    """The number of targets: an int, unless the counts were fractions."""
+    skipped: bool
+    """Whether nothing was updated, because a gradient was not finite or there were no targets."""
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    loss: float
+    count: float
+
+
+class Tally:
+    """This rank's sum of losses and of counts. Adding never waits for the device."""
+
+    def __init__(self, device: torch.device, *, speaks: bool) -> None:
+        """A rank that only repeats another's loss, as under tensor parallel, does not speak."""
+        self._sums = torch.zeros(2, dtype=torch.float64, device=device)
+        self.loss = self._sums[0]
+        self._count, self._speaks = 0.0, speaks
+
+    def add(self, loss: torch.Tensor | None, count: float | torch.Tensor) -> None:
+        if loss is not None:
+            self.loss += loss.detach().reshape(())
+        if isinstance(count, torch.Tensor) and not count.is_cpu:
+            self._sums[1] += count.detach().reshape(())
+        else:
+            self._count += float(count)
+
+    def clear(self) -> None:
+        self._sums.zero_()
+        self._count = 0.0
+
+    def over_all_ranks(self, store: Store, *more: torch.Tensor) -> torch.Tensor:
+        """Loss, count and any further float64 scalars, in one collective."""
+        own = self._sums.clone() if self._speaks else torch.zeros_like(self._sums)
+        own[1] += self._count * self._speaks
+        sums = torch.cat([own, *(value.reshape(1) for value in more)])
+        store.world.group(store.world.everyone).all_reduce(sums).wait()
+        return sums
+
+
+def mean_loss(loss: float, count: float) -> EvalResult:
+    return EvalResult(loss / count if count else math.nan, int(count) if count.is_integer() else count)
+
+
+class Stepper:
+    def __init__(
+        self,
+        store: Store,
+        optimizers: Sequence[torch.optim.Optimizer],
+        schedulers: Sequence[Any],
+        scaler: LossScaler,
+        tally: Tally,
+        *,
+        max_grad_norm: float | None,
+        max_skipped_steps: int,
+    ) -> None:
+        self.updaters = [Updater(optimizer, store) for optimizer in optimizers]
+        self.schedulers, self.scaler, self.tally = schedulers, scaler, tally
+        self.max_grad_norm = max_grad_norm
+        self.steps = 0
+        """Steps so far, skipped ones too."""
+        self._store, self._max_skipped_steps = store, max_skipped_steps
+        self._culprit = ""
+
+    def step(self) -> StepResult:
+        store = self._store
+        for updater in self.updaters:
+            updater.check()
+        store.rest()
+        used = store.gradients.finish(store.world.host)
+        store.weights.await_all()  # a gather that is still in flight reads the shards
+
+        loss, count, squares = self.tally.over_all_ranks(store, self._sum_of_squares())
+        norm = squares.sqrt() / (count * self.scaler.scale)
+        divisor = self._divisor(count, norm)
+        reading = _Reading(torch.stack([loss, count, norm, divisor.double()]))
+        for updater in self.updaters:
+            updater.launch(used, divisor)
+        total, targets, grad_norm, chosen = reading.values()
+
+        skipped = math.isnan(chosen)
+        if not skipped:
+            for updater in self.updaters:
+                updater.complete(used, divisor)
+            store.weights.publish()
+            for scheduler in self.schedulers:
+                scheduler.step()
+        if targets:
+            self.scaler.update(overflow=skipped)
+            if skipped and self.scaler.hopeless_steps and not self._culprit:
+                self._culprit = self._find_culprit(total)
+        self.steps += 1
+        self.discard(shards_are_clear=not skipped)
+        self._stop_if_hopeless()
+        mean = mean_loss(total, targets)
+        return StepResult(mean.loss, grad_norm if targets else 0.0, mean.count, skipped)
+
+    def discard(self, *, shards_are_clear: bool = False) -> None:
+        """Forgets the gradients, losses and counts so far."""
+        self._store.gradients.reset(shards_are_clear=shards_are_clear)
+        self.tally.clear()
+
+    def _sum_of_squares(self) -> torch.Tensor:
+        buckets, device = (
+            [bucket for bucket in self._store.buckets if bucket.trainable],
+            self._store.world.device,
+        )
+        total = torch.zeros((), dtype=torch.float64, device=device)
+        # Each of the k ranks that hold a shard counts a k-th of it, so a NaN on any of them is seen.
+        for holders in sorted({bucket.peers.holders for bucket in buckets}):
+            shards = [bucket.grad_shard for bucket in buckets if bucket.peers.holders == holders]
+            total += sum_of_squares(shards, device) / holders
+        return total
+
+    def _divisor(self, count: torch.Tensor, norm: torch.Tensor) -> torch.Tensor:
+        divisor = count * self.scaler.scale
+        if self.max_grad_norm is not None:
+            divisor = divisor * ((norm + 1e-6) / self.max_grad_norm).clamp(min=1)  # as clip_grad_norm_
+        divisor = divisor.float()
+        return divisor.where(norm.isfinite() & divisor.isfinite() & (divisor > 0), torch.nan)
+
+    def _find_culprit(self, loss: float) -> str:
+        """Backward reaches the last parameter first, and what is not finite spreads from there."""
+        store = self._store
+        broken = [
+            slot.position
+            for bucket in store.buckets
+            if bucket.trainable
+            for slot, _, where in bucket.pieces()
+            if not bucket.grad_shard[where].isfinite().all()
+        ]
+        last = int(store.world.host.maximum(torch.tensor([max(broken, default=-1)], device="cpu")))
+        found = "the gradient norm" if last < 0 else f"the gradient of {store.specs[last].name}"
+        return f"{found}, at step {self.steps + 1}" + (
+            "" if math.isfinite(loss) else f", with a loss of {loss}"
+        )
+
+    def _stop_if_hopeless(self) -> None:
+        scaler = self.scaler
+        if not scaler.hopeless_steps:
+            self._culprit = ""
+        elif scaler.hopeless_steps >= self._max_skipped_steps:
+            floor = f" at the lowest loss scale, {scaler.floor:g}" if scaler.growth_interval else ""
+            raise DivergenceError(
+                f"{scaler.hopeless_steps} steps in a row were skipped{floor}. The first value that was not "
+                f"finite was {self._culprit}. Check the data and lower the learning rate"
+                + (", or use precision bf16" if floor else "")
+            )
+
+
+class _Reading:
+    """Values on their way to the host. Reading them does not wait for kernels launched in the meantime."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self._values = values.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def values(self) -> list[float]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._values.tolist()

@@ -1,0 +1,35 @@
+"""The layers around each block's forward."""
+
+from typing import Any
+
+from torch import nn
+
+from maingrad.parallel.model_plan import ModelPlan
+from maingrad.parallel.recompute import Recomputed, recomputed_blocks
+from maingrad.parallel.rng import KeyedBlock
+from maingrad.parallel.wrap import Wrapper
+from maingrad.plan.tape import Pass
+from maingrad.state.store import Store
+from maingrad.strategy import Strategy
+
+
+class WithWeights(Wrapper):
+    def __init__(self, module: nn.Module, block: int, store: Store) -> None:
+        super().__init__(module)
+        self._block, self._weights = block, store.weights
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._weights.block(self._block) as outputs:
+            outputs.append(self.__wrapped__(*args, **kwargs))
+        return outputs[0]
+
+
+def wrap_blocks(model: nn.Module, plan: ModelPlan, strategy: Strategy, store: Store) -> None:
+    """From the inside out. Communication and seeding stay outside of what is recomputed."""
+    again = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
+    for block, name in enumerate(plan.blocks):
+        module = model.get_submodule(name)
+        if block in again:
+            Recomputed(module)
+        KeyedBlock(module, block, store.world.device, lambda: store.sequencer.kind is not Pass.NOTHING)
+        WithWeights(module, block, store)

@@ -1,0 +1,175 @@
+"""Runs a schedule, and the passes of a hand-written loop."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.graph import get_gradient_edge
+from torch.utils._pytree import tree_leaves
+
+from maingrad.errors import MaingradError
+from maingrad.optim.stepper import Stepper, Tally
+from maingrad.parallel.head import DeferringHead
+from maingrad.parallel.model_plan import ModelPlan
+from maingrad.parallel.objective import Loss, MicroBatch, Objective
+from maingrad.parallel.precision import Precision, cast
+from maingrad.parallel.rng import keyed
+from maingrad.parallel.wrap import Wrapper
+from maingrad.plan.mesh import Mesh
+from maingrad.plan.schedule import plan_schedule
+from maingrad.plan.tape import Pass
+from maingrad.state.store import Store
+
+
+class Executor:
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: ModelPlan,
+        store: Store,
+        stepper: Stepper,
+        objective: Objective,
+        precision: Precision,
+        head: DeferringHead | None,
+        *,
+        mesh: Mesh,
+        seed: int,
+    ) -> None:
+        self.seed = seed
+        self.driving = False
+        """Whether the engine, and not the user's loop, is calling the model."""
+        self._model, self._store, self._stepper = model, store, stepper
+        self._objective, self._precision, self._head = objective, precision, head
+        self._replicas, self._replica = mesh.dp, mesh.place(store.world.rank).dp
+        self._scale = torch.ones((), dtype=torch.float32, device=precision.device)
+        self._scale_value = 1.0
+        self.restart()
+        if plan.core is not None:
+            _WithDefaults(model.get_submodule(plan.core), plan, self)
+        _Call(model, self)
+
+    def restart(self) -> None:
+        """At the start of a step."""
+        self._forwards = {True: 0, False: 0}
+        self._first_node = torch.autograd._get_sequence_nr()
+
+    def train(self, batches: Sequence[MicroBatch], *, last: bool) -> None:
+        self._run(batches, self._stepper.tally, train=True, last=last)
+
+    def evaluate(self, batches: Iterable[MicroBatch], tally: Tally) -> None:
+        for batch in batches:
+            self._run([batch], tally, train=False, last=False)
+
+    def backward(self, loss: Loss, *, last: bool) -> None:
+        """Of a loss that the user's loop computed."""
+        node: Any = loss.root.grad_fn
+        if node is not None and node._sequence_nr() < self._first_node:
+            raise MaingradError("this loss was computed before the last step, with weights that are gone")
+        self._backward(loss, Pass.LAST_BACKWARD if last else Pass.BACKWARD)
+        self._stepper.tally.add(loss.root, loss.count)
+
+    def _run(self, batches: Sequence[MicroBatch], tally: Tally, *, train: bool, last: bool) -> None:
+        losses: dict[int, Loss] = {}
+        with torch.set_grad_enabled(train):
+            for action in plan_schedule(len(batches), train=train, last=last):
+                if action.kind is Pass.FORWARD:
+                    loss = self._forward(batches[action.micro_batch], tally)
+                    if train:
+                        losses[action.micro_batch] = loss
+                else:
+                    self._backward(losses.pop(action.micro_batch), action.kind)
+
+    def _backward(self, loss: Loss, kind: Pass) -> None:
+        with torch.enable_grad():
+            root = loss.root.reshape(()).float()
+        if self._scale_value != self._stepper.scaler.scale:
+            self._scale_value = self._stepper.scaler.scale
+            self._scale.fill_(self._scale_value)
+        with self._store.running(kind, roots=[root]):
+            if root.requires_grad:
+                # Given a tensor, backward would set the precision's mode aside.
+                edge = get_gradient_edge(root)
+                with self._precision.backward():
+                    torch.autograd.backward([edge], [self._scale])
+
+    def _forward(self, batch: MicroBatch, tally: Tally) -> Loss:
+        with self._pass(), self._driving():
+            output = self._model(*batch.args, **batch.kwargs)
+            loss = self._objective.loss(output, batch, tally.loss)
+        if torch.is_grad_enabled() and not loss.root.requires_grad and not self._objective.loss_fn:
+            raise MaingradError("the loss depends on no trainable parameter")
+        tally.add(loss.root, loss.count)
+        return loss
+
+    @contextmanager
+    def _driving(self) -> Iterator[None]:
+        self.driving = True
+        if self._head is not None:
+            self._head.deferring = self._objective.loss_fn is None
+        try:
+            yield
+        finally:
+            self.driving = False
+            if self._head is not None:
+                self._head.deferring = False
+
+    @contextmanager
+    def _pass(self) -> Iterator[None]:
+        # Forwards without gradients are counted apart, so that an evaluation shifts no dropout mask.
+        training = torch.is_grad_enabled()
+        place = self._forwards[training] * self._replicas + self._replica
+        self._forwards[training] += 1
+        key = (self.seed, self._stepper.steps, place, training)
+        with self._store.running(Pass.FORWARD), keyed(self._precision.device, *key):
+            yield
+
+    def call(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The model's forward, whoever calls it."""
+        if self._store.sequencer.kind is Pass.NOTHING:
+            self._store.check()
+            with self._pass():
+                return self._guard_backward(self.call(forward, args, kwargs))
+        dtype = self._precision.compute
+        kwargs = {key: value if key == "labels" else cast(value, dtype) for key, value in kwargs.items()}
+        with self._precision.forward():
+            return forward(*cast(args, dtype), **kwargs)
+
+    def _guard_backward(self, output: Any) -> Any:
+        """A plain backward would read weights that have no memory, before any hook could refuse it."""
+
+        def check(_: Any) -> None:
+            if not self._store.gradients.collecting:
+                raise MaingradError(
+                    "under zero 3 only engine.backward(loss_sum, count) can run a backward, because it gathers "
+                    "the weights"
+                )
+
+        if self._store.weights.cycles or self._store.sequencer.pinned:
+            for leaf in tree_leaves(output):
+                if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                    leaf.grad_fn.register_prehook(check)
+        return output
+
+
+class _Call(Wrapper):
+    def __init__(self, model: nn.Module, executor: Executor) -> None:
+        super().__init__(model)
+        self._executor = executor
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._executor.call(self.__wrapped__, args, kwargs)
+
+
+class _WithDefaults(Wrapper):
+    """Training's defaults. Generation, which runs without gradients, keeps the model's own."""
+
+    def __init__(self, core: nn.Module, plan: ModelPlan, executor: Executor) -> None:
+        super().__init__(core)
+        self._defaults, self._executor = plan.call_defaults, executor
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() or self._executor.driving:
+            kwargs |= {key: value for key, value in self._defaults.items() if kwargs.get(key) is None}
+        return self.__wrapped__(*args, **kwargs)

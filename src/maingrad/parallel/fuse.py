@@ -1,0 +1,100 @@
+"""Gives linear layers and embeddings the kernels that write their weight gradient in FP32."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from maingrad.errors import MaingradError
+from maingrad.kernels.linear import embedding, linear
+from maingrad.kernels.sink import Sink
+from maingrad.parallel.model_plan import ModelPlan
+from maingrad.parallel.wrap import Wrapper
+
+
+class Fused(Wrapper):
+    def __init__(self, module: nn.Module, sink: Sink | None) -> None:
+        super().__init__(module)
+        self.module: Any = module
+        self.weight, self.sink = module._parameters["weight"], sink
+
+    def sink_of(self, weight: torch.Tensor) -> Sink | None:
+        """``torch.func.functional_call`` and parametrisations put another tensor in the weight's place."""
+        return self.sink if weight is self.weight else None
+
+
+class FusedLinear(Fused):
+    def __init__(self, module: nn.Module, sink: Sink | None, *, transposed: bool, widen: bool) -> None:
+        super().__init__(module, sink)
+        self.transposed, self.widen = transposed, widen
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        weight = self.module.weight
+        widen = self.widen and (weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"))
+        return linear(
+            input, weight, self.module.bias, self.sink_of(weight), transposed=self.transposed, widen=widen
+        )
+
+
+class FusedEmbedding(Fused):
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        weight = self.module.weight
+        return embedding(input, weight, self.module.padding_idx, self.sink_of(weight))
+
+
+class FusedEmbeddingSubclass(Fused):
+    """Runs the subclass's own forward (Gemma's scales the result), and replaces only the look-up in it."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _LookUp(self):
+            return self.__wrapped__(*args, **kwargs)
+
+    def look_up(self, ids: torch.Tensor, padding: int | None) -> torch.Tensor:
+        return embedding(ids, self.module.weight, padding, self.sink)
+
+
+class _LookUp(TorchFunctionMode):
+    def __init__(self, owner: FusedEmbeddingSubclass) -> None:
+        super().__init__()
+        self._owner = owner
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        # F.embedding hands its options over by keyword.
+        if func is F.embedding and args[1] is self._owner.weight and kwargs["max_norm"] is None:
+            padding = kwargs["padding_idx"]
+            return self._owner.look_up(args[0], padding and padding % self._owner.module.num_embeddings)
+        return func(*args, **(kwargs or {}))
+
+
+def check_embeddings(model: nn.Module, replicas: int) -> None:
+    for name, module in model.named_modules():
+        if (
+            isinstance(module, nn.Embedding | nn.EmbeddingBag)
+            and module.max_norm is not None
+            and replicas > 1
+        ):
+            raise MaingradError(
+                f"{name} has max_norm, which rewrites the rows that each rank looks up, so the replicas would "
+                "drift apart: leave max_norm out, or train on one rank"
+            )
+
+
+def fuse(model: nn.Module, plan: ModelPlan, sinks: Mapping[int, Sink], *, widen: bool) -> dict[str, Fused]:
+    """Fuses the layers with a plain weight and the stock forward. `sinks` go by the id of the parameter."""
+    fused: dict[str, Fused] = {}
+    for name, module in model.named_modules():
+        weight = module._parameters.get("weight")
+        if weight is None or "forward" in vars(module):
+            continue
+        sink, forward = sinks.get(id(weight)), type(module).forward
+        if forward is nn.Linear.forward or name in plan.transposed:
+            fused[name] = FusedLinear(module, sink, transposed=name in plan.transposed, widen=widen)
+        elif isinstance(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq:
+            kind = FusedEmbedding if forward is nn.Embedding.forward else FusedEmbeddingSubclass
+            fused[name] = kind(module, sink)
+    return fused

@@ -1,0 +1,62 @@
+"""ModelPlan: what the transforms are told about a model, so that they need know no model family."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from maingrad.errors import MaingradError
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """Modules are given by their names in ``named_modules()``."""
+
+    blocks: tuple[str, ...] = ()
+    """The repeated units: of sharding, recomputation, compilation and pipeline stages."""
+    head: str | None = None
+    """The linear layer that makes a language model's logits."""
+    transposed: frozenset[str] = frozenset()
+    """Linear layers that store their weight as (in, out)."""
+    core: str | None = None
+    """The module that takes `call_defaults`."""
+    call_defaults: Mapping[str, Any] = field(default_factory=dict)
+    auxiliary_coefficient: float = 0.0
+    """The weight of the output's ``aux_loss``."""
+    not_causal: str | None = None
+    """The name of the model's class, if it is known not to predict the next token."""
+
+
+def matching(model: nn.Module, option: str, patterns: Sequence[str]) -> list[str]:
+    """The names of the modules that match a pattern, by their own name or their class's."""
+    modules = list(model.named_modules())
+    found: set[str] = set()
+    for pattern in patterns:
+        names = {
+            name
+            for name, module in modules
+            if fnmatchcase(name, pattern) or fnmatchcase(type(module).__name__, pattern)
+        }
+        if not names:
+            name, module = modules[-1]
+            raise MaingradError(
+                f"{option}: no module matches {pattern!r}. A pattern is for a module's full name, such as "
+                f"{name!r}, or for its class, such as {type(module).__name__!r}; * stands for any text"
+            )
+        found |= names
+    return [name for name, _ in modules if name in found]
+
+
+def inside(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+def outermost(names: Sequence[str]) -> list[str]:
+    """Of names in the order of ``named_modules()``, those that lie within no other."""
+    kept: list[str] = []
+    for name in names:
+        if not kept or not inside(name, kept[-1]):
+            kept.append(name)
+    return kept

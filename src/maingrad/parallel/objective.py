@@ -1,0 +1,161 @@
+"""From the user's batch to the model's arguments, and from its output to a summed loss and a count."""
+
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.utils._pytree import tree_map_only
+
+from maingrad.errors import MaingradError
+from maingrad.kernels.cross_entropy import IGNORED, head_loss
+from maingrad.parallel.head import DeferredLogits
+from maingrad.parallel.model_plan import ModelPlan
+
+Count = float | torch.Tensor
+LossFunction = Callable[[Any, Any], tuple[torch.Tensor, Count]]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """On the device. Under the default loss, `labels` are already shifted, and counted."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    labels: Any
+    count: Count = 0
+    highest: int = 0
+    """The largest label, where looking cost no wait for a GPU."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    root: torch.Tensor
+    """Backward starts here. The fused loss is not in its value: that reaches the tally by itself."""
+    count: Count
+
+
+class Objective:
+    def __init__(self, plan: ModelPlan, loss_fn: LossFunction | None, device: torch.device) -> None:
+        self.loss_fn, self._plan, self._device = loss_fn, plan, device
+
+    def prepare_each(self, micro_batches: Iterable[Any]) -> Iterator[MicroBatch]:
+        if isinstance(micro_batches, Mapping | torch.Tensor | str) or not isinstance(micro_batches, Iterable):
+            raise MaingradError(
+                f"expected a list of micro-batches, not a {type(micro_batches).__name__}: pass [batch] for one"
+            )
+        return map(self.prepare, micro_batches)
+
+    def prepare(self, batch: Any) -> MicroBatch:
+        args, kwargs, labels = _parts(batch)
+        count: Count = 0
+        highest = 0
+        if self.loss_fn is None:
+            labels, count, highest = self._targets(labels, kwargs.pop("shift_labels", None))
+        return MicroBatch(*tree_map_only(torch.Tensor, self._move, (args, kwargs, labels)), count, highest)
+
+    def loss(self, output: Any, batch: MicroBatch, total: torch.Tensor) -> Loss:
+        """`total` is the float64 sum that the fused loss adds to."""
+        if self.loss_fn is not None:
+            result = self.loss_fn(output, batch.labels)
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise MaingradError(
+                    "loss_fn must return (loss_sum, count): the sum over the targets, not their mean, and how "
+                    f"many there are. It returned a {type(result).__name__}"
+                )
+            return checked_loss(*result)
+        root = self._cross_entropy(_logits(output), batch, total)
+        auxiliary = output.get("aux_loss") if isinstance(output, Mapping) else None
+        if self._plan.auxiliary_coefficient and isinstance(auxiliary, torch.Tensor):
+            root = root + self._plan.auxiliary_coefficient * batch.count * auxiliary.float()
+        return Loss(root, batch.count)
+
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.is_cpu and self._device.type == "cuda" and not tensor.requires_grad:
+            # From pageable memory the copy would wait for all the work that is queued on the GPU.
+            tensor = tensor.pin_memory()
+        return tensor.to(self._device, non_blocking=self._device.type == "cuda")
+
+    def _targets(self, labels: Any, shifted: Any) -> tuple[torch.Tensor, Count, int]:
+        if self._plan.not_causal:
+            raise MaingradError(
+                f"the default loss predicts the next token, which {self._plan.not_causal} does not do: "
+                "give the Engine a loss_fn(output, labels) that returns (loss_sum, count)"
+            )
+        given = labels if shifted is None else shifted
+        if given is None:
+            raise MaingradError('the batch has no "labels": for a language model they are the input_ids')
+        if not isinstance(given, torch.Tensor) or given.is_floating_point() or given.dim() != 2:
+            found = f"{given.dtype} {list(given.shape)}" if torch.is_tensor(given) else type(given).__name__
+            raise MaingradError(
+                f"the default loss needs labels that are token ids of shape (batch, length), not {found}. "
+                "For another task, give the Engine a loss_fn(output, labels) that returns (loss_sum, count)"
+            )
+        targets = given.long() if shifted is not None else F.pad(given.long()[:, 1:], (0, 1), value=IGNORED)
+        counted = targets != IGNORED
+        if not targets.is_cpu:
+            return targets, counted.sum(), 0
+        real = targets[counted]
+        if len(real) and real.min() < 0:
+            raise MaingradError(
+                f"a label is {int(real.min())}: labels are token ids, or {IGNORED} to be ignored"
+            )
+        return targets, len(real), int(real.max()) if len(real) else 0
+
+    def _cross_entropy(self, logits: torch.Tensor, batch: MicroBatch, total: torch.Tensor) -> torch.Tensor:
+        targets = batch.labels
+        if logits.shape[:-1] != targets.shape:
+            raise MaingradError(
+                f"labels of shape {list(targets.shape)} do not fit logits of shape {list(logits.shape)}: the "
+                "default loss needs one label for each input token, not shifted"
+            )
+        if batch.highest >= logits.shape[-1]:
+            raise MaingradError(f"a label is {batch.highest}, but the model has {logits.shape[-1]} logits")
+        if isinstance(logits, DeferredLogits):
+            if not logits.recipe.touched:
+                return head_loss(logits.recipe.hidden, logits.recipe.head, logits.transform, targets, total)
+            logits = logits.value()
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+
+
+def checked_loss(loss_sum: Any, count: Any) -> Loss:
+    if not isinstance(loss_sum, torch.Tensor) or loss_sum.numel() != 1:
+        found = f"shape {list(loss_sum.shape)}" if torch.is_tensor(loss_sum) else type(loss_sum).__name__
+        raise MaingradError(f"loss_sum must be a tensor with one element, not of {found}: sum it")
+    if isinstance(count, torch.Tensor) and count.numel() == 1:
+        count = count.item() if count.is_cpu else count
+    if not (
+        count.numel() == 1
+        if torch.is_tensor(count)
+        else isinstance(count, numbers.Real) and 0 <= float(count) < 2**53
+    ):
+        raise MaingradError(f"count must be the number of targets in loss_sum, not {count!r}")
+    return Loss(loss_sum, count)
+
+
+def _parts(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    if isinstance(batch, Mapping):
+        kwargs = dict(batch)
+        return (), kwargs, kwargs.pop("labels", None)
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        inputs, labels = batch
+        if isinstance(inputs, Mapping):
+            return (), dict(inputs), labels
+        return tuple(inputs) if isinstance(inputs, tuple) else (inputs,), {}, labels
+    raise MaingradError(
+        f"a micro-batch must be a mapping or an (inputs, labels) pair, not a {type(batch).__name__}. "
+        "The engine takes a list of them: pass [batch] for one"
+    )
+
+
+def _logits(output: Any) -> torch.Tensor:
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(logits, tuple | list) and logits:
+        logits = logits[0]
+    if not isinstance(logits, torch.Tensor):
+        raise MaingradError(
+            f"the default loss finds no logits in the model's {type(output).__name__}: give the Engine a loss_fn"
+        )
+    return logits

@@ -1,0 +1,62 @@
+"""Randomness keyed by seed, step, micro-batch and block, so that no layout can shift it."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.parallel.wrap import Wrapper
+
+
+def generators(device: torch.device) -> list[torch.Generator]:
+    """The host's generator first: a model on a GPU may draw there too."""
+    return [
+        torch.default_generator,
+        *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
+    ]
+
+
+def seed_with(device: torch.device, *key: object) -> None:
+    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
+    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    for generator in generators(device)[: 1 if capturing else None]:
+        generator.manual_seed(seed)
+
+
+@contextmanager
+def keyed(device: torch.device, *key: object) -> Iterator[None]:
+    """Around one micro-batch's forward. The user's own stream of random numbers goes on untouched."""
+    states = [(generator, generator.get_state()) for generator in generators(device)]
+    seed_with(device, *key)
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+
+
+class KeyedBlock(Wrapper):
+    """What a block draws depends on no draw before it, and what follows on none of the block's.
+
+    Each key is made from the seed that is current. A checkpoint restores that seed with the generator's
+    state, so its second forward finds the same keys, and a block that runs twice gets new ones.
+    """
+
+    def __init__(
+        self, module: nn.Module, block: int, device: torch.device, active: Callable[[], bool]
+    ) -> None:
+        """A block that the user calls by itself, while `active` is false, leaves the generators alone."""
+        super().__init__(module)
+        self._block, self._device, self._active = block, device, active
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._active():
+            return self.__wrapped__(*args, **kwargs)
+        before = torch.default_generator.initial_seed()
+        seed_with(self._device, before, self._block)
+        result = self.__wrapped__(*args, **kwargs)
+        seed_with(self._device, before, self._block, "after")
+        return result

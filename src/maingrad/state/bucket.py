@@ -1,0 +1,190 @@
+"""Bucket: the life cycle of one flat buffer of parameters, under every layout."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from maingrad.comm.group import Group, Work
+from maingrad.kernels.adamw import adopt_edits
+from maingrad.plan.layout import BucketLayout, Slot
+from maingrad.plan.policy import ShardPolicy
+from maingrad.plan.spec import Span
+from maingrad.state.offload import host_zeros
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The other ranks that have to do with a bucket."""
+
+    sharing: Group
+    """The ranks whose shards together are the bucket."""
+    summing: Group
+    """The ranks that add their gradients for this rank's shard."""
+    holders: int = 1
+    """How many ranks of the job hold this rank's shard."""
+    first: bool = True
+    """Whether this rank is the first of those, and so speaks for them."""
+    counts: bool = True
+    """False where this rank's gradients only repeat those of ranks that it does not sum with."""
+
+
+class Bucket:
+    """`weight` and `grad` span the bucket; `weight_shard`, `master` and `grad_shard` span this rank's shard.
+
+    Wherever the policy allows it, a shard is a view of the whole, and the master is the weight itself.
+    """
+
+    def __init__(
+        self, layout: BucketLayout, policy: ShardPolicy, peers: Peers, device: torch.device, *, exact: bool
+    ) -> None:
+        """`exact` says that the compute dtype loses nothing of the initial values."""
+        self.layout, self.peers = layout, peers
+        self.trainable = layout.like.trainable
+        self.span = layout.shard(peers.sharing.rank)
+        self._own = slice(*self.span)
+        length, dtype = self.span[1] - self.span[0], layout.like.dtype
+
+        make = torch.empty if layout.transient else torch.zeros
+        self.weight = make(layout.size, dtype=dtype, device=device)
+        self.present = True
+        """Whether `weight` has memory."""
+        self._gathering = Work()
+        if not layout.transient:
+            self.weight_shard = self.weight[self._own]
+        elif policy.offload_weights:
+            self.weight_shard = host_zeros(length, dtype, pinned=device.type == "cuda")
+        else:
+            self.weight_shard = self.weight.new_zeros(length)
+        self.release()
+
+        self.offloaded = self.trainable and policy.offload_state
+        self.master = self.weight_shard
+        if self.offloaded or (not self.trainable and not exact):
+            # A frozen weight's master only serves export and checkpoints, so it stays off the device.
+            self.master = host_zeros(length, torch.float32, pinned=self.offloaded and device.type == "cuda")
+        elif self.trainable and dtype != torch.float32:
+            self.master = torch.zeros(length, dtype=torch.float32, device=device)
+
+        self._whole_gradient = not policy.shard_gradients
+        self.grad: torch.Tensor | None = None
+        """The whole gradient, where the policy keeps one."""
+        self.grad_shard = torch.zeros(0, dtype=torch.float32, device=device)
+        self.open: torch.Tensor | None = None
+        """Gradients that no reduction has taken yet."""
+        self.sealed = False
+        """Whether the step's sum over all ranks has begun."""
+        self._summing = Work()
+
+    def allocate_gradients(self) -> None:
+        if self._whole_gradient:
+            self.grad = self.open = self.grad_shard.new_zeros(self.layout.size)
+            self.grad_shard = self.grad[self._own]
+        else:
+            self.grad_shard = self.grad_shard.new_zeros(len(self.weight_shard))
+
+    def pieces(self) -> Iterator[tuple[Slot, Span, slice]]:
+        """What the shard holds of each parameter: as a range of the parameter, and a slice of the shard."""
+        for slot in self.layout.slots:
+            span, (start, stop) = slot.within(self.span)
+            if start < stop:
+                yield slot, span, slice(start, stop)
+
+    def view(self, slot: Slot, shape: tuple[int, ...]) -> torch.Tensor:
+        """A parameter's part of `weight`."""
+        absent = not self.present
+        self._allocate()  # a view can be made only while there is memory under it
+        view = self.weight[slot.offset : slot.stop].view(shape)
+        if absent:
+            self.release()
+        return view
+
+    def _allocate(self) -> None:
+        if not self.present:
+            self.weight.untyped_storage().resize_(self.weight.nbytes)
+            self.present = True
+
+    def gather(self) -> None:
+        """Starts to fill `weight` from the shards."""
+        self.await_weights()
+        if self.layout.transient:
+            self._allocate()
+            self.weight[self._own].copy_(self.weight_shard, non_blocking=True)
+        self._gathering = self.peers.sharing.all_gather(self.weight, self.layout.bounds)
+
+    def await_weights(self) -> None:
+        self._gathering.wait()
+
+    def release(self) -> None:
+        if self.layout.transient and self.present:
+            self.await_weights()
+            # Tensors that autograd saved share this storage, so they are freed and come back with it.
+            self.weight.untyped_storage().resize_(0)
+            self.present = False
+
+    def adopt_edits(self) -> None:
+        """Brings the masters up to date with weights that the user's code changed."""
+        if self.master is not self.weight_shard:
+            self.await_weights()
+            adopt_edits(self.master, self.weight_shard.to(self.master.device))
+
+    def collector(self) -> torch.Tensor:
+        """The whole FP32 buffer that gradients are added into now."""
+        if self.open is None:
+            self.open = self.grad_shard.new_zeros(self.layout.size)
+        return self.open
+
+    @property
+    def late(self) -> bool:
+        """Whether gradients came after the reduction that should have taken them."""
+        return self.open is not None and self.open is not self.grad
+
+    def reduce(self, *, final: bool) -> Work:
+        """Starts to move the collected gradients into the shards. A rank that has none joins with zeros."""
+        whole, self.open = self.collector(), None
+        scatter = self.peers.sharing.reduce_scatter(whole, self.layout.bounds)
+        retire = partial(self._retire, whole, sealed=self.sealed, final=final)
+        self.sealed |= final
+        return Work([scatter], retire)
+
+    def seal(self) -> Work:
+        """Does what a last backward would have done, on a rank that ran none."""
+        if self.open is self.grad and self.grad is not None:
+            return self.reduce(final=True)
+        self.sealed = True
+        return Work([], self._start_sum)
+
+    def _retire(self, whole: torch.Tensor, *, sealed: bool, final: bool) -> None:
+        own = whole[self._own]
+        if sealed:
+            self.await_sum()
+            self.peers.summing.all_reduce(own).wait()
+        if whole is not self.grad:
+            self.grad_shard += own
+        if final and not sealed:
+            self._start_sum()
+
+    def _start_sum(self) -> None:
+        if len(self.grad_shard):
+            self._summing = self.peers.summing.all_reduce(self.grad_shard)
+
+    def await_sum(self) -> None:
+        self._summing.wait()
+
+    def partial_sums(self) -> Iterator[tuple[Span, torch.Tensor]]:
+        """Ranges of the bucket with gradients that, added up over the whole job, are the total so far."""
+        if self.peers.counts and self.open is not None:
+            yield (0, self.layout.size), self.open
+        if self.peers.first if self.sealed else self.peers.counts and self.grad is None:
+            yield self.span, self.grad_shard
+
+    def reset(self, *, shard_is_clear: bool) -> None:
+        """Readies the gradients for the next step."""
+        if not shard_is_clear:
+            self.grad_shard.zero_()
+        if self.grad is not None:
+            for rest in (self.grad[: self.span[0]], self.grad[self.span[1] :]):
+                if len(rest):
+                    rest.zero_()
+        self.open, self.sealed = self.grad, False

@@ -1,0 +1,191 @@
+"""Takes every gradient into its bucket, and says when a bucket has them all."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.comm.group import Group
+from maingrad.errors import MaingradError
+from maingrad.kernels.sink import Sink
+from maingrad.plan.layout import Slot
+from maingrad.state.bucket import Bucket
+from maingrad.state.graph import Survey
+from maingrad.state.guards import ShardedGradient, unguarded
+from maingrad.state.sequencer import Sequencer
+
+
+class MainGrad(Sink):
+    """The FP32 gradient of one parameter. Fused kernels write here, and a hook adds what autograd yields."""
+
+    def __init__(self, owner: "Gradients", index: int, bucket: Bucket, slot: Slot, parameter: Any) -> None:
+        super().__init__()
+        self.index, self.bucket, self.slot, self.parameter = index, bucket, slot, parameter
+        self.used = False
+        """Whether it got a gradient on this rank in this step."""
+        self._owner, self._shape = owner, parameter.shape
+        self._view = None if bucket.grad is None else self.within(bucket.grad)
+        self._lent: torch.Tensor | None = None
+        parameter.grad = None
+        # Autograd then adds the uses of a tied weight in FP32.
+        parameter.grad_dtype = torch.float32
+        parameter.main_grad = ShardedGradient.like(parameter) if self._view is None else self._view
+        self._hook = parameter.register_post_accumulate_grad_hook(self._arrive)
+
+    @property
+    def open(self) -> bool:
+        return self._owner.collecting and not self.hooked
+
+    def write(self, add: Callable[[torch.Tensor], object]) -> None:
+        self.used = True
+        add(self._target())
+
+    def keep(self, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return operands
+
+    def within(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole[self.slot.offset : self.slot.stop].view(self._shape)
+
+    def find_hooks(self) -> None:
+        hooks = self.parameter._post_accumulate_grad_hooks
+        self.hooked = bool(self.parameter._backward_hooks) or len(hooks) > 1
+        if len(hooks) > 1 and next(reversed(hooks)) != self._hook.id:
+            # Ours takes the gradient away, so the user's must come first.
+            self._hook.remove()
+            self._hook = self.parameter.register_post_accumulate_grad_hook(self._arrive)
+
+    def lend(self) -> None:
+        """Shows the gradient as ``.grad`` while the user's code runs, so that what it does there is seen."""
+        bucket = self.bucket
+        if not self.used:
+            return
+        whole = not bucket.late and not (bucket.sealed and bucket.peers.sharing.size > 1)
+        # `.data` has a version counter of its own.
+        self._lent = (
+            self._view.data if self._view is not None and whole else ShardedGradient.like(self.parameter)
+        )
+        self.parameter.grad = self._lent
+
+    def reclaim(self) -> None:
+        lent, given, self._lent = self._lent, self.parameter.grad, None
+        self.parameter.grad = None
+        if isinstance(lent, ShardedGradient) and given is not lent and given is not None:
+            raise MaingradError(
+                f"the gradient of {self.slot.spec.name} is sharded over the ranks, so it cannot be replaced. "
+                "Change it in a hook from parameter.register_hook(...)"
+            )
+        if lent is None:
+            if given is not None:
+                self._add(given)
+        elif given is None or getattr(lent, "cleared", False):
+            self._clear()
+        elif given is not lent:
+            lent.copy_(given.to_dense())
+        elif lent._version and not lent.any():
+            self._clear()
+
+    def forget(self) -> None:
+        self.used, self._lent, self.parameter.grad = False, None, None
+
+    def _clear(self) -> None:
+        self.used = False
+        _, (start, stop) = self.slot.within(self.bucket.span)
+        self.bucket.grad_shard[start:stop].zero_()
+        if self.bucket.open is not None:
+            self.within(self.bucket.open).zero_()
+
+    def _target(self) -> torch.Tensor:
+        whole = self.bucket.collector()
+        return self._view if self._view is not None and whole is self.bucket.grad else self.within(whole)
+
+    def _add(self, gradient: torch.Tensor) -> None:
+        self.used = True
+        self._target().add_(gradient.detach())
+
+    def _arrive(self, parameter: torch.Tensor) -> None:
+        with unguarded():
+            gradient, parameter.grad = parameter.grad, self._lent
+        if not self._owner.collecting:
+            raise MaingradError(
+                f"{self.slot.spec.name} got a gradient from a plain backward(), which knows neither the loss "
+                "scale nor the number of targets: call engine.backward(loss_sum, count)"
+            )
+        if gradient is not None:
+            self._add(gradient)
+        self._owner.arrived(self)
+
+
+class Gradients:
+    def __init__(
+        self, buckets: Sequence[Bucket], parameters: Sequence[nn.Parameter], sequencer: Sequencer
+    ) -> None:
+        self._buckets, self._sequencer, self._count = buckets, sequencer, len(parameters)
+        self.sinks = {
+            slot.position: MainGrad(self, index, bucket, slot, parameters[slot.position])
+            for index, bucket in enumerate(buckets)
+            if bucket.trainable
+            for slot in bucket.layout.slots
+        }
+        """By the parameter's position."""
+        self._expected: set[MainGrad] = set()
+        self._missing: Counter[int] = Counter()
+        sequencer.ready = lambda index: not self._missing[index]
+
+    @property
+    def collecting(self) -> bool:
+        return self._sequencer.kind.backward
+
+    @property
+    def any_used(self) -> bool:
+        return any(sink.used for sink in self.sinks.values())
+
+    def expect(self, graph: Survey) -> None:
+        """A bucket need not wait for a parameter that is not in the graph."""
+        sinks = self.sinks.values()
+        self._expected = {sink for sink in sinks if graph.opaque or id(sink.parameter) in graph.leaves}
+        self._missing = Counter(sink.index for sink in self._expected)
+
+    def arrived(self, sink: MainGrad) -> None:
+        if sink in self._expected:
+            self._expected.remove(sink)
+            self._missing[sink.index] -= 1
+            if not self._missing[sink.index]:
+                self._sequencer.pump()
+
+    def find_hooks(self) -> None:
+        self._each(MainGrad.find_hooks)
+
+    def lend(self) -> None:
+        self._sequencer.await_gradients()
+        self._each(MainGrad.lend)
+
+    def reclaim(self) -> None:
+        self._each(MainGrad.reclaim)
+
+    def finish(self, everyone: Group) -> list[bool]:
+        """Completes the sums. Returns, by position, whether any rank used the parameter."""
+        self._sequencer.seal()
+        flags = [[False] * self._count, [False] * self._count]
+        for position, sink in self.sinks.items():
+            flags[0][position], flags[1][position] = sink.used, sink.bucket.late
+        agreed = everyone.maximum(torch.tensor(flags, dtype=torch.uint8, device="cpu"))
+        used: list[bool]
+        used, late = agreed.bool().tolist()
+        for bucket in self._buckets:
+            if any(late[slot.position] for slot in bucket.layout.slots):
+                self._sequencer.reduce(bucket)
+        self._sequencer.await_gradients()
+        return used
+
+    def reset(self, *, shards_are_clear: bool) -> None:
+        self._sequencer.await_gradients()
+        self._each(MainGrad.forget)
+        for bucket in self._buckets:
+            bucket.reset(shard_is_clear=shards_are_clear)
+
+    def _each(self, action: Callable[[MainGrad], None]) -> None:
+        with unguarded():
+            for sink in self.sinks.values():
+                action(sink)

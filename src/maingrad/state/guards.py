@@ -1,0 +1,101 @@
+"""Tensors that notice being used: weights that are not there yet, and gradients that are not whole."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.errors import MaingradError
+
+_ATTRIBUTES = (
+    "shape dtype device layout ndim requires_grad grad grad_dtype grad_fn is_leaf is_cuda is_cpu is_meta "
+    "is_sparse is_nested is_quantized itemsize nbytes _version _base _backward_hooks _post_accumulate_grad_hooks"
+)
+_METHODS = (
+    "size dim numel nelement stride element_size is_floating_point is_complex is_contiguous get_device "
+    "requires_grad_ register_hook register_post_accumulate_grad_hook __len__ __hash__"
+)
+_WITHOUT_VALUES = frozenset(
+    {getattr(torch.Tensor, name) for name in _METHODS.split()}
+    | {
+        getattr(getattr(torch.Tensor, name), access)
+        for name in _ATTRIBUTES.split()
+        for access in ("__get__", "__set__")
+    }
+    | {torch.numel, torch.is_floating_point, torch.is_complex}
+)
+
+
+def unguarded() -> Any:
+    """A context in which the engine itself may look at guarded tensors."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+class GuardedParameter(nn.Parameter):
+    """The class of a parameter while its values are missing. Its first real use calls `summon`."""
+
+    summon: Callable[[nn.Parameter], None]
+    """Brings the values and restores the class, or raises."""
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func not in _WITHOUT_VALUES:
+            _summon_all((args, kwargs))
+        with unguarded():
+            return func(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        _summon_all(self)
+        return self.__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        _summon_all(self)
+        return self.__reduce_ex__(protocol)
+
+
+def _summon_all(value: Any) -> None:
+    if isinstance(value, GuardedParameter):
+        type(value).summon(value)
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            _summon_all(item)
+
+
+def guarded_class(summon: Callable[[nn.Parameter], None]) -> type[nn.Parameter]:
+    return type("Parameter", (GuardedParameter,), {"summon": staticmethod(summon)})
+
+
+class ShardedGradient(torch.Tensor):
+    """Stands for a gradient of which no rank has the whole. It can be cleared, and nothing else."""
+
+    cleared = False
+
+    @staticmethod
+    def like(parameter: torch.Tensor) -> "ShardedGradient":
+        nothing = torch.empty((), dtype=torch.float32, device=parameter.device).expand(parameter.shape)
+        return nothing.as_subclass(ShardedGradient)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.zero_:
+            args[0].cleared = True
+            return args[0]
+        if func not in _WITHOUT_VALUES:
+            raise MaingradError(
+                "this gradient is sharded over the ranks, so it cannot be read or changed here. Read "
+                "engine.full_gradients(), and clip with Engine(max_grad_norm=...)"
+            )
+        with unguarded():
+            return func(*args, **(kwargs or {}))
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"ShardedGradient(shape={tuple(self.shape)})"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return type(None), ()

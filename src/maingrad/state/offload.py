@@ -1,0 +1,90 @@
+"""Host memory, and the pipeline that takes gradients to an update there and brings the weights back."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+
+from maingrad.errors import MaingradError
+
+CHUNK = 2**25
+"""Elements per transfer: large enough for the link's full rate, small enough to fill the pipeline early."""
+
+
+def host_zeros(count: int, dtype: torch.dtype, *, pinned: bool) -> torch.Tensor:
+    tensor = torch.zeros(count, dtype=dtype, device="cpu")
+    if pinned and count:
+        # torch's pinned allocator rounds up to a power of two, which can double the host memory needed.
+        runtime = torch.cuda.cudart()
+        if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+            raise MaingradError(
+                f"cannot pin {tensor.nbytes / 2**20:.0f} MiB more of host memory for offload: raise "
+                "`ulimit -l`, or shard over more ranks with zero"
+            )
+        weakref.finalize(
+            tensor.untyped_storage(), runtime.cudaHostUnregister, tensor.data_ptr()
+        ).atexit = False
+    return tensor
+
+
+class Job(NamedTuple):
+    """`work(grad, weight)` changes the weight. It gets host copies of both, and the gradient is cleared."""
+
+    grad: torch.Tensor
+    weight: torch.Tensor
+    work: Callable[[torch.Tensor, torch.Tensor], None]
+
+
+class _Stage:
+    def __init__(self, size: int, cuda: bool) -> None:
+        self.grad = host_zeros(size, torch.float32, pinned=cuda)
+        self.weight = host_zeros(size, torch.float32, pinned=cuda)
+        self.arrived = torch.cuda.Event() if cuda else None
+        self.left = torch.cuda.Event() if cuda else None
+
+    def views(self, job: Job) -> tuple[torch.Tensor, torch.Tensor]:
+        count = len(job.grad)
+        staged = self.weight.view(job.weight.dtype)[:count]
+        return self.grad[:count], staged
+
+
+class Staging:
+    """While the host works on one chunk, the next comes down and the one before goes up."""
+
+    def __init__(self, device: torch.device, largest: int) -> None:
+        self.size = min(largest, CHUNK)
+        cuda = device.type == "cuda"
+        self._stages = [_Stage(self.size, cuda) for _ in range(3)]
+        self._upward = torch.cuda.Stream(device) if cuda else None
+
+    def run(self, jobs: Iterable[Job]) -> None:
+        queue = [(job, self._stages[number % 3]) for number, job in enumerate(jobs)]
+        for number, (job, stage) in enumerate(queue):
+            for ahead in queue[number + 1 if number else 0 : number + 2]:
+                self._download(*ahead)
+            if stage.arrived is not None:
+                stage.arrived.synchronize()
+            grad, weight = stage.views(job)
+            job.work(grad, weight)
+            self._upload(job, stage, weight)
+        if self._upward is not None:
+            torch.cuda.current_stream().wait_stream(self._upward)
+
+    def _download(self, job: Job, stage: _Stage) -> None:
+        grad, weight = stage.views(job)
+        if stage.left is not None:
+            stage.left.synchronize()
+        grad.copy_(job.grad, non_blocking=True)
+        weight.copy_(job.weight, non_blocking=True)
+        if stage.arrived is not None:
+            stage.arrived.record()
+        job.grad.zero_()
+
+    def _upload(self, job: Job, stage: _Stage, weight: torch.Tensor) -> None:
+        if self._upward is None or stage.left is None:
+            job.weight.copy_(weight)
+            return
+        with torch.cuda.stream(self._upward):
+            job.weight.copy_(weight, non_blocking=True)
+            stage.left.record()

@@ -1,0 +1,186 @@
+"""Store: this rank's buckets, bound to the model's parameters."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import nn
+
+from maingrad.comm.world import World
+from maingrad.errors import MaingradError
+from maingrad.plan.layout import BucketLayout, Slot
+from maingrad.plan.mesh import Mesh, group_of
+from maingrad.plan.policy import ShardPolicy
+from maingrad.plan.regions import regions
+from maingrad.plan.source import WeightSource
+from maingrad.plan.spec import ParamSpec
+from maingrad.plan.tape import Pass
+from maingrad.state.bucket import Bucket, Peers
+from maingrad.state.gradients import Gradients
+from maingrad.state.graph import survey
+from maingrad.state.guards import unguarded
+from maingrad.state.sequencer import Sequencer
+from maingrad.state.weights import Weights
+
+
+def make_buckets(
+    layouts: Sequence[BucketLayout],
+    specs: Sequence[ParamSpec],
+    policy: ShardPolicy,
+    mesh: Mesh,
+    world: World,
+    exact: Callable[[ParamSpec], bool],
+) -> list[Bucket]:
+    """The buckets of this rank's stage. Every rank makes every group, in the order of the specs."""
+    sharing = world.group(mesh.sharing(policy.shards))
+    peers = {}
+    for spec in specs:
+        if (kind := _peer_kind(spec)) not in peers:
+            summing, holding = mesh.summing(spec, policy.shards), mesh.holding(spec, policy.shards)
+            holders = group_of(holding, world.rank)
+            counts = holders[0] in group_of(summing, world.rank)
+            peers[kind] = Peers(sharing, world.group(summing), len(holders), holders[0] == world.rank, counts)
+    return [
+        Bucket(
+            layout,
+            policy,
+            peers[_peer_kind(layout.like)],
+            world.device,
+            exact=all(exact(slot.spec) for slot in layout.slots),
+        )
+        for layout in layouts
+        if mesh.place(world.rank).pp in mesh.stages(layout.like)
+    ]
+
+
+def _peer_kind(spec: ParamSpec) -> object:
+    return spec.chunks, spec.sum_over, spec.split and spec.split.copies
+
+
+class Store:
+    """All lists that are indexed by *position* follow the original model's ``named_parameters()``."""
+
+    def __init__(
+        self,
+        buckets: Sequence[Bucket],
+        specs: Sequence[ParamSpec],
+        parameters: Sequence[nn.Parameter],
+        source: WeightSource,
+        sequencer: Sequencer,
+        world: World,
+        *,
+        tp_rank: int = 0,
+        block_members: Sequence[Iterable[int]] = (),
+    ) -> None:
+        self.buckets, self.specs, self.parameters = buckets, specs, parameters
+        self.sequencer, self.world, self.tp_rank = sequencer, world, tp_rank
+        self.homes = {slot.position: (bucket, slot) for bucket in buckets for slot in bucket.layout.slots}
+        """By position, for the parameters of this rank's stage."""
+        for position, parameter in enumerate(parameters):
+            if position in self.homes:
+                self.write(position, source)
+            _point(parameter, self._view(position))
+        for bucket in buckets:
+            if bucket.trainable:
+                bucket.allocate_gradients()
+        self.gradients = Gradients(buckets, parameters, sequencer)
+        self.weights = Weights(buckets, parameters, sequencer, block_members)
+        self._requires_grad = [parameter.requires_grad for parameter in parameters]
+        self.publish_all()
+        # A rank that left with a gather in flight would break the others' connections.
+        weakref.finalize(self, _drain, buckets)
+
+    def write(self, position: int, source: WeightSource) -> None:
+        """Sets this rank's piece of a parameter. `publish_all` then brings the other pieces."""
+        bucket, slot = self.homes[position]
+        span, (start, stop) = slot.within(bucket.span)
+        bucket.await_weights()
+        for region in regions(slot.spec, self.tp_rank, span):
+            region.view(bucket.master[start:stop]).copy_(source.read(slot.spec.name, region.index))
+        if bucket.master is not bucket.weight_shard:
+            bucket.weight_shard[start:stop] = bucket.master[start:stop]
+
+    def publish_all(self) -> None:
+        """After the shards were set from outside, frozen ones too."""
+        self.weights.rest()
+        for index in range(len(self.buckets)):
+            self.weights.publish_one(index)
+        self.weights.await_all()
+
+    @contextmanager
+    def running(self, kind: Pass, chunk: int = 0, roots: Sequence[torch.Tensor] = ()) -> Iterator[None]:
+        """Around one pass over the model. A backward pass names the tensors that it starts from."""
+        sequencer, graph = self.sequencer, None
+        try:
+            sequencer.begin(kind, chunk)
+            if kind.backward and sequencer.tape:
+                graph = survey(roots, self.weights.visit_of if self.weights.cycles else None)
+                self.gradients.expect(graph)
+            self.weights.begin(graph)
+            yield
+            sequencer.finish()
+        finally:
+            sequencer.abandon()
+            self.weights.end()
+
+    def rest(self) -> None:
+        """Waits until no rank needs this one for a pass, and frees the gathered weights."""
+        self.sequencer.settle()
+        self.weights.rest()
+
+    def check(self) -> None:
+        """Notices what the user's code did to the parameters themselves."""
+        with unguarded():
+            for position, (bucket, slot) in self.homes.items():
+                parameter = self.parameters[position]
+                if parameter.requires_grad and not self._requires_grad[position]:
+                    raise MaingradError(
+                        f"{slot.spec.name} was frozen when the Engine was built, so it has no gradient buffer: "
+                        "build the Engine with it trainable, and freeze it afterwards for as long as you like"
+                    )
+                if bucket.present and parameter.data_ptr() != _address(bucket, slot) and slot.numel:
+                    self._take_back(position)
+        self.gradients.find_hooks()
+
+    def _take_back(self, position: int) -> None:
+        parameter, view = self.parameters[position], self._view(position)
+        if (parameter.shape, parameter.dtype, parameter.device) != (view.shape, view.dtype, view.device):
+            raise MaingradError(
+                f"{self.specs[position].name} became {parameter.dtype} {list(parameter.shape)} on "
+                f"{parameter.device} after the Engine was built. The Engine casts and moves the model itself: "
+                "choose with Strategy(precision=..., keep_fp32=...) and Engine(device=...)"
+            )
+        parameter.data = view.copy_(parameter.data)
+
+    def _view(self, position: int) -> torch.Tensor:
+        spec = self.specs[position]
+        shape = spec.local_shape(self.tp_rank)
+        if position not in self.homes:
+            return torch.zeros((), dtype=spec.dtype, device=self.world.device).expand(shape)
+        bucket, slot = self.homes[position]
+        return bucket.view(slot, shape)
+
+
+def _address(bucket: Bucket, slot: Slot) -> int:
+    return bucket.weight.data_ptr() + slot.offset * bucket.weight.itemsize
+
+
+def _point(parameter: nn.Parameter, view: torch.Tensor) -> None:
+    """The user's optimizer and other code hold the Parameter object, so that must stay."""
+    parameter.grad = None
+    if parameter.is_meta:
+        real = nn.Parameter(view.new_empty(0), parameter.requires_grad)
+        vars(real).update(vars(parameter))
+        hooks = parameter._backward_hooks
+        torch.utils.swap_tensors(parameter, real)
+        for hook in (hooks or {}).values():
+            parameter.register_hook(hook)
+    # `.data` keeps the parameter's own version counter: writing a neighbour then upsets no saved tensor.
+    parameter.data = view
+
+
+def _drain(buckets: Sequence[Bucket]) -> None:
+    for bucket in buckets:
+        with suppress(RuntimeError):  # the process group may be gone
+            bucket.await_weights()

@@ -1,0 +1,194 @@
+"""Has each weight whole when the model uses it, and where the policy shards weights, only then."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from maingrad.errors import MaingradError
+from maingrad.plan.tape import Pass
+from maingrad.state.bucket import Bucket
+from maingrad.state.graph import Survey, Visit
+from maingrad.state.guards import guarded_class, unguarded
+from maingrad.state.sequencer import Sequencer
+
+
+class Weights:
+    """Blocks announce themselves, which allows prefetch. Any other use of a weight trips its guard."""
+
+    def __init__(
+        self,
+        buckets: Sequence[Bucket],
+        parameters: Sequence[nn.Parameter],
+        sequencer: Sequencer,
+        block_members: Sequence[Iterable[int]],
+    ) -> None:
+        """`block_members` lists the positions of the parameters within each block."""
+        self._buckets, self._parameters, self._sequencer = buckets, parameters, sequencer
+        home = {slot.position: index for index, b in enumerate(buckets) for slot in b.layout.slots}
+        self._needs = [sorted({home[at] for at in members if at in home}) for members in block_members]
+        self._classes = [guarded_class(partial(self._summon, index)) for index in range(len(buckets))]
+        self._guarded: set[int] = set()
+        self._cycling = {i for i, b in enumerate(buckets) if b.layout.transient} - set(sequencer.pinned)
+        self._active: set[int] = set()
+        self._ahead: set[int] = set()
+        self._sticky: set[int] = set()
+        """Buckets used outside their block. Nothing tells when backward needs them, so they stay."""
+        self._visits: list[tuple[int, int, int]] = []
+
+    def publish(self) -> None:
+        """After the shards have changed: starts the gathers, in the order in which forward needs them."""
+        self._visits.clear()
+        self._sticky = set()
+        for index, bucket in enumerate(self._buckets):
+            if bucket.trainable:
+                self.publish_one(index)
+
+    def publish_one(self, index: int) -> None:
+        bucket = self._buckets[index]
+        if not bucket.layout.transient and bucket.peers.sharing.size > 1:
+            self._sequencer.gather(bucket)
+            self._guard(index)
+
+    def rest(self) -> None:
+        """Frees all that was gathered. Every rank calls it at the same point."""
+        self._active, self._ahead, self._sequencer.wanted = set(), set(), set()
+        for index, bucket in enumerate(self._buckets):
+            if bucket.layout.transient:
+                self._guard(index)
+                bucket.release()
+
+    def await_all(self) -> None:
+        for index, bucket in enumerate(self._buckets):
+            if not bucket.layout.transient:
+                self._use(index)
+
+    def begin(self, graph: Survey | None) -> None:
+        """At the start of a pass; a backward pass brings its graph."""
+        if self._sequencer.kind.backward:
+            # Saved tensors have no guard, and an evaluation since their forward may have freed these.
+            self._hold(set(), set())
+            for index in (*self._sequencer.pinned, *sorted(self._sticky)):
+                self._fetch(index)
+                self._use(index)
+        if not self._cycling:
+            return
+        if graph is not None:
+            for node, block in graph.entries.items():
+                node.register_prehook(partial(self._enter_backward, block))
+            for node in graph.opaque:
+                if node not in graph.entries:
+                    node.register_prehook(partial(self._enter_backward, None))
+        self._hold(set(), self._following(None))
+        self._sequencer.pump()
+
+    def end(self) -> None:
+        if self._cycling:
+            self._hold(set(), set())
+
+    @contextmanager
+    def block(self, block: int) -> Iterator[list[Any]]:
+        """Around a block's forward, whose output goes into the list."""
+        recomputing = self._sequencer.kind.backward
+        # A checkpoint may span several blocks, and its backward needs them all.
+        self._enter(block, keep=recomputing)
+        first = torch.autograd._get_sequence_nr()
+        outputs: list[Any] = []
+        yield outputs
+        if self._cycling and not recomputing:
+            if torch.is_grad_enabled():
+                self._visits.append((first, torch.autograd._get_sequence_nr(), block))
+            self._keep_views(outputs)
+            self._hold(set(), self._ahead)
+
+    @property
+    def cycles(self) -> bool:
+        """Whether weights come and go with their blocks."""
+        return bool(self._cycling)
+
+    def visit_of(self, sequence_number: int) -> Visit:
+        at = bisect_right(self._visits, sequence_number, key=lambda visit: visit[0]) - 1
+        return (at, self._visits[at][2]) if at >= 0 and sequence_number < self._visits[at][1] else None
+
+    def _enter_backward(self, block: int | None, _: Any) -> None:
+        if not self._sequencer.kind.backward:
+            return
+        if block is None:
+            self._hold(set(), self._ahead)
+        else:
+            self._enter(block, keep=False)
+
+    def _enter(self, block: int, *, keep: bool) -> None:
+        needs = self._needs[block]
+        if own := self._cycling.intersection(needs):
+            self._hold(own | self._active if keep else own, self._following(block))
+        for index in reversed(needs) if self._sequencer.kind.backward else needs:
+            self._fetch(index)
+        self._sequencer.pump()
+        for index in needs:
+            self._use(index)
+
+    def _following(self, block: int | None) -> set[int]:
+        """The buckets of the block that the tape has next."""
+        owners = [
+            (self._buckets[op.bucket].layout.like.block, op.bucket)
+            for op in self._sequencer.tape
+            if op.gather
+        ]
+        order = list(dict.fromkeys(owner for owner, _ in owners))
+        start = order.index(block) + 1 if block in order else 0
+        return {index for owner, index in owners if owner in order[start : start + 1]}
+
+    def _hold(self, active: set[int], ahead: set[int]) -> None:
+        wanted = active | ahead | self._sticky
+        for index in self._active - active - self._sticky:
+            self._guard(index)
+        for index in self._sequencer.wanted - wanted:
+            self._buckets[index].release()
+        self._active, self._ahead, self._sequencer.wanted = active, ahead, wanted
+
+    def _fetch(self, index: int) -> None:
+        bucket = self._buckets[index]
+        if bucket.layout.transient and self._sequencer.kind is Pass.NOTHING:
+            raise MaingradError(
+                f"the weight {bucket.layout.like.name} is sharded over the ranks (zero 3), and whole only "
+                "while the model is called as model(...) or by the engine. Read engine.full_parameters(), "
+                "write with engine.export(folder), or name its module in Strategy(keep_whole=...)"
+            )
+        if not bucket.present:
+            self._sequencer.fetch(index)
+
+    def _summon(self, index: int, parameter: nn.Parameter) -> None:
+        if index in self._cycling and self._sequencer.kind is not Pass.NOTHING:
+            self._sticky.add(index)
+            self._sequencer.wanted.add(index)
+        self._fetch(index)
+        self._use(index)
+
+    def _keep_views(self, outputs: list[Any]) -> None:
+        with unguarded():
+            views = [
+                leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor) and leaf._is_view()
+            ]
+            places = {view.untyped_storage().data_ptr() for view in views}
+        self._sticky |= {index for index in self._active if self._buckets[index].weight.data_ptr() in places}
+
+    def _use(self, index: int) -> None:
+        if index in self._guarded:
+            self._buckets[index].await_weights()
+            self._guarded.remove(index)
+            self._set_class(index, nn.Parameter)
+
+    def _guard(self, index: int) -> None:
+        if index not in self._guarded:
+            self._guarded.add(index)
+            self._set_class(index, self._classes[index])
+
+    def _set_class(self, index: int, kind: type[nn.Parameter]) -> None:
+        for slot in self._buckets[index].layout.slots:
+            self._parameters[slot.position].__class__ = kind

@@ -1,0 +1,63 @@
+"""Whole parameters and gradients, put together from the pieces that the ranks hold."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+
+from maingrad.plan.regions import regions
+from maingrad.plan.spec import ParamSpec, Span
+from maingrad.state.bucket import Bucket
+from maingrad.state.store import Store
+
+_AT_ONCE = 2**24
+
+Named = tuple[str, torch.Tensor]
+Ranges = Callable[[Bucket], Iterable[tuple[Span, torch.Tensor]]]
+
+
+def whole_parameters(store: Store) -> Iterator[Named]:
+    """The FP32 masters on the host, a few at a time. Every rank must take them all."""
+    for bucket in store.buckets:
+        bucket.adopt_edits()
+    # Each element comes from one rank, and adding its bits to zeros keeps even a -0 or a NaN.
+    return _assemble(store, lambda bucket: [(bucket.span, bucket.master)] * bucket.peers.first, torch.int32)
+
+
+def whole_gradients(store: Store) -> Iterator[Named]:
+    """The sums of the gradients so far, over all ranks. The buckets stay as they are."""
+    store.sequencer.await_gradients()
+    return _assemble(store, lambda bucket: bucket.partial_sums() if bucket.trainable else (), torch.float32)
+
+
+def _assemble(store: Store, ranges: Ranges, added_as: torch.dtype) -> Iterator[Named]:
+    world = store.world
+    for positions in _batches(list(store.specs)):
+        specs = [store.specs[position] for position in positions]
+        sizes = [math.prod(spec.shape) for spec in specs]
+        flat = torch.zeros(sum(sizes), dtype=torch.float32, device=world.device)
+        wholes = [part.view(spec.shape) for part, spec in zip(flat.split(sizes), specs, strict=True)]
+        for position, whole in zip(positions, wholes, strict=True):
+            if position not in store.homes:
+                continue
+            bucket, slot = store.homes[position]
+            for extent, values in ranges(bucket):
+                span, (start, stop) = slot.within(extent)
+                piece = values[start:stop].to(world.device, torch.float32)
+                for region in regions(slot.spec, store.tp_rank, span):
+                    whole.view(added_as)[region.index] += region.view(piece).view(added_as)
+        world.group(world.everyone).all_reduce(flat.view(added_as)).wait()
+        for spec, whole in zip(specs, wholes, strict=True):
+            yield spec.name, whole.to("cpu", copy=len(specs) > 1)
+
+
+def _batches(specs: list[ParamSpec]) -> Iterator[list[int]]:
+    batch: list[int] = []
+    size = 0
+    for position, spec in enumerate(specs):
+        if batch and size + math.prod(spec.shape) > _AT_ONCE:
+            yield batch
+            batch, size = [], 0
+        batch.append(position)
+        size += math.prod(spec.shape)
+    yield batch

@@ -1,0 +1,100 @@
+"""Data parallel, ZeRO, offload and recomputation against the reference."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import zoo
+from reference import REGRESSION, Case, check
+
+TIED = Case(model=partial(zoo.causal_lm, tie_word_embeddings=True)).using(bucket_mb=0.01)
+STAGES = (0, 1, 2, 3)
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "gpt2", "gpt_neox", "gemma2", "gemma3_text", "granite", "cohere", "mixtral"]
+)
+def test_families_alone(family):
+    check(1, Case(model=partial(zoo.causal_lm, family)))
+
+
+def test_one_rank_with_every_option():
+    options = [{"offload": True}, {"recompute": 0.5}, {"zero": 3, "offload": True, "offload_weights": True}]
+    check(
+        1,
+        *(TIED.using(precision=precision, **option) for option in options for precision in ("fp32", "bf16")),
+    )
+
+
+@pytest.mark.parametrize("world", [2, 3, 5])
+def test_every_stage(world):
+    cases = [TIED.using(zero=stage) for stage in STAGES]
+    cases += [TIED.using(zero=stage, precision="bf16", offload=world == 3) for stage in STAGES]
+    cases += [REGRESSION.using(zero=stage, offload=True, recompute=True) for stage in STAGES]
+    check(world, *cases)
+
+
+def test_precisions_and_levels():
+    options = [
+        {"precision": "fp16", "initial_loss_scale": 16.0},
+        {"precision": "bf16", "amp_level": "O1"},
+        {"precision": "fp16", "amp_level": "O1", "initial_loss_scale": 16.0, "recompute": True},
+        {"precision": "bf16", "keep_fp32": ["*RMSNorm", "*.layers.1.mlp"]},
+    ]
+    check(2, *(TIED.using(zero=stage, **option) for option in options for stage in (0, 3)))
+
+
+def test_stage_three_options():
+    options = [
+        {"recompute": True},
+        {"recompute": 0.5, "overlap": False},
+        {"offload": True, "offload_weights": True},
+        {"keep_whole": ["*.mlp", "Embedding"]},
+        {"blocks": ["LlamaMLP", "LlamaAttention"]},
+    ]
+    check(2, *(TIED.using(zero=3, precision="bf16", **option) for option in options))
+
+
+def test_families_sharded():
+    families = ["gpt2", "gemma2", "gemma3_text", "mixtral"]
+    check(2, *(Case(model=partial(zoo.causal_lm, family)).using(zero=3) for family in families))
+
+
+def test_zero_groups():
+    few = replace(TIED, batches=partial(zoo.token_batches, lengths=(6, 9)))  # one group gets nothing
+    check(4, *(case.using(zero=stage, zero_group=2) for stage in (1, 2, 3) for case in (TIED, few)))
+
+
+def test_dropout_masks_do_not_depend_on_the_layout():
+    model = partial(zoo.causal_lm, "gpt2", resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2)
+    case = Case(model=model, random=True)
+    check(3, case, case.using(zero=3, recompute=True), case.using(zero=2, recompute=0.5, precision="bf16"))
+
+
+def muon_and_adamw(model):
+    matrices = [p for name, p in model.named_parameters() if p.dim() == 2 and "layers" in name]
+    rest = [p for name, p in model.named_parameters() if not (p.dim() == 2 and "layers" in name)]
+    return [torch.optim.Muon(matrices, lr=1e-2), torch.optim.AdamW(rest, lr=1e-2)]
+
+
+def stock(name, model, **settings):
+    return getattr(torch.optim, name)(model.parameters(), lr=1e-2, **settings)
+
+
+OPTIMIZERS = [
+    partial(stock, "Adafactor"),
+    partial(stock, "SGD", momentum=0.9, weight_decay=0.1),
+    partial(stock, "Adagrad", initial_accumulator_value=0.1),
+    partial(stock, "AdamW", amsgrad=True),
+    partial(stock, "Adam", weight_decay=0.1),
+]
+
+
+@pytest.mark.parametrize("world", [1, 3])
+def test_other_optimizers(world):
+    cases = [replace(REGRESSION, optimizer=optimizer) for optimizer in OPTIMIZERS]
+    # Muon works in bf16 inside, so it would magnify the last bit of a clip factor.
+    cases.append(replace(TIED, optimizer=muon_and_adamw, max_grad_norm=None))
+    options = [{"zero": 1}, {"zero": 3, "precision": "bf16"}, {"zero": 2, "offload": True}]
+    check(world, *(case.using(**option) for case in cases for option in options))
