@@ -40,7 +40,21 @@ class Adapters:
     def of(cls, model: nn.Module) -> "Adapters | None":
         return cls(model) if is_peft_model(model) else None
 
-    def write(self, directory: str | os.PathLike[str], tensors: Iterable[Named], dtype: Any) -> None:
+    def write(
+        self,
+        directory: str | os.PathLike[str],
+        tensors: Iterable[Named],
+        buffers: Mapping[str, torch.Tensor],
+        dtype: Any,
+        *,
+        merge: bool,
+    ) -> None:
+        """`dtype` is one, or one for each name."""
+        (self._write_merged if merge else self._write_adapters)(Path(directory), tensors, buffers, dtype)
+
+    def _write_adapters(
+        self, folder: Path, tensors: Iterable[Named], buffers: Mapping[str, torch.Tensor], dtype: Any
+    ) -> None:
         """A folder that ``PeftModel.from_pretrained`` loads."""
         ends = [self._model.get_input_embeddings(), self._model.get_output_embeddings()]
         # PEFT saves these too if the vocabulary has grown, or they are adapted.
@@ -56,11 +70,10 @@ class Adapters:
         for name, parameter in named:
             if name.startswith("prompt_encoder."):
                 _assign(self._model, name, found[id(parameter)])
-        folder = Path(directory)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder, prefix=".adapter.partial") as staging:
-                self._model.save_pretrained(staging, state_dict=state | dict(self._model.named_buffers()))
+                self._model.save_pretrained(staging, state_dict=state | dict(buffers))
                 # An empty model card, which must not replace a README of the user's.
                 Path(staging, "README.md").unlink(missing_ok=True)
                 for path in sorted(Path(staging).iterdir(), reverse=True):
@@ -68,7 +81,9 @@ class Adapters:
                         shutil.rmtree(folder / path.name, ignore_errors=True)
                     path.replace(folder / path.name)
         except OSError as error:
-            raise MaingradError(f"Cannot write the adapters to {folder}: {error.strerror or error}.") from error
+            raise MaingradError(
+                f"Cannot write the adapters to {folder}: {error.strerror or error}."
+            ) from error
 
     def check_mergeable(self) -> None:
         if not self._layers:
@@ -81,12 +96,8 @@ class Adapters:
                     "change too. Export the adapters alone, or do not adapt that layer."
                 )
 
-    def write_merged(
-        self,
-        directory: str | os.PathLike[str],
-        tensors: Iterable[Named],
-        buffers: Mapping[str, torch.Tensor],
-        dtype: Any,
+    def _write_merged(
+        self, folder: Path, tensors: Iterable[Named], buffers: Mapping[str, torch.Tensor], dtype: Any
     ) -> None:
         """A folder that the base model's ``from_pretrained`` loads. Merging is in FP32, a layer at a time."""
         self.check_mergeable()
@@ -95,7 +106,7 @@ class Adapters:
             # A new head that replaces the original has the original's name, and comes after it.
             dtype = {plain_name(name): one for name, one in dtype.items()}
         write_pretrained(
-            directory,
+            folder,
             self._renamed(self._merged(tensors)),
             buffers=dict(self._renamed(buffers.items())),
             config=config,
