@@ -121,7 +121,7 @@ def _load(model, weights):
 
 
 def plain_gradients(model, batches, loss_fn=None):
-    """Plain PyTorch. Leaves the mean gradient in ``.grad``, and returns it with the mean loss and the count."""
+    """Plain PyTorch. Leaves the mean gradient in ``.grad``, and returns it, the mean loss and the count."""
     model.zero_grad()
     total = count = 0
     for batch in batches:

@@ -12,26 +12,21 @@ from torch import nn
 from maingrad.checkpoint.export import export_configs, write_pretrained
 from maingrad.comm.world import join
 from maingrad.errors import MaingradError
-from maingrad.models.pretrained import PretrainedWeights
-from maingrad.models.structure import plan_model
-from maingrad.models.weights import open_weights
+from maingrad.models.blueprint import draw_blueprint
+from maingrad.models.weights import given_dtypes, open_weights
 from maingrad.optim.groups import as_list, check_optimizers, check_schedulers, memberships
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import EvalResult, Stepper, StepResult, Tally, mean_loss
 from maingrad.parallel import replicas
 from maingrad.parallel.blocks import wrap_blocks
 from maingrad.parallel.executor import Executor
-from maingrad.parallel.fuse import FusedLinear, check_embeddings, fuse
-from maingrad.parallel.head import DeferringHead
-from maingrad.parallel.model_plan import inside
+from maingrad.parallel.fuse import fuse
+from maingrad.parallel.head import defer_head
 from maingrad.parallel.objective import LossFunction, Objective, checked_loss
-from maingrad.parallel.precision import Precision, apply_precision, fp32_modules
-from maingrad.parallel.specs import check_model, describe_parameters, members
+from maingrad.parallel.precision import Precision, apply_precision
+from maingrad.parallel.specs import check_model, members
 from maingrad.parallel.state_dict import guard_state_dict
 from maingrad.parallel.summary import describe
-from maingrad.plan.layout import plan_layout
-from maingrad.plan.mesh import Mesh
-from maingrad.plan.policy import ShardPolicy
 from maingrad.state.sequencer import Sequencer
 from maingrad.state.store import Store, make_buckets
 from maingrad.state.whole import whole_gradients, whole_parameters
@@ -84,59 +79,16 @@ class Engine:
             precision = self._precision = Precision.of(strategy, world.device)
         same = {"precision": precision.name, "max_grad_norm": max_grad_norm, "seed": seed}
         replicas.agree(world, replicas.facts(model, optimizers, strategy, **same))
-        mesh = self._mesh = Mesh.of(strategy, world.size)
-        place = self._place = mesh.place(world.rank)
-        if mesh.size > mesh.dp:
-            raise MaingradError("tp, cp and pp are not available yet: use data parallel and zero")
-        policy = self._policy = ShardPolicy.of(strategy, mesh.dp * mesh.cp)
-        check_embeddings(model, world.size)
-        plan = self._plan = plan_model(model, strategy.blocks)
-        if strategy.recompute and not plan.blocks:
-            raise MaingradError(
-                "recompute finds no blocks in this model: name them with Strategy(blocks=...)"
-            )
-        in_fp32 = fp32_modules(model, strategy.keep_fp32)
-        named = dict(model.named_parameters())
-        specs = describe_parameters(
-            model,
-            plan,
-            memberships(optimizers, named),
-            dtype=precision.weights,
-            in_fp32=in_fp32,
-            keep_whole=strategy.keep_whole,
-        )
-        layouts = plan_layout(specs, policy, tp_rank=place.tp, bucket_mb=strategy.bucket_mb)
+        groups = memberships(optimizers, dict(model.named_parameters()))
+        blueprint = self._blueprint = draw_blueprint(model, groups, strategy, world.size, precision.weights)
+        self._place = blueprint.mesh.place(world.rank)
 
-        # Move the weights into buckets.
-        replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
-        with world.together():
-            source = open_weights(model, weights, seed)
         self._configs = export_configs(model)
-        stored = source.dtypes() if isinstance(source, PretrainedWeights) else {}
-        given = self._given_dtypes = {
-            name: stored.get(name, torch.float32 if parameter.is_meta else parameter.dtype)
-            for name, parameter in named.items()
-        }
-        for spec in specs:
-            named[spec.name].requires_grad_(spec.trainable)
-        buckets = make_buckets(
-            layouts, specs, policy, mesh, world, lambda spec: spec.dtype in (given[spec.name], torch.float32)
-        )
-        data_ranks = world.group(mesh.along("dp", "cp"), "host")
-        store = self._store = Store(
-            buckets,
-            specs,
-            list(named.values()),
-            source,
-            Sequencer(buckets, policy, data_ranks, overlap=strategy.overlap),
-            world,
-            tp_rank=place.tp,
-            block_members=members(model, plan.blocks),
-        )
-        del source
+        replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
+        self._store = self._fill_buckets(weights, seed)
         replicas.move_buffers(model, world.device)
         self._stepper = Stepper(
-            store,
+            self._store,
             optimizers,
             schedulers,
             LossScaler.of(strategy, dynamic=precision.name == "fp16"),
@@ -144,20 +96,8 @@ class Engine:
             max_grad_norm=max_grad_norm,
             max_skipped_steps=strategy.max_skipped_steps,
         )
-
-        # Transform the model, from the inside out.
-        sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
-        fused = self._fused = fuse(model, plan, sinks, widen=precision.widen)
-        layer = None if plan.head is None else fused.get(plan.head)
-        in_head = plan.head is not None and any(inside(plan.head, name) for name in in_fp32)
-        head = DeferringHead(layer) if isinstance(layer, FusedLinear) and not in_head else None
-        apply_precision(model, precision, in_fp32, plan.head)
-        wrap_blocks(model, plan, strategy, store)
-        guard_state_dict(model, store)
-        self._objective = Objective(plan, loss_fn, world.device)
-        self._executor = Executor(
-            model, plan, store, self._stepper, self._objective, precision, head, mesh=mesh, seed=seed
-        )
+        self._objective = Objective(blueprint.plan, loss_fn, world.device)
+        self._executor = self._transform(seed)
         self._owners = [
             (module, key, parameter)
             for module in model.modules()
@@ -165,6 +105,48 @@ class Engine:
             if parameter is not None
         ]
         self._spoilt = False
+
+    def _fill_buckets(self, weights: str | os.PathLike[str] | None, seed: int) -> Store:
+        model, world, blueprint = self.model, self._world, self._blueprint
+        specs, policy, mesh = blueprint.specs, blueprint.policy, blueprint.mesh
+        with world.together():
+            source = open_weights(model, weights, seed)
+        given = self._given_dtypes = given_dtypes(model, source)
+        exact = {spec.name for spec in specs if spec.dtype in (given[spec.name], torch.float32)}
+        buckets = make_buckets(blueprint.layouts(self._place.tp), specs, policy, mesh, world, exact)
+        data_ranks = world.group(mesh.along("dp", "cp"), "host")
+        return Store(
+            buckets,
+            specs,
+            list(model.parameters()),
+            source,
+            Sequencer(buckets, policy, data_ranks, overlap=self.strategy.overlap),
+            world,
+            tp_rank=self._place.tp,
+            block_members=members(model, blueprint.plan.blocks),
+        )
+
+    def _transform(self, seed: int) -> Executor:
+        """Changes the model's modules, from the inside out."""
+        model, store, precision, blueprint = self.model, self._store, self._precision, self._blueprint
+        plan = blueprint.plan
+        sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
+        self._fused = fuse(model, plan, sinks, widen=precision.widen)
+        head = defer_head(plan, self._fused, blueprint.in_fp32)
+        apply_precision(model, precision, blueprint.in_fp32, plan.head)
+        wrap_blocks(model, plan, self.strategy, store)
+        guard_state_dict(model, store)
+        return Executor(
+            model,
+            plan,
+            store,
+            self._stepper,
+            self._objective,
+            precision,
+            head,
+            mesh=blueprint.mesh,
+            seed=seed,
+        )
 
     @property
     def rank(self) -> int:
@@ -181,7 +163,7 @@ class Engine:
 
     @property
     def dp_size(self) -> int:
-        return self._mesh.dp
+        return self._blueprint.mesh.dp
 
     @property
     def device(self) -> torch.device:
@@ -256,19 +238,33 @@ class Engine:
         """The FP32 masters as whole CPU tensors, keyed as the original model's ``named_parameters()``."""
         return dict(self._whole_parameters())
 
-    def export(self, directory: str | os.PathLike[str], *, dtype: torch.dtype | None = None) -> None:
-        """Writes a folder that ``from_pretrained`` loads, in `dtype` or else the dtypes the weights came in."""
+    def export(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | None = None,
+        merge_adapters: bool = False,
+    ) -> None:
+        """Writes a folder that ``from_pretrained`` loads, in `dtype` or else as the weights were given.
+
+        Of a PEFT model it writes the adapters, or with `merge_adapters` the model with them merged in.
+        """
+        if merge_adapters and self._adapters is None:
+            raise MaingradError("merge_adapters needs a PEFT model, and this is none")
         tensors = self._whole_parameters()
         failure = None
         try:
-            if self.rank == 0:
+            buffers, dtypes = replicas.persistent_buffers(self.model), dtype or self._given_dtypes
+            if self.rank == 0 and self._adapters is not None:
+                self._adapters.write(directory, tensors, buffers, dtypes, merge=merge_adapters)
+            elif self.rank == 0:
                 write_pretrained(
                     directory,
                     tensors,
-                    buffers=replicas.persistent_buffers(self.model),
+                    buffers=buffers,
                     config=self._configs[0],
                     generation_config=self._configs[1],
-                    dtype=dtype or self._given_dtypes,
+                    dtype=dtypes,
                 )
         except MaingradError as error:
             failure = error
@@ -280,7 +276,8 @@ class Engine:
 
     def describe(self) -> dict[str, str]:
         """The layout, and the dtypes that are really in use, for people."""
-        return describe(self._store, self._stepper, self._mesh, self._policy, self._precision, self.strategy)
+        mesh, policy = self._blueprint.mesh, self._blueprint.policy
+        return describe(self._store, self._stepper, mesh, policy, self._precision, self.strategy)
 
     def _whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         self._check_model()
@@ -302,7 +299,7 @@ class Engine:
         self._resume()
         if had_gradients and not self._store.gradients.any_used:
             self._stepper.tally.clear()  # zero_grad() dropped what these losses and counts belong to
-        # If the body fails, the next call drops what it left: waiting for other ranks now could hide the error.
+        # If the body fails, the next call drops what it left: waiting for ranks now could hide the error.
         self._spoilt = True
         yield
         self._spoilt = False
@@ -331,9 +328,7 @@ def _check_arguments(strategy: object, max_grad_norm: object, loss_fn: object, s
     if max_grad_norm is not None and not (
         isinstance(max_grad_norm, int | float) and 0 < max_grad_norm <= math.inf
     ):
-        raise MaingradError(
-            f"max_grad_norm must be a positive number, or None for no clipping: {max_grad_norm!r}"
-        )
+        raise MaingradError(f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}")
     if loss_fn is not None and not callable(loss_fn):
         raise MaingradError(f"loss_fn must be a function, not a {type(loss_fn).__name__}")
     if not isinstance(seed, int):

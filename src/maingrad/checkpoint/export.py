@@ -46,7 +46,7 @@ def write_pretrained(
     dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
     max_shard_bytes: int = 2 * 10**9,
 ) -> None:
-    """Writes the parameters `tensors`, cast to `dtype` (one, or by name), and the persistent `buffers` as they are.
+    """Writes the parameters `tensors` in `dtype` (one, or by name), and the persistent `buffers` unchanged.
 
     Names are the model's state_dict names, with tied weights given once. Each tensor is copied before the
     next is asked for, and at most one shard is held. An earlier export stays until all files are written.

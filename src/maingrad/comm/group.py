@@ -98,7 +98,7 @@ class Group:
         )
 
     def maximum(self, values: torch.Tensor) -> torch.Tensor:
-        """The elementwise maximum of small host tensors, in log2(size) hops where gloo's ring takes 2 x size."""
+        """The elementwise maximum of small host tensors, in log2(size) hops; gloo's ring takes 2 x size."""
         self._starts("agreement", values)
         distance = 1
         while distance < self.size:

@@ -1,4 +1,4 @@
-"""AdamW as one pass over a flat range: scale and clip, update, write the 16-bit weight, clear the gradient."""
+"""AdamW as one pass over a flat range: scale, clip, update, write the 16-bit weight, clear the gradient."""
 
 from typing import NamedTuple
 

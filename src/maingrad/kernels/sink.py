@@ -18,7 +18,7 @@ class Sink(ABC):
 
     def __init__(self) -> None:
         self.handle = torch.zeros((), device="cpu", dtype=torch.float32, requires_grad=True)
-        # On the storage, because autograd hands back detached copies of a saved tensor, which share only that.
+        # On the storage, because autograd returns detached copies of a saved tensor, which share only that.
         storage: Any = self.handle.untyped_storage()
         storage.sink = weakref.ref(self)
         self.hooked = False
@@ -33,7 +33,7 @@ class Sink(ABC):
     @property
     @abstractmethod
     def open(self) -> bool:
-        """Whether to write here now. If not (under ``torch.autograd.grad``), the gradient goes to autograd."""
+        """Whether to write here now. If not (under ``torch.autograd.grad``), autograd gets the gradient."""
 
     @abstractmethod
     def write(self, add: Callable[[torch.Tensor], object]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from torch import nn
 
 from maingrad.models.meta import fill_buffers
@@ -18,3 +19,12 @@ def open_weights(model: nn.Module, weights: str | os.PathLike[str] | None, seed:
     source = ScratchWeights(model, seed) if weights is None else PretrainedWeights(model, weights, seed)
     fill_buffers(model, source, seed)
     return source
+
+
+def given_dtypes(model: nn.Module, source: WeightSource) -> dict[str, torch.dtype]:
+    """The dtype in which each parameter's values come. Values from scratch are drawn in FP32."""
+    stored = source.dtypes() if isinstance(source, PretrainedWeights) else {}
+    return {
+        name: stored.get(name, torch.float32 if parameter.is_meta else parameter.dtype)
+        for name, parameter in model.named_parameters()
+    }

@@ -51,7 +51,7 @@ def memberships(
         for parameter in group["params"]:
             if id(parameter) not in names:
                 raise MaingradError(
-                    f"{kind.__name__} holds a tensor of shape {list(parameter.shape)} that is not a parameter "
+                    f"{kind.__name__} holds a tensor of shape {list(parameter.shape)} that is no parameter "
                     "of the model. Build the optimizer from this model's parameters, anew for each Engine"
                 )
             if (name := names[id(parameter)]) in found:

@@ -142,7 +142,7 @@ class Executor:
         def check(_: Any) -> None:
             if not self._store.gradients.collecting:
                 raise MaingradError(
-                    "under zero 3 only engine.backward(loss_sum, count) can run a backward, because it gathers "
+                    "under zero 3 only engine.backward(loss_sum, count) can run a backward: it gathers "
                     "the weights"
                 )
 

@@ -79,7 +79,7 @@ def check_embeddings(model: nn.Module, replicas: int) -> None:
             and replicas > 1
         ):
             raise MaingradError(
-                f"{name} has max_norm, which rewrites the rows that each rank looks up, so the replicas would "
+                f"{name} has max_norm, which rewrites the rows that each rank looks up, so replicas would "
                 "drift apart: leave max_norm out, or train on one rank"
             )
 

@@ -1,6 +1,6 @@
 """Holds back a language model's logits, so that the loss can make them chunk by chunk."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from maingrad.errors import MaingradError
 from maingrad.kernels.cross_entropy import Head, Transform
-from maingrad.parallel.fuse import FusedLinear
+from maingrad.parallel.fuse import Fused, FusedLinear
+from maingrad.parallel.model_plan import ModelPlan, inside
 from maingrad.parallel.wrap import Wrapper
 
 _T = torch.Tensor
@@ -134,3 +135,11 @@ class DeferringHead(Wrapper):
         layer = self._layer
         weight = layer.module.weight
         return Head(weight, layer.module.bias, layer.sink_of(weight), len(weight), layer.widen)
+
+
+def defer_head(plan: ModelPlan, fused: Mapping[str, Fused], in_fp32: Sequence[str]) -> DeferringHead | None:
+    """None where the model has no plain linear head, and so takes the plain path."""
+    layer = fused.get(plan.head or "")
+    if plan.head is None or not isinstance(layer, FusedLinear) or layer.transposed:
+        return None
+    return None if any(inside(plan.head, name) for name in in_fp32) else DeferringHead(layer)

@@ -44,7 +44,7 @@ class Objective:
     def prepare_each(self, micro_batches: Iterable[Any]) -> Iterator[MicroBatch]:
         if isinstance(micro_batches, Mapping | torch.Tensor | str) or not isinstance(micro_batches, Iterable):
             raise MaingradError(
-                f"expected a list of micro-batches, not a {type(micro_batches).__name__}: pass [batch] for one"
+                f"expected a list of micro-batches, not a {type(micro_batches).__name__}: pass [batch]"
             )
         return map(self.prepare, micro_batches)
 
@@ -62,7 +62,7 @@ class Objective:
             result = self.loss_fn(output, batch.labels)
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise MaingradError(
-                    "loss_fn must return (loss_sum, count): the sum over the targets, not their mean, and how "
+                    "loss_fn must return (loss_sum, count): the targets' sum, not their mean, and how "
                     f"many there are. It returned a {type(result).__name__}"
                 )
             return checked_loss(*result)
@@ -156,6 +156,6 @@ def _logits(output: Any) -> torch.Tensor:
         logits = logits[0]
     if not isinstance(logits, torch.Tensor):
         raise MaingradError(
-            f"the default loss finds no logits in the model's {type(output).__name__}: give the Engine a loss_fn"
+            f"the default loss finds no logits in a {type(output).__name__}: give the Engine a loss_fn"
         )
     return logits

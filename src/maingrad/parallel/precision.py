@@ -97,7 +97,7 @@ class InFP32(Wrapper):
 
 
 class CastInputs(Wrapper):
-    """Buffers keep their dtype, so FP32 activations may reach one of torch's layers that has 16-bit weights."""
+    """Buffers keep their dtype, so FP32 activations may reach a layer of torch's with 16-bit weights."""
 
     def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
         super().__init__(module)

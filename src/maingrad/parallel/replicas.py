@@ -33,8 +33,8 @@ def facts(model: nn.Module, optimizers: Sequence[Any], strategy: Strategy, **arg
             lines += [f"{title}: {key} = {value}" for key, value in sorted(values.items())]
             # Sorted, because a group that was built from a set has another order in every process.
             lines += sorted(
-                f"{title} holds {names.get(id(parameter))}, with state {sorted(optimizer.state.get(parameter, ()))}"
-                for parameter in group["params"]
+                f"{title} holds {names.get(id(p))}, with state {sorted(optimizer.state.get(p, ()))}"
+                for p in group["params"]
             )
     return lines
 

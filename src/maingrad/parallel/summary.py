@@ -41,7 +41,7 @@ def describe(
         "accumulation": f"{gradients} in {len(trained)} bucket(s)"
         + (shards if policy.shard_gradients else ""),
         "reduction": gradients if mesh.size > 1 else "none, on one rank",
-        "optimizer state": f"{_names(masters + states)} masters and state of {', '.join(optimizers)}{shards}{host}",
+        "optimizer state": f"{_names(masters + states)} masters and {', '.join(optimizers)}{shards}{host}",
     }
 
 

@@ -74,4 +74,4 @@ def plan_tape(buckets: Sequence[BucketLayout], policy: ShardPolicy, kind: Pass, 
 
 def flush_order(buckets: Sequence[BucketLayout]) -> list[int]:
     """The order in which a step finishes the buckets: a rank that ran no last backward keeps the tapes'."""
-    return sorted(reversed(range(len(buckets))), key=lambda index: len(buckets[index].like.chunks) > 1)
+    return sorted(range(len(buckets)), key=lambda index: (len(buckets[index].like.chunks) > 1, -index))

@@ -10,7 +10,8 @@ from maingrad.errors import MaingradError
 
 _ATTRIBUTES = (
     "shape dtype device layout ndim requires_grad grad grad_dtype grad_fn is_leaf is_cuda is_cpu is_meta "
-    "is_sparse is_nested is_quantized itemsize nbytes _version _base _backward_hooks _post_accumulate_grad_hooks"
+    "is_sparse is_nested is_quantized itemsize nbytes _version _base _backward_hooks "
+    "_post_accumulate_grad_hooks"
 )
 _METHODS = (
     "size dim numel nelement stride element_size is_floating_point is_complex is_contiguous get_device "

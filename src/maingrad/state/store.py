@@ -1,7 +1,7 @@
 """Store: this rank's buckets, bound to the model's parameters."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import torch
@@ -30,9 +30,12 @@ def make_buckets(
     policy: ShardPolicy,
     mesh: Mesh,
     world: World,
-    exact: Callable[[ParamSpec], bool],
+    exact: Collection[str],
 ) -> list[Bucket]:
-    """The buckets of this rank's stage. Every rank makes every group, in the order of the specs."""
+    """The buckets of this rank's stage. `exact` names the parameters that lose nothing in their dtype.
+
+    Every rank makes every group, in the order of the specs.
+    """
     sharing = world.group(mesh.sharing(policy.shards))
     peers = {}
     for spec in specs:
@@ -47,7 +50,7 @@ def make_buckets(
             policy,
             peers[_peer_kind(layout.like)],
             world.device,
-            exact=all(exact(slot.spec) for slot in layout.slots),
+            exact=all(slot.spec.name in exact for slot in layout.slots),
         )
         for layout in layouts
         if mesh.place(world.rank).pp in mesh.stages(layout.like)
@@ -81,12 +84,12 @@ class Store:
             if position in self.homes:
                 self.write(position, source)
             _point(parameter, self._view(position))
+            parameter.requires_grad_(specs[position].trainable)
         for bucket in buckets:
             if bucket.trainable:
                 bucket.allocate_gradients()
         self.gradients = Gradients(buckets, parameters, sequencer)
         self.weights = Weights(buckets, parameters, sequencer, block_members)
-        self._requires_grad = [parameter.requires_grad for parameter in parameters]
         self.publish_all()
         # A rank that left with a gather in flight would break the others' connections.
         weakref.finalize(self, _drain, buckets)
@@ -134,9 +137,9 @@ class Store:
         with unguarded():
             for position, (bucket, slot) in self.homes.items():
                 parameter = self.parameters[position]
-                if parameter.requires_grad and not self._requires_grad[position]:
+                if parameter.requires_grad and not slot.spec.trainable:
                     raise MaingradError(
-                        f"{slot.spec.name} was frozen when the Engine was built, so it has no gradient buffer: "
+                        f"{slot.spec.name} was frozen when the Engine was built, and has no gradient: "
                         "build the Engine with it trainable, and freeze it afterwards for as long as you like"
                     )
                 if bucket.present and parameter.data_ptr() != _address(bucket, slot) and slot.numel:
@@ -148,7 +151,7 @@ class Store:
         if (parameter.shape, parameter.dtype, parameter.device) != (view.shape, view.dtype, view.device):
             raise MaingradError(
                 f"{self.specs[position].name} became {parameter.dtype} {list(parameter.shape)} on "
-                f"{parameter.device} after the Engine was built. The Engine casts and moves the model itself: "
+                f"{parameter.device} after the Engine was built. The Engine casts and moves it itself: "
                 "choose with Strategy(precision=..., keep_fp32=...) and Engine(device=...)"
             )
         parameter.data = view.copy_(parameter.data)

@@ -1,0 +1,60 @@
+"""Blueprint: all that follows from a model and a Strategy, with no process group and no change to either."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from maingrad.errors import MaingradError
+from maingrad.models.structure import plan_model
+from maingrad.optim.groups import Membership
+from maingrad.parallel.fuse import check_embeddings
+from maingrad.parallel.model_plan import ModelPlan
+from maingrad.parallel.precision import fp32_modules
+from maingrad.parallel.specs import describe_parameters
+from maingrad.plan.layout import BucketLayout, plan_layout
+from maingrad.plan.mesh import Mesh
+from maingrad.plan.policy import ShardPolicy
+from maingrad.plan.spec import ParamSpec
+from maingrad.strategy import Strategy
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    strategy: Strategy
+    mesh: Mesh
+    policy: ShardPolicy
+    plan: ModelPlan
+    in_fp32: list[str]
+    """The modules that compute in FP32."""
+    specs: list[ParamSpec]
+
+    def layouts(self, tp_rank: int) -> list[BucketLayout]:
+        return plan_layout(self.specs, self.policy, tp_rank=tp_rank, bucket_mb=self.strategy.bucket_mb)
+
+
+def draw_blueprint(
+    model: nn.Module,
+    groups: Mapping[str, Membership],
+    strategy: Strategy,
+    world_size: int,
+    dtype: torch.dtype,
+) -> Blueprint:
+    """Refuses what cannot work. `groups` has the parameters that are trained; `dtype` is the weights'."""
+    mesh = Mesh.of(strategy, world_size)
+    if mesh.tp * mesh.cp > 1:
+        raise MaingradError("tp and cp are not available yet")
+
+    if mesh.pp > 1:
+        raise MaingradError("pp is not available yet")
+    policy = ShardPolicy.of(strategy, mesh.dp * mesh.cp)
+    check_embeddings(model, world_size)
+    plan = plan_model(model, strategy.blocks)
+    if strategy.recompute and not plan.blocks:
+        raise MaingradError("recompute finds no blocks in this model: name them with Strategy(blocks=...)")
+    in_fp32 = fp32_modules(model, strategy.keep_fp32)
+    specs = describe_parameters(
+        model, plan, groups, dtype=dtype, in_fp32=in_fp32, keep_whole=strategy.keep_whole
+    )
+    return Blueprint(strategy, mesh, policy, plan, in_fp32, specs)
