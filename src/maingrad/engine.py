@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from maingrad.checkpoint.adapters import Adapters
 from maingrad.checkpoint.export import export_configs, write_pretrained
 from maingrad.comm.world import join
 from maingrad.errors import MaingradError
@@ -83,7 +84,7 @@ class Engine:
         blueprint = self._blueprint = draw_blueprint(model, groups, strategy, world.size, precision.weights)
         self._place = blueprint.mesh.place(world.rank)
 
-        self._configs = export_configs(model)
+        self._configs, self._adapters = export_configs(model), Adapters.of(model)
         replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
         self._store = self._fill_buckets(weights, seed)
         replicas.move_buffers(model, world.device)
