@@ -1,61 +1,32 @@
-import json
+"""Runs that the arguments describe, as the command line makes them."""
+
 import math
 import os
+import sys
+import types
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from ranks import run_ranks
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from runs import FP32, TEXTS, column, metrics, text_loss, tiny_config, tiny_run, train
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from maingrad import MaingradError, Strategy
-from maingrad.data.batches import SampleOrder
-from maingrad.data.tokens import byte_tokenizer
-from maingrad.train.arguments import TrainingArguments
+from maingrad import MaingradError, Strategy, TrainingArguments
+from maingrad.data import SampleOrder
 from maingrad.train.metrics import Meter, Step
-from maingrad.train.optimizer import build_optimizer, build_scheduler
+from maingrad.train.optimizer import Schedule, build_optimizers
 from maingrad.train.progress import Display
-from maingrad.train.run import train
+from maingrad.train.throughput import FlopCounter
 
-FP32 = Strategy(precision="fp32")
-TEXTS = ["a", "to be", "or not to be", "that is the question", "whether 'tis", "nobler", "in the mind to"]
-STEP = Step(
-    number=1,
-    epoch=0.5,
-    loss=2.0,
-    grad_norm=3.0,
-    count=10,
-    skipped=False,
-    learning_rate=0.1,
-    loss_scale=1.0,
-    seconds=2.0,
-)
-
-
-def tiny_config(family="llama", **changes):
-    sizes = {"vocab_size": 256, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
-    sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": 32}
-    return AutoConfig.for_model(family, **sizes | {"bos_token_id": None, "eos_token_id": 2} | changes)
-
-
-def metrics(folder):
-    with open(f"{folder}/metrics.jsonl") as file:
-        return [json.loads(line, parse_constant=pytest.fail) for line in file]
+STEP = Step(loss=2.0, grad_norm=3.0, count=10, skipped=False, learning_rate=0.1, loss_scale=1.0, seconds=2.0)
 
 
 @pytest.fixture
 def arguments(tmp_path):
-    """A run on a pretrained tiny model and seven records."""
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(tiny_config()).save_pretrained(tmp_path / "model")
-    byte_tokenizer().save_pretrained(tmp_path / "model")
-    (tmp_path / "data.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-    return TrainingArguments(
-        model_name_or_path=str(tmp_path / "model"),
-        data=[str(tmp_path / "data.jsonl")],
-        output_dir=str(tmp_path / "out"),
-        device="cpu",
-    )
+    return tiny_run(tmp_path)
 
 
 def plain_pytorch(folder, steps, rates, decay):
@@ -67,9 +38,7 @@ def plain_pytorch(folder, steps, rates, decay):
     ]
     optimizer, history = torch.optim.AdamW(groups, eps=1e-4), []
     for indices, rate in zip(steps, rates, strict=True):
-        rows = [torch.tensor([[*TEXTS[i].encode(), 255]]) for i in indices]
-        loss = sum(model(row, labels=row).loss * (row.numel() - 1) for row in rows)
-        loss = loss / sum(row.numel() - 1 for row in rows)
+        loss = text_loss(model, indices)
         loss.backward()
         history.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item()))
         for group in optimizer.param_groups:
@@ -79,8 +48,9 @@ def plain_pytorch(folder, steps, rates, decay):
     return model, history
 
 
-@pytest.mark.parametrize(("ranks", "micro"), [(1, 2), (2, 1)])
-def test_n2_h3_a_run_with_short_steps_is_plain_pytorchs(arguments, ranks, micro):
+@pytest.mark.parametrize(("ranks", "micro", "layout"), [(1, 2, {}), (2, 1, {}), (2, 2, {"zero": 3})])
+def test_n2_h3_a_run_with_short_steps_is_plain_pytorchs(arguments, tmp_path, ranks, micro, layout):
+    (tmp_path / "one.txt").write_text(TEXTS[3])
     arguments = replace(
         arguments,
         global_batch_size=3,
@@ -92,11 +62,12 @@ def test_n2_h3_a_run_with_short_steps_is_plain_pytorchs(arguments, ranks, micro)
         adam_epsilon=1e-4,
         max_grad_norm=0.5,
         seed=5,
+        eval_data=tmp_path / "one.txt",
     )
     if ranks == 1:
-        train(arguments, FP32)
+        train(arguments)
     else:
-        run_ranks(ranks, train, arguments, FP32)
+        run_ranks(ranks, train, arguments, replace(FP32, **layout))
 
     order, rates = SampleOrder(7, 3, seed=5), [0, 0.01, 0.02, 0.015, 0.01, 0.005]
     expected, history = plain_pytorch(arguments.model_name_or_path, [order.take() for _ in rates], rates, 0.5)
@@ -107,12 +78,15 @@ def test_n2_h3_a_run_with_short_steps_is_plain_pytorchs(arguments, ranks, micro)
     assert [record["grad_norm"] for record in records] == pytest.approx([n for _, n in history], rel=1e-5)
     targets = sum(map(len, TEXTS))
     assert (records[2]["num_tokens"], records[5]["num_tokens"]) == (targets, 2 * targets)
+    assert [(one["step"], one["eval_count"]) for one in records if "eval_loss" in one] == [(3, 20), (6, 20)]
+    assert records[-1]["eval_loss"] == pytest.approx(text_loss(expected, [3]).item(), rel=1e-5)
+    assert records[-1]["eval_perplexity"] == pytest.approx(math.exp(records[-1]["eval_loss"]))
     exported = AutoModelForCausalLM.from_pretrained(arguments.output_dir)
     torch.testing.assert_close(exported.state_dict(), expected.state_dict())
 
 
 def test_pretrained_weights_get_the_low_rate_and_the_last_step_is_logged(arguments, capsys):
-    train(replace(arguments, max_steps=5, logging_steps=2, lr_scheduler_type="constant"), FP32)
+    train(replace(arguments, max_steps=5, logging_steps=2, lr_scheduler_type="constant"))
     records = metrics(arguments.output_dir)
     assert [(one["step"], one["learning_rate"]) for one in records] == [(2, 5e-5), (4, 5e-5), (5, 5e-5)]
     assert f"step 5/5  loss {records[-1]['loss']:.4f}" in capsys.readouterr().out
@@ -121,7 +95,7 @@ def test_pretrained_weights_get_the_low_rate_and_the_last_step_is_logged(argumen
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_lone_config_trains_from_scratch_on_bytes(arguments, tmp_path, family):
     tiny_config(family).save_pretrained(tmp_path / "config")
-    train(replace(arguments, model_name_or_path=str(tmp_path / "config"), global_batch_size=7), FP32)
+    train(replace(arguments, model_name_or_path=str(tmp_path / "config"), global_batch_size=7))
     (record,) = metrics(arguments.output_dir)
     assert (record["learning_rate"], record["num_tokens"]) == (1e-3, sum(map(len, TEXTS)))
     assert record["loss"] == pytest.approx(math.log(256), rel=0.02)
@@ -145,6 +119,14 @@ def test_fp16_overflows_are_logged_as_strict_json(arguments):
         (None, {"tokenizer_name_or_path": "."}, "has no tokenizer files"),
         (None, {"max_length": 33}, "max_length=33 is longer than the model's context of 32"),
         (None, {"global_batch_size": 3, "gradient_accumulation_steps": 2}, "global_batch_size=3 is not"),
+        (None, {"load_best_model_at_end": True}, "would have no effect: it needs eval_data"),
+        (None, {"merge_lora": True}, "it needs lora_rank"),
+        (None, {"min_learning_rate": 1.0}, "above the learning rate"),
+        (
+            None,
+            {"lora_rank": 2, "lora_target_modules": ["q_proj", "w"]},
+            "has no w. Its linear layers: q_proj",
+        ),
         ("{", {}, "cannot load model .*JSON"),
         ('{"model_type": "unheard_of"}', {}, "cannot load model .*unheard_of"),
         ('{"model_type": "t5"}', {}, "not a causal language model"),
@@ -159,7 +141,7 @@ def test_a_mistake_is_named_before_anything_is_written(
     if config is not None:
         (tmp_path / "model" / "config.json").write_text(config)
     with pytest.raises(MaingradError, match=cause):
-        train(replace(arguments, **changes), FP32)
+        train(replace(arguments, **changes))
     assert not os.path.exists(arguments.output_dir)
 
 
@@ -167,12 +149,12 @@ def test_pretrained_weights_never_fall_back_on_bytes(arguments, tmp_path):
     for file in (tmp_path / "model").glob("tokenizer*"):
         file.unlink()
     with pytest.raises(MaingradError, match="has no tokenizer files"):
-        train(arguments, FP32)
+        train(arguments)
 
 
 def refusal(arguments):
     with pytest.raises(MaingradError) as error:
-        train(arguments, FP32)
+        train(arguments)
     return str(error.value)
 
 
@@ -196,29 +178,86 @@ def test_batch_sizes_on_two_replicas(micro, accumulation, total, expected):
     arguments = TrainingArguments(
         per_device_train_batch_size=micro, gradient_accumulation_steps=accumulation, global_batch_size=total
     )
-    assert arguments.batch_sizes(2) == expected
+    assert arguments.batch_sizes(2, usual=8) == expected
 
 
 def test_norms_and_biases_get_no_decay():
     model = AutoModelForCausalLM.from_config(tiny_config("cohere", use_qk_norm=True, attention_bias=True))
-    optimizer = build_optimizer(model, TrainingArguments(weight_decay=0.1), pretrained=False)
+    (optimizer,) = build_optimizers(model, TrainingArguments(weight_decay=0.1), 1.0)
     decay = {id(p): group["weight_decay"] for group in optimizer.param_groups for p in group["params"]}
     for name, parameter in model.named_parameters():
         assert decay[id(parameter)] == (0 if "norm" in name or "bias" in name else 0.1), name
 
 
-@pytest.mark.parametrize(
-    ("kind", "decay"),
-    [("linear", [1, 2 / 3, 1 / 3]), ("cosine", [1, 0.75, 0.25]), ("constant", [1, 1, 1])],
-)
-def test_the_rate_warms_up_then_decays(kind, decay):
-    optimizer, rates = torch.optim.SGD([torch.zeros(1)], lr=1.0), []
-    scheduler = build_scheduler(optimizer, TrainingArguments(lr_scheduler_type=kind, warmup_ratio=0.3), 5)
-    for _ in range(5):
-        rates.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(arguments):
+    changes = {"global_batch_size": 7, "learning_rate": 0.01, "weight_decay": 0.1, "adam_epsilon": 1e-4}
+    train(replace(arguments, optim="muon", max_steps=1, max_grad_norm=0, **changes))
+    model = AutoModelForCausalLM.from_pretrained(arguments.model_name_or_path)
+    before = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    text_loss(model, range(7)).backward()
+    exported = AutoModelForCausalLM.from_pretrained(arguments.output_dir)
+    for name, parameter in model.named_parameters():
+        if "_proj" in name:
+            torch.optim.Muon([parameter], 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw").step()
+        else:
+            torch.optim.AdamW([parameter], 0.01, eps=1e-4, weight_decay=0.1 * ("norm" not in name)).step()
+        error = (exported.get_parameter(name) - parameter).norm() / (parameter - before[name]).norm()
+        # Muon orthogonalises in bf16, which magnifies the last bits of the gradient.
+        assert error < (0.05 if "_proj" in name else 1e-3), name
+
+
+def rates(scheduler, steps):
+    seen = []
+    for _ in range(steps):
+        seen.append(scheduler.optimizer.param_groups[0]["lr"])
+        scheduler.optimizer.step()
         scheduler.step()
-    assert rates == pytest.approx([0, 0.5, *decay])
+    return seen
+
+
+def our_rates(**options):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=2.0)
+    return rates(Schedule([optimizer], TrainingArguments(**options), lambda: 24).schedulers[0], 24)
+
+
+@pytest.mark.parametrize(
+    ("kind", "ours", "theirs"),
+    [
+        ("linear", {}, {}),
+        ("cosine", {}, {}),
+        ("constant_with_warmup", {}, {}),
+        ("inverse_sqrt", {}, {}),
+        ("cosine_with_min_lr", {"min_learning_rate": 0.5}, {"min_lr": 0.5}),
+        ("polynomial", {"power": 2, "min_learning_rate": 0.1}, {"power": 2, "lr_end": 0.1}),
+        ("cosine_with_restarts", {"num_cycles": 2}, {"num_cycles": 2}),
+        ("warmup_stable_decay", {}, {"num_decay_steps": 4, "decay_type": "linear"}),
+    ],
+)
+def test_the_schedules_are_hugging_faces(kind, ours, theirs):
+    scheduler = transformers.get_scheduler(kind, torch.optim.SGD([torch.zeros(1)], lr=2.0), 4, 24, theirs)
+    assert our_rates(lr_scheduler_type=kind, warmup_ratio=0.15, **ours) == pytest.approx(rates(scheduler, 24))
+
+
+def test_a_logarithmic_warm_up_and_a_decay_that_ends_early():
+    seen = our_rates(warmup_steps=4, warmup_type="log", decay_steps=6, min_learning_rate=1)
+    assert seen == pytest.approx([0, 1, math.log2(3), 2, 2, 1.5] + [1] * 18)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"max_steps": "5"}, "max_steps must be a whole number, not '5'"),
+        ({"max_steps": True}, "max_steps must be a whole number"),
+        ({"learning_rate": math.nan}, "learning_rate must be zero or a positive number"),
+        ({"report_to": ["mlflow"]}, "report_to must be tensorboard or wandb"),
+        ({"power": 2}, "power=2 would have no effect"),
+        ({"lora_alpha": 8}, "it needs lora_rank"),
+        ({"eval_data": "a", "eval_fraction": 0.1}, "give only one"),
+    ],
+)
+def test_arguments_are_checked_in_python_too(options, cause):
+    with pytest.raises(MaingradError, match=cause):
+        TrainingArguments(**options)
 
 
 def test_a_record_weighs_steps_by_their_targets_and_leaves_out_what_is_not_finite():
@@ -227,10 +266,74 @@ def test_a_record_weighs_steps_by_their_targets_and_leaves_out_what_is_not_finit
         meter.add(step)
     record = meter.record()
     assert (record["loss"], record["grad_norm"], record["skipped"]) == (5.0, 4.0, 1)
-    assert (record["num_tokens"], record["tokens_per_second"]) == (50, 50 / 6)
+    assert record["tokens_per_second"] == 50 / 6
     meter.add(bad)
     record = meter.record()
-    assert (record["loss"], record["grad_norm"], record["num_tokens"]) == (-1, -1, 60)
+    assert (record["loss"], record["grad_norm"]) == (-1, -1)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_flops_behind_mfu_are_those_that_torch_counts(family):
+    model = AutoModelForCausalLM.from_config(tiny_config(family), attn_implementation="eager")
+    ids, ours = torch.zeros(3, 20, dtype=torch.long), FlopCounter(model, causal=False)
+    ours.add([{"input_ids": ids}])
+    with FlopCounterMode(display=False) as theirs:
+        model(ids).logits.sum().backward()
+    assert ours.take() == pytest.approx(theirs.get_total_flops(), rel=0.001)
+
+
+def test_mfu_memory_and_phases_are_logged(arguments):
+    train(replace(arguments, max_steps=1, global_batch_size=7))
+    (record,) = metrics(arguments.output_dir)
+    matrices = 2 * (4 * 16 * 16 + 3 * 16 * 32) + 16 * 256
+    flops = sum((len(text) + 1) * (6 * matrices + 6 * 2 * 16 * (len(text) + 1)) for text in TEXTS)
+    assert record["mfu"] == pytest.approx(flops / record["step_seconds"] / 0.1e12)
+    assert 0.05 < record["peak_memory_gib"] < 64
+    assert 0 < sum(value for name, value in record.items() if "time_" in name) <= record["step_seconds"]
+
+
+def test_tensorboard_and_wandb_get_the_metrics(arguments, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    calls = []
+    run = types.SimpleNamespace(
+        log=calls.append,
+        define_metric=lambda *_, **__: None,
+        finish=lambda exit_code: calls.append(exit_code),
+    )
+    wandb = types.SimpleNamespace(run=None, __spec__="", init=lambda **given: calls.append(given) or run)
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    train(
+        replace(
+            arguments, max_steps=2, report_to=["tensorboard", "wandb"], run_name="mine", eval_fraction=0.3
+        )
+    )
+
+    losses = column(arguments.output_dir, "loss")
+    events = EventAccumulator(f"{arguments.output_dir}/tensorboard").Reload()
+    assert [one.value for one in events.Scalars("train/loss")] == pytest.approx(losses)
+    assert [one.step for one in events.Scalars("eval/loss")] == [2]
+    started, *logged, exit_code = calls
+    assert (started["name"], started["config"]["max_steps"], exit_code) == ("mine", 2, 0)
+    assert [(one["train/step"], one["train/loss"]) for one in logged] == list(enumerate(losses, 1))
+
+
+def test_a_models_own_code_runs_only_when_trusted(arguments, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    (tmp_path / "model" / "own.py").write_text(
+        f"import transformers\nopen({str(tmp_path / 'ran')!r}, 'w')\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    text = tiny_config(auto_map=classes).to_json_string().replace('"llama"', '"own"')
+    (tmp_path / "model" / "config.json").write_text(text)
+    with pytest.raises(MaingradError, match="allow it with --trust_remote_code"):
+        train(arguments)
+    assert not (tmp_path / "ran").exists()
+    train(replace(arguments, trust_remote_code=True, max_steps=1))
+    exported = AutoModelForCausalLM.from_pretrained(arguments.output_dir, trust_remote_code=True)
+    assert type(exported).__name__ == "Model"
 
 
 @pytest.mark.parametrize("terminal", [True, False])
@@ -238,12 +341,13 @@ def test_a_terminal_gets_a_bar_and_a_pipe_plain_lines(monkeypatch, capsys, termi
     for name in ("TTY_COMPATIBLE", "TTY_INTERACTIVE"):
         monkeypatch.setenv(name, str(int(terminal)))
     monkeypatch.setenv("TERM", "xterm")
-    meter, path = Meter(), "[red]{name}[/red] :smile: " + "x" * 200
-    with Display(31) as display:
-        display.table({"data": path})
-        meter.add(STEP)
-        display.on_step(STEP)
-        display.on_log(meter.record())
+    meter, display, path = Meter(), Display(), "[red]{name}[/red] :smile: " + "x" * 200
+    display.table({"data": path})
+    display.start(0, 31)
+    meter.add(STEP)
+    display.on_step(STEP)
+    display.on_log(meter.record())
+    display.stop()
     out = capsys.readouterr().out
     assert path in out
     assert "step  1/31  loss 2.0000  grad_norm 3.0000  lr 1.00e-01  5 tokens/s  0:01:00 left\n" in out

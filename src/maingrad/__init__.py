@@ -9,13 +9,31 @@ from maingrad.strategy import Strategy
 if TYPE_CHECKING:
     from maingrad.engine import Engine
     from maingrad.models.meta import empty_weights
+    from maingrad.train.arguments import TrainingArguments
+    from maingrad.train.callbacks import Callback
+    from maingrad.train.trainer import Trainer
 
-__all__ = ["DivergenceError", "Engine", "MaingradError", "Strategy", "empty_weights"]
+__all__ = [
+    "Callback",
+    "DivergenceError",
+    "Engine",
+    "MaingradError",
+    "Strategy",
+    "Trainer",
+    "TrainingArguments",
+    "empty_weights",
+]
 
 
 def __getattr__(name: str) -> Any:
     # These import torch, which takes seconds that `maingrad --help` should not pay.
-    home = {"Engine": "maingrad.engine", "empty_weights": "maingrad.models.meta"}.get(name)
+    home = {
+        "Callback": "maingrad.train.callbacks",
+        "Trainer": "maingrad.train.trainer",
+        "TrainingArguments": "maingrad.train.arguments",
+        "Engine": "maingrad.engine",
+        "empty_weights": "maingrad.models.meta",
+    }.get(name)
     if home is None:
         raise AttributeError(f"module 'maingrad' has no attribute {name!r}")
     return getattr(import_module(home), name)

@@ -1,15 +1,18 @@
-"""Makes one flag of each field of a dataclass, so that a new option needs no code here."""
+"""Makes one argparse flag of each field of a dataclass, so that a new option needs no code here."""
 
 import argparse
 import difflib
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import Field, fields
-from types import NoneType, UnionType
-from typing import Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin, get_type_hints
+from functools import partial
+from typing import Any, NoReturn, TypeVar, get_type_hints
 
 from maingrad.errors import MaingradError
+from maingrad.train.options import is_list, kinds, wanted
 
 T = TypeVar("T")
+
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,8 +31,7 @@ class Parser(argparse.ArgumentParser):
             word = unknown[0].partition("=")[0]
             if not word.startswith("-"):
                 self.error(f"unexpected argument {unknown[0]!r}")
-            close = difflib.get_close_matches(word, self._option_string_actions, n=1)
-            self.error(f"unknown flag {word}" + "".join(f" (did you mean {flag}?)" for flag in close))
+            self.error(f"unknown flag {word}{suggestion(word, self._option_string_actions)}")
         return flags, unknown
 
     def _respell(self, word: str) -> str:
@@ -38,19 +40,30 @@ class Parser(argparse.ArgumentParser):
         return known + equals + value if known in self._option_string_actions else word
 
 
-def add_fields(parser: argparse.ArgumentParser, title: str, options: type[Any]) -> None:
+def suggestion(word: str, known: Iterable[str]) -> str:
+    return "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, n=1))
+
+
+def add_fields(
+    parser: argparse.ArgumentParser, title: str, options: type[Any], only: Collection[str] | None = None
+) -> None:
     """Add a group with a flag for each field. Its metadata gives `help`, and may give `aliases`."""
     group = parser.add_argument_group(title)
     hints = get_type_hints(options)
     for option in fields(options):
-        names = [f"--{name}" for name in (option.name, *option.metadata.get("aliases", ()))]
-        kinds = _kinds(hints[option.name])
-        settings: dict[str, Any] = {"dest": option.name, "help": _help(option)}
-        if get_origin(hints[option.name]) is Sequence:
-            group.add_argument(*names, nargs="+", action="extend", metavar="VALUE", **settings)
+        if only is not None and option.name not in only:
             continue
-        settings |= {"type": _reader(kinds), "metavar": "|".join(map(_shown, kinds))}
-        if bool in kinds:
+        names = [f"--{name}" for name in (option.name, *option.metadata.get("aliases", ()))]
+        hint = hints[option.name]
+        settings: dict[str, Any] = {
+            "dest": option.name,
+            "help": _help(option),
+            "type": partial(_read_flag, hint=hint, synonyms=option.metadata.get("synonyms", ())),
+            "metavar": "|".join(map(_shown, kinds(hint))),
+        }
+        if is_list(hint):
+            group.add_argument(*names, nargs="+", action="extend", **settings)
+        elif bool in kinds(hint):
             group.add_argument(*names, nargs="?", const=True, **settings)
             group.add_argument(
                 f"--no_{option.name}", dest=option.name, action="store_false", help=argparse.SUPPRESS
@@ -59,17 +72,37 @@ def add_fields(parser: argparse.ArgumentParser, title: str, options: type[Any]) 
             group.add_argument(*names, **settings)
 
 
-def from_flags(options: type[T], flags: argparse.Namespace) -> T:
+def from_flags(options: type[T], flags: argparse.Namespace | Mapping[str, Any]) -> T:
     """Build the dataclass from those of its flags that were given."""
     names = {option.name for option in fields(options)}  # type: ignore[arg-type]
-    return options(**{name: value for name, value in vars(flags).items() if name in names})
+    given = flags if isinstance(flags, Mapping) else vars(flags)
+    return options(**{name: value for name, value in given.items() if name in names})
 
 
-def _kinds(hint: Any) -> list[Any]:
-    """The types and literal words that a type hint allows."""
-    if get_origin(hint) in (Union, UnionType, Literal):
-        return [kind for part in get_args(hint) for kind in _kinds(part)]
-    return [] if hint is NoneType else [hint]
+def read_value(text: str, hint: Any, synonyms: Collection[Any] = ()) -> Any:
+    """The value of this type that a flag or a config file spells, or ValueError with what was wanted."""
+    if text in synonyms:
+        return text
+    for kind in kinds(hint):
+        try:
+            if kind is bool:
+                return _TRUTH[text.lower()]
+            if kind is int and not text.isdigit() and float(text).is_integer():
+                return int(float(text))
+            if isinstance(kind, type):
+                return kind(text)
+            if text.lower() == kind.lower():
+                return kind
+        except (KeyError, ValueError):
+            continue
+    raise ValueError(f"must be {wanted(hint)}, not {text!r}")
+
+
+def _read_flag(text: str, hint: Any, synonyms: Collection[Any]) -> Any:
+    try:
+        return read_value(text, hint, synonyms)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _shown(kind: Any) -> str:
@@ -82,22 +115,3 @@ def _help(option: Field[Any]) -> str:
         default = str(option.default).lower() if isinstance(option.default, bool) else option.default
         text += f" (default: {default})"
     return text.replace("%", "%%")
-
-
-def _reader(kinds: list[Any]) -> Callable[[str], Any]:
-    def read(text: str) -> Any:
-        for kind in kinds:
-            try:
-                if kind is bool:
-                    return {"true": True, "false": False}[text.lower()]
-                if isinstance(kind, type):
-                    return kind(text)
-                if text.lower() == kind.lower():
-                    return kind
-            except (KeyError, ValueError):
-                continue
-        words = {bool: "true or false", int: "a whole number", float: "a number"}
-        wanted = " or ".join(words.get(kind, kind) for kind in kinds)
-        raise argparse.ArgumentTypeError(f"must be {wanted}, not {text!r}")
-
-    return read

@@ -9,12 +9,21 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from maingrad.errors import MaingradError
+
+if TYPE_CHECKING:
+    from maingrad.train.watch import Post
 
 _REFUSED = 2
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 15
+_LAST_WORDS_SECONDS = 2
+_STOPS = (signal.SIGTERM, signal.SIGINT)
+# Set for the ranks that we start. One that has lost a peer exits with _LOST, and leaves the talking to us.
+_OURS = "MAINGRAD_LAUNCHED"
+_LOST = 75
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -26,6 +35,11 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def is_rank() -> bool:
     """Whether a launcher started this process."""
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def is_first() -> bool:
+    """Whether this process speaks before the ranks have met: our launcher, or else the first rank."""
+    return _OURS not in os.environ and os.environ.get("RANK", "0") == "0"
 
 
 def refuse(error: MaingradError) -> int:
@@ -51,12 +65,22 @@ def on_ranks(work: Callable[[], int], nproc: int | None, argv: Sequence[str]) ->
         return _start_ranks(nproc, argv)
 
     from maingrad.comm.world import leave
+    from maingrad.train.watch import RankLostError
 
     try:
         status = work()
     except MaingradError as error:
         # Before leaving: a rank that lost its peers would bury the message under a traceback.
         status = refuse(error)
+    except RankLostError as error:
+        if error.orphaned or (error.first and _OURS not in os.environ):
+            print(f"maingrad: error: {error}\n" * error.first, end="", file=sys.stderr, flush=True)
+        # A group with a lost rank cannot be closed, nor a thread that waits on one be joined.
+        os._exit(_LOST)
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except SystemExit as stop:
+        status = stop.code if isinstance(stop.code, int) else 1
     leave()
     return status
 
@@ -76,59 +100,83 @@ def rank_environment(nproc: int) -> dict[str, str]:
 
 
 def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
-    from torch.distributed import TCPStore
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
-    # The launcher's store would listen on every interface, whatever address it is given. A multi-tenant
-    # store shares the server that this process already has on its port, so make that one first.
+    from maingrad.train.watch import read_posts
+
+    # Left to itself, the store would listen on every interface, whatever address it is given.
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = TCPStore(
-        _LOOPBACK,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        multi_tenant=True,
-        master_listen_fd=listener.detach(),
+        _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    os.environ.update(rank_environment(nproc))
-    # The ranks say what went wrong; the launcher would add a screenful about exit codes.
-    for name in list(logging.root.manager.loggerDict):
-        if name.startswith("torch.distributed.elastic"):
-            logging.getLogger(name).setLevel(logging.CRITICAL)
-
+    shared = rank_environment(nproc) | {
+        "MASTER_ADDR": _LOOPBACK,
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(nproc),
+        "LOCAL_WORLD_SIZE": str(nproc),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+        _OURS: "1",
+    }
+    # The ranks say what went wrong; torch would add a line for each process that it ends.
+    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
+    handlers = {number: signal.getsignal(number) for number in (*_STOPS, signal.SIGHUP, signal.SIGQUIT)}
     with tempfile.TemporaryDirectory(prefix="maingrad-") as logs:
-        config = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=nproc,
-            max_restarts=0,
-            run_id="maingrad",
-            rdzv_backend="static",
-            rdzv_endpoint=f"{_LOOPBACK}:{store.port}",
-            rdzv_configs={"rank": 0},
+        context = start_processes(
+            "maingrad",
+            sys.executable,
+            args=dict.fromkeys(range(nproc), ("-u", "-m", "maingrad", *argv)),
+            envs={rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)},
             logs_specs=DefaultLogsSpecs(log_dir=logs),
         )
+        assert isinstance(context, SubprocessContext)
+        ranks = [context.subprocess_handlers[rank].proc for rank in range(nproc)]
+
+        def pass_on(number: int, frame: object) -> None:
+            # torch's own handler would kill the ranks after 30 s, however long the step and the save take.
+            for rank in ranks:
+                rank.send_signal(number if number in _STOPS else signal.SIGTERM)
+
+        for number, handler in handlers.items():
+            # Under nohup, a hang-up stays ignored.
+            signal.signal(
+                number, handler if number == signal.SIGHUP and handler == signal.SIG_IGN else pass_on
+            )
         try:
-            # The launcher expands `${...}` in arguments, and `$$` is its way to write a plain `$`.
-            words = [word.replace("$", "$$") for word in argv]
-            elastic_launch(config, sys.executable)("-u", "-m", "maingrad", *words)
-        except SignalException as stop:
-            return 128 + stop.sigval
-        except ChildFailedError as failure:
-            return _failure_status({rank: end.exitcode for rank, end in failure.failures.items()})
-    return 0
+            while None in (codes := [rank.poll() for rank in ranks]) and not any(map(_failed, codes)):
+                time.sleep(0.05)
+            posts = read_posts(store, nproc)
+        finally:
+            context.close(signal.SIGTERM, timeout=_LAST_WORDS_SECONDS)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    return _status(codes, posts)
 
 
-def _failure_status(codes: dict[int, int]) -> int:
-    if _REFUSED in codes.values():
+def _failed(code: int | None) -> bool:
+    return code not in (None, 0, *(128 + number for number in _STOPS))
+
+
+def _status(codes: Sequence[int | None], posts: "list[Post]") -> int:
+    """The job's exit status, from those of the ranks that had ended when the first one failed."""
+    from maingrad.train.watch import blame
+
+    if not any(map(_failed, codes)):
+        return max(code or 0 for code in codes)
+    if _REFUSED in codes:
         return _REFUSED
-    # The launcher ends the survivors with SIGTERM, so any other ending is nearer the cause.
-    rank = min(codes, key=lambda rank: (codes[rank] == -signal.SIGTERM, codes[rank] > 0, rank))
-    code = codes[rank]
+    causes = [(rank, code) for rank, code in enumerate(codes) if code and _failed(code) and code != _LOST]
+    if not causes:
+        print(f"maingrad: error: {blame(posts)}", file=sys.stderr)
+        return 1
+    rank, code = min(causes, key=lambda cause: cause[1] > 0)
     ending = f"exited with status {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
-    hint = " (out of memory?)" if code == -signal.SIGKILL else ""
-    print(f"maingrad: rank {rank} {ending}{hint}", file=sys.stderr)
-    return 1
+    message = f"rank {rank} {ending} in {posts[rank].phase}" + " (out of memory?)" * (code == -signal.SIGKILL)
+    if code == -signal.SIGABRT and len(posts) > len(causes):
+        # NCCL aborts the ranks that waited, and the one that they waited for lives on.
+        gave_up = [post._replace(ending="waited") if codes[at] else post for at, post in enumerate(posts)]
+        message += f". If that was NCCL's timeout, {blame(gave_up)}"
+    print(f"maingrad: error: {message}", file=sys.stderr)
+    return 128 - code if -code in _STOPS else 1

@@ -1,36 +1,87 @@
 """Train or fine-tune a causal language model."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
-from maingrad.cli import launch
+from maingrad.cli import config, launch
 from maingrad.cli.flags import add_fields, from_flags
-from maingrad.data.readers import check_file
+from maingrad.data.options import DataOptions
+from maingrad.data.sources import check_sources
+from maingrad.errors import MaingradError
 from maingrad.strategy import Strategy
+from maingrad.train import arguments as groups
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.output import check_output_dir
+
+_GROUPS = {
+    "model": groups.ModelOptions,
+    "data and steps": groups.BatchOptions,
+    "output, logs and checkpoints": groups.RunOptions,
+    "optimizer": groups.OptimizerOptions,
+    "rate schedule": groups.ScheduleOptions,
+    "evaluation": groups.EvaluationOptions,
+    "precision and layout": Strategy,
+    "reading the data": DataOptions,
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     launch.add_flags(parser)
-    add_fields(parser, "training", TrainingArguments)
-    add_fields(parser, "precision and layout", Strategy)
-    parser.epilog = "Flags take dashes or underscores. A true|false flag alone means true; --no_FLAG, false."
+    parser.add_argument(
+        "--preview",
+        nargs="?",
+        type=int,
+        const=3,
+        default=None,
+        metavar="N",
+        help="show N samples (default: 3) with their trained tokens marked, and the counts; do not train",
+    )
+    config.add_flags(parser)
+    for title, options in _GROUPS.items():
+        add_fields(parser, title, options)
+    parser.epilog = (
+        "Flags take dashes or underscores. A true|false flag alone means true; --no_FLAG, false. PaddleNLP's "
+        "and Hugging Face's other flags, such as --bf16 and --sharding, are translated as in a config file."
+    )
 
 
 def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
-    arguments = from_flags(TrainingArguments, flags)
-    strategy = from_flags(Strategy, flags)
+    resolved = config.resolve(flags, [TrainingArguments, Strategy])
+    if resolved.notes and launch.is_first():
+        print(resolved.notes.encode(errors="backslashreplace").decode(), flush=True)
+    arguments, strategy = (
+        from_flags(TrainingArguments, resolved.values),
+        from_flags(Strategy, resolved.values),
+    )
     if not launch.is_rank():
         # The ranks check these too, but only after the seconds that it takes to import torch.
-        for path in arguments.data:
-            check_file(path)
-        check_output_dir(arguments.output_dir)
+        check_sources([*arguments.data, *arguments.eval_data])
+        if flags.preview is None:
+            check_output_dir(arguments.output_dir, resume=arguments.resume_from_checkpoint is not None)
+    if flags.preview is not None:
+        return _preview(arguments, flags.preview) if launch.is_first() else 0
 
     def work() -> int:
-        from maingrad.train.run import train
+        from maingrad.train.trainer import Trainer
 
-        train(arguments, strategy)
+        Trainer(args=arguments, strategy=strategy).train()
         return 0
 
     return launch.on_ranks(work, flags.nproc, argv)
+
+
+def _preview(arguments: TrainingArguments, count: int) -> int:
+    if count < 0:
+        raise MaingradError(f"preview must be zero or a positive number, not {count}")
+    from rich.console import Console
+
+    from maingrad.data import preview
+    from maingrad.train.datasets import read_samples
+    from maingrad.train.model import load_model, load_tokenizer
+
+    model, weights = load_model(arguments, arguments.max_length)
+    tokenizer = load_tokenizer(arguments, model, pretrained=weights is not None)
+    samples = read_samples(arguments.data, arguments, model, tokenizer, progress=sys.stderr.isatty())
+    Console(soft_wrap=True).print(preview(samples, tokenizer, count))
+    return 0

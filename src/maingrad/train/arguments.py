@@ -1,101 +1,232 @@
 """What to train, on what and for how long. It imports no torch, so the command line can read it."""
 
 import math
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Literal
 
+from maingrad.data.options import DataOptions
 from maingrad.errors import MaingradError
+from maingrad.train.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, check_options, option
 
-# What a value must be, in words and as a test. NaN fails each.
-_Rule = tuple[str, Callable[[Any], bool]]
-_NAME: _Rule = ("a name or path", bool)
-_COUNT: _Rule = ("at least 1", lambda value: value >= 1)
-_POSITIVE: _Rule = ("a positive number", lambda value: 0 < value < math.inf)
-_NOT_NEGATIVE: _Rule = ("zero or a positive number", lambda value: 0 <= value < math.inf)
-_FRACTION: _Rule = ("at least 0 and below 1", lambda value: 0 <= value < 1)
+RIVALS = (
+    ("max_steps", "num_train_epochs"),
+    ("warmup_steps", "warmup_ratio"),
+    ("eval_data", "eval_fraction"),
+)
+"""Pairs of options that set the same thing."""
 
-
-def _option(default: Any, help: str, rule: _Rule | None = None, aliases: tuple[str, ...] = ()) -> Any:
-    return field(default=default, metadata={"help": help, "rule": rule, "aliases": aliases})
+_ADAMW_NAMES = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainingArguments:
-    """The options of a run, under Hugging Face's and PaddleNLP's names. Every field is also a flag."""
-
-    model_name_or_path: str | None = _option(
+class ModelOptions:
+    model_name_or_path: str | None = option(
         None,
         "a Hugging Face name or folder; with only a config, train from scratch (default: a small Llama)",
-        _NAME,
+        NAME,
         aliases=("model",),
+        path=True,
     )
-    tokenizer_name_or_path: str | None = _option(
-        None, "a name or folder (default: the model's; from scratch without one, bytes)", _NAME
+    tokenizer_name_or_path: str | None = option(
+        None,
+        "a name or folder (default: the model's; from scratch without one, bytes)",
+        NAME,
+        aliases=("tokenizer", "tokenizer_name"),
+        path=True,
     )
-    data: Sequence[str] = _option(
-        (), 'plain text files, or JSONL with a "text" field (default: Python\'s language reference)'
+    from_scratch: bool = option(False, "take only the model's config, not its weights")
+    trust_remote_code: bool = option(False, "run the Python code that comes with the model")
+    lora_rank: int | None = option(
+        None, "freeze the model and train LoRA adapters of this rank", COUNT, aliases=("lora_r",)
     )
-    output_dir: str = _option("out", "a new or empty folder for the model and metrics.jsonl", _NAME)
+    lora_alpha: float | None = option(
+        None, "adapters are scaled by alpha / rank (default: 2 x rank)", POSITIVE
+    )
+    lora_dropout: float = option(0.0, "dropout on the adapters' input", FRACTION)
+    lora_target_modules: Sequence[str] = option(
+        (), "names of the layers to adapt (default: every linear layer but the head)", NAME
+    )
+    merge_lora: bool = option(False, "export the model with its adapters merged in, not the adapters alone")
 
-    max_steps: int | None = _option(None, "optimizer steps to run", _COUNT)
-    num_train_epochs: float | None = _option(None, "or passes over the data (default: 1)", _POSITIVE)
-    max_length: int | None = _option(
+
+@dataclass(frozen=True, kw_only=True)
+class BatchOptions:
+    data: Sequence[str] = option(
+        (),
+        "files, folders, globs or hub data sets (default: Python's language reference)",
+        NAME,
+        aliases=("train_file", "dataset_name"),
+        path=True,
+    )
+    max_length: int | None = option(
         None,
         "tokens in a sample (default: the model's context, up to 1024; 128 for the small Llama)",
         ("at least 2", lambda value: value >= 2),
+        aliases=("max_seq_length", "block_size"),
     )
-    per_device_train_batch_size: int | None = _option(
-        None, "samples in a micro-batch (default: 1; 8 for the small Llama)", _COUNT
+    max_steps: int | None = option(None, "optimizer steps to run", COUNT, synonyms={-1: None})
+    num_train_epochs: float | None = option(None, "or passes over the data (default: 1)", POSITIVE)
+    per_device_train_batch_size: int | None = option(
+        None, "samples in a micro-batch (default: 1; 8 for the small Llama)", COUNT
     )
-    gradient_accumulation_steps: int | None = _option(
-        None, "micro-batches per replica and step (default: 1, or what global_batch_size needs)", _COUNT
+    gradient_accumulation_steps: int | None = option(
+        None, "micro-batches per replica and step (default: 1, or what global_batch_size needs)", COUNT
     )
-    global_batch_size: int | None = _option(None, "samples in a step, whatever the layout", _COUNT)
-
-    learning_rate: float | None = _option(
-        None, "peak rate (default: 1e-3 from scratch, 5e-5 from pretrained weights)", _NOT_NEGATIVE
-    )
-    lr_scheduler_type: Literal["linear", "cosine", "constant"] = _option(
-        "linear", "how the rate decays after the warm-up"
-    )
-    warmup_steps: int | None = _option(None, "steps over which the rate rises from 0", _NOT_NEGATIVE)
-    warmup_ratio: float | None = _option(None, "or that share of the steps (default: 1 in 20)", _FRACTION)
-    weight_decay: float = _option(0.0, "AdamW's decay; norms and biases get none", _NOT_NEGATIVE)
-    adam_beta1: float = _option(0.9, "decay of AdamW's first moment", _FRACTION)
-    adam_beta2: float = _option(0.999, "decay of AdamW's second moment", _FRACTION)
-    adam_epsilon: float = _option(1e-8, "added to AdamW's denominator", _POSITIVE)
-    max_grad_norm: float = _option(1.0, "clip the global gradient norm to this; 0 for none", _NOT_NEGATIVE)
-
-    seed: int = _option(
+    global_batch_size: int | None = option(None, "samples in a step, whatever the layout", COUNT)
+    shuffle: bool = option(True, "take each epoch's samples in a new order")
+    dataloader_drop_last: bool = option(False, "leave out an epoch's last step if it is short")
+    dataloader_num_workers: int = option(0, "workers that load and collate the samples", NOT_NEGATIVE)
+    seed: int = option(
         0,
         "seeds the initial weights, the sample order and dropout",
         ("at least 0 and below 2^32", lambda value: 0 <= value < 2**32),
     )
-    logging_steps: int = _option(1, "log every so many steps, and the last", _COUNT)
-    device: Literal["cpu", "cuda"] | None = _option(None, "where to train (default: cuda if there is one)")
-    timeout: float | None = _option(None, "seconds that a rank waits for the others", _POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerOptions:
+    optim: Literal["adamw", "muon"] = option(
+        "adamw",
+        "muon updates the hidden matrices, and leaves the rest to AdamW",
+        synonyms=dict.fromkeys(_ADAMW_NAMES, "adamw"),
+    )
+    learning_rate: float | None = option(
+        None,
+        "peak rate (default: 1e-3 from scratch, 5e-5 from pretrained weights, 2e-4 with LoRA)",
+        NOT_NEGATIVE,
+    )
+    weight_decay: float = option(0.0, "decoupled decay; norms and biases get none", NOT_NEGATIVE)
+    adam_beta1: float = option(0.9, "decay of AdamW's first moment", FRACTION)
+    adam_beta2: float = option(0.999, "decay of AdamW's second moment", FRACTION)
+    adam_epsilon: float = option(1e-8, "added to AdamW's denominator", POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScheduleOptions:
+    lr_scheduler_type: Literal[
+        "linear",
+        "cosine",
+        "constant",
+        "polynomial",
+        "inverse_sqrt",
+        "cosine_with_restarts",
+        "warmup_stable_decay",
+    ] = option(
+        "linear",
+        "how the rate decays after the warm-up",
+        synonyms={"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"},
+    )
+    warmup_steps: int | None = option(None, "steps over which the rate rises from 0", NOT_NEGATIVE)
+    warmup_ratio: float | None = option(None, "or that share of the steps (default: 1 in 20)", FRACTION)
+    warmup_type: Literal["linear", "log"] = option("linear", "how it rises; log is DeepSpeed's default")
+    min_learning_rate: float = option(0.0, "the rate at which the decay ends", NOT_NEGATIVE)
+    decay_steps: int | None = option(None, "the step at which the decay ends (default: the last)", COUNT)
+    power: float = option(1.0, "the exponent of the polynomial decay", POSITIVE)
+    num_cycles: int = option(1, "the decays of cosine_with_restarts", COUNT)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluationOptions:
+    eval_data: Sequence[str] = option(
+        (),
+        "data to evaluate on, in any form that --data takes",
+        NAME,
+        aliases=("validation_file",),
+        path=True,
+    )
+    eval_fraction: float | None = option(
+        None, "or hold out this share of the samples", ("between 0 and 1", lambda value: 0 < value < 1)
+    )
+    eval_steps: int | Literal["epoch"] = option("epoch", "evaluate this often, and at the end", COUNT)
+    per_device_eval_batch_size: int | None = option(
+        None, "samples in a micro-batch (default: as in training)", COUNT
+    )
+    metric_for_best_model: str = option("loss", "the metric by which an evaluation is the best so far", NAME)
+    greater_is_better: bool | None = option(None, "of that metric (default: unless a loss or perplexity)")
+    load_best_model_at_end: bool = option(False, "keep the best step's checkpoint, and export that model")
+    early_stopping_patience: int | None = option(
+        None, "stop after this many evaluations in a row without a gain", COUNT
+    )
+    early_stopping_threshold: float = option(0.0, "the least gain that counts for it", NOT_NEGATIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    output_dir: str = option("out", "a new or empty folder for the model and metrics.jsonl", NAME, path=True)
+    max_grad_norm: float = option(1.0, "clip the global gradient norm to this; 0 for none", NOT_NEGATIVE)
+    logging_steps: int | Literal["epoch"] = option(1, "log this often, and at the end", COUNT)
+    report_to: Sequence[Literal["tensorboard", "wandb"]] = option(
+        (), "also send the metrics there", synonyms={"none": None}
+    )
+    run_name: str | None = option(None, "for wandb and the report (default: output_dir's name)", NAME)
+    disable_tqdm: bool = option(False, "print plain lines on a terminal too")
+    peak_tflops: float | None = option(
+        None, "a rank's peak speed, for MFU (default: the GPU's data sheet, else measured)", POSITIVE
+    )
+    save_steps: int | Literal["epoch"] | None = option(
+        None, "save a checkpoint this often, and at the end (default: only when interrupted)", COUNT
+    )
+    save_total_limit: int | None = option(
+        None, "keep only this many checkpoints, and the best one", COUNT, synonyms={0: None, -1: None}
+    )
+    resume_from_checkpoint: str | None = option(
+        None,
+        "a checkpoint, or auto: the newest whole one in output_dir, if there is one",
+        NAME,
+        synonyms={"true": "auto", "True": "auto", "false": None, "False": None},
+        path=True,
+    )
+    device: Literal["cpu", "cuda"] | None = option(
+        None, "where to train (default: cuda if there is one)", synonyms={"gpu": "cuda"}
+    )
+    timeout: float | None = option(
+        None, "seconds that a rank waits for the others", POSITIVE, aliases=("ddp_timeout",)
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingArguments(
+    RunOptions, EvaluationOptions, ScheduleOptions, OptimizerOptions, DataOptions, BatchOptions, ModelOptions
+):
+    """The options of a run, under Hugging Face's and PaddleNLP's names. Every field is also a flag."""
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value, rule = getattr(self, option.name), option.metadata["rule"]
-            if value is not None and rule is not None and not rule[1](value):
-                raise MaingradError(f"{option.name} must be {rule[0]}, not {value!r}")
-        for first, second in (("max_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio")):
-            if getattr(self, first) is not None and getattr(self, second) is not None:
+        super().__post_init__()
+        check_options(self)
+        for first, second in RIVALS:
+            if self.given(first) and self.given(second):
                 raise MaingradError(f"{first} and {second} set the same thing: give only one")
-        # A shell leaves the `~` in `--flag=~/path`.
-        for name in ("model_name_or_path", "tokenizer_name_or_path", "output_dir"):
-            if (path := getattr(self, name)) is not None:
-                object.__setattr__(self, name, os.path.expanduser(path))
-        object.__setattr__(self, "data", tuple(map(os.path.expanduser, self.data)))
+        decay = self.lr_scheduler_type
+        self.require("lora_alpha lora_dropout lora_target_modules", bool(self.lora_rank), "lora_rank")
+        self.require("power", decay == "polynomial", "lr_scheduler_type=polynomial")
+        self.require("num_cycles", decay == "cosine_with_restarts", "lr_scheduler_type=cosine_with_restarts")
+        self.require("min_learning_rate", decay != "constant", "an lr_scheduler_type that decays")
+        self.require(
+            "decay_steps", decay not in ("constant", "inverse_sqrt"), "an lr_scheduler_type with an end"
+        )
+        self.require(
+            "early_stopping_threshold", bool(self.early_stopping_patience), "early_stopping_patience"
+        )
 
-    def batch_sizes(self, dp_size: int) -> tuple[int, int]:
+    def given(self, *names: str) -> list[str]:
+        """Those of the options that differ from their defaults."""
+        return [
+            one.name for one in fields(self) if one.name in names and getattr(self, one.name) != one.default
+        ]
+
+    def require(self, names: str | type, acts: bool, remedy: str) -> None:
+        """Refuse these options, named or as a group, if they were set and cannot act."""
+        group = names.split() if isinstance(names, str) else [one.name for one in fields(names)]
+        if not acts and (given := self.given(*group)):
+            raise MaingradError(
+                f"{given[0]}={getattr(self, given[0])!r} would have no effect: it needs {remedy}"
+            )
+
+    def batch_sizes(self, dp_size: int, usual: int = 1) -> tuple[int, int]:
         """The samples in a micro-batch, and in a step."""
         micro, total = self.per_device_train_batch_size, self.global_batch_size
         accumulation = self.gradient_accumulation_steps
-        usual = 8 if self.model_name_or_path is None else 1
         if total is None:
             micro = micro or usual
             return micro, micro * (accumulation or 1) * dp_size

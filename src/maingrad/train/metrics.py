@@ -1,53 +1,75 @@
 """Sums steps up into the records of metrics.jsonl."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 # Strict JSON has no NaN, and no true loss or norm is negative.
 NOT_FINITE = -1.0
+MAY_BE_NOT_FINITE = ("loss", "grad_norm", "eval_loss")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
     """One step as the loop saw it."""
 
-    number: int
-    epoch: float
     loss: float
     grad_norm: float
-    count: int
+    count: float
     skipped: bool
     learning_rate: float
     loss_scale: float
     seconds: float
 
 
+@dataclass
+class Sums:
+    """The part of a record that must survive a resume."""
+
+    loss: float = 0.0
+    targets: float = 0
+    grad_norm: float = NOT_FINITE
+    skipped: int = 0
+
+
 class Meter:
     """Collects the steps since the last record."""
 
-    def __init__(self, num_tokens: int = 0) -> None:
-        self.num_tokens = num_tokens
+    def __init__(self) -> None:
+        self.sums = Sums()
         self._steps: list[Step] = []
+        self._phases: dict[str, float] = defaultdict(float)
+
+    @property
+    def seconds(self) -> float:
+        return sum(step.seconds for step in self._steps)
 
     def add(self, step: Step) -> None:
-        self.num_tokens += step.count
         self._steps.append(step)
+        self.sums.skipped += step.skipped
+        if math.isfinite(step.loss):
+            self.sums.loss += step.loss * step.count
+            self.sums.targets += step.count
+        if math.isfinite(step.grad_norm):
+            self.sums.grad_norm = step.grad_norm
+
+    def spend(self, phases: Mapping[str, float]) -> None:
+        for phase, seconds in phases.items():
+            self._phases[phase] += seconds
 
     def record(self) -> dict[str, float]:
         """Sum up the steps since the last call. There must be one."""
-        steps, self._steps = self._steps, []
-        last = steps[-1]
-        finite = [step for step in steps if math.isfinite(step.loss)]
-        targets = sum(step.count for step in finite)
-        norms = [step.grad_norm for step in steps if math.isfinite(step.grad_norm)]
-        return {
-            "step": last.number,
-            "epoch": last.epoch,
-            "loss": sum(step.loss * step.count for step in finite) / targets if targets else NOT_FINITE,
-            "grad_norm": norms[-1] if norms else NOT_FINITE,
-            "learning_rate": last.learning_rate,
-            "num_tokens": self.num_tokens,
-            "tokens_per_second": sum(step.count for step in steps) / sum(step.seconds for step in steps),
-            "loss_scale": last.loss_scale,
-            "skipped": sum(step.skipped for step in steps),
+        steps, sums = self._steps, self.sums
+        record = {
+            "loss": sums.loss / sums.targets if sums.targets else NOT_FINITE,
+            "grad_norm": sums.grad_norm,
+            "learning_rate": steps[-1].learning_rate,
+            "loss_scale": steps[-1].loss_scale,
+            "skipped": sums.skipped,
+            "tokens_per_second": sum(step.count for step in steps) / self.seconds,
+            "step_seconds": self.seconds / len(steps),
+            **{f"time_{phase}": seconds / len(steps) for phase, seconds in self._phases.items()},
         }
+        self.sums, self._steps, self._phases = Sums(), [], defaultdict(float)
+        return record

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from transformers import (
@@ -12,59 +12,79 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     LlamaConfig,
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils.hub import cached_file
 
 from maingrad.data.tokens import byte_tokenizer
 from maingrad.errors import MaingradError
 from maingrad.models.files import has_weights
 from maingrad.models.meta import empty_weights
-from maingrad.train.arguments import TrainingArguments
+from maingrad.models.skeleton import is_peft_model
+from maingrad.train.arguments import ModelOptions
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 
 
-@dataclass(frozen=True)
-class ModelSource:
-    """A model whose parameters are on the meta device. `weights` is None when it trains from scratch."""
+def load_model(arguments: ModelOptions, max_length: int | None = None) -> tuple[PreTrainedModel, str | None]:
+    """A model whose parameters are on the meta device, and the place of its weights: None from scratch.
 
-    model: PreTrainedModel
-    weights: str | None
-
-
-def load_model(name: str | None, max_length: int | None = None) -> ModelSource:
-    """The model of a name or folder, or else the small Llama, with a context of `max_length`."""
-    config = _small_llama(max_length or 128) if name is None else _load_config(name)
-    weights = name if name is not None and has_weights(name) else None
+    Without a name it is the small Llama, with a context of `max_length`.
+    """
+    name, trust = arguments.model_name_or_path, arguments.trust_remote_code
+    config = _small_llama(max_length or 128) if name is None else _load_config(name, trust)
+    weights = name if name is not None and not arguments.from_scratch and has_weights(name) else None
     with _loading("model", name), empty_weights():
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
-    return ModelSource(model, weights)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust)
+    if weights is not None:
+        # It lists the tokens at which a chat model stops, which the config may not.
+        with suppress(OSError, ValueError):
+            model.generation_config = GenerationConfig.from_pretrained(weights)
+    return model, weights
 
 
-def load_tokenizer(arguments: TrainingArguments, source: ModelSource) -> PreTrainedTokenizerBase:
+def load_tokenizer(arguments: ModelOptions, model: Any, *, pretrained: bool) -> PreTrainedTokenizerBase:
     """The named tokenizer, else the model's. A model trained from scratch falls back on bytes."""
     named = arguments.tokenizer_name_or_path
-    name = named or arguments.model_name_or_path
-    if name is not None and (tokenizer := _find_tokenizer(name)) is not None:
-        if named is None or source.weights is not None:
+    name = named or arguments.model_name_or_path or getattr(model, "name_or_path", None) or None
+    if name is not None and (tokenizer := _find_tokenizer(name, arguments.trust_remote_code)) is not None:
+        if named is None or pretrained:
             return tokenizer
-    elif named is not None or source.weights is not None:
+    elif named is not None or pretrained:
         raise MaingradError(f"{name} has no tokenizer files. Name one that has with --tokenizer_name_or_path")
     else:
         tokenizer = byte_tokenizer()
     # A new model with a tokenizer that its config did not come with: `generate` must know where to stop.
-    for settings in (source.model.config.get_text_config(), source.model.generation_config):
-        settings.bos_token_id, settings.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+    for settings in (text_config(model), getattr(model, "generation_config", None)):
+        if settings is not None:
+            settings.bos_token_id, settings.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     return tokenizer
 
 
-def sample_length(model: PreTrainedModel, max_length: int | None) -> int:
+def save_companions(folder: str | os.PathLike[str], model: Any, tokenizer: Any) -> None:
+    """What a `from_pretrained` folder needs beside the weights: the tokenizer, and the model's own code."""
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    core = model.get_base_model() if is_peft_model(model) else model
+    for part in (core, getattr(core, "config", None)):
+        if type(part).__module__.startswith("transformers_modules."):
+            custom_object_save(part, folder)
+
+
+def text_config(model: Any) -> Any:
+    """None for a model that is not Hugging Face's."""
+    config = getattr(model, "config", None)
+    return config.get_text_config() if isinstance(config, PreTrainedConfig) else None
+
+
+def sample_length(model: Any, max_length: int | None) -> int:
     """The length that was asked for, if the model can take it, or else a default."""
-    context: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    context: int | None = getattr(text_config(model), "max_position_embeddings", None)
     if max_length is None:
         return min(1024, context or 1024)
     if context is not None and max_length > context:
@@ -84,14 +104,19 @@ def _small_llama(context: int) -> PreTrainedConfig:
     )
 
 
-def _load_config(name: str) -> PreTrainedConfig:
+def _load_config(name: str, trust: bool) -> PreTrainedConfig:
     if os.path.isfile(name):
         raise MaingradError(f"model {name} is a file: name the folder that holds config.json")
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
         raise MaingradError(f"model folder {name} has no config.json")
     with _loading("model", name):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or _is_encoder(config):
+        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+    remote = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if (
+        not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+        or config.is_encoder_decoder
+        or _is_encoder(config)
+    ):
         raise MaingradError(f"model {name} ({config.model_type}) is not a causal language model")
     return config
 
@@ -101,14 +126,14 @@ def _is_encoder(config: PreTrainedConfig) -> bool:
     return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
 
 
-def _find_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
+def _find_tokenizer(name: str, trust: bool) -> PreTrainedTokenizerBase | None:
     with _loading("tokenizer", name):
         # Without its files, AutoTokenizer makes up an empty tokenizer for some families.
         if not any(
             cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in _TOKENIZER_FILES
         ):
             return None
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
         raise MaingradError(f"the tokenizer of {name} has no vocabulary: is its tokenizer.json missing?")
     return tokenizer
@@ -122,6 +147,10 @@ def _loading(what: str, name: str | None) -> Iterator[None]:
         raise
     except Exception as error:  # For a bad name or file, transformers and the hub raise many kinds.
         cause = " ".join(str(error).split("\n\n")[0].split()) or type(error).__name__
-        if name is not None and not os.path.exists(name):
+        if "trust_remote_code" in str(error):
+            cause = (
+                "it comes with Python code of its own. Read that code, then allow it with --trust_remote_code"
+            )
+        elif name is not None and not os.path.exists(name):
             cause = f"there is no such folder, and as a Hugging Face name it gave: {cause}"
         raise MaingradError(f"cannot load {what} {name}: {cause}") from error

@@ -1,18 +1,25 @@
-"""The output folder, which is never allowed to hold other work."""
+"""The output folder, which belongs to one run and is never allowed to hold other work."""
 
+import errno
+import fcntl
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from maingrad.errors import MaingradError
 
 METRICS = "metrics.jsonl"
+RUN = "run.json"
+_RUN_PARTIAL = ".run.json.partial"
+CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
 @contextmanager
-def writing(folder: str) -> Iterator[None]:
+def writing(folder: str | Path) -> Iterator[None]:
     """Turn the file system's refusal into a message."""
     try:
         yield
@@ -20,30 +27,130 @@ def writing(folder: str) -> Iterator[None]:
         raise MaingradError(f"cannot write to output_dir {folder}: {error.strerror or error}") from None
 
 
-def check_output_dir(folder: str) -> None:
-    """Refuse a folder that holds anything or cannot be written. It changes nothing."""
-    path = Path(folder).absolute()
-    with writing(folder):
-        nearest = next(part for part in (path, *path.parents) if os.path.lexists(part))
-        if not nearest.is_dir():
-            raise MaingradError(f"cannot use output_dir {folder}: {nearest} is not a folder")
-        if not os.access(nearest, os.W_OK | os.X_OK):
-            raise MaingradError(f"cannot write to output_dir {folder}: {nearest} is read-only")
-        if nearest == path and (names := sorted(os.listdir(path))):
-            listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+def read_run(folder: str | Path) -> dict[str, Any] | None:
+    """The description of the run that owns the folder, if one does."""
+    try:
+        run = json.loads(Path(folder, RUN).read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+    return run if isinstance(run, dict) and "maingrad" in run else None
+
+
+def check_output_dir(folder: str, *, resume: bool = False) -> None:
+    """Refuse a folder that cannot be written, is in use, or holds what this run may not touch."""
+    with OutputFolder(folder, resume=resume) as output:
+        output.reserve()
+
+
+class OutputFolder:
+    """Used by the first rank. The lock is on metrics.jsonl, and goes with the process however that ends."""
+
+    def __init__(self, folder: str, *, resume: bool) -> None:
+        self._folder, self._resume = folder, resume
+        self._path = Path(folder).absolute()
+        self._metrics: BinaryIO | None = None
+        self._run: dict[str, Any] = {}
+
+    def __enter__(self) -> "OutputFolder":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._metrics is not None:
+            self._metrics.close()
+
+    def reserve(self) -> None:
+        """Check the folder, and lock it if a run has been there. It changes nothing."""
+        with writing(self._folder):
+            nearest = next(part for part in (self._path, *self._path.parents) if os.path.lexists(part))
+            if not nearest.is_dir():
+                raise MaingradError(f"cannot use output_dir {self._folder}: {nearest} is not a folder")
+            if not os.access(nearest, os.W_OK | os.X_OK):
+                raise MaingradError(f"cannot write to output_dir {self._folder}: {nearest} is read-only")
+            if (self._path / METRICS).is_file():
+                self._lock()
+            if nearest == self._path:
+                self._check_contents()
+
+    def claim(self, run: Mapping[str, Any], step: int) -> None:
+        """Make the folder this run's, and drop the metrics after `step`: those steps will be redone."""
+        with writing(self._folder):
+            self._path.mkdir(parents=True, exist_ok=True)
+            if self._metrics is None:
+                self._lock()
+                # Another run may have come and gone while this one loaded its model.
+                self._check_contents()
+            self._run = dict(run)
+            self._write_run()
+            assert self._metrics is not None
+            self._metrics.truncate(_length_up_to(self._path / METRICS, step))
+
+    def append(self, record: Mapping[str, float]) -> None:
+        assert self._metrics is not None
+        line = json.dumps(record, allow_nan=False).encode() + b"\n"
+        with writing(self._folder):
+            while line:
+                line = line[self._metrics.write(line) :]
+
+    def sync(self) -> None:
+        """Before a save: a checkpoint must never be ahead of the metrics on disk."""
+        assert self._metrics is not None
+        with writing(self._folder):
+            os.fsync(self._metrics.fileno())
+
+    def finish(self) -> None:
+        self._run["finished"] = True
+        with writing(self._folder):
+            self._write_run()
+
+    def _lock(self) -> None:
+        self._metrics = (self._path / METRICS).open("ab", buffering=0)
+        try:
+            fcntl.flock(self._metrics, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
             raise MaingradError(
-                f"output_dir {folder} already holds other work ({listed}). Name a new or empty folder"
-            )
+                f"output_dir {self._folder} is in use by another run. Name another folder, or stop that run"
+            ) from None
+        except OSError as error:
+            # Some cluster file systems have no locks; the check of the contents still keeps new runs out.
+            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                raise
+
+    def _check_contents(self) -> None:
+        # The two that are left out are all that a run leaves if it is killed while claiming the folder.
+        names = sorted(
+            path.name
+            for path in self._path.iterdir()
+            if path.name != _RUN_PARTIAL and not (path.name == METRICS and path.stat().st_size == 0)
+        )
+        run, saved = read_run(self._path), [name for name in names if CHECKPOINT.fullmatch(name)]
+        finished = run is not None and run.get("finished") and not saved
+        if not names or (self._resume and not finished and (run is not None or names == saved)):
+            return
+        listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+        remedy = "Name a new or empty folder"
+        if run is not None and saved:
+            remedy += ", or go on with --resume_from_checkpoint auto"
+        elif finished and self._resume:
+            remedy = "Its run has finished, and left no checkpoint to go on from. " + remedy
+        raise MaingradError(f"output_dir {self._folder} already holds other work ({listed}). {remedy}")
+
+    def _write_run(self) -> None:
+        with (self._path / _RUN_PARTIAL).open("w", encoding="utf-8") as file:
+            file.write(json.dumps(self._run, indent=2) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        (self._path / _RUN_PARTIAL).replace(self._path / RUN)
 
 
-def claim_output_dir(folder: str) -> None:
-    """Create the folder and its empty metrics file. Of two runs that race for it, one is refused."""
-    check_output_dir(folder)
-    with writing(folder):
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        Path(folder, METRICS).touch(exist_ok=False)
-
-
-def append_metrics(folder: str, record: dict[str, float]) -> None:
-    with writing(folder), Path(folder, METRICS).open("a", encoding="utf-8") as file:
-        file.write(json.dumps(record, allow_nan=False) + "\n")
+def _length_up_to(metrics: Path, step: int) -> int:
+    """The bytes of the whole lines up to this step's. A killed run may have left half a line."""
+    length = 0
+    with metrics.open("rb") as file:
+        for line in file:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            except (ValueError, LookupError, TypeError):
+                pass
+            length += len(line)
+    return length

@@ -14,11 +14,11 @@ from maingrad.train.metrics import NOT_FINITE, Step
 class Display:
     """Shows one run. With `quiet`, as on every rank but the first, it shows nothing."""
 
-    def __init__(self, total_steps: int, *, quiet: bool = False) -> None:
+    def __init__(self, *, quiet: bool = False, plain: bool = False) -> None:
         # Paths and names are the user's text: no markup, and no line breaks put into them.
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
-        self._total = total_steps
-        self._live = self._console.is_interactive and not quiet
+        self.live = self._console.is_interactive and not quiet and not plain
+        self._step = self._total = self._lines = 0
         # Few enough to forget the first steps, which compile.
         self._recent: deque[Step] = deque(maxlen=10)
         self._bar = Progress(
@@ -27,16 +27,18 @@ class Display:
             TextColumn("{task.description}", markup=False),
             console=self._console,
             refresh_per_second=4,
+            transient=True,
         )
-        self._task = self._bar.add_task("starting", total=total_steps)
+        self._task = self._bar.add_task("starting")
 
-    def __enter__(self) -> "Display":
-        if self._live:
+    def start(self, step: int, total: int) -> None:
+        self._step, self._total = step, total
+        self._bar.update(self._task, completed=step, total=total)
+        if self.live:
             self._bar.start()
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._live:
+    def stop(self) -> None:
+        if self.live:
             self._bar.stop()
 
     def say(self, text: str) -> None:
@@ -48,30 +50,36 @@ class Display:
         width = max(map(len, rows))
         self.say("".join(f"{name:<{width}}  {value}\n" for name, value in rows.items()))
 
+    def doing(self, what: str) -> None:
+        self._bar.update(self._task, description=what)
+
     def on_step(self, step: Step) -> None:
+        self._step += 1
         self._recent.append(step)
-        if self._live:
+        if self.live:
             speed = sum(one.count for one in self._recent) / sum(one.seconds for one in self._recent)
             text = f"loss {step.loss:.4f}  {speed:,.0f} tokens/s  {self._time_left()} left"
-            self._bar.update(
-                self._task, completed=step.number, description=text + " (skipped)" * step.skipped
-            )
+            self._bar.update(self._task, completed=self._step, description=text + " (skipped)" * step.skipped)
 
     def on_log(self, record: Mapping[str, float]) -> None:
+        step = f"step {self._step:>{len(str(self._total))}}/{self._total}"
         # The bar keeps no history, so a terminal also gets the first line and one for each tenth.
-        step = int(record["step"])
-        if self._live and step != 1 and step % max(1, self._total // 10):
-            return
-        self.say(
-            f"step {step:>{len(str(self._total))}}/{self._total}  loss {_measured(record['loss'])}"
-            f"  grad_norm {_measured(record['grad_norm'])}  lr {record['learning_rate']:.2e}"
-            f"  {record['tokens_per_second']:,.0f} tokens/s  {self._time_left()} left"
-            + (f"  ({record['skipped']} skipped)" if record["skipped"] else "")
-        )
+        lines = 1 + 10 * self._step // self._total
+        if not self.live or lines > self._lines:
+            self._lines = lines
+            self.say(
+                f"{step}  loss {_measured(record['loss'])}  grad_norm {_measured(record['grad_norm'])}"
+                f"  lr {record['learning_rate']:.2e}  {record['tokens_per_second']:,.0f} tokens/s"
+                f"  {self._time_left()} left"
+                + (f"  ({record['skipped']} skipped)" if record["skipped"] else "")
+            )
+        scores = {name: value for name, value in record.items() if name.startswith("eval_")}
+        if scores.pop("eval_count", None) is not None:
+            self.say("  ".join([step, *(f"{name} {_measured(value)}" for name, value in scores.items())]))
 
     def _time_left(self) -> timedelta:
-        steps_left = self._total - self._recent[-1].number
-        return timedelta(seconds=round(steps_left * fmean(step.seconds for step in self._recent)))
+        seconds = (self._total - self._step) * fmean(step.seconds for step in self._recent)
+        return timedelta(seconds=round(seconds))
 
 
 def _measured(value: float) -> str:

@@ -1,0 +1,93 @@
+"""`--config` and `--deepspeed`: files in our words or another trainer's, with the flags on top."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, get_type_hints
+
+from maingrad.cli.config import deepspeed, foreign_keys, trainers
+from maingrad.cli.config.files import Entry, Text, read_config
+from maingrad.cli.config.translation import FILE, FLAG, Settings, Translation, place, read_entry
+from maingrad.errors import MaingradError
+
+__all__ = ["Resolved", "add_flags", "resolve"]
+
+_DEEPSPEED_MARKS = {"zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size"}
+
+
+@dataclass(frozen=True)
+class Resolved:
+    values: dict[str, Any]
+    """The options that were set, by field name."""
+    notes: str
+    """What became of another trainer's keys; empty if there were none."""
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("config files")
+    group.add_argument(
+        "--config",
+        metavar="FILE",
+        help="YAML or JSON with any of these flags as keys, or a PaddleNLP argument file; flags override it",
+    )
+    group.add_argument("--deepspeed", metavar="FILE", help='a DeepSpeed JSON, "auto" included')
+    for key in sorted(foreign_keys.KEYS):
+        group.add_argument(f"--{key}", nargs="*", help=argparse.SUPPRESS)
+
+
+def resolve(flags: argparse.Namespace, options: Sequence[type[Any]]) -> Resolved:
+    """Values for the fields of the dataclasses `options`, from the flags and the files that they name."""
+    own = {
+        name: (option, hints[option.name])
+        for group, hints in zip(options, map(get_type_hints, options), strict=True)
+        for option in fields(group)
+        for name in (option.name, *option.metadata.get("aliases", ()))
+    }
+    given, settings = vars(flags), Settings()
+    for name in given.keys() & own.keys():
+        settings.put(name, given[name], FLAG, f"--{name}")
+
+    file = given.get("config")
+    config = {} if file is None else _read(file)
+    inline = config.pop("deepspeed", None)
+    foreign = {key: Entry(text, file) for key, text in config.items() if key not in own}
+    foreign_file = bool(foreign.keys() & foreign_keys.KEYS)
+    paddle = bool(foreign.keys() & foreign_keys.PADDLE_MARKS)
+    for key in sorted(given.keys() & foreign_keys.KEYS):
+        foreign[key] = Entry(" ".join(given[key]) if given[key] else "true", None)
+    keys = Translation(foreign, settings)
+
+    for key, text in config.items():
+        if key not in own or text is None or own[key][0].name in given:
+            continue
+        (option, hint), entry = own[key], Entry(text, file)
+        if foreign_file and (key, text) == ("num_cycles", "0.5"):
+            keys.needless(key, "half a cosine is the usual decay")
+        elif key == "gradient_accumulation_steps" and "global_batch_size" in given:
+            keys.needless(key, "it follows from --global_batch_size")
+        else:
+            value = read_entry(key, entry, hint, option.metadata.get("synonyms", ()))
+            settings.put(option.name, value, FILE, place(key, entry))
+    trainers.translate(keys, paddle=paddle, foreign_file=foreign_file)
+    notes = keys.finish(os.path.basename(file) if file else "flags", [*own, *foreign_keys.KEYS, "deepspeed"])
+
+    source = given.get("deepspeed", inline)
+    if isinstance(source, str):
+        notes += deepspeed.translate(read_config(source), source, settings)
+    elif isinstance(source, dict):
+        notes += deepspeed.translate(source, f"{file} (deepspeed)", settings)
+    elif source is not None:
+        raise MaingradError(f"{file}: deepspeed must be a file's name, or its contents")
+    return Resolved(settings.values(), notes)
+
+
+def _read(file: str) -> dict[str, Text]:
+    config: dict[str, Text] = {}
+    for key, text in read_config(file).items():
+        name = key.strip().removeprefix("--").replace("-", "_")
+        if config.setdefault(name, text) != text:
+            raise MaingradError(f"{file} gives {name} twice, with different values")
+    if config.keys() & _DEEPSPEED_MARKS:
+        raise MaingradError(f"{file} is a DeepSpeed config: give it as --deepspeed {file}")
+    return config

@@ -1,0 +1,193 @@
+"""From the arguments' files, or the user's data sets, to the samples of a run and their collator."""
+
+import hashlib
+import inspect
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from torch import nn
+
+from maingrad.data import (
+    Collator,
+    DataOptions,
+    Samples,
+    TokenSamples,
+    hold_out,
+    load_samples,
+    needs_document_mask,
+)
+from maingrad.data.cache import Cache
+from maingrad.errors import MaingradError
+from maingrad.models.skeleton import is_peft_model
+from maingrad.train.arguments import TrainingArguments
+from maingrad.train.model import sample_length, text_config
+
+Collate = Callable[[list[Any]], Any]
+
+
+@dataclass(frozen=True)
+class Data:
+    train: Samples
+    evaluation: Samples | None
+    collate: Collate
+    fingerprint: str | None
+    """Of the training samples' contents, if they came from text."""
+    rows: dict[str, str]
+
+
+def read_samples(
+    sources: Sequence[str], arguments: TrainingArguments, model: nn.Module, tokenizer: Any, *, progress: bool
+) -> TokenSamples:
+    length = sample_length(model, arguments.max_length)
+    samples = load_samples(sources, tokenizer, length, arguments, progress=progress)
+    highest, vocabulary = samples.counts.highest_id, getattr(text_config(model), "vocab_size", None)
+    if vocabulary is not None and highest >= vocabulary:
+        raise MaingradError(
+            f"the tokenizer ({tokenizer.name_or_path or 'bytes'}) gives token {highest}, but the model has "
+            f"vocab_size={vocabulary}. Give a config with vocab_size of {len(tokenizer)} or more, "
+            "or another --tokenizer_name_or_path"
+        )
+    return samples
+
+
+class DataPreparer:
+    """`tokenizer` is called only if there is text to tokenise."""
+
+    def __init__(
+        self,
+        arguments: TrainingArguments,
+        model: Any,
+        tokenizer: Callable[[], Any],
+        collate: Collate | None,
+        *,
+        causal: bool,
+        progress: bool,
+    ) -> None:
+        self._arguments, self._model, self._collate = arguments, model, collate
+        self._tokenizer, self._causal, self._progress = cache(tokenizer), causal, progress
+        core = model.get_base_model() if is_peft_model(model) else model
+        self._inputs = set(inspect.signature(core.forward).parameters)
+
+    def prepare(self, train_dataset: Any, eval_dataset: Any, pad_token_id: int | None) -> Data:
+        arguments = self._arguments
+        arguments.require("data", train_dataset is None, "no train_dataset")
+        arguments.require("eval_data eval_fraction", eval_dataset is None, "no eval_dataset")
+        whole = self._read(arguments.data) if train_dataset is None else self.samples(train_dataset)
+        train: Samples = whole
+        evaluation = None if eval_dataset is None else self.samples(eval_dataset)
+        if arguments.eval_data:
+            evaluation = self._read(arguments.eval_data)
+        source = "train_dataset" if train_dataset is not None else ", ".join(arguments.data)
+        rows = {"data": _described(source or "pydoc_data.topics", whole)}
+        if evaluation is not None:
+            rows["evaluation"] = _described(", ".join(arguments.eval_data) or "eval_dataset", evaluation)
+        elif arguments.eval_fraction:
+            train, evaluation = hold_out(whole, arguments.eval_fraction, arguments.seed)
+            rows["evaluation"] = f"{len(evaluation):,} of those samples, held out"
+
+        from_text = any(isinstance(samples, TokenSamples) for samples in (whole, evaluation))
+        remedy = "text to tokenise, but the data set holds ready samples"
+        arguments.require(DataOptions, from_text, remedy)
+        arguments.require("max_length", from_text, remedy)
+        fingerprint = whole.fingerprint if isinstance(whole, TokenSamples) else None
+        return Data(
+            train, evaluation, self._collate or self._collator(train, pad_token_id), fingerprint, rows
+        )
+
+    def samples(self, dataset: Any) -> Samples:
+        """A user's data set, tokenised if it holds records of text."""
+        kind = type(dataset).__name__
+        if isinstance(dataset, Mapping | str | os.PathLike):
+            raise MaingradError(
+                f"a data set holds samples, not a {kind}: pick a split, or name files in `data`"
+            )
+        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or "Iterable" in kind:
+            raise MaingradError(
+                f"{kind} has no length or no index, so its samples cannot be dealt to ranks, nor a run be "
+                "resumed. Pass a map-style data set, or name its files in `data`"
+            )
+        if not len(dataset):
+            raise MaingradError("the data set is empty")
+        samples: Samples = dataset
+        # A collator of the user's own may want any field, and do its own tokenising.
+        stock = self._collate is None or type(self._collate).__module__.startswith("transformers.")
+        if not stock or not isinstance(first := dataset[0], Mapping):
+            return samples
+        if self._collate is None and self._causal and not first.keys() & (self._inputs | {"input_ids"}):
+            return self._read([self._written(dataset)])
+        wanted = self._inputs | {"labels", "label", "label_ids", "completion_mask", "assistant_masks"}
+        unused = first.keys() - wanted
+        return _Without(dataset, unused) if unused and first.keys() & self._inputs else samples
+
+    def _read(self, sources: Sequence[str]) -> TokenSamples:
+        if not self._causal:
+            raise MaingradError(
+                "text files give samples for a causal language model only: for this one, pass a train_dataset"
+            )
+        tokenizer = self._tokenizer()
+        samples = read_samples(sources, self._arguments, self._model, tokenizer, progress=self._progress)
+        if samples.chat_template is not None:
+            # The exported tokenizer must lay a chat out as the model has learnt it.
+            tokenizer.chat_template = samples.chat_template
+        return samples
+
+    def _written(self, dataset: Any) -> str:
+        """The records as a file in the cache, named by its contents, so that they are tokenised once."""
+        folder, digest = Cache(self._arguments).folder, hashlib.sha256()
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                partial = os.path.join(scratch, "records")
+                with open(partial, "wb") as file:
+                    for index in range(len(dataset)):
+                        line = json.dumps(dict(dataset[index])).encode() + b"\n"
+                        digest.update(line)
+                        file.write(line)
+                path = folder / f"records-{digest.hexdigest()[:32]}.jsonl"
+                if not path.exists():
+                    os.replace(partial, path)
+        except TypeError as error:
+            raise MaingradError(
+                f"the samples have no input_ids, and are no records of text ({error}). Pass a data_collator"
+            ) from None
+        except OSError as error:
+            raise MaingradError(f"cannot write to data_cache_dir {folder}: {error.strerror}") from None
+        return str(path)
+
+    def _collator(self, train: Samples, pad_token_id: int | None) -> Collator:
+        config, first = text_config(self._model), train[0]
+        length = sample_length(self._model, self._arguments.max_length)
+        packed = self._causal and isinstance(first, Mapping) and "position_ids" in first
+        # A router's balancing loss is the one thing in a causal model that would see the padding.
+        masked = bool(getattr(config, "output_router_logits", False)) or not self._causal
+        return Collator(
+            pad_token_id=pad_token_id
+            if (own := getattr(config, "pad_token_id", None)) is None
+            else max(own, 0),
+            attention_mask=masked and "attention_mask" in self._inputs,
+            document_mask=packed and needs_document_mask(self._model, length),
+        )
+
+
+class _Without:
+    """A data set without the fields that the model does not take, such as the text that was tokenised."""
+
+    def __init__(self, dataset: Any, fields: set[str]) -> None:
+        self._dataset, self._fields = dataset, fields
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return {name: value for name, value in self._dataset[index].items() if name not in self._fields}
+
+
+def _described(source: str, samples: Samples) -> str:
+    return f"{source}: " + (
+        samples.describe() if isinstance(samples, TokenSamples) else f"{len(samples):,} samples"
+    )

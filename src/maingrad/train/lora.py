@@ -1,0 +1,65 @@
+"""LoRA through PEFT: adding adapters to a model that may have no storage, and exporting them."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.errors import MaingradError
+from maingrad.models.skeleton import is_peft_model
+from maingrad.train.arguments import TrainingArguments
+from maingrad.train.loggers import require_package
+
+
+def add_adapters(model: Any, arguments: TrainingArguments) -> nn.Module:
+    require_package("peft", "lora_rank")
+    from peft import LoraConfig, get_peft_model
+    from transformers.pytorch_utils import Conv1D
+
+    if is_peft_model(model):
+        raise MaingradError("the model has adapters already: leave lora_rank out")
+    rank, targets = arguments.lora_rank or 0, list(arguments.lora_target_modules)
+    if targets == ["all-linear"]:
+        targets = []
+    paths = [f".{path}" for path, _ in model.named_modules()]
+    # PEFT complains only if none of them matches.
+    if absent := [name for name in targets if not any(path.endswith(f".{name}") for path in paths)]:
+        linear = (path for path, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D))
+        names = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linear))
+        raise MaingradError(f"lora_target_modules: the model has no {absent[0]}. Its linear layers: {names}")
+    tasks = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
+    task = next((task for ending, task in tasks.items() if type(model).__name__.endswith(ending)), None)
+    if hasattr(model, "can_generate") and model.can_generate():
+        task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    alpha: Any = arguments.lora_alpha or 2 * rank
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        lora_dropout=arguments.lora_dropout,
+        target_modules=targets or "all-linear",
+        task_type=task,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(arguments.seed)
+            wrapped: nn.Module = get_peft_model(model, config)
+            _fill_adapters(wrapped)
+    except ValueError as error:
+        raise MaingradError(f"cannot add LoRA adapters: {error}") from error
+    return wrapped
+
+
+def _fill_adapters(model: nn.Module) -> None:
+    """PEFT moves an adapter to its layer's device, which on the meta device loses its values."""
+    for name, parameter in list(model.named_parameters()):
+        if ".lora_" not in name or not parameter.is_meta:
+            continue
+        values = torch.zeros(parameter.shape)
+        if ".lora_A." in name:
+            nn.init.kaiming_uniform_(values, a=math.sqrt(5))
+        elif ".lora_embedding_B." in name:
+            nn.init.normal_(values)
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, nn.Parameter(values))

@@ -1,0 +1,110 @@
+"""The loss of a model that is not a causal language model, and the user's metrics beside it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from maingrad.errors import MaingradError
+from maingrad.models.skeleton import is_peft_model, is_transformers_model
+
+LossFn = Callable[[Any, Any], tuple[torch.Tensor, Any]]
+MetricsFn = Callable[[Any, Any], Mapping[str, Any]]
+
+_IGNORED = -100
+_LABELLING = ("Classification", "ForMaskedLM", "ForMultipleChoice")
+
+
+class Scorer:
+    """The engine's `loss_fn`. While `sums` is not None, it also adds up the metrics of what it sees."""
+
+    def __init__(self, loss_fn: LossFn, compute_metrics: MetricsFn | None) -> None:
+        self._loss_fn, self._compute_metrics = loss_fn, compute_metrics
+        self.sums: dict[str | None, float] | None = None
+
+    def __call__(self, output: Any, labels: Any) -> tuple[torch.Tensor, Any]:
+        loss, count = self._loss_fn(output, labels)
+        if self.sums is not None and self._compute_metrics is not None:
+            for name, value in [(None, count), *self._compute_metrics(output, labels).items()]:
+                self.sums[name] = self.sums.get(name, 0.0) + float(value)
+        return loss, count
+
+    @staticmethod
+    def means(sums_of_ranks: list[dict[str | None, float]]) -> dict[str, float]:
+        """Ranks that see the same output add the same to a metric and to the count, which cancels."""
+        totals: dict[str | None, float] = defaultdict(float)
+        for sums in sums_of_ranks:
+            for name, value in sums.items():
+                totals[name] += value
+        count = totals.pop(None, 0)
+        return {str(name): value / count for name, value in totals.items() if count}
+
+
+@dataclass(frozen=True)
+class Objective:
+    scorer: Scorer | None
+    """None leaves the engine its own, fused next-token loss."""
+    causal: bool
+    perplexity: bool
+
+
+def choose_objective(model: Any, loss_fn: LossFn | None, compute_metrics: MetricsFn | None) -> Objective:
+    """The user's loss, else the one that a Hugging Face model would compute for itself."""
+    core = model.get_base_model() if is_peft_model(model) else model
+    known = is_transformers_model(core)
+    causal = known and core.can_generate() and not core.config.is_encoder_decoder
+    if loss_fn is not None:
+        return Objective(Scorer(loss_fn, compute_metrics), causal, perplexity=False)
+    if causal or not known:
+        scorer = Scorer(_next_token, compute_metrics) if compute_metrics else None
+        return Objective(scorer, causal=True, perplexity=True)
+
+    names = [kind.__name__ for kind in type(core).__mro__]
+    problem = getattr(core.config, "problem_type", None)
+    whole = any(name.endswith(("SequenceClassification", "ImageClassification")) for name in names)
+    if whole and (problem == "regression" or (problem is None and core.config.num_labels == 1)):
+        return Objective(Scorer(_squared_error, compute_metrics), causal=False, perplexity=False)
+    if whole and problem == "multi_label_classification":
+        return Objective(Scorer(_each_label, compute_metrics), causal=False, perplexity=False)
+    if core.can_generate() or any(name.endswith(_LABELLING) for name in names):
+        language = core.can_generate() or any(name.endswith("ForMaskedLM") for name in names)
+        return Objective(Scorer(_one_label, compute_metrics or _accuracy), causal=False, perplexity=language)
+    raise MaingradError(
+        f"there is no default loss for {names[0]}. Pass loss_fn(output, labels) -> (sum of losses, count)"
+    )
+
+
+def _logits(output: Any) -> torch.Tensor:
+    logits: torch.Tensor = output if torch.is_tensor(output) else output["logits"]
+    return logits.float()
+
+
+def _one_label(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    logits = _logits(output)
+    if labels.is_floating_point() or labels.numel() != logits[..., 0].numel():
+        raise MaingradError(
+            f"logits of shape {list(logits.shape)} need one whole number each, but the labels are "
+            f"{labels.dtype} of shape {list(labels.shape)}. Set the config's problem_type, or pass loss_fn"
+        )
+    loss = functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum")
+    return loss, (labels != _IGNORED).sum()
+
+
+def _next_token(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return _one_label(output, functional.pad(labels[..., 1:], (0, 1), value=_IGNORED))
+
+
+def _squared_error(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, int]:
+    return (_logits(output).flatten() - labels.flatten()).square().sum(), labels.numel()
+
+
+def _each_label(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, int]:
+    loss = functional.binary_cross_entropy_with_logits(_logits(output), labels.float(), reduction="sum")
+    return loss, labels.numel()
+
+
+def _accuracy(output: Any, labels: torch.Tensor) -> dict[str, torch.Tensor]:
+    return {"accuracy": (_logits(output).argmax(-1).flatten() == labels.flatten()).sum()}

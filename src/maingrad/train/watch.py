@@ -1,0 +1,113 @@
+"""Says which rank was lost, and in what phase. Each rank keeps its phase in the job's store."""
+
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from maingrad.models.skeleton import listed
+
+_ROLL_CALL_SECONDS = 2.0
+# gloo raises a plain RuntimeError.
+_LOST_PEER = re.compile(r"gloo[/:]|Timed out waiting|Connection (closed|reset) by peer|pair closure", re.I)
+
+
+class RankLostError(RuntimeError):
+    """Another rank died, failed or did not answer in time. Every rank that is left raises it."""
+
+    def __init__(self, message: str, first: bool = True, orphaned: bool = False) -> None:
+        super().__init__(message)
+        self.first = first
+        """Whether this is the lowest of the ranks that are left, which speaks for them."""
+        self.orphaned = orphaned
+        """Whether the launcher is what was lost."""
+
+
+class Post(NamedTuple):
+    phase: str = "start-up"
+    number: int = 0
+    """How many phases the rank has entered."""
+    ending: str | None = None
+    """`waited` if it gave up on the others, `failed` if it raised an error of its own."""
+
+
+class Watch:
+    def __init__(self, rank: int, world_size: int) -> None:
+        self._rank, self._size, self._post = rank, world_size, Post()
+        self._store: Any = dist.distributed_c10d._get_default_store() if world_size > 1 else None
+        # The launcher reads the same keys, without the process group's prefix.
+        while hasattr(self._store, "underlying_store"):
+            self._store = self._store.underlying_store
+
+    def enter(self, phase: str) -> None:
+        self._send(Post(phase, self._post.number + 1))
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """Turns a broken collective into a RankLostError."""
+        try:
+            yield
+        except RankLostError:
+            raise
+        except Exception as error:
+            lost = isinstance(error, dist.DistError) or bool(_LOST_PEER.search(str(error)))
+            if self._store is None:
+                raise
+            with suppress(RuntimeError):
+                self._send(self._post._replace(ending="waited" if lost else "failed"))
+            if lost:
+                raise self._roll_call() from error
+            raise
+
+    def _send(self, post: Post) -> None:
+        self._post = post
+        if self._store is not None:
+            self._store.set(_key(self._rank), json.dumps(post))
+
+    def _roll_call(self) -> RankLostError:
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        try:
+            while True:
+                posts = read_posts(self._store, self._size)
+                silent = sum(post.ending != "waited" for post in posts)
+                if silent <= 1 or time.monotonic() > deadline:
+                    break
+                time.sleep(0.1)
+        except RuntimeError:
+            return RankLostError(
+                f"rank {self._rank} lost the job's store in {self._post.phase}: the launcher, or the "
+                "machine of rank 0, has gone",
+                first=os.environ.get("LOCAL_RANK", "0") == "0",
+                orphaned=True,
+            )
+        return RankLostError(blame(posts), first=all(post.ending != "waited" for post in posts[: self._rank]))
+
+
+def read_posts(store: Any, world_size: int) -> list[Post]:
+    keys = map(_key, range(world_size))
+    return [Post(*json.loads(store.get(key))) if store.check([key]) else Post() for key in keys]
+
+
+def blame(posts: list[Post]) -> str:
+    """Names the ranks that failed, or else the ones furthest behind among those that never gave up."""
+    failed = [rank for rank, post in enumerate(posts) if post.ending == "failed"]
+    silent = [rank for rank, post in enumerate(posts) if post.ending is None]
+    suspects = failed or silent or list(range(len(posts)))
+    last = min((posts[rank] for rank in suspects), key=lambda post: post.number)
+    ranks = [str(rank) for rank in suspects if posts[rank].number == last.number]
+    who = f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
+    if failed:
+        return f"{who} failed in {last.phase}"
+    if silent:
+        return f"{who} stopped answering in {last.phase}. If it was only slow, raise --timeout"
+    return f"every rank gave up waiting, {who} in {last.phase}. If one was only slow, raise --timeout"
+
+
+def _key(rank: int) -> str:
+    # torchrun keeps its store when it restarts the ranks.
+    return f"maingrad/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}/phase/{rank}"
