@@ -1,172 +1,531 @@
-import json
-import re
-from itertools import pairwise, zip_longest
+"""From records to samples: formats, chat templates, truncation, the cache and the preview."""
 
+import json
+import os
+import pickle
+import random
+import re
+import time
+from dataclasses import make_dataclass
+from itertools import groupby, pairwise
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
 import pytest
-import torch
+import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import processors
-from transformers import AutoTokenizer
+from ranks import run_ranks
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from maingrad import MaingradError
-from maingrad.data.batches import SampleOrder, StepBatches, pad_batch
-from maingrad.data.readers import read_documents
-from maingrad.data.tokens import Windows, byte_tokenizer, encode
+from maingrad.data import DataOptions, byte_tokenizer, load_samples, preview, read_records
+from maingrad.data.packing import windows
+from maingrad.data.tokens import Encoder
 
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
-TEXTS = ["one\u2028two\u0085three", "kept\r\nas written\n\n", "null", " {{name}} [b]007[/b] ", "naïve 語 🙂"]
-
-
-def read(tmp_path, name, content):
-    (tmp_path / name).write_bytes(content)
-    return list(read_documents([str(tmp_path / name)]))
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+END = "<|endoftext|>"
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_d4_files_survive_however_they_were_saved(tmp_path, encoding, newline):
-    lines = [json.dumps({"id": 1, "text": text}, ensure_ascii=False) for text in TEXTS]
-    jsonl = newline + (newline + "  " + newline).join(lines)
-    assert read(tmp_path, "a.JSONL", jsonl.encode(encoding)) == TEXTS
-    text = "  naïve\u2028語\n\n\nend\f\n"
-    assert read(tmp_path, "a.txt", text.replace("\n", newline).encode(encoding)) == [text]
+@pytest.fixture
+def load(tmp_path):
+    def load(records, tokenizer=None, max_length=2000, name="a.jsonl", **options):
+        text = records if isinstance(records, str) else "".join(json.dumps(row) + "\n" for row in records)
+        (tmp_path / name).write_text(text, encoding="utf-8")
+        options = DataOptions(**{"data_cache_dir": str(tmp_path / "cache")} | options)
+        return load_samples(tmp_path / name, tokenizer or byte_tokenizer(), max_length, options)
+
+    return load
 
 
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        (b'{"text": "cut', "not valid JSON"),
-        (b'{"text": "a"} {"text": "b"}', "not valid JSON (Extra data"),
-        (b'{"body": "a"}', 'no "text" field; its fields are ["body"]'),
-        (b'{"text": null}', '"text" must be a string, not null'),
-        (b"[", "not valid JSON (the start of an array"),
-        (b'["a"]', "expected an object"),
-        (b'{"text": "caf\xe9"}', "byte 0xe9 is not UTF-8"),
-        (b'{"text": "\\ud83d"}', '"text" holds \\ud83d'),
-        (b"{\0}\0", "a NUL byte"),
-        pytest.param(b"[" * 100_000, "not valid JSON (nested too deeply", id="deep"),
-    ],
-)
-def test_d5_a_broken_line_is_named(tmp_path, line, cause):
-    with pytest.raises(MaingradError, match=re.escape(f"a.jsonl, line 3: {cause}")):
-        read(tmp_path, "a.jsonl", b'{"text": "fine"}\n\n' + line + b"\n")
+def marked(sample, tokenizer=None):
+    """The sample's text, with its targets in brackets."""
+    ids, labels = sample["input_ids"].tolist(), sample["labels"].tolist()
+    assert all(label in (-100, token) for token, label in zip(ids, labels, strict=True))
+    runs = groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != -100)
+    decode = (tokenizer or byte_tokenizer()).decode
+    return "".join(("«{}»" if on else "{}").format(decode([pair[0] for pair in run])) for on, run in runs)
+
+
+def turns(*texts):
+    return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+
+
+ONE = f"### User\nq\n### Assistant\n«a{END}»\n"
+TWO = ONE + f"### User\nr\n### Assistant\n«b{END}»\n"
+LAST_ONLY = TWO.replace(f"«a{END}»", f"a{END}")
+SHAREGPT = [{"from": ("Human", "gpt")[at % 2], "value": text} for at, text in enumerate("qarb")]
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "cause"),
+    ("record", "options", "expected"),
     [
-        ("a.txt", b"", "a.txt is empty"),
-        ("a.txt", b"\xef\xbb\xbf \r\n", "a.txt is empty"),
-        ("a.jsonl", b'{"text": ""}\n', "a.jsonl is empty"),
-        ("a.csv", b"text\nhello\n", ".csv files are not read"),
-        ("a.txt", "abc".encode("utf-16")[:-1], "a.txt is not valid utf-16"),
+        ({"text": "abc", "id": 1}, {}, f"a«bc{END}»"),
+        ({"text": "x", "Body": "abc"}, {"dataset_text_field": "Body"}, f"a«bc{END}»"),
+        ({"messages": turns(*"qarb")}, {}, TWO),
+        ({"messages": json.dumps(turns(*"qa"))}, {}, ONE),
+        ({"messages": repr(turns(*"qa"))}, {}, ONE),
+        ({"messages": turns("q", [{"type": "text", "text": "a"}])}, {}, ONE),
+        ({"messages": [*turns("q"), turns(*"qa")[1] | {"weight": 0}, *turns(*"rb")]}, {}, LAST_ONLY),
+        (
+            {"messages": turns(*"qa")},
+            {"assistant_only_loss": False},
+            f"#«## User\nq\n### Assistant\na{END}\n»",
+        ),
+        ({"chat": turns(*"qa"), "text": "x"}, {"dataset_messages_field": "chat"}, ONE),
+        ({"conversations": SHAREGPT, "system": "s"}, {}, "### System\ns\n" + TWO),
+        ({"instruction": "q", "input": "", "output": "a", "text": "x"}, {}, ONE),
+        ({"instruction": "q", "output": "a", "text": "xy"}, {"record_format": "text"}, f"x«y{END}»"),
+        ({"instruction": "q", "input": "i", "output": "a"}, {}, ONE.replace("q", "q\n\ni")),
+        ({"instruction": "q", "context": "i", "response": "a"}, {}, ONE.replace("q", "q\n\ni")),
+        ({"instruction": "r", "output": "b", "history": [["q", "a"]]}, {}, TWO),
+        ({"prompt": "q ", "completion": 42}, {}, f"q «42{END}»"),
+        ({"prompt": "q", "completion": "a"}, {"apply_chat_template": True}, ONE),
+        ({"prompt": turns(*"qar"), "completion": turns(*"rb")[1:]}, {}, LAST_ONLY),
+        ({"q": "q", "a": "a"}, {"dataset_prompt_field": "Q", "dataset_completion_field": "a"}, f"q«a{END}»"),
+        ({"src": "q", "tgt": "a"}, {}, ONE),
+        ({"src": "q", "tgt": "a"}, {"apply_chat_template": False}, f"q«a{END}»"),
+        ({"src": ["q", "r"], "tgt": ["a", "b"], "context": {"system": "s"}}, {}, "### System\ns\n" + TWO),
+        ({"input_ids": [97, 98, 99, 0], "attention_mask": [1, 1, 1, 0]}, {}, "a«bc»"),
+        ({"input_ids": [0, 98, 99, 100], "labels": [-100, -100, 99, -100]}, {}, "\0b«c»d"),
     ],
 )
-def test_a_file_without_usable_text_is_refused(tmp_path, name, content, cause):
-    with pytest.raises(MaingradError, match=cause):
-        read(tmp_path, name, content)
+def test_each_format_trains_on_the_right_tokens(load, record, options, expected):
+    (sample,) = load([record], **options)
+    assert marked(sample) == expected
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        ({"body": "a"}, 'its fields are ["body"], but a record needs'),
+        ({"instruction": "a"}, 'no "output" field'),
+        ({"text": None}, '"text" must be a string, not null'),
+        ({"messages": [{"role": "narrator", "content": "a"}]}, "message 1: the role must be"),
+        ({"messages": turns("q", None)}, 'message 2: its "content" is missing'),
+        ({"messages": turns([{"type": "image_url"}], "a")}, "message 1: only text is read"),
+        ({"messages": turns(*"qa" * 501)}, "the conversation has 1,002 messages; the limit is 1,000"),
+        ({"messages": "[" * 5000}, '"messages" is not valid JSON (nested more than 64'),
+        ({"src": ["a", "b"], "tgt": ["c"]}, '"src" has 2 turn(s)'),
+        ({"input_ids": [1, 2], "labels": [2, -100]}, 'each of "labels" must be -100 or the token'),
+        ({"input_ids": [1, -2]}, "input_ids holds -2"),
+        ({"input_ids": [1.5]}, '"input_ids" must be a list of whole numbers'),
+    ],
+)
+def test_d5_a_record_that_makes_no_sense_is_named(load, tmp_path, record, cause):
+    with pytest.raises(MaingradError, match=re.escape(f"a.jsonl, line 2: {cause}")):
+        load([{"text": "fine"}, record])
+    assert [path.suffix for path in (tmp_path / "cache").iterdir()] in ([], [".lock"])
+
+
+CALL = {"id": "c1", "type": "function", "function": {"name": "sum", "arguments": '{"é": 1}'}}
+TOOLS = {
+    "tools": [{"type": "function", "function": {"name": "sum"}}],
+    "messages": [
+        *turns("q"),
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_id": "c1", "content": "RESULT"},
+        {"role": "assistant", "content": "a"},
+    ],
+}
+WRITTEN_CALL = '<tool_call>{"name": "sum", "arguments": {"é": 1}}</tool_call>'
+
+
+def test_the_plain_template_renders_tool_calls_without_content(load, tmp_path):
+    expected = (
+        '### Tools\n{"type": "function", "function": {"name": "sum"}}\n### User\nq\n'
+        f"### Assistant\n«{WRITTEN_CALL}{END}»\n### Tool\nRESULT\n### Assistant\n«a{END}»\n"
+    )
+    sharegpt = zip(
+        ("human", "function_call", "observation", "gpt"),
+        ("q", '{"name": "sum", "arguments": {"é": 1}}', "RESULT", "a"),
+        strict=True,
+    )
+    other = {
+        "conversations": [{"from": who, "value": text} for who, text in sharegpt],
+        "tools": '[{"name": "sum"}]',
+    }
+    samples = load([TOOLS, other])
+    assert [marked(sample) for sample in samples] == [expected] * 2
+
+    # Parquet gives each message every field, and the exported template is the one that was trained with.
+    rows = [
+        TOOLS
+        | {"messages": [m | {"tool_calls": [call]} if "tool_calls" in m else m for m in TOOLS["messages"]]}
+        for call in ({"name": "sum", "arguments": arguments} for arguments in ({"é": 1}, {"other": 2}))
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    options = DataOptions(data_cache_dir=str(tmp_path))
+    assert marked(load_samples(tmp_path / "a.parquet", byte_tokenizer(), 999, options)[0]) == expected
+    prompt = byte_tokenizer().apply_chat_template(
+        turns("q"),
+        TOOLS["tools"],
+        chat_template=samples.chat_template,
+        add_generation_prompt=True,
+        tokenize=False,
+    )
+    assert prompt == expected.partition("«")[0]
+    assert load([{"text": "ab"}]).chat_template is None
+
+
+def with_template(template, bos=False):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    tokenizer.add_tokens(["<eot>", "<eom>", "<result>"], special_tokens=True)
+    if bos:
+        tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", 256)]
+        )
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def template(turn, before="", after="{% if add_generation_prompt %}[assistant]{% endif %}"):
+    return before + "{% for m in messages %}" + turn + "{% endfor %}" + after
+
+
+TURN = "[{{ m.role }}]{{ m.content }}<eot> "
+CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}"
+# Each has a habit of some stock template: the conversation, and what is to come of it.
+HABITS = {
+    "trims, and has its own start token": (
+        template("[{{ m.role }}]{{ m.content | trim }}<eot> ", "{{ bos_token }}"),
+        {"messages": turns("q", " a ", "a", "b<eot>")},
+        "<s>[user]q<eot> [assistant]«a<eot>» [user]a<eot> [assistant]«b<eot>» ",
+    ),
+    "ends the whole text with a second stop token": (
+        template(TURN, after="{{ '[assistant]' if add_generation_prompt else eos_token }}"),
+        {"messages": turns(*"qarb")},
+        f"[user]q<eot> [assistant]«a<eot>» [user]r<eot> [assistant]«b<eot>» {END}",
+    ),
+    "keeps a thought in the last turn only": (
+        template(
+            "[{{ m.role }}]{{ '<t></t>' if loop.last and m.role == 'assistant' else '' }}"
+            "{{ m.content.split('</t>')[-1] }}<eot>"
+        ),
+        {"messages": turns("q", "<t>hm</t>a", "r", "b")},
+        "[user]q<eot>[assistant]«a<eot>»[user]r<eot>[assistant]«<t></t>b<eot>»",
+    ),
+    "moves the system prompt to the last question": (
+        template(
+            "{% if m.role == 'user' %}[{{ messages[0].content if loop.revindex <= 2 and "
+            "messages[0].role == 'system' else '' }}{{ m.content }}]"
+            "{% elif m.role == 'assistant' %}{{ m.content }}<eot>{% endif %}",
+            after="",
+        ),
+        {"messages": turns(*"qarb"), "system": "S"},
+        "[q]«a<eot>»[Sr]«b<eot>»",
+    ),
+    "refuses a system prompt": (
+        template("{{ raise_exception('no') if m.role == 'system' else '' }}" + TURN),
+        {"messages": turns(*"qa"), "system": "S"},
+        "[user]S\n\nq<eot> [assistant]«a<eot>» ",
+    ),
+    "has no stop token": (
+        template("[{{ m.role }}]{{ m.content }}{{ '\n' }}"),
+        {"messages": turns(*"qarb")},
+        f"[user]q\n[assistant]«a»\n[user]r\n[assistant]«b{END}»",
+    ),
+    "knows nothing of tools": (
+        template("{% if m.role != 'tool' %}{{ '[' + m.role + ']' + m.content }}<eot>{% endif %}"),
+        TOOLS,
+        '[system]<tools>\n{"type": "function", "function": {"name": "sum"}}\n</tools><eot>[user]q<eot>'
+        f"[assistant]«{WRITTEN_CALL}<eot>»[user]<tool_response>RESULT</tool_response><eot>[assistant]«a<eot>»",
+    ),
+    "ends a call with another token": (
+        template("[{{ m.role }}]{{ m.content }}" + CALLS + "{{ '<eom>' if m.tool_calls else '<eot>' }}"),
+        {"messages": TOOLS["messages"]},
+        '[user]q<eot>[assistant]«sum({"é": 1})<eom>»[tool]RESULT<eot>[assistant]«a<eot>»',
+    ),
+    "refuses a result that follows no call, and takes arguments as a string": (
+        template(
+            "{{ raise_exception('no') if m.role == 'tool' and not loop.previtem.tool_calls else '' }}"
+            "[{{ m.role }}]{{ m.content }}"
+            "{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments }}{% endfor %}<eot> "
+        ),
+        {"messages": TOOLS["messages"]},
+        '[user]q<eot> [assistant]«sum{"é": 1}<eot>» [tool]RESULT<eot> [assistant]«a<eot>» ',
+    ),
+    "writes the result inside the turn that called": (
+        template(
+            "{% if m.role != 'tool' %}[{{ m.role }}]{{ m.content }}" + CALLS + "{% if m.tool_calls %}<result>"
+            "{{ loop.nextitem.content + ';' if loop.nextitem else '' }}{% else %}<eot>{% endif %}{% endif %}"
+        ),
+        {"messages": TOOLS["messages"]},
+        '[user]q<eot>[assistant]«sum({"é": 1})<result>»RESULT;[assistant]«a<eot>»',
+    ),
+}
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_d1_the_labels_are_the_assistants_turns_whatever_the_template(load, habit):
+    jinja, record, expected = HABITS[habit]
+    tokenizer = with_template(jinja, bos=True)
+    assert marked(load([record], tokenizer)[0], tokenizer) == expected
+
+
+def test_d1_one_start_token_and_one_stop_token_that_is_also_the_padding(load):
+    tokenizer = with_template(None, bos=True)
+    assert tokenizer.pad_token_id == tokenizer.eos_token_id
+    records = [
+        *({"text": text} for text in ("a", f"<s>a{END}")),
+        *({"prompt": p, "completion": c} for p, c in (("q", "a"), ("<s>q", f"a{END}\n"))),
+        *({"messages": turns("q", answer)} for answer in ("a", f"a{END}{END}")),
+    ]
+    expected = [f"<s>«a{END}»"] * 2 + [f"<s>q«a{END}»"] * 2 + ["<s>" + ONE] * 2
+    assert [marked(sample, tokenizer) for sample in load(records, tokenizer)] == expected
+
+
+def test_a_template_from_a_file_and_templates_that_fail(load, tmp_path):
+    (tmp_path / "t.jinja").write_text(template(TURN))
+    tokenizer, chat = with_template("{{ raise_exception('sorry') }}"), [{"messages": turns(*"qa")}]
+    (sample,) = load(chat, tokenizer, chat_template=str(tmp_path / "t.jinja"))
+    assert marked(sample, tokenizer) == "[user]q<eot> [assistant]«a<eot>» "
+    assert marked(load(chat, tokenizer, chat_template="plain")[0]) == ONE
+    with pytest.raises(MaingradError, match=r"line 1: the chat template fails \(sorry\)"):
+        load(chat, tokenizer)
+    with pytest.raises(MaingradError, match="must be a Jinja file"):
+        load(chat, chat_template="chatml")
+    dropping = with_template(
+        template("{% if m.content %}{{ m.content }}{% else %}" + CALLS + "{% endif %}<eot>")
+    )
+    with pytest.raises(MaingradError, match="leaves out the call of 'sum'"):
+        load(
+            [{"messages": [*turns("q"), {"role": "assistant", "content": "a", "tool_calls": [CALL]}]}],
+            dropping,
+        )
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample files")
+def test_d1_real_files_with_smollm2_agree_with_transformers_own_mask(tmp_path):
+    try:
+        tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError:
+        pytest.skip("needs the tokenizer")
+    options = DataOptions(data_cache_dir=str(tmp_path))
+    # The stock template again, with the marks that it lacks.
+    reference = template(
+        "<|im_start|>{{ m.role + '\n' }}{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
+        "<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}",
+        after="",
+    )
+    path = SHARED / "openai_chat_gsm8k.jsonl"
+    for sample, record in zip(load_samples(path, tokenizer, 1024, options), read_records(path), strict=True):
+        messages = record.fields["messages"]
+        assert sample["input_ids"].tolist() == tokenizer.apply_chat_template(messages)["input_ids"]
+        own = tokenizer.apply_chat_template(
+            messages, chat_template=reference, return_assistant_tokens_mask=True
+        )
+        assert (sample["labels"] != -100).tolist() == own["assistant_masks"]
+    first = load_samples(SHARED / "prompt_completion_qasc.jsonl", tokenizer, 1024, options)[0]
+    assert marked(first, tokenizer).endswith("liquid\n«beads<|im_end|>»")
+    for name, count in (("alpaca_identity.json", 91), ("sharegpt_dummy_conversation.json", 500)):
+        assert len(load_samples(SHARED / name, tokenizer, 1024, options)) == count
+    rows = [record.fields for record in read_records(SHARED / "banking77_test.csv")]
+    assert (len(rows), len({row["category"] for row in rows})) == (3080, 77)
+
+
+PAIRS = [("q", "a"), ("qq", "aaaaaaa"), ("qqqqqqq", "a"), ("q", " ")]
+
+
+@pytest.mark.parametrize(
+    ("mode", "expected", "truncated", "dropped"),
+    [
+        ("keep_start", [f"q«a{END}»", "qq«aaa»"], 1, 2),
+        ("keep_end", [f"q«a{END}»", f"a«aaa{END}»", f"qqq«a{END}»"], 2, 1),
+        ("drop", [f"q«a{END}»"], 0, 3),
+    ],
+)
+def test_d2_truncation_is_counted(load, mode, expected, truncated, dropped):
+    samples = load([{"prompt": p, "completion": c} for p, c in PAIRS], max_length=5, truncation_mode=mode)
+    assert [marked(sample) for sample in samples] == expected
+    counts = samples.counts
+    assert (counts.records, counts.truncated, counts.dropped, counts.highest_id) == (
+        4,
+        truncated,
+        dropped,
+        255,
+    )
+    assert counts.targets == sum(int((sample["labels"] != -100).sum()) for sample in samples)
+    assert counts.tokens == sum(len(sample["input_ids"]) for sample in samples)
+
+
+def test_d2_a_data_set_without_targets_is_an_error(load):
+    with pytest.raises(MaingradError, match=r"max_length=5 leaves no token to train on in .* up to 9 tokens"):
+        load([{"prompt": "qqqqqqq", "completion": "a"}], max_length=5)
+    with pytest.raises(MaingradError, match="line 2: the record has 10 tokens, more than max_length=5"):
+        load([{"prompt": p, "completion": c} for p, c in PAIRS], max_length=5, truncation_mode="error")
+    with pytest.raises(MaingradError, match=r"no record in .* has an answer"):
+        load([{"messages": turns("q")}])
+    with pytest.raises(MaingradError, match=r"a\.jsonl is empty"):
+        load([{"text": " "}])
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(st.integers(0, 40), st.integers(2, 9))
+def test_every_token_after_a_texts_first_is_a_target_once(length, max_length):
+    rows = [range(start, start + size) for start, size in windows(length, max_length)]
+    assert all(2 <= len(row) <= max_length for row in rows)
+    assert [pair for row in rows for pair in pairwise(row)] == list(pairwise(range(length)))
+
+
+def test_the_saved_byte_tokenizer_is_utf8_and_a_long_text_stays_whole(load, tmp_path, monkeypatch):
+    byte_tokenizer().save_pretrained(tmp_path / "tokenizer")
+    tokenizer, warnings = AutoTokenizer.from_pretrained(tmp_path / "tokenizer"), []
+    tokenizer.model_max_length = 16
+    tokenizer.backend_tokenizer.enable_truncation(16)
+    monkeypatch.setattr("logging.Logger.warning", lambda *arguments: warnings.append(arguments))
+    text = "".join(map(chr, [*range(256), 0x8A9E, 0x1F642]))
+    assert load([{"text": text}], tokenizer)[0]["input_ids"].tolist() == [*text.encode(), 255]
+    assert tokenizer.decode(list(text.encode())) == text and warnings == []
+
+
+def words(count):
+    pool = ["the", "a", "river,", "naïve", "語語", "runs\n", "\n\n", "  deep", "1234", "it's"]
+    return " ".join(random.Random(0).choices(pool, k=count))
+
+
+@pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])
+def test_a_text_that_is_read_in_pieces_has_the_tokens_of_the_whole(load, kind):
+    text, backend = words(30_000), Tokenizer(models.BPE())
+    if kind == "byte-level":
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    else:
+        # It starts a text with a space, which the start of a piece must not get.
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+        text = text.replace(" ", "\n")
+    backend.train_from_iterator(text[:5000].split(), trainers.BpeTrainer(initial_alphabet=list("\nĊĠ")))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    expected = [*tokenizer(text)["input_ids"], tokenizer.eos_token_id]
+    for samples in (load(text, tokenizer, name="a.txt"), load([{"text": text}], tokenizer)):
+        rows = [sample["input_ids"].tolist() for sample in samples]
+        assert rows[0][:1] + [token for row in rows for token in row[1:]] == expected
+
+
+@pytest.fixture
+def encodes(monkeypatch):
+    calls, real = [], Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda self, items: calls.append(1) or real(self, items))
+    return calls
+
+
+def test_the_cache_is_keyed_by_file_tokenizer_and_options_but_not_by_length(load, tmp_path, encodes):
+    chat = [{"messages": turns(*"qa")}]
+    first = load(chat)
+    assert load(chat).fingerprint == first.fingerprint
+    assert load(chat, max_length=26, packing=True).fingerprint != first.fingerprint
+    run = make_dataclass("Run", [("learning_rate", float, 0.1)], bases=(DataOptions,), frozen=True)
+    load_samples(tmp_path / "a.jsonl", byte_tokenizer(), 99, run(data_cache_dir=str(tmp_path / "cache")))
+    assert len(encodes) == 1
+    assert marked(load([{"messages": turns(*"qb")}])[0]) == ONE.replace("«a", "«b")
+    assert load(chat, with_template(None, bos=True))[0]["input_ids"][0] == 256
+    assert load(chat, with_template(template(TURN), bos=True))[0]["input_ids"][0] == ord("[")
+    assert load(chat, assistant_only_loss=False).counts.targets > first.counts.targets
+    assert len(encodes) == 5
+
+    for path in (tmp_path / "cache").iterdir():
+        os.utime(path, (0, 0))
+    assert load(chat, overwrite_cache=True).fingerprint == first.fingerprint and len(encodes) == 6
+    for path in (tmp_path / "cache").iterdir():
+        path.write_bytes(path.read_bytes()[4:])
+    assert marked(pickle.loads(pickle.dumps(load(chat)))[0]) == ONE
+    with pytest.raises(MaingradError, match="--data_cache_dir"):
+        load(chat, data_cache_dir=str(tmp_path / "a.jsonl" / "cache"))
+
+
+def test_a_large_file_has_its_own_entry_which_an_edit_renews(tmp_path, monkeypatch, encodes):
+    monkeypatch.setattr("maingrad.data.tokenise._SMALL_FILE", 3)
+    (tmp_path / "data").mkdir()
+
+    def texts(**files):
+        for name, text in files.items():
+            (tmp_path / "data" / f"{name}.txt").write_text(text)
+        options = DataOptions(data_cache_dir=str(tmp_path / "cache"))
+        return [marked(sample) for sample in load_samples(tmp_path / "data", byte_tokenizer(), 9, options)]
+
+    assert texts(a="a", b="bbb", c="c", d="d") == [f"a«{END}»", f"b«bb{END}»", f"c«{END}»", f"d«{END}»"]
+    assert len(encodes) == 3
+    assert texts(b="xxxx")[1] == f"x«xxx{END}»" and len(encodes) == 4
+
+
+def test_workers_give_the_same_samples_and_the_first_error(load, monkeypatch, tmp_path):
+    monkeypatch.setattr("maingrad.data.tokenise._CHUNK_CHARACTERS", 1000)
+    real = Encoder.encode
+    monkeypatch.setattr(Encoder, "encode", lambda *a: (tmp_path / f"{os.getpid()}.pid").touch() or real(*a))
+    records = [{"messages": turns(str(at), "a" * (at % 50 + 1))} for at in range(100)]
+    parallel = load(records, dataset_num_proc=2, data_cache_dir=str(tmp_path / "other"))
+    assert len({path.stem for path in tmp_path.glob("*.pid")} - {str(os.getpid())}) == 2
+    assert parallel.fingerprint == load(records, dataset_num_proc=1).fingerprint
+    picky = with_template(template("{{ raise_exception('no') if m.content == '98' else '' }}" + TURN))
+    with pytest.raises(MaingradError, match=r"^\S+a.jsonl, line 99: the chat template fails"):
+        load([*records, {"body": "a"}], picky, dataset_num_proc=2)
+
+
+def _load_at_once(folder):
+    real = Encoder.encode
+
+    def slowly(self, items):
+        Path(folder, f"{dist.get_rank()}.encoded").touch()
+        # The others meet the lock while it is held.
+        time.sleep(0.3)
+        return real(self, items)
+
+    Encoder.encode = slowly
+    tokenizer, results = byte_tokenizer(), []
+    for cache in ("locked", "lockless"):
+        dist.barrier()
+        samples = load_samples(
+            f"{folder}/a.txt", tokenizer, 8, DataOptions(data_cache_dir=f"{folder}/{cache}")
+        )
+        dist.barrier()
+        rows = [sample["input_ids"].tolist() for sample in samples]
+        results.append((len(list(Path(folder).glob("*.encoded"))), rows))
+        # As on nodes whose locks do not reach each other.
+        from maingrad.data import cache as module
+
+        module.FileLock = lambda path, lock=module.FileLock: lock(f"{path}.{dist.get_rank()}.lock")
+    return results
+
+
+def test_ranks_that_load_at_once_tokenise_once_and_agree_even_without_locks(tmp_path):
+    (tmp_path / "a.txt").write_text("abcdefghij")
+    rows = [list(b"abcdefgh"), [*b"hij", 255]]
+    for locked, lockless in run_ranks(2, _load_at_once, str(tmp_path)):
+        assert locked == (1, rows) and lockless[1] == rows
+    assert not list(tmp_path.glob("*/*.partial"))
+
+
+def test_the_preview_marks_targets_and_shows_text_as_text(load):
+    hostile = "[red]x[/red] \x1b[2J\x9b\r\u202e⟧ :smile:"
+    records = [
+        {"prompt": hostile, "completion": "[/b]語"},
+        {"text": "ab"},
+        {"prompt": "q" * 99, "completion": "a"},
+    ]
+    shown = preview(load(records, max_length=64, packing=True), byte_tokenizer()).plain
+    assert (
+        f"[red]x[/red] \\x1b[2J\\x9b\\r\\u202e\\u27e7 :smile:⟦[/b]語{END}⟧\n-- next document --\na⟦b{END}⟧"
+        in shown
+    )
+    assert "0 truncated, 1 dropped" in shown
+    assert "2 tokens, label 4\nab" in preview([{"input_ids": [97, 98], "label": 4}], byte_tokenizer()).plain
+
+
+def test_a_terminal_gets_a_progress_bar_only_if_asked(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr("maingrad.data.display._SECONDS_PER_FRAME", 0)
+    (tmp_path / "a.txt").write_text("x" * 500)
+    for shown in (False, True):
+        options = DataOptions(data_cache_dir=str(tmp_path / str(shown)))
+        load_samples(tmp_path / "a.txt", byte_tokenizer(), 99, options, progress=shown)
+        assert ("500/500 bytes" in capsys.readouterr().err) == shown
 
 
 def test_the_default_text_needs_no_file():
-    documents = list(read_documents([]))
+    documents = [record.fields["text"] for record in read_records([])]
     assert len(set(documents)) == len(documents)
     assert sum(map(len, documents)) > 100_000
-
-
-@pytest.fixture(scope="module")
-def saved_tokenizer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tokenizer")
-    byte_tokenizer().save_pretrained(folder)
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-
-
-@quick
-@given(text=st.text(st.characters(codec="utf-8")))
-def test_the_saved_byte_tokenizer_is_utf8(saved_tokenizer, text):
-    (ids,) = encode([text], saved_tokenizer)
-    assert ids == [*text.encode(), 255]
-    assert saved_tokenizer.decode(ids, skip_special_tokens=True) == text
-
-
-def test_a_long_text_is_kept_whole_without_a_warning(monkeypatch):
-    tokenizer, warnings = byte_tokenizer(), []
-    tokenizer.model_max_length = 16
-    tokenizer.backend_tokenizer.enable_truncation(16)
-    monkeypatch.setattr("logging.Logger.handle", lambda _, record: warnings.append(record.getMessage()))
-    assert list(encode(["ab" * 500] * 600, tokenizer)) == [[97, 98] * 500 + [255]] * 600
-    assert warnings == []
-
-
-def test_a_document_gets_one_start_and_one_end_token():
-    tokenizer = byte_tokenizer()
-    tokenizer.add_special_tokens({"bos_token": "<s>"})
-    assert list(encode(["a"], tokenizer)) == [[97, 255]]
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
-        single="<s> $A", special_tokens=[("<s>", 256)]
-    )
-    assert list(encode(["a", "<s>a<|endoftext|>"], tokenizer)) == [[256, 97, 255]] * 2
-
-
-@quick
-@given(st.lists(st.lists(st.integers(0, 70_000), max_size=30), max_size=5), st.integers(2, 9))
-def test_every_token_after_a_documents_first_is_a_target_once(documents, length):
-    windows = Windows(documents, length)
-    rows = [windows[i]["input_ids"].tolist() for i in range(len(windows))]
-    assert all(2 <= len(row) <= length for row in rows)
-    assert [pair for row in rows for pair in pairwise(row)] == [p for ids in documents for p in pairwise(ids)]
-
-
-def replicas(size, total, micro, dp_size, position=0):
-    return [
-        StepBatches(
-            range(size),
-            SampleOrder(size, total, seed=3, position=position),
-            list,
-            micro_batch_size=micro,
-            dp_rank=rank,
-            dp_size=dp_size,
-        )
-        for rank in range(dp_size)
-    ]
-
-
-def in_step_order(shares):
-    return [sample for turn in zip_longest(*shares, fillvalue=[]) for batch in turn for sample in batch]
-
-
-@quick
-@given(st.integers(1, 30), st.integers(1, 12), st.integers(1, 5), st.integers(1, 4), st.integers(0, 40))
-def test_a_step_has_the_same_samples_on_any_layout_and_after_a_resume(size, total, micro, dp_size, stop):
-    alone = SampleOrder(size, total, seed=3)
-    for _ in range(stop):
-        alone.take()
-    resumed = replicas(size, total, micro, dp_size, alone.position)
-    for _ in range(2 * alone.steps_per_epoch):
-        assert in_step_order([replica.take() for replica in resumed]) == alone.take()
-
-
-def test_each_epoch_and_seed_shuffles_all_samples_anew():
-    order = SampleOrder(20, 20, seed=0)
-    epochs = [order.take(), order.take(), SampleOrder(20, 20, seed=1).take()]
-    assert [sorted(epoch) for epoch in epochs] == [list(range(20))] * 3
-    assert len({tuple(epoch) for epoch in epochs}) == 3
-
-
-def test_n2_ten_micro_batches_in_fours_make_three_steps():
-    (replica,) = replicas(size=20, total=8, micro=2, dp_size=1)
-    assert [len(replica.take()) for _ in range(replica.order.steps_per_epoch)] == [4, 4, 2]
-
-
-def test_h3_seven_samples_on_two_replicas_count_once():
-    pair = replicas(size=7, total=2, micro=1, dp_size=2)
-    steps = [[replica.take() for replica in pair] for _ in range(4)]
-    assert sorted(sample for step in steps for sample in in_step_order(step)) == list(range(7))
-    assert steps[-1][1] == []
-
-
-def test_padding_is_ignored_but_a_real_token_with_its_id_is_not():
-    rows = [torch.tensor([5, 0, 7]), torch.tensor([6, 0])]
-    batch = pad_batch([{"input_ids": row, "labels": row} for row in rows], mask=True)
-    assert batch["labels"].tolist() == [[5, 0, 7], [6, 0, -100]]
-    assert batch["attention_mask"].tolist() == [[1, 1, 1], [1, 1, 0]]

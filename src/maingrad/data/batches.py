@@ -13,7 +13,6 @@ from typing import Any, Protocol
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from maingrad.data.collate import Collator
@@ -296,19 +295,3 @@ def eval_batches(
     for start in range(0, len(samples), size):
         indices = range(start, min(start + size, len(samples)))
         yield fetcher[_dealt(indices, start, micro_batch_size, dp_rank, dp_size)]
-
-
-def pad_batch(samples: Sequence[dict[str, torch.Tensor]], *, mask: bool = False) -> dict[str, torch.Tensor]:
-    """Pad on the right, with labels that are ignored.
-
-    Causal attention never looks right, so it needs no mask, and runs its fastest kernels without one.
-    """
-    ids = [sample["input_ids"] for sample in samples]
-    labels = [sample["labels"] for sample in samples]
-    batch = {
-        "input_ids": pad_sequence(ids, batch_first=True),
-        "labels": pad_sequence(labels, batch_first=True, padding_value=-100),
-    }
-    if mask:
-        batch["attention_mask"] = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True)
-    return batch

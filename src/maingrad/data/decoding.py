@@ -86,7 +86,8 @@ class TextFile:
                 "Name it with --encoding, or save the file as UTF-8",
             )
         if encoding != "utf-8":
-            self._notes.append(f"{self.path}: read as {encoding} (--encoding names another)")
+            word = charsets.first_word(sample, encoding)
+            self._notes.append(f"{self.path}: read as {encoding}, as in {word!r} (--encoding names another)")
         return encoding
 
     def _bytes(self) -> Iterator[bytes]:
@@ -117,7 +118,8 @@ def too_large(place: str, limit: int, hint: str = "") -> MaingradError:
 
 def lines_of(blocks: Iterable[str], path: str, limit: int) -> Iterator[str]:
     """Each line with its LF. One of over `limit` characters is refused before the rest of it is read."""
-    number, parts, size = 1, [], 0
+    parts: list[str] = []
+    number, size = 1, 0
     for block in blocks:
         *ended, rest = block.split("\n")
         if size + len(ended[0] if ended else rest) > limit:

@@ -18,6 +18,7 @@ from maingrad.errors import MaingradError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_SECONDS_PER_FRAME = 0.1
 _SECONDS_PER_LINE = 10
 _LONGEST_RUN = 1200
 
@@ -41,7 +42,9 @@ def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int, int], None]
 
     def report(earlier: int, done: int) -> None:
         nonlocal last
-        if shown and time.monotonic() - last > (0.1 if console.is_terminal else _SECONDS_PER_LINE):
+        if shown and time.monotonic() - last > (
+            _SECONDS_PER_FRAME if console.is_terminal else _SECONDS_PER_LINE
+        ):
             last = time.monotonic()
             if console.is_terminal:
                 bar.start()

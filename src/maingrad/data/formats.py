@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,8 @@ from maingrad.data.records import brief, field_name
 
 Message = dict[str, Any]
 MAX_MESSAGES = 1000
+# Python's parser takes hundreds of times a literal's size in memory.
+_LONGEST_LITERAL = 1 << 20
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -86,11 +89,17 @@ class Formats:
         """The record's format and what it holds."""
         fitting = [row for row in self._table if all(name in fields for name in row[1])]
         if not fitting:
+            for _, needed, _ in self._table:
+                if len(missing := [name for name in needed if name not in fields]) < len(needed):
+                    raise BadRecord(
+                        f"no {brief(missing[0])} field; its fields are {brief(list(fields))}. If it has "
+                        "another name, give --dataset_prompt_field and --dataset_completion_field"
+                    )
             wanted = dict.fromkeys(" + ".join(needed) for _, needed, _ in self._table)
             raise BadRecord(
                 f"its fields are {brief(list(fields))}, but a record needs {' or '.join(wanted)}. Name the "
                 "fields with --dataset_text_field, --dataset_messages_field, or --dataset_prompt_field and "
-                "--dataset_completion_field; for a table without a header, give --column_names"
+                "--dataset_completion_field; for a table, see --header_line and --column_names"
             )
         # A table of mixed records leaves the other formats' columns empty.
         filled = (row for row in fitting if any(fields[name] not in (None, "") for name in row[1]))
@@ -163,10 +172,10 @@ def _parsed(value: Any, name: str) -> Any:
     try:
         return jsons.parse(value)
     except ValueError as error:
-        try:
-            return jsons.parse(jsons.dumps(ast.literal_eval(value.strip())))
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            raise BadRecord(f"{brief(name)} is not valid JSON ({error}): {brief(value)}") from None
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            if len(value) <= _LONGEST_LITERAL:
+                return jsons.parse(jsons.dumps(ast.literal_eval(value.strip())))
+        raise BadRecord(f"{brief(name)} is not valid JSON ({error}): {brief(value)}") from None
 
 
 def _list(value: Any, name: str) -> list[Any]:
@@ -218,7 +227,6 @@ def _message(turn: Any) -> Message:
     """One message as chat templates expect it, from OpenAI's or ShareGPT's spelling."""
     if not isinstance(turn, dict):
         raise BadRecord(f'expected an object with "role" and "content", not {brief(turn)}')
-    # Parquet gives every message the fields of all, with null for those it lacks.
     message = {field_name(name): value for name, value in turn.items() if value is not None}
     speaker = message.pop("role", None) or message.pop("from", None)
     role = _ROLES.get(field_name(speaker)) if isinstance(speaker, str) else None
@@ -232,7 +240,7 @@ def _message(turn: Any) -> Message:
         calls = _parsed(calls, "tool_calls")
         message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     elif content is None:
-        raise BadRecord(f'it has no "content"; its fields are {brief(list(turn))}')
+        raise BadRecord(f'its "content" is missing or null: {brief(turn)}')
     return {"role": role, "content": _content(content, role), **message}
 
 

@@ -85,11 +85,15 @@ def _miniature(model: PreTrainedModel) -> nn.Module:
             getattr(type(text), name, 0), property
         ):
             setattr(text, name, size)
+    if "short_factor" in (rope := getattr(text, "rope_parameters", None) or {}):
+        # LongRoPE has a factor for each pair of a head's dimensions.
+        kept = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        text.rope_parameters = kept | {"rope_type": "default"}
     text.pad_token_id = text.bos_token_id = text.eos_token_id = 0
     if config._attn_implementation != "sdpa":
         config._attn_implementation = "eager"
     with torch.device("cpu"):
-        miniature = type(model)(config).float()
+        miniature: nn.Module = type(model)(config).float()
     # Large enough for any leak to show, and with no gate left at zero to hide one.
     for parameter in miniature.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.1)

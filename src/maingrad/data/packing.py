@@ -14,13 +14,16 @@ import numpy as np
 
 from maingrad.data.cache import Entry, Report
 from maingrad.data.options import DataOptions
-from maingrad.errors import MaingradError
 
 # Segments that are packed together. More would fill the samples no better, and memory must stay flat.
 _BLOCK = 1 << 14
 
 # The entry, the first token's place in it, and the length.
 Segment = tuple[int, int, int]
+
+
+class TooLong(Exception):
+    """Its arguments are the record's number among all, from 1, and its length."""
 
 
 def windows(length: int, max_length: int) -> Iterator[tuple[int, int]]:
@@ -92,10 +95,7 @@ def _segments(
                 counts["targets"] += targets
                 yield from ((number, start + at, size) for at, size in windows(length, max_length))
             elif mode == "error":
-                raise MaingradError(
-                    f"record {counts['records']:,} of the data has {length:,} tokens, more than "
-                    f"max_length={max_length}. Raise max_length, or choose another truncation_mode"
-                )
+                raise TooLong(counts["records"], length)
             else:
                 start = end - max_length if mode == "keep_end" else start
                 file.seek(4 * (start + 1))

@@ -97,6 +97,14 @@ class Reader:
         return None if self._dataset is None else str(self._dataset._fingerprint)
 
     def __iter__(self) -> Iterator[Record | Piece]:
+        empty = True
+        for item in self._items():
+            empty = empty and isinstance(item, Piece) and not item.text.strip()
+            yield item
+        if empty:
+            raise MaingradError(f"data file {self.source.name} is empty: it holds no record")
+
+    def _items(self) -> Iterator[Record | Piece]:
         name, chosen = self.source.name, self._options.file_format
         form = FORMATS.get(suffix_of(name), "text") if chosen == "auto" else chosen
         if self.source.kind == "builtin":
@@ -174,11 +182,33 @@ class Reader:
             for at in range(len(batch) if batch.nbytes > self._limit else 0):
                 if batch.slice(at, 1).nbytes > self._limit:
                     raise too_large(f"{name}, row {row + at + 1}", self._limit)
-            for value in batch.to_pylist():
+            kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
+            for cells in batch.to_pylist():
                 row += 1
-                yield record_of(value, name, row, f"{name}, row {row}")
+                try:
+                    fields = {column: _restored(cell, kinds[column]) for column, cell in cells.items()}
+                except ValueError as error:
+                    raise MaingradError(f"{name}, row {row}: not valid JSON ({error})") from None
+                yield record_of(fields, name, row, f"{name}, row {row}")
             if total:
                 self._share = row / total
+
+
+def _restored(value: Any, kind: Any) -> Any:
+    """A cell as it was before Arrow had it.
+
+    Arrow gives each object in a column the fields of all, so a tool call would get the others' arguments as
+    nulls. The datasets library stores objects that differ as JSON text instead.
+    """
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return jsons.parse(value)
+    if isinstance(value, dict) and kind.num_fields:
+        return {name: _restored(item, kind[name].type) for name, item in value.items() if item is not None}
+    inner = getattr(kind, "value_type", None) if isinstance(value, list) else None
+    # A list of numbers is long, and needs nothing.
+    if inner is not None and (inner.num_fields or hasattr(inner, "extension_name")):
+        return [_restored(item, inner) for item in value]
+    return value
 
 
 def _language_reference(name: str) -> Iterator[Record]:
@@ -201,11 +231,3 @@ def _from_hub(name: str, options: DataOptions) -> Any:
         raise MaingradError(
             f"{name} does not exist here, and could not be loaded from the Hugging Face hub: {cause}"
         ) from None
-
-
-def check_file(path: str) -> None:
-    find_sources(path)
-
-
-def read_documents(paths: list[str]) -> Iterator[str]:
-    return (record.fields["text"] for record in read_records(paths))

@@ -4,6 +4,7 @@ import mmap
 from collections import Counter
 from dataclasses import dataclass, fields
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,10 @@ from transformers import PreTrainedTokenizerBase
 from maingrad.data.cache import Cache, Entry, digest
 from maingrad.data.collate import IGNORED
 from maingrad.data.options import DataOptions
-from maingrad.data.packing import build_index
-from maingrad.data.sources import Names, find_sources
+from maingrad.data.packing import TooLong, build_index
+from maingrad.data.readers import Reader
+from maingrad.data.records import Record
+from maingrad.data.sources import Names, Source, find_sources
 from maingrad.data.tokenise import tokenise
 from maingrad.data.tokens import Encoder, ids_of
 from maingrad.errors import MaingradError
@@ -140,11 +143,18 @@ def load_samples(
     found, cache, encoder = find_sources(sources), Cache(options), Encoder(tokenizer, options)
     entries = tokenise(found.sources, encoder, tokenizer, options, cache, progress)
     key = [[entry.path.name for entry in entries], [entry.footer["digest"] for entry in entries]]
-    index = cache.get(
-        "index",
-        [key, max_length, options.packing, options.truncation_mode],
-        partial(build_index, entries, max_length, options),
-    )
+    try:
+        index = cache.get(
+            "index",
+            [key, max_length, options.packing, options.truncation_mode],
+            partial(build_index, entries, max_length, options),
+        )
+    except TooLong as error:
+        number, length = error.args
+        raise MaingradError(
+            f"{_place(found.sources, options, number)}: the record has {length:,} tokens, more than "
+            f"max_length={max_length}. Raise max_length, or choose another truncation_mode"
+        ) from None
     counts = Counter(index.footer["counts"])
     if not counts["samples"]:
         where = ", ".join(source.name for source in found.sources[:3]) + ", ..." * (len(found.sources) > 3)
@@ -157,3 +167,14 @@ def load_samples(
             f"the data set is empty: no record in {where} has an answer, or a text of two tokens, to train on"
         )
     return TokenSamples(entries, index, max_length, options.packing, encoder.chat_template, found.notes)
+
+
+def _place(sources: list[Source], options: DataOptions, number: int) -> str:
+    """Where a record is. The cache keeps no lines, so this reads the data again."""
+    places = (
+        item.place if isinstance(item, Record) else source.name
+        for source in sources
+        for item in Reader(source, options)
+        if isinstance(item, Record) or item.last
+    )
+    return next(islice(places, number - 1, None), f"record {number:,}")

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 
 from maingrad.data.decoding import too_large
 from maingrad.data.options import DataOptions
@@ -17,6 +17,7 @@ _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\uffff"
 _SAMPLE_CHARACTERS = 1 << 18
 _ROWS_ABOVE_HEADER = 30
+_FULL_ROWS_ABOVE_HEADER = 6
 _NAME = re.compile(r"[^\s.?!,;|]{0,40}( [^\s.?!,;|]{1,20}){0,3}")
 
 _Row = tuple[int, list[str]]
@@ -172,21 +173,18 @@ def _shape(sample: list[str], dialect: _Dialect, options: DataOptions, known: _K
 
 
 def _header_row(rows: list[_Row], known: _Known) -> int:
-    """The first row that names fields we know, or else the first that is as full as the table's rows are."""
+    """The first row that is as full as the table's rows are, unless another names fields that we know."""
     filled = [sum(map(bool, map(str.strip, cells))) for _, cells in rows]
     usual = max(Counter(filled).items(), key=lambda item: (item[1], item[0]))[0]
     first_full = next(at for at, count in enumerate(filled) if count >= min(usual, 2))
-    for at, (_, cells) in enumerate(islice(rows, _ROWS_ABOVE_HEADER)):
-        names = [field_name(cell) for cell in cells]
-        if not known(names):
-            continue
-        if at <= first_full:
-            # A title may be "Text" too.
-            if at == first_full or not known([field_name(cell) for cell in rows[first_full][1]]):
-                return at
-        # Below a full row it may be data, as in a column of kinds with "text" among them.
-        elif all(map(_NAME.fullmatch, names)) and not any(
-            known([field_name(cell) for cell in later]) for _, later in rows[at + 1 :]
-        ):
-            return at
-    return first_full if first_full < _ROWS_ABOVE_HEADER else 0
+    named = [at for at, (_, cells) in enumerate(rows) if known([field_name(cell[:100]) for cell in cells])]
+    # A title may be "Text" too.
+    if first_full in named or not named:
+        return first_full if first_full < _ROWS_ABOVE_HEADER else 0
+    at = named[0]
+    if at < first_full:
+        return at
+    # Below a full row it may be data, as in a column of kinds with "text" among them.
+    alone = all(rows[other][1] == rows[at][1] for other in named) and at + 1 < len(rows)
+    near = at <= first_full + _FULL_ROWS_ABOVE_HEADER
+    return at if alone and near and all(_NAME.fullmatch(cell.strip()) for cell in rows[at][1]) else first_full

@@ -74,14 +74,24 @@ def choose_template(tokenizer: "PreTrainedTokenizerBase", choice: str | None) ->
 
 def without_end(answer: str, ends: list[str]) -> str:
     """An answer without the stop tokens that it ends in, for it is about to get one."""
-    while end := next((end for end in (*ends, _OLD_END) if answer.rstrip().endswith(end)), None):
-        answer = answer.rstrip().removesuffix(end)
-    return answer
+    ends, length = [*ends, _OLD_END], len(answer)
+    while True:
+        at = length
+        while at and answer[at - 1].isspace():
+            at -= 1
+        end = next((end for end in ends if answer.endswith(end, 0, at)), None)
+        if end is None:
+            return answer[:length]
+        length = at - len(end)
 
 
 def _shared(text: str, other: str) -> int:
     """The length of the start that they have in common."""
     return bisect_left(range(len(other)), True, key=lambda at: not text.startswith(other[: at + 1]))
+
+
+def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"arguments": jsons.dumps(call["function"]["arguments"])}}
 
 
 class Template:
@@ -102,17 +112,19 @@ class Template:
         self._closing = after.rstrip()
         self._longest_special = max(map(len, self._specials), default=0)
 
-        def call(name: str) -> Message:
+        def call(name: str, arguments: Any) -> Message:
             # Mistral's template wants an id of nine characters.
-            function = {"name": name, "arguments": {}}
+            function = {"name": name, "arguments": arguments}
             calls = [{"id": "123456789", "type": "function", "function": function}]
             return {"role": "assistant", "content": "", "tool_calls": calls}
 
         result = {"role": "tool", "content": "maingrad", "name": "f", "tool_call_id": "123456789"}
         schema = {"name": "maingrad", "description": "", "parameters": {"type": "object", "properties": {}}}
         self._shows_system = self._shows([{"role": "system", "content": "maingrad"}, _QUESTION])
-        self._shows_calls = self._shows([_QUESTION, call("maingrad")])
-        self._shows_results = self._shows([_QUESTION, call("f"), result])
+        # Most take a call's arguments as an object; DeepSeek's only as a string.
+        self._takes_objects = self._shows([_QUESTION, call("maingrad", {})])
+        self._shows_calls = self._takes_objects or self._shows([_QUESTION, call("maingrad", "{}")])
+        self._shows_results = self._shows([_QUESTION, call("f", {} if self._takes_objects else "{}"), result])
         self._shows_tools = self._shows([_QUESTION], [{"type": "function", "function": schema}])
 
     def _shows(self, messages: list[Message], tools: list[Any] | None = None) -> bool:
@@ -149,15 +161,26 @@ class Template:
         else:
             bodies = [self._differing(text, messages, tools, turn) for turn in turns]
         spans = [(start, self._end(text, end)) for start, end in bodies]
+        for turn, (start, end) in zip(turns, spans, strict=True):
+            self._check_kept(messages[turn], text[start:end])
         start, end = spans[-1]
         stopped = text.endswith(tuple(self._specials), 0, end)
         if not stopped and not text[end:].strip():
             text, spans[-1] = text[:end] + self._eos, (start, end + len(self._eos))
         return text, spans
 
+    def _check_kept(self, message: Message, written: str) -> None:
+        for name in (call["function"]["name"] for call in message.get("tool_calls", ())):
+            if name not in written:
+                raise BadRecord(
+                    f"the chat template leaves out the call of {name!r}. Try --chat_template plain"
+                )
+        if str(message.get("reasoning_content", "")).strip() not in written:
+            self.notes.add("the chat template leaves out some reasoning_content")
+
     def _verbatim(self, text: str, messages: list[Message], tools: Any, turns: list[int]) -> list[Span]:
         """All the answers in one more rendering, if the template writes each as it is. Else none."""
-        if any(len(messages[turn]) > 2 for turn in turns):
+        if any("tool_calls" in messages[turn] for turn in turns):
             return []
         chosen = set(turns)
         marked = [_ANSWER if at in chosen else message for at, message in enumerate(messages)]
@@ -174,7 +197,7 @@ class Template:
                 return []
             spans.append((at, at + len(body)))
             at += len(body) + len(after)
-        return spans
+        return spans if at == len(text) else []
 
     def _differing(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
         """Where the text differs from one that has a mark for this turn."""
@@ -194,6 +217,11 @@ class Template:
                 f"cannot find message {turn + 1} in what the chat template writes. "
                 "Try --chat_template plain, or --assistant_only_loss false"
             )
+        if following := [message for message in messages[turn + 1 : turn + 2] if message["role"] == "tool"]:
+            # Gemma 4 writes a tool's result inside the turn that called it, and only there.
+            marked = self._render([*messages[: turn + 1], following[0] | {"content": _MARK}], tools)
+            if start < _shared(text, marked) < end and _MARK in marked:
+                end = _shared(text, self._render(messages[: turn + 1], tools).rstrip()) - 1
         return self._start(text, messages, tools, turn, start), end
 
     def _start(self, text: str, messages: list[Message], tools: Any, turn: int, start: int) -> int:
@@ -229,6 +257,8 @@ class Template:
                 ]
                 message["content"] = "\n".join(filter(None, [message["content"], *calls]))
                 self.notes.add("the chat template has no tool calls: they are written as <tool_call> text")
+            elif "tool_calls" in message and not self._takes_objects:
+                message["tool_calls"] = [_with_string_arguments(call) for call in message["tool_calls"]]
             if message["role"] == "tool" and not self._shows_results:
                 message.update(role="user", content=f"<tool_response>{message['content']}</tool_response>")
                 self.notes.add("the chat template has no tool role: results are user turns")

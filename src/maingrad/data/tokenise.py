@@ -12,7 +12,7 @@ import tempfile
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from itertools import chain, islice
 from typing import Any, BinaryIO
@@ -51,7 +51,8 @@ def tokenise(
     progress: bool,
 ) -> list[Entry]:
     """One entry for each large source, and one for each run of small ones."""
-    settings = {name: value for name, value in asdict(options).items() if name not in _NOT_IN_KEY}
+    # Not those of a subclass: the trainer's arguments are one, and a new learning rate needs no new tokens.
+    settings = {f.name: getattr(options, f.name) for f in fields(DataOptions) if f.name not in _NOT_IN_KEY}
     how = digest([_tokenizer_key(tokenizer), encoder.chat_template, settings])
     readers = [Reader(source, options) for source in sources]
     entries, done = [], 0
@@ -80,7 +81,7 @@ def _grouped(readers: list[Reader]) -> Iterator[list[Reader]]:
 
 def _tokenizer_key(tokenizer: PreTrainedTokenizerBase) -> object:
     # This call also clears the padding and truncation that an earlier one left in the backend.
-    probe = tokenizer("A naïve  test,\n1234 語", truncation=False, padding=False)["input_ids"]
+    probe = tokenizer("A naïve  test,\n1234 語", truncation=False, padding=False, verbose=False)["input_ids"]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     return [
         probe,
