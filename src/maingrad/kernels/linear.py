@@ -1,5 +1,7 @@
 """Linear layers and embeddings whose weight gradient goes straight into FP32."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,25 +21,34 @@ def linear(
     widen: bool,
 ) -> torch.Tensor:
     """``F.linear``, or with `transposed` GPT-2's ``Conv1D``. A frozen or hooked weight has no sink."""
-    device = inputs.device.type
-    if torch.is_autocast_enabled(device):
-        inputs = inputs.to(torch.get_autocast_dtype(device))
-        with torch.autocast(device, enabled=False):
-            return _apply(inputs, weight, bias, sink, transposed, widen)
-    return _apply(inputs.to(weight.dtype), weight, bias, sink, transposed, widen)
+    result: torch.Tensor = project(inputs, weight, bias, _reference(sink), transposed, widen)
+    return result
 
 
-def _apply(
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def project(
     inputs: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    sink: Sink | None,
+    reference: Sink | torch.Tensor | None,
     transposed: bool,
     widen: bool,
 ) -> torch.Tensor:
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    result: torch.Tensor = _Linear.apply(rows, weight, bias, _reference(sink), transposed, widen)
+    """One node of a compiled graph, so that `merge_projections` can find those that share an input."""
+    with as_rows(inputs, weight) as rows:
+        result: torch.Tensor = _Linear.apply(rows, weight, bias, reference, transposed, widen)
     return result.view(*inputs.shape[:-1], result.shape[-1])
+
+
+@contextmanager
+def as_rows(inputs: torch.Tensor, weight: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The inputs as a matrix in the dtype of the product, with autocast set aside."""
+    device, rows = inputs.device.type, inputs.reshape(-1, inputs.shape[-1])
+    if not torch.is_autocast_enabled(device):
+        yield rows.to(weight.dtype)
+        return
+    with torch.autocast(device, enabled=False):
+        yield rows.to(torch.get_autocast_dtype(device))
 
 
 def embedding(

@@ -39,6 +39,10 @@ class Sink(ABC):
     def write(self, add: Callable[[torch.Tensor], object]) -> None:
         """Calls `add`, now or later in this step, with an FP32 tensor of the weight's shape to add into."""
 
+    def precedes(self, other: "Sink") -> bool:
+        """Whether the other's gradient starts where this one ends, in one buffer that is reduced as one."""
+        return False
+
     @abstractmethod
     def keep(self, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Copies of the operands if `write` will be late: compiled code reuses their memory at once."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from maingrad.parallel.compile import Compiled, Compiler, compiles
 from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.recompute import Recomputed, recomputed_blocks
 from maingrad.parallel.rng import KeyedBlock
@@ -27,8 +28,11 @@ class WithWeights(Wrapper):
 def wrap_blocks(model: nn.Module, plan: ModelPlan, strategy: Strategy, store: Store) -> None:
     """From the inside out. Communication and seeding stay outside of what is recomputed."""
     again = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
+    compiler = Compiler() if compiles(strategy, store.world.device) else None
     for block, name in enumerate(plan.blocks):
         module = model.get_submodule(name)
+        if compiler is not None:
+            Compiled(module, compiler)
         if block in again:
             Recomputed(module)
         KeyedBlock(module, block, store.world.device, lambda: store.sequencer.kind is not Pass.NOTHING)

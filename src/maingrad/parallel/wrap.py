@@ -32,3 +32,34 @@ def _same(method: Any) -> Any:
 
 def is_wrapped(module: nn.Module) -> bool:
     return any(isinstance(value, Wrapper) for value in vars(module).values())
+
+
+def as_function(module: nn.Module) -> None:
+    """Puts a function in front of a wrapped forward, for torch.compile.
+
+    It tells functions apart by their code, but any other callable by its identity: each block would get a
+    graph of its own.
+    """
+    wrapper = vars(module).get("forward")
+    if not isinstance(wrapper, Wrapper):
+        return
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(*args, **kwargs)
+
+    vars(module)["forward"] = forward
+    _State(module, wrapper)
+
+
+class _State(Wrapper):
+    """A function would be copied by reference, and so still run the original module."""
+
+    method = "__getstate__"
+
+    def __init__(self, module: nn.Module, forward: Wrapper) -> None:
+        super().__init__(module)
+        self._forward = forward
+
+    def __call__(self) -> dict[str, Any]:
+        state = self.__wrapped__() | {"forward": self._forward}
+        return {key: value for key, value in state.items() if key != self.method}

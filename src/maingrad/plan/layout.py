@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.spec import ParamSpec, Span
@@ -107,19 +107,34 @@ def _default_limit(specs: Sequence[ParamSpec]) -> float:
 def _cut(slots: list[Slot], limit: float) -> Iterator[list[Slot]]:
     bucket: list[Slot] = []
     size = 0
-    for slot in slots:
-        if bucket and size + slot.numel > limit:
+    for unit in _units(slots, 2 * limit):
+        numel = sum(slot.numel for slot in unit)
+        if bucket and size + numel > limit:
             yield bucket
             bucket, size = [], 0
-        bucket.append(slot)
-        size += slot.numel
+        bucket += unit
+        size += numel
     yield bucket
 
 
+def _units(slots: list[Slot], most: float) -> Iterator[list[Slot]]:
+    """Sibling layers stay in one bucket where they can: projections that lie side by side are one GEMM."""
+
+    def family(slot: Slot) -> Hashable:
+        return slot.position if slot.spec.block is None else slot.spec.name.rsplit(".", 2)[0]
+
+    for _, members in groupby(slots, key=family):
+        siblings = list(members)
+        fits = sum(slot.numel for slot in siblings) <= most
+        yield from [siblings] if fits else ([slot] for slot in siblings)
+
+
 def _pack(slots: list[Slot], start: int) -> tuple[list[Slot], int]:
-    # Neighbours with one parameter group are updated by one kernel.
+    # Neighbours with one parameter group are updated by one kernel, and no bias parts two matrices.
     placed = []
-    for slot in sorted(slots, key=lambda slot: (slot.spec.group or 0, slot.position)):
+    for slot in sorted(
+        slots, key=lambda slot: (slot.spec.group or 0, len(slot.spec.shape) < 2, slot.position)
+    ):
         placed.append(Slot(slot.spec, slot.position, start, slot.numel))
         start += aligned(slot.numel)
     return placed, start

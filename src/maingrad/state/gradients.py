@@ -42,6 +42,13 @@ class MainGrad(Sink):
         self.used = True
         add(self._target())
 
+    def precedes(self, other: Sink) -> bool:
+        return (
+            isinstance(other, MainGrad)
+            and other.bucket is self.bucket
+            and other.slot.offset == self.slot.stop
+        )
+
     def keep(self, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return operands
 

@@ -1,0 +1,163 @@
+"""Linear layers that share an input (q, k and v; gate and up) as one GEMM in each direction."""
+
+import operator
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import fx
+
+from maingrad.kernels.linear import add_outer, as_rows, project
+from maingrad.kernels.matmul import add_product, product
+from maingrad.kernels.sink import Sink
+
+_IN_PLACE = frozenset(
+    getattr(operator, name) for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow", "imatmul")
+)
+
+
+def merge_projections(graph: fx.Graph) -> int:
+    """Rewrites a graph from torch.compile's front end. Returns how many merged products it now has."""
+    groups: list[list[fx.Node]] = []
+    waiting: dict[tuple[Any, ...], list[fx.Node]] = {}
+    for node in graph.nodes:
+        if node.target is project and (kind := _kind(node)) is not None:
+            if kind not in waiting:
+                groups.append(waiting.setdefault(kind, []))
+            waiting[kind].append(node)
+        elif _has_effects(node):
+            waiting.clear()
+    groups = [group for group in groups if len(group) > 1]
+    for group in groups:
+        inputs, weights, biases, handles, _, widen = zip(*(node.args for node in group), strict=True)
+        with graph.inserting_before(group[0]):
+            arguments = (inputs[0], weights, _present(biases), _present(handles), widen[0])
+            merged = graph.call_function(project_together, arguments)
+            parts = [graph.call_function(operator.getitem, (merged, at)) for at in range(len(group))]
+        for node, part in zip(group, parts, strict=True):
+            part.meta = node.meta
+            node.replace_all_uses_with(part)
+            graph.erase_node(node)
+    # The front end declares an input where it is first used, which may now be too late.
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in graph.find_nodes(op="placeholder"):
+        first.prepend(node)
+    return len(groups)
+
+
+def _kind(node: fx.Node) -> tuple[Any, ...] | None:
+    """What the members of a group agree in, or None for a projection that stays alone."""
+    arguments: Any = node.args
+    inputs, weight, bias, handle, transposed, widen = arguments
+    if transposed or any(part is not None and part.op != "placeholder" for part in (weight, bias, handle)):
+        return None
+    example = weight.meta["example_value"]
+    if example.requires_grad and handle is None:  # it has the user's hook
+        return None
+    return inputs, example.dtype, bias is None, handle is None, widen
+
+
+def _has_effects(node: fx.Node) -> bool:
+    """Whether it may change a tensor or a mode, so that no product may move across it."""
+    if node.op in ("placeholder", "get_attr"):
+        return False
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "_")
+    changes = node.target in _IN_PLACE or "out" in node.kwargs or node.kwargs.get("inplace")
+    # F.relu(x, True) names nothing, but gives back the very tensor that it got.
+    result = node.meta.get("example_value")
+    same = isinstance(result, torch.Tensor) and any(value is True for value in node.args)
+    same = same and any(result is source.meta.get("example_value") for source in node.all_input_nodes)
+    return bool(changes or same or name.startswith("_") or name.endswith("_") or node.op == "call_module")
+
+
+def _present(values: Sequence[Any]) -> list[Any]:
+    return [value for value in values if value is not None]
+
+
+def project_together(
+    inputs: torch.Tensor,
+    weights: Sequence[torch.Tensor],
+    biases: Sequence[torch.Tensor],
+    handles: Sequence[torch.Tensor],
+    widen: bool,
+) -> list[torch.Tensor]:
+    with as_rows(inputs, weights[0]) as rows:
+        result = _Merged.apply(rows, widen, len(weights), len(biases), *weights, *biases, *handles)
+    parts = result.view(*inputs.shape[:-1], -1).split([weight.shape[0] for weight in weights], -1)
+    # The model may view or change each as a tensor of its own. The compiler fuses these copies away.
+    return [part.clone(memory_format=torch.contiguous_format) for part in parts]
+
+
+class _Merged(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, rows: torch.Tensor, widen: bool, count: int, biased: int, *tensors: torch.Tensor
+    ) -> torch.Tensor:
+        weights, biases, handles = tensors[:count], tensors[count : count + biased], tensors[count + biased :]
+        ctx.save_for_backward(*weights, *handles, *([rows] if handles else []))
+        ctx.widen, ctx.count, ctx.biased = widen, count, biased
+        bias = torch.cat(biases).to(rows.dtype) if biases else None
+        result: torch.Tensor = _product_op(rows, list(weights), bias, True, widen)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        weights, rest = list(ctx.saved_tensors[: ctx.count]), ctx.saved_tensors[ctx.count :]
+        sizes = [weight.shape[0] for weight in weights]
+        d_rows = _product_op(upstream, weights, None, False, ctx.widen) if ctx.needs_input_grad[0] else None
+        d_biases = upstream.sum(0, dtype=torch.float32).split(sizes) if ctx.biased else ()
+        d_handles = _add_outers_op(list(rest[:-1]), sizes, upstream, rest[-1]) if rest else ()
+        return d_rows, None, None, None, *[None] * ctx.count, *d_biases, *d_handles
+
+
+def _stacked(weights: list[torch.Tensor]) -> torch.Tensor:
+    """One graph serves all blocks, so only now is it known whether these weights are neighbours."""
+    first = weights[0]
+    storage = first.untyped_storage().data_ptr()
+    within = all(
+        weight.is_contiguous() and weight.untyped_storage().data_ptr() == storage for weight in weights
+    )
+    if within and all(one.data_ptr() + one.nbytes == two.data_ptr() for one, two in pairwise(weights)):
+        return _extended(first, sum(map(len, weights)))
+    return torch.cat(weights)
+
+
+def _extended(matrix: torch.Tensor, rows: int) -> torch.Tensor:
+    return matrix.as_strided((rows, matrix.shape[1]), (matrix.shape[1], 1))
+
+
+@torch.library.custom_op("maingrad::merged_product", mutates_args=())
+def _product_op(
+    rows: torch.Tensor, weights: list[torch.Tensor], bias: torch.Tensor | None, forward: bool, widen: bool
+) -> torch.Tensor:
+    matrix = _stacked(weights).to(rows.dtype)
+    return product(rows, matrix.t() if forward else matrix, bias, widen=widen)
+
+
+@_product_op.register_fake
+def _product_shape(
+    rows: torch.Tensor, weights: list[torch.Tensor], bias: torch.Tensor | None, forward: bool, widen: bool
+) -> torch.Tensor:
+    width = sum(weight.shape[0] for weight in weights) if forward else weights[0].shape[1]
+    return rows.new_empty(rows.shape[0], width)
+
+
+@torch.library.custom_op("maingrad::add_outers", mutates_args=())
+def _add_outers_op(
+    handles: list[torch.Tensor], sizes: list[int], upstream: torch.Tensor, rows: torch.Tensor
+) -> list[torch.Tensor]:
+    sinks = [Sink.of(handle) for handle in handles]
+    if all(sink.open for sink in sinks):
+        upstream, rows = sinks[0].keep(upstream, rows)
+        if all(one.precedes(two) for one, two in pairwise(sinks)):
+            sinks[0].write(lambda target: add_product(_extended(target, sum(sizes)), upstream.t(), rows))
+            for sink in sinks[1:]:
+                sink.write(lambda target: None)
+        else:
+            for sink, part in zip(sinks, upstream.split(sizes, 1), strict=True):
+                add_outer(sink, part, rows)
+    return [torch.zeros_like(handle) for handle in handles]
+
+
+_add_outers_op.register_fake(lambda handles, *operands: [torch.empty_like(handle) for handle in handles])
