@@ -10,10 +10,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from ranks import run_ranks
 from torch.nn.functional import cross_entropy
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from maingrad import MaingradError
+from maingrad import Engine, MaingradError, Strategy
 from maingrad.data import (
     Collator,
     DataOptions,
@@ -297,3 +298,49 @@ def test_a_users_own_model_that_ignores_positions_is_refused():
         MaingradError, match=r"in Recurrent \(with position_ids, its documents see each other"
     ):
         needs_document_mask(Recurrent(), 64)
+
+
+def _rows(count):
+    generator = torch.Generator().manual_seed(0)
+    rows = [{"input_ids": torch.randint(256, (3 + at,), generator=generator)} for at in range(count)]
+    # As if truncation had removed every target of one.
+    return [
+        row | {"labels": row["input_ids"].masked_fill(torch.tensor(at == 2), -100)}
+        for at, row in enumerate(rows)
+    ]
+
+
+def _through_the_engine():
+    model = tiny("llama")
+    engine = Engine(
+        model, torch.optim.SGD(model.parameters(), lr=0.0), Strategy(precision="fp32"), device="cpu"
+    )
+    share = {"micro_batch_size": 1, "dp_rank": engine.dp_rank, "dp_size": engine.dp_size}
+    steps = []
+    with StepBatches(_rows(7), SampleOrder(7, 3, seed=0), Collator(), **share) as batches:
+        for _ in range(batches.order.steps_per_epoch):
+            engine.accumulate(batches.take())
+            steps.append((engine.full_gradients()["lm_head.weight"], engine.step().count))
+    counts = [
+        sum(
+            engine.evaluate(call).count for call in eval_batches(_rows(size), Collator(), per_call=2, **share)
+        )
+        for size in (1, 7)
+    ]
+    return steps, counts
+
+
+def test_d2_n2_h3_short_steps_and_a_sample_without_targets_give_the_reference_on_two_ranks():
+    rows, order, model = _rows(7), SampleOrder(7, 3, seed=0), tiny("llama")
+    expected = []
+    for _ in range(3):
+        trained = [rows[at]["input_ids"] for at in order.take() if at != 2]
+        count = sum(len(ids) - 1 for ids in trained)
+        loss = sum(
+            cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="sum") for ids in trained
+        )
+        expected.append((torch.autograd.grad(loss / count, model.lm_head.weight)[0], count))
+    for steps, counts in run_ranks(2, _through_the_engine):
+        assert counts == [2, sum(count for _, count in expected)]
+        for (gradient, count), (reference, targets) in zip(steps, expected, strict=True):
+            assert count == targets and (gradient - reference).norm() <= 1e-5 * reference.norm()
