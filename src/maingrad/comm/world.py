@@ -30,11 +30,11 @@ class World:
     def group(self, partition: Partition, purpose: str = "state") -> Group:
         """This rank's group of a partition. All ranks ask for the same partitions in the same order.
 
-        Each purpose has its own queue of collectives. Groups for ``"host"`` carry host tensors, so that
+        Each purpose has its own queue of collectives. Groups for ``"host..."`` carry host tensors, so that
         agreeing on something never waits for a GPU.
         """
         if (partition, purpose) not in self._groups:
-            backend = "nccl" if self.device.type == "cuda" and purpose != "host" else "gloo"
+            backend = "nccl" if self.device.type == "cuda" and not purpose.startswith("host") else "gloo"
             if self.size > 1 and dist.get_backend() == "fake":
                 backend = "fake"
             made = {

@@ -1,7 +1,7 @@
 """The end of a step: one norm, one decision and one divisor, the same on every rank."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,6 +83,8 @@ class Stepper:
         self.max_grad_norm = max_grad_norm
         self.steps = 0
         """Steps so far, skipped ones too."""
+        self.before_update: Callable[[], None] = lambda: None
+        """Waits for whoever still reads the masters and the optimizers' state."""
         self._store, self._max_skipped_steps = store, max_skipped_steps
         self._culprit = ""
 
@@ -98,6 +100,7 @@ class Stepper:
         norm = squares.sqrt() / (count * self.scaler.scale)
         divisor = self._divisor(count, norm)
         reading = _Reading(torch.stack([loss, count, norm, divisor.double()]))
+        self.before_update()
         for updater in self.updaters:
             updater.launch(used, divisor)
         total, targets, grad_norm, chosen = reading.values()
