@@ -1,0 +1,166 @@
+"""One rank's safetensors file, written and read in place.
+
+The safetensors library would copy every tensor before writing, and cannot checksum as it goes.
+"""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import xxhash
+
+from maingrad.checkpoint.index import (
+    DIGITS,
+    DTYPE_NAMES,
+    DTYPES,
+    DataFile,
+    Part,
+    Shape,
+    checksum,
+    chunk_key,
+    damage,
+    reading,
+    writing,
+)
+from maingrad.errors import DamagedCheckpointError
+from maingrad.plan.regions import boxes
+from maingrad.plan.spec import Span
+
+BLOCK = 2**20
+AT_ONCE = 2**26
+"""The most bytes that pass through a temporary buffer."""
+_LENGTH = 8
+"""The bytes that hold the header's length."""
+
+
+def raw(tensor: torch.Tensor) -> memoryview:
+    """The bytes of a contiguous host tensor, not copied."""
+    flat = tensor.detach().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def slabs(tensor: torch.Tensor) -> Iterator[tuple[slice, ...]]:
+    """Indices that select a tensor's elements in order, at most AT_ONCE bytes each."""
+    count, step = tensor.numel(), AT_ONCE // tensor.itemsize
+    for start in range(0, count, step):
+        for box in boxes(tuple(tensor.shape), start, min(start + step, count)):
+            yield tuple(slice(*span) for span in box)
+
+
+def write_file(path: Path, parts: Sequence[Part], block: int) -> DataFile:
+    """Returns once the file is on the disk."""
+    # Widest first, as the library does: every tensor is then aligned.
+    parts = sorted(parts, key=lambda part: -part.data.itemsize)
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    size = 0
+    for part in parts:
+        header[chunk_key(part.name, part.offset)] = {
+            "dtype": DTYPE_NAMES[part.data.dtype],
+            "shape": list(part.data.shape),
+            "data_offsets": [size, size := size + part.data.nbytes],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 64 + 64 - _LENGTH)
+
+    def pieces() -> Iterator[memoryview]:
+        yield memoryview(len(text).to_bytes(_LENGTH, "little") + text)
+        for part in parts:
+            for index in slabs(part.data):
+                yield raw(part.data[index].contiguous().cpu())
+
+    sums, state, written, flushed = [], xxhash.xxh3_64(), 0, 0
+    with writing(path), path.open("xb") as file:
+        for piece in pieces():
+            while piece:
+                room = block - written % block
+                head, piece = piece[:room], piece[room:]
+                state.update(head)
+                written += file.write(head)
+                if written % block == 0:
+                    sums.append(state.hexdigest())
+                    state.reset()
+            if written - flushed >= 16 * BLOCK and hasattr(os, "posix_fadvise"):
+                # On Linux this starts the write-back, so the disk works while we copy and not only in fsync.
+                os.posix_fadvise(file.fileno(), flushed, written - flushed, os.POSIX_FADV_DONTNEED)
+                flushed = written
+        file.flush()
+        os.fsync(file.fileno())
+    return DataFile(path.name, written, block, "".join(sums) + state.hexdigest() * (written % block > 0))
+
+
+class Stored(NamedTuple):
+    """A chunk within its file."""
+
+    start: int
+    dtype: torch.dtype
+
+
+class OpenFile:
+    """Holds no descriptor between calls: a checkpoint may have thousands of files."""
+
+    def __init__(self, folder: Path, file: DataFile) -> None:
+        self.path, self._file = folder / file.name, file
+        self.verified: set[int] = set()
+        """The blocks that matched their checksums."""
+        self.verify([(0, _LENGTH)])
+        length = int.from_bytes(self._bytes(0, _LENGTH), "little")
+        with damage(self.path):
+            self._data = _LENGTH + length
+            self.verify([(0, self._data)])
+            self._header = json.loads(self._bytes(_LENGTH, length))
+
+    def find(self, name: str, offset: Shape, shape: Shape) -> Stored:
+        with damage(self.path):
+            found = self._header[chunk_key(name, offset)]
+            (start, stop), dtype = found["data_offsets"], DTYPES[found["dtype"]]
+            fits = 0 <= start <= stop <= self._file.size - self._data
+            if (
+                tuple(found["shape"]) != shape
+                or stop - start != math.prod(shape) * dtype.itemsize
+                or not fits
+            ):
+                raise ValueError(f"its part of {name} is not what the index says")
+            return Stored(self._data + start, dtype)
+
+    def verify(self, spans: Iterable[Span]) -> None:
+        """Checks the blocks that these ranges of bytes touch."""
+        block, size = self._file.block, self._file.size
+        wanted: set[int] = set()
+        for start, stop in spans:
+            if stop > size:
+                raise DamagedCheckpointError(f"{self.path} is malformed: it ends before its contents do")
+            wanted.update(range(start // block, -(-stop // block)))
+        if not (wanted := wanted - self.verified):
+            return
+        buffer = memoryview(bytearray(min(block, size)))
+        with reading(self.path), self.path.open("rb", buffering=0) as file:
+            for number in sorted(wanted):
+                start = number * block
+                view = buffer[: min(block, size - start)]
+                self._fill(file.fileno(), view, start)
+                if checksum(view) != self._file.checksums[number * DIGITS : (number + 1) * DIGITS]:
+                    raise DamagedCheckpointError(
+                        f"{self.path} was altered: bytes {start} to {start + len(view)} do not match their "
+                        "checksum"
+                    )
+                self.verified.add(number)
+
+    def read_into(self, view: memoryview, start: int) -> None:
+        with reading(self.path), self.path.open("rb", buffering=0) as file:
+            self._fill(file.fileno(), view, start)
+
+    def _bytes(self, start: int, count: int) -> bytearray:
+        buffer = bytearray(count)
+        self.read_into(memoryview(buffer), start)
+        return buffer
+
+    def _fill(self, descriptor: int, view: memoryview, start: int) -> None:
+        while view:
+            count = os.preadv(descriptor, [view], start)
+            if not count:
+                raise DamagedCheckpointError(f"{self.path} is truncated: it ends at byte {start}")
+            view, start = view[count:], start + count

@@ -1,0 +1,220 @@
+"""How a checkpoint appears, is replaced and is deleted: each by one rename."""
+
+import errno
+import fcntl
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from maingrad.checkpoint.index import DATA_FILE, INDEX, Index, parse_index, read_index, writing
+from maingrad.errors import CheckpointError, DamagedCheckpointError
+
+_NUMBERED = re.compile(r"checkpoint-([0-9]+)")
+_LEFTOVER = re.compile(r"\.checkpoint-[0-9]+\.partial")
+_INNER = ".maingrad.partial"
+
+
+def data_file(rank: int, generation: int) -> str:
+    return f"maingrad-{rank:05d}{f'.{generation}' if generation else ''}.safetensors"
+
+
+def staging_folder(folder: Path, inside: bool) -> Path:
+    return folder / _INNER if inside else folder.with_name(f".{folder.name}.partial")
+
+
+def sync(path: Path) -> None:
+    """Of a file's content, or of a folder's names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network file systems cannot sync a folder.
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
+    finally:
+        os.close(descriptor)
+
+
+class Staging:
+    """The first rank's hold on the temporary folder of one save.
+
+    A new checkpoint appears when that folder is renamed. In a folder that exists, the new files take names
+    that are free, and renaming the index switches from the old checkpoint to the new.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with writing(folder):
+            self.inside = os.path.lexists(folder)
+            self.path = staging_folder(folder, self.inside)
+            self.generation = self._free_generation() if self.inside else 0
+            made = [parent for parent in self.path.parents if not parent.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            for parent in made:
+                sync(parent.parent)
+            lock = _lock(self.path)
+            if lock is None:
+                raise CheckpointError(f"cannot write {folder}: another save to it is under way")
+            self._lock = lock
+            for path in self.path.iterdir():  # left by a save that was killed
+                path.unlink()
+
+    def commit(self, index: Index) -> None:
+        folder, path = self._folder, self.path / INDEX
+        with writing(path):
+            path.write_bytes(index.to_bytes())
+            sync(path)
+        with writing(folder):
+            if not self.inside:
+                sync(self.path)
+                self.path.rename(folder)
+                sync(folder.parent)
+                return
+            for file in index.files:
+                (self.path / file.name).rename(folder / file.name)
+            sync(folder)
+            path.replace(folder / INDEX)
+            sync(folder)
+            for name in set(_data_files(folder)) - {file.name for file in index.files}:
+                (folder / name).unlink()
+
+    def close(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        _unlock(self._lock)
+
+    def _free_generation(self) -> int:
+        folder = self._folder
+        if not folder.is_dir():
+            raise CheckpointError(f"cannot write {folder}: it is not a folder")
+        taken = _data_files(folder)
+        if os.path.lexists(folder / INDEX) and not taken:
+            try:
+                parse_index(folder / INDEX)
+            except DamagedCheckpointError:
+                raise CheckpointError(
+                    f"cannot write {folder}: its {INDEX} is not a checkpoint's, and would be lost"
+                ) from None
+        used = {int(name.split(".")[1]) if name.count(".") == 2 else 0 for name in taken}
+        return min(set(range(len(used) + 1)) - used)
+
+
+def list_checkpoints(directory: str | os.PathLike[str]) -> list[Path]:
+    """The whole ``checkpoint-STEP`` folders in `directory`, by rising step. It reads only their indices."""
+    return [path for path, problem in _survey(Path(directory)) if problem is None]
+
+
+def newest_checkpoint(directory: str | os.PathLike[str]) -> Path | None:
+    """The whole checkpoint of the highest step, or None if there never was one.
+
+    It warns of each damaged one that it passes over, and raises if no whole one is left: a fresh start would
+    throw the run away. It raises too rather than pass over one that is unreadable or of a newer format.
+    """
+    passed = []
+    for path, problem in _survey(Path(directory), newest_first=True):
+        if problem is None:
+            for error in passed:
+                warnings.warn(f"{error}. Going back to {path}", stacklevel=2)
+            return path
+        if not isinstance(problem, DamagedCheckpointError):
+            raise problem
+        passed.append(problem)
+    if passed:
+        raise DamagedCheckpointError(f"{passed[0]}, and {directory} has no whole checkpoint to go back to")
+    return None
+
+
+def prune_checkpoints(
+    directory: str | os.PathLike[str], keep: int | None, *, protect: Collection[str | os.PathLike[str]] = ()
+) -> list[Path]:
+    """Deletes all but the `keep` whole checkpoints of the highest steps, and what killed saves have left.
+
+    One process calls it. It spares those in `protect`, links, and all that maingrad did not write.
+    """
+    if keep is not None and keep < 1:
+        raise CheckpointError(f"at least one checkpoint must be kept, not {keep}")
+    directory, spared = Path(directory), {Path(path).resolve() for path in protect}
+    with _deleting(directory):
+        for path in directory.iterdir() if directory.is_dir() else ():
+            if (
+                _LEFTOVER.fullmatch(path.name)
+                and _is_plain_folder(path)
+                and (lock := _lock(path)) is not None
+            ):
+                shutil.rmtree(path, ignore_errors=True)
+                _unlock(lock)
+    old = list_checkpoints(directory)[:-keep] if keep else []
+    old = [path for path in old if _is_plain_folder(path) and path.resolve() not in spared]
+    for path in old:
+        with _deleting(path):
+            _delete(path)
+    return old
+
+
+def _delete(folder: Path) -> None:
+    ours = [INDEX, *_data_files(folder)]
+    shutil.rmtree(folder / _INNER, ignore_errors=True)
+    if set(os.listdir(folder)) <= set(ours):
+        # If we are killed now, no half of a checkpoint stays under its name.
+        shutil.rmtree(folder.rename(staging_folder(folder, inside=False)))
+    else:
+        for name in ours:
+            (folder / name).unlink()
+
+
+def _survey(directory: Path, *, newest_first: bool = False) -> Iterator[tuple[Path, CheckpointError | None]]:
+    """Each numbered folder that we wrote, and what is wrong with it."""
+    try:
+        names = os.listdir(directory) if directory.is_dir() else []
+        steps = [(int(found[1]), name) for name in names if (found := _NUMBERED.fullmatch(name))]
+        folders = [directory / name for _, name in sorted(steps, reverse=newest_first)]
+        folders = [
+            path for path in folders if path.is_dir() and ((path / INDEX).exists() or _data_files(path))
+        ]
+    except OSError as error:
+        raise CheckpointError(f"cannot read {error.filename or directory}: {error.strerror}") from None
+    for folder in folders:
+        try:
+            read_index(folder)
+        except CheckpointError as problem:
+            yield folder, problem
+        else:
+            yield folder, None
+
+
+def _data_files(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if DATA_FILE.fullmatch(name)]
+
+
+def _is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _lock(folder: Path) -> int | None:
+    """A descriptor that holds the folder until it is closed or the process ends; None if another does."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    except OSError:
+        pass  # Some cluster file systems cannot lock a folder.
+    return descriptor
+
+
+def _unlock(descriptor: int) -> None:
+    with suppress(OSError):  # A forked data worker may have a copy of the descriptor.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
+
+
+@contextmanager
+def _deleting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot delete {error.filename or path}: {error.strerror}") from None

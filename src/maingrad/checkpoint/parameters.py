@@ -1,0 +1,131 @@
+"""The masters in a checkpoint: which rank writes which elements, and putting them back."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from maingrad.checkpoint.index import Part
+from maingrad.checkpoint.reader import Checkpoint
+from maingrad.errors import CheckpointError
+from maingrad.models.skeleton import listed
+from maingrad.plan.mesh import Mesh, group_of
+from maingrad.plan.regions import regions
+from maingrad.plan.spec import ParamSpec, Span
+from maingrad.state.bucket import Bucket
+from maingrad.state.store import Store
+
+PREFIX = "parameter/"
+_LEAST_SHARE = 2**18
+"""Elements. Smaller shares would only lengthen the index."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """A flat range of this rank's part of a parameter."""
+
+    spec: ParamSpec
+    tp_rank: int
+    span: Span
+    within: slice
+    """In the piece that this rank holds of it."""
+
+    def parts(self, name: str, piece: torch.Tensor, *, lent: bool = False) -> list[Part]:
+        """Of a contiguous tensor that has an element for each of the piece's."""
+        flat = piece.detach().view(-1)[self.within]
+        return [
+            Part(name, self.spec.shape, tuple(start for start, _ in region.box), region.view(flat), lent)
+            for region in regions(self.spec, self.tp_rank, self.span)
+        ]
+
+    @property
+    def leads(self) -> bool:
+        """Whether it has the parameter's first element, and so saves what belongs to no element."""
+        boxes = (region.box for region in regions(self.spec, self.tp_rank, self.span))
+        return any(not any(start for start, _ in box) for box in boxes)
+
+
+class Parameters:
+    def __init__(self, store: Store, mesh: Mesh) -> None:
+        self._store, self._mesh = store, mesh
+
+    def held(self, spec: ParamSpec, span: Span) -> Share:
+        return Share(spec, self._store.tp_rank, span, slice(None))
+
+    def shares(self) -> dict[int, Share]:
+        """What this rank writes, by position. The ranks that hold the same shard divide it among them."""
+        store, found = self._store, {}
+
+        @cache
+        def holders(like: ParamSpec, shards: int) -> tuple[int, ...]:
+            return group_of(self._mesh.holding(like, shards), store.world.rank)
+
+        for bucket in store.buckets:
+            ranks, length = holders(bucket.layout.like, bucket.peers.sharing.size), len(bucket.master)
+            writers = max(1, min(len(ranks), length // _LEAST_SHARE))
+            # Each bucket starts with another rank, so that small ones are spread too.
+            turn = (ranks.index(store.world.rank) - bucket.layout.position) % len(ranks)
+            begin, end = (min(length, length * at // writers) for at in (turn, turn + 1))
+            for slot, (first, _), where in bucket.pieces():
+                start, stop = max(begin, where.start) - where.start, min(end, where.stop) - where.start
+                if start < stop:
+                    span = (first + start, first + stop)
+                    found[slot.position] = Share(slot.spec, store.tp_rank, span, slice(start, stop))
+        return found
+
+    def saved(self, shares: dict[int, Share]) -> Iterator[Part]:
+        for bucket in self._store.buckets:
+            bucket.adopt_edits()
+            for slot, _, where in bucket.pieces():
+                if slot.position in shares:
+                    name = PREFIX + slot.spec.name
+                    yield from shares[slot.position].parts(name, bucket.master[where], lent=_apart(bucket))
+        for spec in self._store.specs:
+            if 0 in spec.shape:
+                yield Part.whole(PREFIX + spec.name, torch.empty(spec.shape, device="cpu"))
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        stored = {
+            name.removeprefix(PREFIX): entry.shape
+            for name, entry in checkpoint.tensors.items()
+            if name.startswith(PREFIX)
+        }
+        check_same(checkpoint, "parameter", stored, {spec.name: spec.shape for spec in self._store.specs})
+
+    def wanted(self) -> Iterator[Part]:
+        for bucket in self._store.buckets:
+            for slot, span, where in bucket.pieces():
+                yield from self.held(slot.spec, span).parts(PREFIX + slot.spec.name, bucket.master[where])
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Sets the shards. `Store.publish_all` then brings the other ranks'."""
+        for bucket in self._store.buckets:
+            bucket.await_weights()
+            dtypes = {checkpoint.tensors[PREFIX + slot.spec.name].dtype for slot, _, _ in bucket.pieces()}
+            if bucket.master.dtype != torch.float32 and dtypes - {bucket.master.dtype}:
+                # A frozen 16-bit weight was its own master, and cannot hold these digits.
+                bucket.master = torch.zeros(len(bucket.master), dtype=torch.float32, device="cpu")
+        checkpoint.read(self.wanted())
+        for bucket in self._store.buckets:
+            if bucket.master is not bucket.weight_shard:
+                bucket.weight_shard.copy_(bucket.master)
+
+
+def check_same(
+    checkpoint: Checkpoint, kind: str, stored: dict[str, tuple[int, ...]], own: dict[str, tuple[int, ...]]
+) -> None:
+    causes = []
+    if missing := [name for name in own if name not in stored]:
+        causes.append(f"it lacks the {kind} {listed(missing, 3)}")
+    if extra := [name for name in stored if name not in own]:
+        causes.append(f"it has the {kind} {listed(extra, 3)}, which this model has not")
+    if odd := next((name for name in own if stored.get(name, own[name]) != own[name]), None):
+        causes.append(f"its {odd} is {list(stored[odd])}, and this model's {list(own[odd])}")
+    if causes:
+        raise CheckpointError(f"{checkpoint.index_path} is of another model: {'; '.join(causes)}")
+
+
+def _apart(bucket: Bucket) -> bool:
+    """Whether the master lies on the host, where nothing but an update or a load writes it."""
+    return bucket.offloaded or (not bucket.trainable and bucket.master is not bucket.weight_shard)

@@ -1,0 +1,237 @@
+"""Saves rectangles of named tensors and JSON values from all ranks, at once or behind the training."""
+
+import json
+import math
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maingrad.checkpoint.datafile import BLOCK, write_file
+from maingrad.checkpoint.folder import Staging, data_file, staging_folder
+from maingrad.checkpoint.index import DTYPE_NAMES, Chunk, Entry, Index, Part, as_folder, parse_index, writing
+from maingrad.comm.group import Group
+from maingrad.comm.world import World
+from maingrad.errors import CheckpointError
+from maingrad.plan.layout import aligned
+from maingrad.state.offload import host_zeros
+
+Contents = tuple[Iterable[Part], Mapping[str, Any]]
+
+
+class Saver:
+    """One save at a time. All ranks call its methods together, and all get the same result or error."""
+
+    def __init__(self, world: World, block: int = BLOCK) -> None:
+        self._world, self._block = world, block
+        self._pending: _Save | None = None
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        """Kept from one background save to the next: faulting in and pinning cost more than the copy."""
+
+    @property
+    def pending(self) -> bool:
+        """Whether `finish` has yet to report on a save."""
+        return self._pending is not None
+
+    def save(
+        self, directory: str | os.PathLike[str], contents: Callable[[], Contents], *, wait: bool = True
+    ) -> None:
+        """`contents` gives this rank's parts and values, and must not communicate.
+
+        The parts of all ranks must cover each element once. A value is taken from the first rank that has it.
+        """
+        self.finish()
+        world, staging = self._world, None
+        # The writing thread needs a queue of collectives to itself.
+        group = world.group(world.everyone, "host for saves")
+        try:
+            with world.together():
+                folder = as_folder(directory).absolute()  # The program may change directory meanwhile.
+                given, values = contents()
+                parts = [part._replace(data=part.data.detach()) for part in given]
+                index = _describe(parts, values)
+                parts = [part for part in parts if part.data.numel()]
+                if world.rank == 0:
+                    staging = Staging(folder)
+                if not wait:
+                    parts = self._snapshot(parts)
+            inside, generation = world.exchange(staging and (staging.inside, staging.generation))[0]
+        except BaseException:
+            if staging is not None:
+                staging.close()
+            raise
+        path = staging_folder(folder, inside) / data_file(world.rank, generation)
+        save = _Save(group, folder, staging, path, parts, index, self._block)
+        if wait:
+            save.run()
+        else:
+            save.start()
+            self._pending = save
+
+    def finish(self, *, wait: bool = True) -> bool:
+        """Whether no save is under way any more. It raises the error of one that failed, once."""
+        save = self._pending
+        if save is None:
+            return True
+        if not wait and self._world.host.maximum(torch.tensor([int(save.running)], device="cpu")):
+            return False
+        save.join()
+        self._pending = None
+        save.raise_failure()
+        return True
+
+    def await_lent(self) -> None:
+        """Waits until the parts that were lent may change. This one needs no other rank."""
+        if self._pending is not None:
+            self._pending.released.wait()
+
+    def _snapshot(self, parts: list[Part]) -> list[Part]:
+        copied = [part for part in parts if not part.lent]
+        size, cuda = sum(aligned(part.data.nbytes) for part in copied), self._world.device.type == "cuda"
+        if len(self._buffer) < size:
+            self._buffer = self._buffer.new_empty(0)
+            self._buffer = (
+                host_zeros(size, torch.uint8, pinned=True) if cuda else self._buffer.new_empty(size)
+            )
+        copies, start = [], 0
+        for part in copied:
+            data = part.data
+            copy = self._buffer[start : start + data.nbytes].view(data.dtype).view(data.shape)
+            copies.append(part._replace(data=copy.copy_(data, non_blocking=cuda)))
+            start += aligned(data.nbytes)
+        for device in {part.data.device for part in copied if part.data.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        return [part for part in parts if part.lent] + copies
+
+
+class _Save:
+    """Every rank writes its file; then the first joins the ranks' indices, and commits."""
+
+    def __init__(
+        self,
+        group: Group,
+        folder: Path,
+        staging: Staging | None,
+        path: Path,
+        parts: list[Part],
+        index: Index,
+        block: int,
+    ) -> None:
+        self._group, self._folder, self._staging, self._path = group, folder, staging, path
+        self._parts, self._index, self._block = parts, index, block
+        self._lent = [(part, part.data._version) for part in parts if part.lent]
+        self.released = threading.Event()
+        if not self._lent:
+            self.released.set()
+        self._failures: list[Exception] = []
+        self._thread: threading.Thread | None = None
+
+    @property
+    def running(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    def start(self) -> None:
+        weakref.finalize(self, _last_words, self._folder, self._failures, self._group.rank)
+        # Not a daemon: a program that ends finishes its save first.
+        self._thread = threading.Thread(target=self._run_behind, name="maingrad save", daemon=False)
+        self._thread.start()
+
+    def join(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+
+    def raise_failure(self) -> None:
+        if self._failures:
+            error = self._failures.pop()
+            if isinstance(error, CheckpointError):
+                raise CheckpointError(f"the background save of {self._folder} failed: {error}") from None
+            raise error
+
+    def run(self) -> None:
+        try:
+            failure = self._on_every_rank(self._write) or self._on_every_rank(self._commit)
+        finally:
+            if self._staging is not None:
+                self._staging.close()
+        # No rank goes on while the temporary folder is still there, or locked.
+        self._group.exchange(None)
+        if failure:
+            raise CheckpointError(failure)
+
+    def _run_behind(self) -> None:
+        try:
+            self.run()
+        except Exception as error:
+            self._failures.append(error.with_traceback(None))
+
+    def _on_every_rank(self, work: Callable[[], None]) -> str | None:
+        """The first failure, if there is one."""
+        failure = None
+        try:
+            work()
+        except CheckpointError as error:
+            failure = str(error)
+        except Exception as error:  # Whatever it is, the other ranks must not be left waiting.
+            failure = f"cannot write {self._folder}: rank {self._group.rank} met {error!r}"
+        return next(filter(None, self._group.exchange(failure)), None)
+
+    def _write(self) -> None:
+        try:
+            if not self._path.parent.is_dir():
+                raise CheckpointError(
+                    f"cannot write {self._folder}: rank {self._group.rank} does not see what rank 0 made "
+                    "there. All ranks must name the same folder, on a file system that they share"
+                )
+            if self._parts:
+                self._index.files.append(write_file(self._path, self._parts, self._block))
+            for part, version in self._lent:
+                if part.data._version != version:
+                    raise CheckpointError(f"{part.name} was changed while it was being written")
+        finally:
+            self._parts, self._lent = [], []
+            self.released.set()
+        if self._staging is None:
+            # Through the folder, not the group: only the first rank needs them, and they can be large.
+            with writing(path := self._rank_index(self._group.rank)):
+                path.write_bytes(self._index.to_bytes())
+
+    def _commit(self) -> None:
+        if self._staging is None:
+            return
+        for rank in range(1, self._group.size):
+            self._index.add(parse_index(path := self._rank_index(rank)))
+            with writing(path):
+                path.unlink()
+        try:
+            self._index.check_cover()
+        except ValueError as error:
+            raise CheckpointError(f"cannot write {self._folder}: {error}") from None
+        self._staging.commit(self._index)
+
+    def _rank_index(self, rank: int) -> Path:
+        return self._path.with_name(f"index-{rank}.json")
+
+
+def _describe(parts: list[Part], values: Mapping[str, Any]) -> Index:
+    try:
+        index = Index(values=json.loads(json.dumps(dict(values), allow_nan=False)))
+    except (TypeError, ValueError) as error:
+        raise CheckpointError(f"a checkpoint's values must be JSON: {error}") from None
+    for name, shape, offset, data, _ in parts:
+        if data.dtype not in DTYPE_NAMES or data.is_meta or data.layout != torch.strided:
+            kind = "on the meta device" if data.is_meta else f"a {data.layout} tensor of {data.dtype}"
+            raise CheckpointError(f"cannot save {name}: it is {kind}, which safetensors cannot hold")
+        chunks = [Chunk(0, tuple(offset), tuple(data.shape))] if math.prod(data.shape) else []
+        index.add_chunks(name, Entry(tuple(shape), data.dtype, chunks))
+    return index
+
+
+def _last_words(folder: Path, failures: list[Exception], rank: int) -> None:
+    """For a failure that no later call was there to raise."""
+    if failures and rank == 0:
+        print(f"maingrad: error: the background save of {folder} failed: {failures[0]}", file=sys.stderr)

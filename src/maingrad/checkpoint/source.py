@@ -1,0 +1,87 @@
+"""What an export needs to know of the model, taken before the engine changes it, and kept in checkpoints."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.checkpoint.adapters import Adapters
+from maingrad.checkpoint.export import export_configs, write_pretrained
+from maingrad.checkpoint.index import DTYPE_NAMES
+from maingrad.checkpoint.optimizers import keep
+from maingrad.checkpoint.values import encode
+from maingrad.errors import MaingradError
+from maingrad.models.conversion import Named
+from maingrad.models.skeleton import is_peft_model
+from maingrad.plan.spec import ParamSpec
+
+
+class Source:
+    def __init__(
+        self,
+        configs: tuple[Any, Any],
+        adapters: Adapters | None = None,
+        adapter_configs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`configs` are the model's config and generation config; under adapters, the base model's."""
+        self._configs, self._adapters, self._adapter_configs = configs, adapters, adapter_configs
+        self.dtypes: dict[str, torch.dtype] = {}
+        """In which each parameter was first given."""
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Source":
+        if not is_peft_model(model):
+            return cls(export_configs(model))
+        peft: Any = model
+        configs = {name: config.to_dict() for name, config in peft.peft_config.items()}
+        return cls(export_configs(peft.get_base_model()), Adapters(model), configs)
+
+    def check(self, dtype: object, *, merge_adapters: bool) -> None:
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise MaingradError(f"Weights are exported in a floating-point dtype, not {dtype!r}.")
+        if merge_adapters and self._adapters is None:
+            raise MaingradError("merge_adapters needs a PEFT model, and this is none")
+
+    def write(
+        self,
+        directory: str | os.PathLike[str],
+        tensors: Iterable[Named],
+        buffers: Mapping[str, torch.Tensor],
+        dtype: torch.dtype | None,
+        *,
+        merge_adapters: bool,
+        max_shard_bytes: int | None = None,
+    ) -> None:
+        if self._adapters is not None:
+            self._adapters.write(directory, tensors, buffers, dtype or self.dtypes, merge=merge_adapters)
+            return
+        write_pretrained(
+            directory,
+            tensors,
+            buffers=buffers,
+            config=self._configs[0],
+            generation_config=self._configs[1],
+            dtype=dtype or self.dtypes,
+            **({} if max_shard_bytes is None else {"max_shard_bytes": max_shard_bytes}),
+        )
+
+    def describe(self, specs: Sequence[ParamSpec]) -> dict[str, Any]:
+        """As JSON. The parameters are in the model's order."""
+        parameters = [
+            {"name": spec.name, "dtype": DTYPE_NAMES[self.dtypes[spec.name]], "aliases": list(spec.aliases)}
+            for spec in specs
+        ]
+        return {"parameters": parameters, **self._described_configs}
+
+    @cached_property
+    def _described_configs(self) -> dict[str, Any]:
+        config, generation = self._configs
+        return {
+            # As text, because transformers has its own way with what JSON lacks.
+            "config": config and config.to_json_string(),
+            "generation_config": generation and generation.to_json_string(keys_to_pop=["compile_config"]),
+            "adapters": encode(self._adapter_configs, "the adapter's config", keep),
+        }

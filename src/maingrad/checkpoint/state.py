@@ -1,0 +1,187 @@
+"""The whole state of an engine, to and from a checkpoint or an export."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from importlib.metadata import version
+from pathlib import PurePosixPath
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.checkpoint.buffers import Buffers
+from maingrad.checkpoint.index import DTYPES, Part, damage
+from maingrad.checkpoint.optimizers import Optimizers, refuse
+from maingrad.checkpoint.parameters import Parameters
+from maingrad.checkpoint.reader import Checkpoint
+from maingrad.checkpoint.saver import Contents, Saver
+from maingrad.checkpoint.source import Source
+from maingrad.checkpoint.values import decode, encode
+from maingrad.errors import CheckpointError, MaingradError
+from maingrad.optim.stepper import Stepper
+from maingrad.parallel.executor import Executor
+from maingrad.parallel.replicas import persistent_buffers
+from maingrad.plan.mesh import Mesh
+from maingrad.state.store import Store
+from maingrad.state.whole import whole_parameters
+
+FILES = "file/"
+_SCALER = ("scale", "good_steps", "overflows", "hopeless_steps")
+
+Folder = str | os.PathLike[str]
+
+
+class EngineState:
+    """All ranks call its methods together."""
+
+    def __init__(
+        self, model: nn.Module, source: Source, store: Store, stepper: Stepper, executor: Executor, mesh: Mesh
+    ) -> None:
+        self._model, self._source, self._store, self._world = model, source, store, store.world
+        self._stepper, self._executor, self._mesh = stepper, executor, mesh
+        self._saver = Saver(store.world)
+        self._parameters = Parameters(store, mesh)
+        self._optimizers = Optimizers(stepper, store.specs, self._parameters)
+        self._buffers = Buffers(model, store.world, mesh, lambda name: 0)
+        stepper.before_update = self._saver.await_lent
+
+    def finish_save(self, *, wait: bool) -> bool:
+        if not self._saver.pending:
+            return True
+        self._store.sequencer.settle()
+        return self._saver.finish(wait=wait)
+
+    def save(self, directory: Folder, extra: Any, files: Mapping[str, bytes] | None, *, wait: bool) -> None:
+        self._store.sequencer.settle()
+        self._saver.finish()
+        differing = self._buffers.differing()
+
+        def contents() -> Contents:
+            if self._store.gradients.any_used:
+                raise CheckpointError(
+                    f"cannot save {directory} between accumulate and step: a checkpoint holds no gradients, "
+                    "so those batches would be lost. Save after the step"
+                )
+            shares = self._parameters.shares()
+            parts = list(self._parameters.saved(shares))
+            values = self._common(extra) if self._world.rank == 0 else {}
+            for more, described in (self._optimizers.saved(shares), self._buffers.saved(differing)):
+                parts, values = parts + more, values | described
+            return [*parts, *(_file_parts(files or {}) if self._world.rank == 0 else ())], values
+
+        self._saver.save(directory, contents, wait=wait)
+
+    def load(self, directory: Folder, *, weights_only: bool) -> Any:
+        store, world = self._store, self._world
+        store.sequencer.settle()
+        self._saver.finish()
+        with world.together():
+            checkpoint = open_engine_checkpoint(directory)
+            with damage(checkpoint.index_path):
+                self._parameters.check(checkpoint)
+                loads = [self._buffers.prepare(checkpoint)]
+                if not weights_only:
+                    loads += [self._optimizers.prepare(checkpoint), self._prepare_progress(checkpoint)]
+                dtypes, extra = source_dtypes(checkpoint), decode(checkpoint.values["extra"])
+            checkpoint.verify(self._parameters.wanted())
+        if len(set(world.exchange(checkpoint.identity))) > 1:
+            raise CheckpointError(
+                f"the ranks see different checkpoints at {directory}: all must load the same"
+            )
+
+        # Nothing was changed so far, and nothing is left to refuse.
+        self._stepper.discard()
+        store.weights.rest()
+        with world.together():
+            try:
+                self._parameters.load(checkpoint)
+                for load in loads:
+                    load()
+            except CheckpointError as error:
+                raise CheckpointError(
+                    f"{error}, after the load had begun: load again before training"
+                ) from error
+        self._source.dtypes = dtypes
+        store.publish_all()
+        self._executor.restart()
+        return extra
+
+    def export(self, directory: Folder, dtype: torch.dtype | None, *, merge_adapters: bool) -> None:
+        self._source.check(dtype, merge_adapters=merge_adapters)
+        tensors, failure = self.whole_parameters(), None
+        try:
+            if self._world.rank == 0:
+                buffers = persistent_buffers(self._model)
+                self._source.write(directory, tensors, buffers, dtype, merge_adapters=merge_adapters)
+        except MaingradError as error:
+            failure = error
+        for _ in tensors:  # every rank takes part in every gather, whatever became of the writing
+            pass
+        with self._world.together():
+            if failure is not None:
+                raise failure
+
+    def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        self._store.sequencer.settle()
+        self._saver.await_lent()  # the masters take in the user's edits
+        return whole_parameters(self._store)
+
+    def _common(self, extra: Any) -> dict[str, Any]:
+        scaler = self._stepper.scaler
+        engine = {
+            "maingrad": version("maingrad"),
+            "step": self._stepper.steps,
+            "seed": self._executor.seed,
+            "replicas": self._mesh.dp,
+            "scaler": {"dynamic": scaler.growth_interval is not None}
+            | {k: getattr(scaler, k) for k in _SCALER},
+        }
+        return {
+            "engine": engine,
+            "model": self._source.describe(self._store.specs),
+            "extra": encode(extra, "extra", refuse),
+            **self._optimizers.settings(),
+        }
+
+    def _prepare_progress(self, checkpoint: Checkpoint) -> Callable[[], None]:
+        saved, scaler = checkpoint.values["engine"], self._stepper.scaler
+        step, seed = int(saved["step"]), int(saved["seed"])
+        # A run that changes to fp16 has to find its scale, and one that leaves it needs none.
+        same = saved["scaler"]["dynamic"] == (scaler.growth_interval is not None)
+        scaling = {key: saved["scaler"][key] for key in _SCALER if same}
+
+        def load() -> None:
+            self._stepper.steps, self._executor.seed = step, seed
+            vars(scaler).update(scaling)
+            scaler.scale = max(scaler.scale, scaler.floor)
+
+        return load
+
+
+def open_engine_checkpoint(directory: Folder) -> Checkpoint:
+    checkpoint = Checkpoint(directory)
+    if "engine" not in checkpoint.values:
+        raise CheckpointError(f"{checkpoint.index_path} holds a state dict, and was not saved by an Engine")
+    return checkpoint
+
+
+def source_dtypes(checkpoint: Checkpoint) -> dict[str, torch.dtype]:
+    """By parameter, in the model's order."""
+    return {one["name"]: DTYPES[one["dtype"]] for one in checkpoint.values["model"]["parameters"]}
+
+
+def is_inner_path(name: object) -> bool:
+    if not isinstance(name, str) or "\0" in name or "\\" in name:
+        return False
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
+
+
+def _file_parts(files: Mapping[str, bytes]) -> Iterator[Part]:
+    for name, content in files.items():
+        if not is_inner_path(name) or not isinstance(content, bytes):
+            raise CheckpointError(
+                f"files must map relative paths within the export to bytes, unlike {name!r}"
+            )
+        data = torch.frombuffer(bytearray(content) or bytearray(1), dtype=torch.uint8)[: len(content)]
+        yield Part.whole(FILES + name, data)
