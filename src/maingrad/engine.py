@@ -2,15 +2,15 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from maingrad.checkpoint.adapters import Adapters
-from maingrad.checkpoint.export import export_configs, write_pretrained
+from maingrad.checkpoint.source import Source
+from maingrad.checkpoint.state import EngineState
 from maingrad.comm.world import join
 from maingrad.errors import MaingradError
 from maingrad.models.blueprint import draw_blueprint
@@ -30,7 +30,7 @@ from maingrad.parallel.state_dict import guard_state_dict
 from maingrad.parallel.summary import describe
 from maingrad.state.sequencer import Sequencer
 from maingrad.state.store import Store, make_buckets
-from maingrad.state.whole import whole_gradients, whole_parameters
+from maingrad.state.whole import whole_gradients
 from maingrad.strategy import Strategy
 
 
@@ -84,7 +84,7 @@ class Engine:
         blueprint = self._blueprint = draw_blueprint(model, groups, strategy, world.size, precision.weights)
         self._place = blueprint.mesh.place(world.rank)
 
-        self._configs, self._adapters = export_configs(model), Adapters.of(model)
+        self._source = Source.of(model)
         replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
         self._store = self._fill_buckets(weights, seed)
         replicas.move_buffers(model, world.device)
@@ -106,13 +106,16 @@ class Engine:
             if parameter is not None
         ]
         self._spoilt = False
+        self._state = EngineState(
+            model, self._source, self._store, self._stepper, self._executor, blueprint.mesh
+        )
 
     def _fill_buckets(self, weights: str | os.PathLike[str] | None, seed: int) -> Store:
         model, world, blueprint = self.model, self._world, self._blueprint
         specs, policy, mesh = blueprint.specs, blueprint.policy, blueprint.mesh
         with world.together():
             source = open_weights(model, weights, seed)
-        given = self._given_dtypes = given_dtypes(model, source)
+        given = self._source.dtypes = given_dtypes(model, source)
         exact = {spec.name for spec in specs if spec.dtype in (given[spec.name], torch.float32)}
         buckets = make_buckets(blueprint.layouts(self._place.tp), specs, policy, mesh, world, exact)
         data_ranks = world.group(mesh.along("dp", "cp"), "host")
@@ -237,7 +240,36 @@ class Engine:
 
     def full_parameters(self) -> dict[str, torch.Tensor]:
         """The FP32 masters as whole CPU tensors, keyed as the original model's ``named_parameters()``."""
-        return dict(self._whole_parameters())
+        self._check_model()
+        return dict(self._state.whole_parameters())
+
+    def save(
+        self,
+        directory: str | os.PathLike[str],
+        *,
+        wait: bool = True,
+        extra: Any = None,
+        files: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """Writes a checkpoint that loads on any layout, and returns once it is durable.
+
+        With `wait=False` it returns once the state is copied to the host: see `finish_save`. `load` returns
+        rank 0's `extra`, and ``maingrad export`` writes its `files`, such as a tokenizer's, with the weights.
+        """
+        with self._between_steps():
+            self._state.save(directory, extra, files, wait=wait)
+
+    def finish_save(self, *, wait: bool = True) -> bool:
+        """Whether the last save is over. If it failed, this or the engine's next call raises its error."""
+        return self._state.finish_save(wait=wait)
+
+    def load(self, directory: str | os.PathLike[str], *, weights_only: bool = False) -> Any:
+        """Goes back to a checkpoint of any layout, and returns its `extra`. A refused load changes nothing.
+
+        `weights_only` takes parameters and buffers, and leaves optimizers, schedulers and the step alone.
+        """
+        with self._between_steps():
+            return self._state.load(directory, weights_only=weights_only)
 
     def export(
         self,
@@ -250,40 +282,13 @@ class Engine:
 
         Of a PEFT model it writes the adapters, or with `merge_adapters` the model with them merged in.
         """
-        if merge_adapters and self._adapters is None:
-            raise MaingradError("merge_adapters needs a PEFT model, and this is none")
-        tensors = self._whole_parameters()
-        failure = None
-        try:
-            buffers, dtypes = replicas.persistent_buffers(self.model), dtype or self._given_dtypes
-            if self.rank == 0 and self._adapters is not None:
-                self._adapters.write(directory, tensors, buffers, dtypes, merge=merge_adapters)
-            elif self.rank == 0:
-                write_pretrained(
-                    directory,
-                    tensors,
-                    buffers=buffers,
-                    config=self._configs[0],
-                    generation_config=self._configs[1],
-                    dtype=dtypes,
-                )
-        except MaingradError as error:
-            failure = error
-        for _ in tensors:  # every rank takes part in every gather, whatever became of the writing
-            pass
-        with self._world.together():
-            if failure is not None:
-                raise failure
+        self._check_model()
+        self._state.export(directory, dtype, merge_adapters=merge_adapters)
 
     def describe(self) -> dict[str, str]:
         """The layout, and the dtypes that are really in use, for people."""
         mesh, policy = self._blueprint.mesh, self._blueprint.policy
         return describe(self._store, self._stepper, mesh, policy, self._precision, self.strategy)
-
-    def _whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        self._check_model()
-        self._store.sequencer.settle()
-        return whole_parameters(self._store)
 
     def _new_tally(self) -> Tally:
         return Tally(self.device, speaks=self._place.tp == 0)
@@ -295,11 +300,17 @@ class Engine:
             self._executor.restart()
 
     @contextmanager
-    def _adding_gradients(self) -> Iterator[None]:
-        had_gradients = self._store.gradients.any_used
+    def _between_steps(self) -> Iterator[None]:
         self._resume()
-        if had_gradients and not self._store.gradients.any_used:
-            self._stepper.tally.clear()  # zero_grad() dropped what these losses and counts belong to
+        try:
+            yield
+        except MaingradError:
+            self._store.gradients.lend()
+            raise
+
+    @contextmanager
+    def _adding_gradients(self) -> Iterator[None]:
+        self._resume()
         # If the body fails, the next call drops what it left: waiting for ranks now could hide the error.
         self._spoilt = True
         yield
@@ -311,9 +322,13 @@ class Engine:
         if self._spoilt:
             self._stepper.discard()
             self._spoilt = False
+        had_gradients = self._store.gradients.any_used
         self._store.gradients.reclaim()
+        if had_gradients and not self._store.gradients.any_used:
+            self._stepper.tally.clear()  # zero_grad() dropped what these losses and counts belong to
 
     def _check_model(self) -> None:
+        self._state.finish_save(wait=False)
         for module, key, parameter in self._owners:
             if module._parameters.get(key) is not parameter:
                 raise MaingradError(
