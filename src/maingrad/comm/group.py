@@ -97,6 +97,19 @@ class Group:
             parts, lambda part, owner: dist.broadcast(part, group=self._group, group_src=owner, async_op=True)
         )
 
+    def send(self, tensor: torch.Tensor, peer: int) -> Work:
+        self._starts("send", tensor)
+        return Work(self._post({peer: tensor}, {}))
+
+    def receive(self, tensor: torch.Tensor, peer: int) -> Work:
+        return Work(self._post({}, {peer: tensor}))
+
+    def all_to_all(self, sent: torch.Tensor, arrived: torch.Tensor) -> Work:
+        """Rank r gets ``sent[r]``, and what it sends here goes into ``arrived[r]``."""
+        if not self._starts("all_to_all", sent):
+            return Work([], lambda: arrived.copy_(sent))
+        return Work([dist.all_to_all_single(arrived, sent, group=self._group, async_op=True)])
+
     def maximum(self, values: torch.Tensor) -> torch.Tensor:
         """The elementwise maximum of small host tensors, in log2(size) hops; gloo's ring takes 2 x size."""
         self._starts("agreement", values)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from maingrad.comm.group import Group, Traffic
+from maingrad.comm.phases import Phases
 from maingrad.errors import MaingradError
 from maingrad.plan.mesh import Partition, group_of
 
@@ -22,6 +23,7 @@ class World:
         self.rank = dist.get_rank() if _started() else 0
         self.size = dist.get_world_size() if _started() else 1
         self.traffic = Traffic()
+        self.phases = Phases(device)
         self._timeout = timeout
         self._groups: dict[tuple[Partition, str], Group] = {}
         self.everyone: Partition = (tuple(range(self.size)),)

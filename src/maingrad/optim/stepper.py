@@ -40,8 +40,10 @@ class Tally:
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)
         self.loss = self._sums[0]
         self._count, self._speaks = 0.0, speaks
+        self.empty = True
 
     def add(self, loss: torch.Tensor | None, count: float | torch.Tensor) -> None:
+        self.empty = False
         if loss is not None:
             self.loss += loss.detach().reshape(())
         if isinstance(count, torch.Tensor) and not count.is_cpu:
@@ -51,7 +53,7 @@ class Tally:
 
     def clear(self) -> None:
         self._sums.zero_()
-        self._count = 0.0
+        self._count, self.empty = 0.0, True
 
     def over_all_ranks(self, store: Store, *more: torch.Tensor) -> torch.Tensor:
         """Loss, count and any further float64 scalars, in one collective."""
@@ -92,11 +94,18 @@ class Stepper:
         store = self._store
         for updater in self.updaters:
             updater.check()
-        store.rest()
-        used = store.gradients.finish(store.world.host)
-        store.weights.await_all()  # a gather that is still in flight reads the shards
+        with store.world.phases("reduction"):
+            store.rest()
+            used = store.gradients.finish(store.world.host)
+            store.weights.await_all()  # a gather that is still in flight reads the shards
+            sums = self.tally.over_all_ranks(store, self._sum_of_squares())
+        with store.world.phases("update"):
+            return self._update(used, *sums)
 
-        loss, count, squares = self.tally.over_all_ranks(store, self._sum_of_squares())
+    def _update(
+        self, used: Sequence[bool], loss: torch.Tensor, count: torch.Tensor, squares: torch.Tensor
+    ) -> StepResult:
+        store = self._store
         norm = squares.sqrt() / (count * self.scaler.scale)
         divisor = self._divisor(count, norm)
         reading = _Reading(torch.stack([loss, count, norm, divisor.double()]))

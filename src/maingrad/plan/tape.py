@@ -34,6 +34,11 @@ class Pass(IntEnum):
         return Pass.NOTHING < self < Pass.FORWARD
 
     @property
+    def catches_up(self) -> bool:
+        """Whether it only makes the weight gradients that an earlier pass put off."""
+        return self in (Pass.WEIGHT_GRADIENTS, Pass.LAST_WEIGHT_GRADIENTS)
+
+    @property
     def ordinary(self) -> "Pass":
         """The same pass, when other ranks still have gradients to come."""
         return Pass(self + 2) if self.last else self
@@ -59,7 +64,7 @@ def plan_tape(buckets: Sequence[BucketLayout], policy: ShardPolicy, kind: Pass, 
             bucket.like.trainable and kind is not Pass.INPUT_GRADIENTS and (policy.shard_gradients or final)
         )
 
-    if kind in (Pass.WEIGHT_GRADIENTS, Pass.LAST_WEIGHT_GRADIENTS):
+    if kind.catches_up:
         gathered = []
     waiting = [index for index in own if reduces_now(buckets[index])]
     tape = []

@@ -1,6 +1,6 @@
 """Takes every gradient into its bucket, and says when a bucket has them all."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ from maingrad.comm.group import Group
 from maingrad.errors import MaingradError
 from maingrad.kernels.sink import Sink
 from maingrad.plan.layout import Slot
+from maingrad.plan.tape import Pass
 from maingrad.state.bucket import Bucket
 from maingrad.state.graph import Survey
 from maingrad.state.guards import ShardedGradient, unguarded
@@ -25,6 +26,8 @@ class MainGrad(Sink):
         self.index, self.bucket, self.slot, self.parameter = index, bucket, slot, parameter
         self.used = False
         """Whether it got a gradient on this rank in this step."""
+        self.prompt = False
+        """Whether a split backward writes here at once, because the operands are too large to keep."""
         self._owner, self._shape = owner, parameter.shape
         self._view = None if bucket.grad is None else self.within(bucket.grad)
         self._lent: torch.Tensor | None = None
@@ -40,7 +43,14 @@ class MainGrad(Sink):
 
     def write(self, add: Callable[[torch.Tensor], object]) -> None:
         self.used = True
-        add(self._target())
+        if self._puts_off:
+            self._owner.put_off[-1].append((self, add))
+        else:
+            add(self._target())
+
+    @property
+    def _puts_off(self) -> bool:
+        return self._owner.splitting and not self.prompt
 
     def precedes(self, other: Sink) -> bool:
         return (
@@ -50,7 +60,7 @@ class MainGrad(Sink):
         )
 
     def keep(self, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return operands
+        return tuple(operand.clone() for operand in operands) if self._puts_off else operands
 
     def within(self, whole: torch.Tensor) -> torch.Tensor:
         return whole[self.slot.offset : self.slot.stop].view(self._shape)
@@ -108,8 +118,12 @@ class MainGrad(Sink):
         return self._view if self._view is not None and whole is self.bucket.grad else self.within(whole)
 
     def _add(self, gradient: torch.Tensor) -> None:
-        self.used = True
-        self._target().add_(gradient.detach())
+        # A vector that came early would make a sharded bucket allocate its whole gradient early.
+        if gradient.dim() <= 1:
+            self.write(lambda target: target.add_(gradient.detach()))
+        else:
+            self.used = True
+            self._target().add_(gradient.detach())
 
     def _arrive(self, parameter: torch.Tensor) -> None:
         with unguarded():
@@ -136,6 +150,8 @@ class Gradients:
             for slot in bucket.layout.slots
         }
         """By the parameter's position."""
+        self.put_off: deque[list[tuple[MainGrad, Callable[[torch.Tensor], object]]]] = deque()
+        """The writes of each split backward whose second half has not run."""
         self._expected: set[MainGrad] = set()
         self._missing: Counter[int] = Counter()
         sequencer.ready = lambda index: not self._missing[index]
@@ -143,6 +159,10 @@ class Gradients:
     @property
     def collecting(self) -> bool:
         return self._sequencer.kind.backward
+
+    @property
+    def splitting(self) -> bool:
+        return self._sequencer.kind is Pass.INPUT_GRADIENTS
 
     @property
     def any_used(self) -> bool:
@@ -157,6 +177,18 @@ class Gradients:
     def arrived(self, sink: MainGrad) -> None:
         if sink in self._expected:
             self._expected.remove(sink)
+            self._missing[sink.index] -= 1
+            if not self._missing[sink.index]:
+                self._sequencer.pump()
+
+    def catch_up(self) -> None:
+        """The second half of the oldest split backward. Each bucket is reduced behind its last write."""
+        writes = deque(self.put_off.popleft())
+        self._missing = Counter(sink.index for sink, _ in writes)
+        while writes:
+            sink, add = writes.popleft()
+            with torch.no_grad():
+                sink.write(add)
             self._missing[sink.index] -= 1
             if not self._missing[sink.index]:
                 self._sequencer.pump()
@@ -188,6 +220,7 @@ class Gradients:
 
     def reset(self, *, shards_are_clear: bool) -> None:
         self._sequencer.await_gradients()
+        self.put_off.clear()
         self._each(MainGrad.forget)
         for bucket in self._buckets:
             bucket.reset(shard_is_clear=shards_are_clear)

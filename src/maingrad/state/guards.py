@@ -17,7 +17,7 @@ _METHODS = (
     "size dim numel nelement stride element_size is_floating_point is_complex is_contiguous get_device "
     "requires_grad_ register_hook register_post_accumulate_grad_hook __len__ __hash__"
 )
-_WITHOUT_VALUES = frozenset(
+WITHOUT_VALUES = frozenset(
     {getattr(torch.Tensor, name) for name in _METHODS.split()}
     | {
         getattr(getattr(torch.Tensor, name), access)
@@ -44,7 +44,7 @@ class GuardedParameter(nn.Parameter):
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in _WITHOUT_VALUES:
+        if func not in WITHOUT_VALUES:
             _summon_all((args, kwargs))
         with unguarded():
             return func(*args, **kwargs)
@@ -87,7 +87,7 @@ class ShardedGradient(torch.Tensor):
         if func is torch.Tensor.zero_:
             args[0].cleared = True
             return args[0]
-        if func not in _WITHOUT_VALUES:
+        if func not in WITHOUT_VALUES:
             raise MaingradError(
                 "this gradient is sharded over the ranks, so it cannot be read or changed here. Read "
                 "engine.full_gradients(), and clip with Engine(max_grad_norm=...)"

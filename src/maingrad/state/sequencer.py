@@ -87,7 +87,8 @@ class Sequencer:
                 self._queue(bucket, bucket.seal())
 
     def reduce(self, bucket: Bucket) -> None:
-        self._queue(bucket, bucket.reduce(final=self._final))
+        # A bucket that several chunks use has no last backward of its own.
+        self._queue(bucket, bucket.reduce(final=self._final and len(bucket.layout.like.chunks) == 1))
 
     def await_gradients(self) -> None:
         while self._scatters:

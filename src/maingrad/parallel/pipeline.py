@@ -1,0 +1,320 @@
+"""Feeds the executor the passes of this rank's schedule, and moves what the stages hand each other."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.comm.group import Work
+from maingrad.comm.p2p import Post
+from maingrad.errors import MaingradError
+from maingrad.parallel.model_plan import ModelPlan
+from maingrad.parallel.objective import MicroBatch
+from maingrad.parallel.pipeline_chunks import CALLED_DIRECTLY, Chunks, Form, Handover, state_buffers
+from maingrad.parallel.pipeline_origins import tensors_in
+from maingrad.plan.mesh import Mesh
+from maingrad.plan.schedule import Action, Transfer, plan_schedule
+from maingrad.plan.stages import Stages
+from maingrad.state.store import Store
+
+# Micro-batches for each stage in one forward-only schedule: it idles for less than a seventeenth.
+_EVALUATED_TOGETHER = 16
+_COMPARED_ELEMENTS = 1024
+
+
+class OneStage:
+    """What the executor asks of a pipeline, answered for a rank that has the whole model."""
+
+    chunks: Chunks | None = None
+
+    def passes(self, batches: Sequence[MicroBatch], *, train: bool, last: bool) -> Iterator[Action]:
+        """The passes that there is something to compute in, each once its input has arrived."""
+        steps = plan_schedule(len(batches), train=train, last=last)
+        return (step for step in steps if isinstance(step, Action))
+
+    def windows(self, batches: Iterable[MicroBatch]) -> Iterator[list[MicroBatch]]:
+        """Cuts an evaluation of any length into schedules."""
+        return ([batch] for batch in batches)
+
+    def turn(self, action: Action) -> AbstractContextManager[None]:
+        """Around the model's part in a pass. Only the chunk that has the loss gets to the body's end."""
+        return nullcontext()
+
+    def root(self, action: Action) -> torch.Tensor:
+        """Where the backward of a chunk that has no loss starts."""
+        raise AssertionError("the only chunk has the loss")
+
+    def allow_own_loop(self) -> None:
+        """Raises unless the user's loop can call the model."""
+
+    def share_buffers(self) -> None:
+        """Gives every stage the running statistics of the layers that other stages run."""
+
+
+@dataclass
+class _Flight:
+    """One micro-batch in one chunk, from the arrival of its input until its input's gradient has left."""
+
+    given: Handover | None = None
+    given_forms: list[Form] = field(default_factory=list)
+    handover: Handover | None = None
+    handed_forms: list[Form] = field(default_factory=list)
+    tensors: list[torch.Tensor] = field(default_factory=list)
+    """On their way in or out."""
+    arriving: Work = field(default_factory=Work)
+    note: Callable[[], int] | None = None
+    ends: list[torch.Tensor] = field(default_factory=list)
+    """For each tensor that was handed on and needs a gradient, a scalar that stands for it."""
+    handed_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    """By the tensor's place among those that need one."""
+    given_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+
+
+class Pipeline(OneStage):
+    """All replicas run the schedule of the longest, with empty passes where they have no micro-batch. So the
+    ranks that share buckets are always in the same pass, and none waits for one that waits for a message.
+
+    A stage that meets a user's mistake runs the rest empty too, and every rank raises it at the end.
+    """
+
+    chunks: Chunks
+
+    def __init__(
+        self, model: nn.Module, plan: ModelPlan, stages: Stages, mesh: Mesh, store: Store, overlap: bool
+    ) -> None:
+        world = self._world = store.world
+        self._pipe, self._mesh, self._store = stages.pipe, mesh, store
+        self._stage = mesh.place(world.rank).pp
+        self._hosts = world.group(mesh.along("pp"), "host")
+        self._devices = world.group(mesh.along("pp"), "pipeline")
+        self._post = Post(self._hosts, self._devices, overlap=overlap)
+        self.chunks = Chunks(model, plan.blocks, stages, store)
+        self._schedules: dict[tuple[int, bool, bool], list[Action | Transfer]] = {}
+        self._flights: dict[tuple[int, int], _Flight] = {}
+        self._failure: MaingradError | None = None
+        self._stopped = False
+        self._anchor = torch.zeros((), device="cpu", requires_grad=True)
+        self._block_modules = [
+            (stages.chunk_of(block) % mesh.pp, module)
+            for block, name in enumerate(plan.blocks)
+            for module in model.get_submodule(name).modules()
+        ]
+        self._writes = torch.zeros(len(self._buffers_around()), dtype=torch.int64, device=world.device)
+        """Which stage runs a layer outside the blocks shows only in who changes its buffers."""
+        head = model.get_submodule(plan.head).parameters() if plan.head else ()
+        prompt = set(map(id, head))
+        for sink in store.gradients.sinks.values():
+            # To put the head's gradient off would keep the whole logits, which the fused loss never makes.
+            sink.prompt = id(sink.parameter) in prompt
+
+    def passes(self, batches: Sequence[MicroBatch], *, train: bool, last: bool) -> Iterator[Action]:
+        self._flights, self._failure, self._stopped = {}, None, False
+        before = [buffer.clone() for buffer in self._buffers_around()]
+        for step in self._schedule(self._longest(batches), train, last):
+            real = step.micro_batch < len(batches)
+            if isinstance(step, Transfer):
+                if real:
+                    with self._world.phases("waiting"):
+                        self._transfer(step, train)
+                continue
+            if real:
+                self._await_input(step)
+            if real and not self._stopped and not step.kind.catches_up:
+                yield step
+            else:
+                with (
+                    self._world.phases("backward" if step.kind.backward else "forward"),
+                    self._store.running(step.kind, step.chunk),
+                ):
+                    pass
+            if self._store.weights.cycles:
+                # Another replica may still ask for a gather that the tape did not foresee.
+                self._store.sequencer.settle()
+        for at, (then, now) in enumerate(zip(before, self._buffers_around(), strict=True)):
+            self._writes[at] |= (then != now).any()
+        self._finish()
+
+    def windows(self, batches: Iterable[MicroBatch]) -> Iterator[list[MicroBatch]]:
+        remaining = iter(batches)
+        while True:
+            window = list(islice(remaining, _EVALUATED_TOGETHER * self._pipe.stages))
+            if not self._world.host.maximum(torch.tensor([len(window)], device="cpu")):
+                return
+            yield window
+
+    @contextmanager
+    def turn(self, action: Action) -> Iterator[None]:
+        flight = self._flight(action.micro_batch, action.chunk)
+        try:
+            if action.kind.backward:
+                yield
+                return
+            with self.chunks.turn(action.chunk, flight.given, self._attach(flight)) as turn:
+                yield
+            if turn.handover is not None:
+                self._detach(flight, turn.handover, turn.outgoing)
+        except MaingradError as error:
+            self._failure, self._stopped = error, True
+
+    def root(self, action: Action) -> torch.Tensor:
+        flight = self._flight(action.micro_batch, action.chunk)
+        ends, flight.ends = flight.ends, []
+        return sum((ends[place] for place in flight.handed_gradients), start=self._anchor.detach())
+
+    def allow_own_loop(self) -> None:
+        raise MaingradError(CALLED_DIRECTLY)
+
+    def share_buffers(self) -> None:
+        owned = [(stage, b) for stage, module in self._block_modules for b in state_buffers(module).values()]
+        owners = self._hosts.maximum(self._writes.cpu() * (self._stage + 1)).tolist()
+        owned += [(owner - 1, b) for owner, b in zip(owners, self._buffers_around(), strict=True) if owner]
+        for stage, buffer in owned:
+            sent = buffer.data.contiguous()
+            self._devices.broadcast(sent, stage).wait()
+            buffer.data.copy_(sent)
+
+    def _buffers_around(self) -> list[torch.Tensor]:
+        return [buffer for module in self.chunks.around for buffer in state_buffers(module).values()]
+
+    def _flight(self, micro_batch: int, chunk: int) -> _Flight:
+        return self._flights.setdefault((micro_batch, chunk), _Flight())
+
+    def _schedule(self, count: int, train: bool, last: bool) -> list[Action | Transfer]:
+        if (count, train, last) not in self._schedules:
+            steps = plan_schedule(count, train=train, last=last, pipe=self._pipe, stage=self._stage)
+            self._schedules[count, train, last] = steps
+        return self._schedules[count, train, last]
+
+    def _longest(self, batches: Sequence[MicroBatch]) -> int:
+        """The most micro-batches of any replica. Stages that were given different ones are refused."""
+        pipelines = self._mesh.size // self._mesh.pp
+        facts = torch.tensor([len(batches), _fingerprint(batches)], device="cpu")
+        table = torch.full((pipelines, 2, 2), -(2**62), device="cpu")
+        table[self._world.rank % pipelines] = torch.stack([facts, -facts])
+        with self._world.phases("waiting"):
+            table = self._world.host.maximum(table)
+        if (table[:, 0] != -table[:, 1]).any():
+            raise MaingradError(
+                "the pipeline stages of one replica were given different micro-batches. Each needs them all, "
+                "whole: divide the data by engine.dp_rank and engine.dp_size, and seed what is random in it"
+            )
+        return int(table[:, 0, 0].max())
+
+    def _transfer(self, transfer: Transfer, train: bool) -> None:
+        send, micro_batch, source, target = transfer
+        own, other = (source, target) if send else (target, source)
+        flight, peer, post = self._flight(micro_batch, own), other % self._pipe.stages, self._post
+        if send and source < target:
+            post.send(peer, (flight.handover, flight.handed_forms), flight.tensors)
+            flight.tensors = []
+        elif source < target:
+            flight.given, flight.given_forms = post.expect_note(peer)()
+            flight.tensors = self._buffers(flight.given_forms)
+            flight.arriving = post.expect_tensors(peer, flight.tensors)
+            self._stopped |= flight.given is None
+        elif send:
+            # The receive was posted before anyone knew which gradients there would be, so all are sent.
+            found, device = flight.given_gradients, self._world.device
+            forms = [form for form in flight.given_forms if form.requires_grad]
+            tensors = [
+                found[at].to(device) if at in found else torch.zeros(f.shape, dtype=f.dtype, device=device)
+                for at, f in enumerate(forms)
+            ]
+            post.send(peer, 0 if self._stopped else sum(1 << place for place in found), tensors)
+            found.clear()
+        else:
+            flight.note = post.expect_note(peer)
+            flight.tensors = self._buffers([form for form in flight.handed_forms if form.requires_grad])
+            flight.arriving = post.expect_tensors(peer, flight.tensors)
+
+    def _buffers(self, forms: Sequence[Form]) -> list[torch.Tensor]:
+        return [torch.empty(form.shape, dtype=form.dtype, device=self._world.device) for form in forms]
+
+    def _await_input(self, action: Action) -> None:
+        flight = self._flight(action.micro_batch, action.chunk)
+        with self._world.phases("waiting"):
+            flight.arriving.wait()
+            if flight.note is not None:
+                present = flight.note()
+                flight.handed_gradients |= {at: t for at, t in enumerate(flight.tensors) if present >> at & 1}
+                flight.note, flight.tensors = None, []
+
+    def _attach(self, flight: _Flight) -> list[torch.Tensor]:
+        """Puts the tensors that have arrived into this chunk's graph."""
+        forms = flight.given_forms
+        tensors = [t.cpu() if form.on_host else t for t, form in zip(flight.tensors, forms, strict=True)]
+        flight.tensors = []
+        tracked = [tensor for tensor, form in zip(tensors, forms, strict=True) if form.requires_grad]
+        attached = iter(_Arrive.apply(self._anchor, tracked, flight.given_gradients) if tracked else ())
+        return [next(attached) if form.requires_grad else t for t, form in zip(tensors, forms, strict=True)]
+
+    def _detach(self, flight: _Flight, handover: Handover, tensors: list[torch.Tensor]) -> None:
+        train = torch.is_grad_enabled()
+        flight.handover = handover
+        flight.handed_forms = [Form.of(t)._replace(requires_grad=train and t.requires_grad) for t in tensors]
+        flight.tensors = [tensor.detach().to(self._world.device) for tensor in tensors]
+        tracked = [tensor for tensor in tensors if train and tensor.requires_grad]
+        flight.ends = [_Leave.apply(t, place, flight.handed_gradients) for place, t in enumerate(tracked)]
+
+    def _finish(self) -> None:
+        self._flights = {}
+        with self._world.phases("waiting"):
+            self._post.finish()
+            failed = self._world.host.maximum(torch.tensor([int(self._failure is not None)], device="cpu"))
+        if failed:
+            with self._world.together():
+                if self._failure is not None:
+                    raise self._failure
+
+
+def make_pipeline(
+    model: nn.Module, plan: ModelPlan, stages: Stages, mesh: Mesh, store: Store, overlap: bool
+) -> OneStage:
+    return Pipeline(model, plan, stages, mesh, store, overlap) if mesh.pp > 1 else OneStage()
+
+
+class _Arrive(torch.autograd.Function):
+    """Not leaves, which the model could not change in place, and whose gradient autograd might copy."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensors: list[torch.Tensor], gradients: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.gradients = gradients
+        return tuple(tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: torch.Tensor | None) -> tuple[None, ...]:
+        ctx.gradients.update((place, value) for place, value in enumerate(upstream) if value is not None)
+        return None, None, None
+
+
+class _Leave(torch.autograd.Function):
+    """Keeps the graph that made a tensor, and not the tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, place: int, gradients: Any) -> torch.Tensor:
+        ctx.place, ctx.gradients, ctx.device = place, gradients, tensor.device
+        return torch.zeros((), dtype=torch.float32, device=tensor.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return ctx.gradients.pop(ctx.place).to(ctx.device), None, None
+
+
+def _fingerprint(batches: Sequence[MicroBatch]) -> int:
+    """Of what is known without waiting for a GPU."""
+    digest = 0
+    for batch in batches:
+        counted = None if isinstance(batch.count, torch.Tensor) else (batch.count, batch.highest)
+        digest = zlib.crc32(repr(counted).encode(), digest)
+        for tensor in tensors_in((batch.args, sorted(batch.kwargs.items()), batch.labels)):
+            digest = zlib.crc32(repr(tensor.shape).encode(), digest)
+            if tensor.is_cpu and tensor.layout is torch.strided:
+                sample = tensor.detach().flatten()[:_COMPARED_ELEMENTS].double()
+                digest = zlib.crc32(sample.numpy().tobytes(), digest)
+    return digest
