@@ -55,7 +55,13 @@ def embedding(
     ids: torch.Tensor, weight: torch.Tensor, padding: int | None, sink: Sink | None
 ) -> torch.Tensor:
     """``F.embedding``, whose own backward would sum the repeats of a token in 16 bits."""
-    result: torch.Tensor = _Embedding.apply(ids, weight, _reference(sink), -1 if padding is None else padding)
+    return look_up(ids, weight, _reference(sink), -1 if padding is None else padding)
+
+
+def look_up(
+    ids: torch.Tensor, weight: torch.Tensor, reference: Sink | torch.Tensor | None, padding: int
+) -> torch.Tensor:
+    result: torch.Tensor = _Embedding.apply(ids, weight, reference, padding)
     return result
 
 

@@ -71,6 +71,10 @@ def regions(spec: ParamSpec, tp_rank: int, span: Span) -> list[Region]:
 
 def _unsplit(spec: ParamSpec, tp_rank: int, box: Box) -> Iterator[tuple[Box, Box]]:
     """Cuts a local rectangle at the seams of the split, into pairs of a local and a global rectangle."""
+    if spec.boxes:
+        corner = [start for start, _ in spec.boxes[tp_rank]]
+        yield box, tuple((start + at, stop + at) for (start, stop), at in zip(box, corner, strict=True))
+        return
     if spec.split is None:
         yield box, box
         return

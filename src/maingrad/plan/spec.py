@@ -46,6 +46,8 @@ class ParamSpec:
     resident: bool = False
     """Whether its 16-bit weight stays whole even where the policy shards weights."""
     split: Split | None = None
+    boxes: tuple[tuple[Span, ...], ...] = ()
+    """In place of `split`, for a parameter on a mesh of the user's: rank r holds the rectangle boxes[r]."""
     chunks: tuple[int, ...] = (0,)
     """The pipeline chunks that use it. Chunk c lives on stage ``c % pp``."""
     sum_over: tuple[str, ...] = ("dp", "cp")
@@ -56,6 +58,8 @@ class ParamSpec:
         return self.group is not None
 
     def local_shape(self, tp_rank: int) -> tuple[int, ...]:
+        if self.boxes:
+            return tuple(stop - start for start, stop in self.boxes[tp_rank])
         if self.split is None:
             return self.shape
         shape = list(self.shape)

@@ -1,7 +1,7 @@
 """Has each weight whole when the model uses it, and where the policy shards weights, only then."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -40,6 +40,8 @@ class Weights:
         self._sticky: set[int] = set()
         """Buckets used outside their block. Nothing tells when backward needs them, so they stay."""
         self._visits: list[tuple[int, int, int]] = []
+        self.watch: Callable[[int, bool], None] = lambda position, guarded: None
+        """Told when a parameter gets or loses its guard."""
 
     def publish(self) -> None:
         """After the shards have changed: starts the gathers, in the order in which forward needs them."""
@@ -80,10 +82,10 @@ class Weights:
             return
         if graph is not None:
             for node, block in graph.entries.items():
-                node.register_prehook(partial(self._enter_backward, block))
+                node.register_prehook(partial(self.enter_backward, block))
             for node in graph.opaque:
                 if node not in graph.entries:
-                    node.register_prehook(partial(self._enter_backward, None))
+                    node.register_prehook(partial(self.enter_backward, None))
         self._hold(set(), self._following(None))
         self._sequencer.pump()
 
@@ -115,7 +117,7 @@ class Weights:
         at = bisect_right(self._visits, sequence_number, key=lambda visit: visit[0]) - 1
         return (at, self._visits[at][2]) if at >= 0 and sequence_number < self._visits[at][1] else None
 
-    def _enter_backward(self, block: int | None, _: Any) -> None:
+    def enter_backward(self, block: int | None, _: Any) -> None:
         if not self._sequencer.kind.backward:
             return
         if block is None:
@@ -192,3 +194,4 @@ class Weights:
     def _set_class(self, index: int, kind: type[nn.Parameter]) -> None:
         for slot in self._buckets[index].layout.slots:
             self._parameters[slot.position].__class__ = kind
+            self.watch(slot.position, kind is not nn.Parameter)
