@@ -85,14 +85,6 @@ class Parameters:
             if 0 in spec.shape:
                 yield Part.whole(PREFIX + spec.name, torch.empty(spec.shape, device="cpu"))
 
-    def check(self, checkpoint: Checkpoint) -> None:
-        stored = {
-            name.removeprefix(PREFIX): entry.shape
-            for name, entry in checkpoint.tensors.items()
-            if name.startswith(PREFIX)
-        }
-        check_same(checkpoint, "parameter", stored, {spec.name: spec.shape for spec in self._store.specs})
-
     def wanted(self) -> Iterator[Part]:
         for bucket in self._store.buckets:
             for slot, span, where in bucket.pieces():
@@ -110,6 +102,15 @@ class Parameters:
         for bucket in self._store.buckets:
             if bucket.master is not bucket.weight_shard:
                 bucket.weight_shard.copy_(bucket.master)
+
+
+def check_parameters(checkpoint: Checkpoint, own: dict[str, tuple[int, ...]]) -> None:
+    stored = {
+        name.removeprefix(PREFIX): entry.shape
+        for name, entry in checkpoint.tensors.items()
+        if name.startswith(PREFIX)
+    }
+    check_same(checkpoint, "parameter", stored, own)
 
 
 def check_same(

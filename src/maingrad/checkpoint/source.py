@@ -1,5 +1,6 @@
 """What an export needs to know of the model, taken before the engine changes it, and kept in checkpoints."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -12,8 +13,9 @@ from maingrad.checkpoint.adapters import Adapters
 from maingrad.checkpoint.export import export_configs, write_pretrained
 from maingrad.checkpoint.index import DTYPE_NAMES
 from maingrad.checkpoint.optimizers import keep
+from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.values import encode
-from maingrad.errors import MaingradError
+from maingrad.errors import CheckpointError, MaingradError
 from maingrad.models.conversion import Named
 from maingrad.models.skeleton import is_peft_model
 from maingrad.plan.spec import ParamSpec
@@ -44,6 +46,12 @@ class Source:
             raise MaingradError(f"Weights are exported in a floating-point dtype, not {dtype!r}.")
         if merge_adapters and self._adapters is None:
             raise MaingradError("merge_adapters needs a PEFT model, and this is none")
+
+    def check_same_kind(self, checkpoint: Checkpoint) -> None:
+        """Many architectures share their parameters' names and shapes."""
+        text, ours = checkpoint.values["model"]["config"], getattr(self._configs[0], "model_type", None)
+        if text and ours and (theirs := json.loads(text).get("model_type")) and theirs != ours:
+            raise CheckpointError(f"{checkpoint.index_path} is of another model: a {theirs}, not a {ours}")
 
     def write(
         self,

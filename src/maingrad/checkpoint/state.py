@@ -12,7 +12,7 @@ from torch import nn
 from maingrad.checkpoint.buffers import Buffers
 from maingrad.checkpoint.index import DTYPES, Part, damage
 from maingrad.checkpoint.optimizers import Optimizers, refuse
-from maingrad.checkpoint.parameters import Parameters
+from maingrad.checkpoint.parameters import Parameters, check_parameters
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.saver import Contents, Saver
 from maingrad.checkpoint.source import Source
@@ -78,7 +78,8 @@ class EngineState:
         with world.together():
             checkpoint = open_engine_checkpoint(directory)
             with damage(checkpoint.index_path):
-                self._parameters.check(checkpoint)
+                self._source.check_same_kind(checkpoint)
+                check_parameters(checkpoint, {spec.name: spec.shape for spec in store.specs})
                 loads = [self._buffers.prepare(checkpoint)]
                 if not weights_only:
                     loads += [self._optimizers.prepare(checkpoint), self._prepare_progress(checkpoint)]

@@ -37,7 +37,7 @@ def encode(value: Any, where: str, other: Other, *, tensors: Other | None = None
     if isinstance(value, tuple):
         return {"$tuple": each(value)}
     if isinstance(value, set | frozenset):
-        return {"$set": each(value)}
+        return {"$set": each(sorted(value, key=repr))}
     if isinstance(value, bytes):
         return {"$bytes": value.hex()}
     if isinstance(value, Mapping):
