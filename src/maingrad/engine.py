@@ -14,6 +14,7 @@ from maingrad.checkpoint.state import EngineState
 from maingrad.comm.world import join
 from maingrad.errors import MaingradError
 from maingrad.models.blueprint import draw_blueprint
+from maingrad.models.splitting import Splitter
 from maingrad.models.weights import given_dtypes, open_weights
 from maingrad.optim.groups import as_list, check_optimizers, check_schedulers, memberships
 from maingrad.optim.scaler import LossScaler
@@ -28,6 +29,7 @@ from maingrad.parallel.precision import Precision, apply_precision
 from maingrad.parallel.specs import check_model, members
 from maingrad.parallel.state_dict import guard_state_dict
 from maingrad.parallel.summary import describe
+from maingrad.plan.tape import Pass
 from maingrad.state.sequencer import Sequencer
 from maingrad.state.store import Store, make_buckets
 from maingrad.state.whole import whole_gradients
@@ -97,7 +99,8 @@ class Engine:
             max_grad_norm=max_grad_norm,
             max_skipped_steps=strategy.max_skipped_steps,
         )
-        self._objective = Objective(blueprint.plan, loss_fn, world.device)
+        self._splitter = Splitter(model, blueprint.splits, blueprint.mesh, world, strategy)
+        self._objective = Objective(blueprint.plan, loss_fn, world.device, self._splitter.context)
         self._executor = self._transform(seed)
         self._owners = [
             (module, key, parameter)
@@ -136,9 +139,11 @@ class Engine:
         plan = blueprint.plan
         sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
         self._fused = fuse(model, plan, sinks, widen=precision.widen)
-        head = defer_head(plan, self._fused, blueprint.in_fp32)
+        self._splitter.split(self._fused, lambda: store.sequencer.kind is not Pass.NOTHING)
+        head = defer_head(plan, self._fused, blueprint.in_fp32, self._splitter.rows_of(plan.head))
         apply_precision(model, precision, blueprint.in_fp32, plan.head)
         wrap_blocks(model, plan, self.strategy, store)
+        self._splitter.cut_at_entry()
         guard_state_dict(model, store)
         return Executor(
             model,

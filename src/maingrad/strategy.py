@@ -1,7 +1,7 @@
 """The user's choice of precision and layout. It imports no torch, so the command line can read it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
@@ -40,6 +40,9 @@ class Strategy:
 
     tp: int = _option(1, "tensor-parallel size", least=1)
     sequence_parallel: bool = _option(False, "under tp, split norms and residuals by sequence")
+    tp_plan: Sequence[str] = _option(
+        (), "how tp splits modules, as pattern=style, on top of the model's own plan"
+    )
     cp: int = _option(1, "context-parallel size", least=1)
     pp: int = _option(1, "pipeline stages", least=1)
     pp_schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = _option(
@@ -105,6 +108,7 @@ class Strategy:
             ("keep_whole", self.zero == 3, "zero=3"),
             ("offload_weights", self.zero == 3 and self.offload, "zero=3 and offload"),
             ("sequence_parallel", self.tp > 1, "tp of 2 or more"),
+            ("tp_plan", self.tp > 1, "tp of 2 or more"),
             ("pp_schedule", self.pp > 1, "pp of 2 or more"),
             ("pp_chunks", interleaved, "pp_schedule=interleaved"),
         ]
@@ -126,6 +130,8 @@ class Strategy:
 def _patterns(name: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         return (value,)
+    if isinstance(value, Mapping) and name == "tp_plan":
+        return tuple(f"{pattern}={style}" for pattern, style in value.items())
     if isinstance(value, Sequence) and all(isinstance(pattern, str) for pattern in value):
         return tuple(value)
     raise MaingradError(f"{name} must be a list of module patterns such as ['*.norm'], not {value!r}")

@@ -81,7 +81,7 @@ def _run(
     weight = weight.float() if head.widen else weight
     bias = None if head.bias is None else head.bias.to(hidden.dtype)
     sink = head.sink if head.sink is not None and head.sink.open else None
-    d_hidden = torch.empty_like(hidden) if needs[0] else None
+    d_hidden = hidden.new_empty(hidden.shape) if needs[0] else None
     d_weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] and sink is None else None
     d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
 
@@ -90,7 +90,8 @@ def _run(
     counted.masked_fill_((targets != IGNORED) & ((targets < 0) | (targets >= head.vocabulary)), torch.nan)
     columns = targets - head.first
     statistics, differentiate = _kernels(hidden)
-    size = _chunk_rows(hidden.device, len(weight))
+    size = _chunk_rows(hidden.device, head.vocabulary // head.group.size)
+    sums = []
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
         logits = product(hidden[rows], weight.t(), bias, widen=head.widen)
@@ -101,12 +102,15 @@ def _run(
         gradient = differentiate(logits, columns[rows], normaliser, counted[rows] * upstream, transform)
         if d_hidden is not None:
             d_hidden[rows] = product(gradient, weight, widen=head.widen)
+            sums.append(head.group.all_reduce(d_hidden[rows]))
         if d_weight is not None:
             add_product(d_weight, gradient.t(), hidden[rows])
         elif needs[1] and sink is not None:
             add_outer(sink, gradient, hidden[rows])
         if d_bias is not None:
             d_bias += gradient.sum(0, dtype=torch.float32)
+    for work in sums:
+        work.wait()
     return d_hidden, d_weight, d_bias
 
 

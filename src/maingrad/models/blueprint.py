@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 from maingrad.errors import MaingradError
+from maingrad.models.splitting import plan_splits
 from maingrad.models.structure import plan_model
 from maingrad.optim.groups import Membership
 from maingrad.parallel.fuse import check_embeddings
 from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.precision import fp32_modules
 from maingrad.parallel.specs import describe_parameters
+from maingrad.parallel.split_plan import SplitPlan
 from maingrad.plan.layout import BucketLayout, plan_layout
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.policy import ShardPolicy
@@ -29,6 +31,7 @@ class Blueprint:
     in_fp32: list[str]
     """The modules that compute in FP32."""
     specs: list[ParamSpec]
+    splits: SplitPlan
 
     def layouts(self, tp_rank: int) -> list[BucketLayout]:
         return plan_layout(self.specs, self.policy, tp_rank=tp_rank, bucket_mb=self.strategy.bucket_mb)
@@ -43,9 +46,6 @@ def draw_blueprint(
 ) -> Blueprint:
     """Refuses what cannot work. `groups` has the parameters that are trained; `dtype` is the weights'."""
     mesh = Mesh.of(strategy, world_size)
-    if mesh.tp * mesh.cp > 1:
-        raise MaingradError("tp and cp are not available yet")
-
     if mesh.pp > 1:
         raise MaingradError("pp is not available yet")
     policy = ShardPolicy.of(strategy, mesh.dp * mesh.cp)
@@ -57,4 +57,6 @@ def draw_blueprint(
     specs = describe_parameters(
         model, plan, groups, dtype=dtype, in_fp32=in_fp32, keep_whole=strategy.keep_whole
     )
-    return Blueprint(strategy, mesh, policy, plan, in_fp32, specs)
+    splits = plan_splits(model, plan, strategy, in_fp32)
+    specs = splits.apply_to(specs)
+    return Blueprint(strategy, mesh, policy, plan, in_fp32, specs, splits)

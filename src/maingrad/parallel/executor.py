@@ -67,6 +67,7 @@ class Executor:
         node: Any = loss.root.grad_fn
         if node is not None and node._sequence_nr() < self._first_node:
             raise MaingradError("this loss was computed before the last step, with weights that are gone")
+        loss = self._objective.once(loss)
         self._backward(loss, Pass.LAST_BACKWARD if last else Pass.BACKWARD)
         self._stepper.tally.add(loss.root, loss.count)
 

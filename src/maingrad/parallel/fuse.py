@@ -31,9 +31,11 @@ class FusedLinear(Fused):
         super().__init__(module, sink)
         self.transposed, self.widen = transposed, widen
 
+    def widens(self) -> bool:
+        return self.widen and (self.module.weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"))
+
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
-        weight = self.module.weight
-        widen = self.widen and (weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu"))
+        weight, widen = self.module.weight, self.widens()
         return linear(
             input, weight, self.module.bias, self.sink_of(weight), transposed=self.transposed, widen=widen
         )
@@ -41,19 +43,19 @@ class FusedLinear(Fused):
 
 class FusedEmbedding(Fused):
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        return self.look_up(input, self.module.padding_idx)
+
+    def look_up(self, ids: torch.Tensor, padding: int | None) -> torch.Tensor:
         weight = self.module.weight
-        return embedding(input, weight, self.module.padding_idx, self.sink_of(weight))
+        return embedding(ids, weight, padding, self.sink_of(weight))
 
 
-class FusedEmbeddingSubclass(Fused):
+class FusedEmbeddingSubclass(FusedEmbedding):
     """Runs the subclass's own forward (Gemma's scales the result), and replaces only the look-up in it."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _LookUp(self):
             return self.__wrapped__(*args, **kwargs)
-
-    def look_up(self, ids: torch.Tensor, padding: int | None) -> torch.Tensor:
-        return embedding(ids, self.module.weight, padding, self.sink)
 
 
 class _LookUp(TorchFunctionMode):

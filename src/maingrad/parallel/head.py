@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from maingrad.comm.autograd import Cut
 from maingrad.errors import MaingradError
 from maingrad.kernels.cross_entropy import Head, Transform
 from maingrad.parallel.fuse import Fused, FusedLinear
@@ -114,10 +115,10 @@ def _refuse_gradient(gradient: torch.Tensor) -> None:
 class DeferringHead(Wrapper):
     """While `deferring` is set, the head's forward computes nothing."""
 
-    def __init__(self, layer: FusedLinear) -> None:
+    def __init__(self, layer: FusedLinear, rows: Cut | None) -> None:
         super().__init__(layer.module)
         self.deferring = False
-        self._layer = layer
+        self._layer, self._rows = layer, rows
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         if not self.deferring:
@@ -133,13 +134,20 @@ class DeferringHead(Wrapper):
 
     def head(self) -> Head:
         layer = self._layer
-        weight = layer.module.weight
-        return Head(weight, layer.module.bias, layer.sink_of(weight), len(weight), layer.widen)
+        weight, rows = layer.module.weight, self._rows
+        head = Head(weight, layer.module.bias, layer.sink_of(weight), len(weight), layer.widen)
+        if rows is None:
+            return head
+        return replace(
+            head, vocabulary=rows.length, first=sum(rows.sizes[: rows.group.rank]), group=rows.group
+        )
 
 
-def defer_head(plan: ModelPlan, fused: Mapping[str, Fused], in_fp32: Sequence[str]) -> DeferringHead | None:
-    """None where the model has no plain linear head, and so takes the plain path."""
+def defer_head(
+    plan: ModelPlan, fused: Mapping[str, Fused], in_fp32: Sequence[str], rows: Cut | None = None
+) -> DeferringHead | None:
+    """None where the model has no plain linear head. `rows` is how tensor parallel splits the vocabulary."""
     layer = fused.get(plan.head or "")
     if plan.head is None or not isinstance(layer, FusedLinear) or layer.transposed:
         return None
-    return None if any(inside(plan.head, name) for name in in_fp32) else DeferringHead(layer)
+    return None if any(inside(plan.head, name) for name in in_fp32) else DeferringHead(layer, rows)

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_map_only
 
+from maingrad.comm.autograd import Cut
+from maingrad.comm.group import Group
 from maingrad.errors import MaingradError
 from maingrad.kernels.cross_entropy import IGNORED, head_loss
 from maingrad.parallel.head import DeferredLogits
@@ -38,8 +40,11 @@ class Loss:
 
 
 class Objective:
-    def __init__(self, plan: ModelPlan, loss_fn: LossFunction | None, device: torch.device) -> None:
-        self.loss_fn, self._plan, self._device = loss_fn, plan, device
+    def __init__(
+        self, plan: ModelPlan, loss_fn: LossFunction | None, device: torch.device, context: Group
+    ) -> None:
+        """The `context`-parallel ranks all get the model's whole output, and add up what they make of it."""
+        self.loss_fn, self._plan, self._device, self._context = loss_fn, plan, device, context
 
     def prepare_each(self, micro_batches: Iterable[Any]) -> Iterator[MicroBatch]:
         if isinstance(micro_batches, Mapping | torch.Tensor | str) or not isinstance(micro_batches, Iterable):
@@ -65,12 +70,19 @@ class Objective:
                     "loss_fn must return (loss_sum, count): the targets' sum, not their mean, and how "
                     f"many there are. It returned a {type(result).__name__}"
                 )
-            return checked_loss(*result)
+            return self.once(checked_loss(*result))
         root = self._cross_entropy(_logits(output), batch, total)
         auxiliary = output.get("aux_loss") if isinstance(output, Mapping) else None
         if self._plan.auxiliary_coefficient and isinstance(auxiliary, torch.Tensor):
             root = root + self._plan.auxiliary_coefficient * batch.count * auxiliary.float()
-        return Loss(root, batch.count)
+        return Loss(root, 0 if self._context.rank else batch.count)
+
+    def once(self, loss: Loss) -> Loss:
+        """Of a loss that every context-parallel rank has whole. The others join its backward with zeros."""
+        if not self._context.rank:
+            return loss
+        with torch.set_grad_enabled(loss.root.requires_grad):
+            return Loss(loss.root * 0, 0)
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_cpu and self._device.type == "cuda" and not tensor.requires_grad:
@@ -113,10 +125,15 @@ class Objective:
             )
         if batch.highest >= logits.shape[-1]:
             raise MaingradError(f"a label is {batch.highest}, but the model has {logits.shape[-1]} logits")
+        cut = Cut.evenly(self._context, 1, targets.shape[1])
+        if cut.group.size > 1:
+            targets = cut.own(targets - IGNORED) + IGNORED  # the padding is ignored
         if isinstance(logits, DeferredLogits):
             if not logits.recipe.touched:
-                return head_loss(logits.recipe.hidden, logits.recipe.head, logits.transform, targets, total)
+                hidden = cut.split(logits.recipe.hidden, partial=True)
+                return head_loss(hidden, logits.recipe.head, logits.transform, targets, total)
             logits = logits.value()
+        logits = cut.split(logits, partial=True)
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
 
 

@@ -10,6 +10,8 @@ from torch import nn
 
 from maingrad.parallel.wrap import Wrapper
 
+_APART = 2**63
+
 
 def generators(device: torch.device) -> list[torch.Generator]:
     """The host's generator first: a model on a GPU may draw there too."""
@@ -20,7 +22,26 @@ def generators(device: torch.device) -> list[torch.Generator]:
 
 
 def seed_with(device: torch.device, *key: object) -> None:
-    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
+    _seed(device, _hash(key))
+
+
+def draw_apart(device: torch.device, rank: int) -> None:
+    """Gives this rank a stream of its own. The seed says so, since a checkpoint restores only that."""
+    if (seed := torch.default_generator.initial_seed()) < _APART:
+        _seed(device, _APART + _hash(seed) // 2 + rank)
+
+
+def draw_alike(device: torch.device, rank: int) -> None:
+    """Ends `draw_apart`: the ranks that shared a stream before it share one again."""
+    if (seed := torch.default_generator.initial_seed()) >= _APART:
+        _seed(device, _hash(seed - rank))
+
+
+def _hash(key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def _seed(device: torch.device, seed: int) -> None:
     capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     for generator in generators(device)[: 1 if capturing else None]:
         generator.manual_seed(seed)

@@ -27,7 +27,8 @@ class Peers:
     first: bool = True
     """Whether this rank is the first of those, and so speaks for them."""
     counts: bool = True
-    """False where this rank's gradients only repeat those of ranks that it does not sum with."""
+    """False where this rank's gradients only repeat another's. It takes theirs all the same: kernels that are
+    not deterministic would otherwise let the copies of a weight drift apart."""
 
 
 class Bucket:
@@ -159,7 +160,7 @@ class Bucket:
         own = whole[self._own]
         if sealed:
             self.await_sum()
-            self.peers.summing.all_reduce(own).wait()
+            self._sum(own).wait()
         if whole is not self.grad:
             self.grad_shard += own
         if final and not sealed:
@@ -167,7 +168,12 @@ class Bucket:
 
     def _start_sum(self) -> None:
         if len(self.grad_shard):
-            self._summing = self.peers.summing.all_reduce(self.grad_shard)
+            self._summing = self._sum(self.grad_shard)
+
+    def _sum(self, gradients: torch.Tensor) -> Work:
+        if not self.peers.counts:
+            gradients.mul_(0)  # what is not finite stays so
+        return self.peers.summing.all_reduce(gradients)
 
     def await_sum(self) -> None:
         self._summing.wait()

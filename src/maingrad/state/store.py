@@ -43,7 +43,7 @@ def make_buckets(
             summing, holding = mesh.summing(spec, policy.shards), mesh.holding(spec, policy.shards)
             holders = group_of(holding, world.rank)
             counts = holders[0] in group_of(summing, world.rank)
-            peers[kind] = Peers(sharing, world.group(summing), len(holders), holders[0] == world.rank, counts)
+            peers[kind] = Peers(sharing, world.group(holding), len(holders), holders[0] == world.rank, counts)
     return [
         Bucket(
             layout,
