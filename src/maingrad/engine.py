@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from maingrad.parallel.executor import Executor
 from maingrad.parallel.fuse import fuse
 from maingrad.parallel.head import defer_head
 from maingrad.parallel.objective import LossFunction, Objective, checked_loss
+from maingrad.parallel.pipeline import make_pipeline
 from maingrad.parallel.precision import Precision, apply_precision
 from maingrad.parallel.specs import check_model, members
 from maingrad.parallel.state_dict import guard_state_dict
@@ -142,7 +143,8 @@ class Engine:
         self._splitter.split(self._fused, lambda: store.sequencer.kind is not Pass.NOTHING)
         head = defer_head(plan, self._fused, blueprint.in_fp32, self._splitter.rows_of(plan.head))
         apply_precision(model, precision, blueprint.in_fp32, plan.head)
-        wrap_blocks(model, plan, self.strategy, store)
+        pipeline = make_pipeline(model, plan, blueprint.stages, blueprint.mesh, store, self.strategy.overlap)
+        wrap_blocks(model, plan, self.strategy, store, pipeline.chunks)
         self._splitter.cut_at_entry()
         guard_state_dict(model, store)
         return Executor(
@@ -153,6 +155,7 @@ class Engine:
             self._objective,
             precision,
             head,
+            pipeline,
             mesh=blueprint.mesh,
             seed=seed,
         )
@@ -182,6 +185,18 @@ class Engine:
     def loss_scale(self) -> float:
         return self._stepper.scaler.scale
 
+    @property
+    def phase(self) -> str | None:
+        """What this rank is doing within the engine, or was doing when an exception left it."""
+        return self._world.phases.current
+
+    def timed(self) -> AbstractContextManager[dict[str, float]]:
+        """Yields a dict that, when the block ends, has this rank's seconds in each phase within it.
+
+        The phases are forward, backward, waiting (on a neighbouring stage), reduction and update.
+        """
+        return self._world.phases.timed()
+
     def train_step(self, micro_batches: Iterable[Any]) -> StepResult:
         """`accumulate`, then `step`, with the reduction behind the last backward."""
         batches = list(self._objective.prepare_each(micro_batches))
@@ -202,6 +217,7 @@ class Engine:
 
         `last` promises that `step` comes next, so that the reduction can run behind this backward.
         """
+        self._executor.pipeline.allow_own_loop()
         loss = checked_loss(loss_sum, count)
         if not loss_sum.requires_grad and count:
             raise MaingradError("loss_sum has no gradient: was it detached, or computed under no_grad?")
@@ -219,6 +235,7 @@ class Engine:
         batches = self._objective.prepare_each(micro_batches)
         self._check_model()
         self._store.sequencer.settle()
+        self._executor.pipeline.share_buffers()
         modes = [(module, module.training) for module in self.model.modules()]
         # Running statistics differ between replicas, and the result must not depend on who gets a sample.
         statistics = [m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)]
@@ -288,6 +305,7 @@ class Engine:
         Of a PEFT model it writes the adapters, or with `merge_adapters` the model with them merged in.
         """
         self._check_model()
+        self._executor.pipeline.share_buffers()
         self._state.export(directory, dtype, merge_adapters=merge_adapters)
 
     def describe(self) -> dict[str, str]:
@@ -337,8 +355,8 @@ class Engine:
         for module, key, parameter in self._owners:
             if module._parameters.get(key) is not parameter:
                 raise MaingradError(
-                    f"the {key} of a {type(module).__name__} was replaced after the Engine was built: resize, "
-                    "tie, prune or add adapters before building it"
+                    f"the {key} of a {type(module).__name__} was replaced after the Engine was built: "
+                    "resize, tie, prune or add adapters before building it"
                 )
         self._store.check()
 

@@ -49,6 +49,8 @@ class Strategy:
         "1f1b", "pipeline schedule", choices=("gpipe", "1f1b", "interleaved", "zero_bubble")
     )
     pp_chunks: int = _option(1, "model chunks per pipeline rank", least=1)
+    pp_cuts: Sequence[int] = _option((), "the first block of each chunk but the first (default: balanced)")
+    pp_shared: Sequence[str] = _option((), "patterns of modules outside the blocks that every stage holds")
 
     blocks: Sequence[str] = _option((), "patterns of the model's repeated blocks (default: found)")
     recompute: bool | float = _option(False, "recompute each block in backward, or this fraction of them")
@@ -69,7 +71,9 @@ class Strategy:
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
-            if option.default == ():
+            if option.name == "pp_cuts":
+                object.__setattr__(self, option.name, _cuts(value))
+            elif option.default == ():
                 object.__setattr__(self, option.name, _patterns(option.name, value))
             elif not (value is None and option.default is None):
                 self._check_value(option.name, value, option.default, **option.metadata)
@@ -110,6 +114,8 @@ class Strategy:
             ("sequence_parallel", self.tp > 1, "tp of 2 or more"),
             ("tp_plan", self.tp > 1, "tp of 2 or more"),
             ("pp_schedule", self.pp > 1, "pp of 2 or more"),
+            ("pp_cuts", self.pp > 1, "pp of 2 or more"),
+            ("pp_shared", self.pp > 1, "pp of 2 or more"),
             ("pp_chunks", interleaved, "pp_schedule=interleaved"),
         ]
         scaling = "initial_loss_scale min_loss_scale loss_scale_growth_interval loss_scale_hysteresis"
@@ -125,6 +131,13 @@ class Strategy:
             raise MaingradError(
                 f"initial_loss_scale={self.initial_loss_scale} is below min_loss_scale={self.min_loss_scale}"
             )
+
+
+def _cuts(value: Any) -> tuple[int, ...]:
+    cuts = [value] if isinstance(value, int) else value
+    if isinstance(cuts, Sequence) and all(type(cut) is int for cut in cuts):
+        return tuple(cuts)
+    raise MaingradError(f"pp_cuts must be a list of block numbers such as [10, 20], not {value!r}")
 
 
 def _patterns(name: str, value: Any) -> tuple[str, ...]:

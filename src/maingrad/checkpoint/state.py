@@ -42,7 +42,7 @@ class EngineState:
         self._saver = Saver(store.world)
         self._parameters = Parameters(store, mesh)
         self._optimizers = Optimizers(stepper, store.specs, self._parameters)
-        self._buffers = Buffers(model, store.world, mesh, lambda name: 0)
+        self._buffers = Buffers(model, store.world, mesh, executor.pipeline.stage_of)
         stepper.before_update = self._saver.await_lent
 
     def finish_save(self, *, wait: bool) -> bool:
@@ -54,6 +54,7 @@ class EngineState:
     def save(self, directory: Folder, extra: Any, files: Mapping[str, bytes] | None, *, wait: bool) -> None:
         self._store.sequencer.settle()
         self._saver.finish()
+        self._executor.pipeline.share_buffers()
         differing = self._buffers.differing()
 
         def contents() -> Contents:

@@ -8,6 +8,7 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.models.splitting import plan_splits
+from maingrad.models.stages import plan_stages
 from maingrad.models.structure import plan_model
 from maingrad.optim.groups import Membership
 from maingrad.parallel.fuse import check_embeddings
@@ -19,6 +20,7 @@ from maingrad.plan.layout import BucketLayout, plan_layout
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.spec import ParamSpec
+from maingrad.plan.stages import Stages
 from maingrad.strategy import Strategy
 
 
@@ -31,6 +33,7 @@ class Blueprint:
     in_fp32: list[str]
     """The modules that compute in FP32."""
     specs: list[ParamSpec]
+    stages: Stages
     splits: SplitPlan
 
     def layouts(self, tp_rank: int) -> list[BucketLayout]:
@@ -46,8 +49,6 @@ def draw_blueprint(
 ) -> Blueprint:
     """Refuses what cannot work. `groups` has the parameters that are trained; `dtype` is the weights'."""
     mesh = Mesh.of(strategy, world_size)
-    if mesh.pp > 1:
-        raise MaingradError("pp is not available yet")
     policy = ShardPolicy.of(strategy, mesh.dp * mesh.cp)
     check_embeddings(model, world_size)
     plan = plan_model(model, strategy.blocks)
@@ -59,4 +60,5 @@ def draw_blueprint(
     )
     splits = plan_splits(model, plan, strategy, in_fp32)
     specs = splits.apply_to(specs)
-    return Blueprint(strategy, mesh, policy, plan, in_fp32, specs, splits)
+    stages, specs = plan_stages(model, plan, strategy, specs)
+    return Blueprint(strategy, mesh, policy, plan, in_fp32, specs, stages, splits)

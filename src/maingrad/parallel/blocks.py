@@ -6,6 +6,7 @@ from torch import nn
 
 from maingrad.parallel.compile import Compiled, Compiler, compiles
 from maingrad.parallel.model_plan import ModelPlan
+from maingrad.parallel.pipeline_chunks import Chunks, Staged
 from maingrad.parallel.recompute import Recomputed, recomputed_blocks
 from maingrad.parallel.rng import KeyedBlock
 from maingrad.parallel.wrap import Wrapper
@@ -25,7 +26,9 @@ class WithWeights(Wrapper):
         return outputs[0]
 
 
-def wrap_blocks(model: nn.Module, plan: ModelPlan, strategy: Strategy, store: Store) -> None:
+def wrap_blocks(
+    model: nn.Module, plan: ModelPlan, strategy: Strategy, store: Store, chunks: Chunks | None
+) -> None:
     """From the inside out. Communication and seeding stay outside of what is recomputed."""
     again = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
     compiler = Compiler() if compiles(strategy, store.world.device) else None
@@ -35,5 +38,8 @@ def wrap_blocks(model: nn.Module, plan: ModelPlan, strategy: Strategy, store: St
             Compiled(module, compiler)
         if block in again:
             Recomputed(module)
-        KeyedBlock(module, block, store.world.device, lambda: store.sequencer.kind is not Pass.NOTHING)
         WithWeights(module, block, store)
+        if chunks is not None:
+            Staged(module, block, chunks)
+        # Another stage's block moves the keys on too, so that they do not depend on pp.
+        KeyedBlock(module, block, store.world.device, lambda: store.sequencer.kind is not Pass.NOTHING)

@@ -1,5 +1,6 @@
 """Runs a schedule, and the passes of a hand-written loop."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,11 +15,12 @@ from maingrad.optim.stepper import Stepper, Tally
 from maingrad.parallel.head import DeferringHead
 from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.objective import Loss, MicroBatch, Objective
+from maingrad.parallel.pipeline import OneStage
 from maingrad.parallel.precision import Precision, cast
 from maingrad.parallel.rng import keyed
 from maingrad.parallel.wrap import Wrapper
 from maingrad.plan.mesh import Mesh
-from maingrad.plan.schedule import plan_schedule
+from maingrad.plan.schedule import Action
 from maingrad.plan.tape import Pass
 from maingrad.state.store import Store
 
@@ -33,11 +35,12 @@ class Executor:
         objective: Objective,
         precision: Precision,
         head: DeferringHead | None,
+        pipeline: OneStage,
         *,
         mesh: Mesh,
         seed: int,
     ) -> None:
-        self.seed = seed
+        self.seed, self.pipeline = seed, pipeline
         self.driving = False
         """Whether the engine, and not the user's loop, is calling the model."""
         self._model, self._store, self._stepper = model, store, stepper
@@ -45,6 +48,7 @@ class Executor:
         self._replicas, self._replica = mesh.dp, mesh.place(store.world.rank).dp
         self._scale = torch.ones((), dtype=torch.float32, device=precision.device)
         self._scale_value = 1.0
+        self._phase = store.world.phases
         self.restart()
         if plan.core is not None:
             _WithDefaults(model.get_submodule(plan.core), plan, self)
@@ -52,15 +56,15 @@ class Executor:
 
     def restart(self) -> None:
         """At the start of a step."""
-        self._forwards = {True: 0, False: 0}
+        self._forwards: Counter[tuple[bool, int]] = Counter()
         self._first_node = torch.autograd._get_sequence_nr()
 
     def train(self, batches: Sequence[MicroBatch], *, last: bool) -> None:
         self._run(batches, self._stepper.tally, train=True, last=last)
 
     def evaluate(self, batches: Iterable[MicroBatch], tally: Tally) -> None:
-        for batch in batches:
-            self._run([batch], tally, train=False, last=False)
+        for window in self.pipeline.windows(batches):
+            self._run(window, tally, train=False, last=False)
 
     def backward(self, loss: Loss, *, last: bool) -> None:
         """Of a loss that the user's loop computed."""
@@ -68,40 +72,41 @@ class Executor:
         if node is not None and node._sequence_nr() < self._first_node:
             raise MaingradError("this loss was computed before the last step, with weights that are gone")
         loss = self._objective.once(loss)
-        self._backward(loss, Pass.LAST_BACKWARD if last else Pass.BACKWARD)
+        self._backward(loss, Action(Pass.LAST_BACKWARD if last else Pass.BACKWARD, 0))
         self._stepper.tally.add(loss.root, loss.count)
 
     def _run(self, batches: Sequence[MicroBatch], tally: Tally, *, train: bool, last: bool) -> None:
-        losses: dict[int, Loss] = {}
+        losses: dict[tuple[int, int], Loss | None] = {}
         with torch.set_grad_enabled(train):
-            for action in plan_schedule(len(batches), train=train, last=last):
+            for action in self.pipeline.passes(batches, train=train, last=last):
+                place = action.micro_batch, action.chunk
                 if action.kind is Pass.FORWARD:
-                    loss = self._forward(batches[action.micro_batch], tally)
-                    if train:
-                        losses[action.micro_batch] = loss
+                    losses[place] = self._forward(batches[action.micro_batch], tally, action)
                 else:
-                    self._backward(losses.pop(action.micro_batch), action.kind)
+                    self._backward(losses.pop(place) or Loss(self.pipeline.root(action), 0), action)
 
-    def _backward(self, loss: Loss, kind: Pass) -> None:
+    def _backward(self, loss: Loss, action: Action) -> None:
         with torch.enable_grad():
             root = loss.root.reshape(()).float()
         if self._scale_value != self._stepper.scaler.scale:
             self._scale_value = self._stepper.scaler.scale
             self._scale.fill_(self._scale_value)
-        with self._store.running(kind, roots=[root]):
+        with self._phase("backward"), self._store.running(action.kind, action.chunk, [root]):
             if root.requires_grad:
                 # Given a tensor, backward would set the precision's mode aside.
                 edge = get_gradient_edge(root)
-                with self._precision.backward():
+                with self.pipeline.turn(action), self._precision.backward():
                     torch.autograd.backward([edge], [self._scale])
 
-    def _forward(self, batch: MicroBatch, tally: Tally) -> Loss:
-        with self._pass(), self._driving():
+    def _forward(self, batch: MicroBatch, tally: Tally, action: Action) -> Loss | None:
+        """None for a pipeline chunk that ends before the loss."""
+        loss = None
+        with self._pass(action.chunk), self._driving(), self.pipeline.turn(action):
             output = self._model(*batch.args, **batch.kwargs)
             loss = self._objective.loss(output, batch, tally.loss)
-        if torch.is_grad_enabled() and not loss.root.requires_grad and not self._objective.loss_fn:
-            raise MaingradError("the loss depends on no trainable parameter")
-        tally.add(loss.root, loss.count)
+            if torch.is_grad_enabled() and not loss.root.requires_grad and not self._objective.loss_fn:
+                raise MaingradError("the loss depends on no trainable parameter")
+            tally.add(loss.root, loss.count)
         return loss
 
     @contextmanager
@@ -117,18 +122,20 @@ class Executor:
                 self._head.deferring = False
 
     @contextmanager
-    def _pass(self) -> Iterator[None]:
+    def _pass(self, chunk: int = 0) -> Iterator[None]:
         # Forwards without gradients are counted apart, so that an evaluation shifts no dropout mask.
         training = torch.is_grad_enabled()
-        place = self._forwards[training] * self._replicas + self._replica
-        self._forwards[training] += 1
+        place = self._forwards[training, chunk] * self._replicas + self._replica
+        self._forwards[training, chunk] += 1
         key = (self.seed, self._stepper.steps, place, training)
-        with self._store.running(Pass.FORWARD), keyed(self._precision.device, *key):
+        device = self._precision.device
+        with self._phase("forward"), self._store.running(Pass.FORWARD, chunk), keyed(device, *key):
             yield
 
     def call(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The model's forward, whoever calls it."""
         if self._store.sequencer.kind is Pass.NOTHING:
+            self.pipeline.allow_own_loop()
             self._store.check()
             with self._pass():
                 return self._guard_backward(self.call(forward, args, kwargs))

@@ -13,10 +13,11 @@ from torch import nn
 from maingrad.comm.group import Work
 from maingrad.comm.p2p import Post
 from maingrad.errors import MaingradError
-from maingrad.parallel.model_plan import ModelPlan
+from maingrad.parallel.model_plan import ModelPlan, inside
 from maingrad.parallel.objective import MicroBatch
 from maingrad.parallel.pipeline_chunks import CALLED_DIRECTLY, Chunks, Form, Handover, state_buffers
 from maingrad.parallel.pipeline_origins import tensors_in
+from maingrad.parallel.replicas import persistent_buffers
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.schedule import Action, Transfer, plan_schedule
 from maingrad.plan.stages import Stages
@@ -52,6 +53,10 @@ class OneStage:
     def allow_own_loop(self) -> None:
         """Raises unless the user's loop can call the model."""
 
+    def stage_of(self, name: str) -> int:
+        """The stage whose copy of a module or a buffer is up to date, once the buffers are shared."""
+        return 0
+
     def share_buffers(self) -> None:
         """Gives every stage the running statistics of the layers that other stages run."""
 
@@ -64,8 +69,8 @@ class _Flight:
     given_forms: list[Form] = field(default_factory=list)
     handover: Handover | None = None
     handed_forms: list[Form] = field(default_factory=list)
-    tensors: list[torch.Tensor] = field(default_factory=list)
-    """On their way in or out."""
+    outgoing: list[torch.Tensor] = field(default_factory=list)
+    incoming: list[torch.Tensor] = field(default_factory=list)
     arriving: Work = field(default_factory=Work)
     note: Callable[[], int] | None = None
     ends: list[torch.Tensor] = field(default_factory=list)
@@ -99,11 +104,8 @@ class Pipeline(OneStage):
         self._failure: MaingradError | None = None
         self._stopped = False
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
-        self._block_modules = [
-            (stages.chunk_of(block) % mesh.pp, module)
-            for block, name in enumerate(plan.blocks)
-            for module in model.get_submodule(name).modules()
-        ]
+        self._model = model
+        self._homes = {name: stages.chunk_of(block) % mesh.pp for block, name in enumerate(plan.blocks)}
         self._writes = torch.zeros(len(self._buffers_around()), dtype=torch.int64, device=world.device)
         """Which stage runs a layer outside the blocks shows only in who changes its buffers."""
         head = model.get_submodule(plan.head).parameters() if plan.head else ()
@@ -169,8 +171,15 @@ class Pipeline(OneStage):
     def allow_own_loop(self) -> None:
         raise MaingradError(CALLED_DIRECTLY)
 
+    def stage_of(self, name: str) -> int:
+        return next((stage for block, stage in self._homes.items() if inside(name, block)), 0)
+
     def share_buffers(self) -> None:
-        owned = [(stage, b) for stage, module in self._block_modules for b in state_buffers(module).values()]
+        owned = [
+            (stage, buffer)
+            for block, stage in self._homes.items()
+            for buffer in persistent_buffers(self._model.get_submodule(block)).values()
+        ]
         owners = self._hosts.maximum(self._writes.cpu() * (self._stage + 1)).tolist()
         owned += [(owner - 1, b) for owner, b in zip(owners, self._buffers_around(), strict=True) if owner]
         for stage, buffer in owned:
@@ -210,12 +219,12 @@ class Pipeline(OneStage):
         own, other = (source, target) if send else (target, source)
         flight, peer, post = self._flight(micro_batch, own), other % self._pipe.stages, self._post
         if send and source < target:
-            post.send(peer, (flight.handover, flight.handed_forms), flight.tensors)
-            flight.tensors = []
+            post.send(peer, (flight.handover, flight.handed_forms), flight.outgoing)
+            flight.outgoing = []
         elif source < target:
             flight.given, flight.given_forms = post.expect_note(peer)()
-            flight.tensors = self._buffers(flight.given_forms)
-            flight.arriving = post.expect_tensors(peer, flight.tensors)
+            flight.incoming = self._buffers(flight.given_forms)
+            flight.arriving = post.expect_tensors(peer, flight.incoming)
             self._stopped |= flight.given is None
         elif send:
             # The receive was posted before anyone knew which gradients there would be, so all are sent.
@@ -229,8 +238,8 @@ class Pipeline(OneStage):
             found.clear()
         else:
             flight.note = post.expect_note(peer)
-            flight.tensors = self._buffers([form for form in flight.handed_forms if form.requires_grad])
-            flight.arriving = post.expect_tensors(peer, flight.tensors)
+            flight.incoming = self._buffers([form for form in flight.handed_forms if form.requires_grad])
+            flight.arriving = post.expect_tensors(peer, flight.incoming)
 
     def _buffers(self, forms: Sequence[Form]) -> list[torch.Tensor]:
         return [torch.empty(form.shape, dtype=form.dtype, device=self._world.device) for form in forms]
@@ -241,14 +250,16 @@ class Pipeline(OneStage):
             flight.arriving.wait()
             if flight.note is not None:
                 present = flight.note()
-                flight.handed_gradients |= {at: t for at, t in enumerate(flight.tensors) if present >> at & 1}
-                flight.note, flight.tensors = None, []
+                flight.handed_gradients |= {
+                    at: t for at, t in enumerate(flight.incoming) if present >> at & 1
+                }
+                flight.note, flight.incoming = None, []
 
     def _attach(self, flight: _Flight) -> list[torch.Tensor]:
         """Puts the tensors that have arrived into this chunk's graph."""
         forms = flight.given_forms
-        tensors = [t.cpu() if form.on_host else t for t, form in zip(flight.tensors, forms, strict=True)]
-        flight.tensors = []
+        tensors = [t.cpu() if form.on_host else t for t, form in zip(flight.incoming, forms, strict=True)]
+        flight.incoming = []
         tracked = [tensor for tensor, form in zip(tensors, forms, strict=True) if form.requires_grad]
         attached = iter(_Arrive.apply(self._anchor, tracked, flight.given_gradients) if tracked else ())
         return [next(attached) if form.requires_grad else t for t, form in zip(tensors, forms, strict=True)]
@@ -257,7 +268,7 @@ class Pipeline(OneStage):
         train = torch.is_grad_enabled()
         flight.handover = handover
         flight.handed_forms = [Form.of(t)._replace(requires_grad=train and t.requires_grad) for t in tensors]
-        flight.tensors = [tensor.detach().to(self._world.device) for tensor in tensors]
+        flight.outgoing = [tensor.detach().to(self._world.device) for tensor in tensors]
         tracked = [tensor for tensor in tensors if train and tensor.requires_grad]
         flight.ends = [_Leave.apply(t, place, flight.handed_gradients) for place, t in enumerate(tracked)]
 

@@ -110,6 +110,8 @@ class Chunks:
             return
         finally:
             self._turn = None
+        if turn.origins.doubt is not None:
+            raise turn.origins.doubt
         if not turn.origins.started or chunk < self._stages.pipe.chunks - 1:
             raise MaingradError(
                 f"the model's forward ended without calling any of {self._blocks[self._stages.cuts[-1]]} and "
@@ -128,7 +130,7 @@ class Chunks:
                 return self._replay(turn, block)
             if not turn.origins.started:
                 self._start(turn, block, tensors_in((args, kwargs)))
-            args, kwargs = turn.origins.real((args, kwargs), self._blocks[block])
+            args, kwargs = turn.origins.arguments((args, kwargs), self._blocks[block])
             if owner > turn.chunk:
                 self._hand_over(turn, block, tensors_in((args, kwargs)))
                 raise _Stop

@@ -43,7 +43,10 @@ class Origins(TorchFunctionMode):
         """`parameters` go by id."""
         super().__init__()
         self.started = False
-        """Whether the chunk's own part has begun. Before it, absent tensors may be computed with."""
+        """Whether the chunk's own part has begun."""
+        self.doubt: MaingradError | None = None
+        """The first use of an absent tensor since the last call of a block. If a block comes next, its
+        arguments show whether the result matters; if the loss does, that is taken for granted."""
         self._parameters = parameters
         # By storage, which covers views and writes in place.
         self._marks: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
@@ -64,16 +67,16 @@ class Origins(TorchFunctionMode):
         """From now on, whatever is given `local` gets `received`."""
         self._received[id(local)] = local, received
 
-    def real(self, value: Any, user: str) -> Any:
-        """`value` with what was received in its places."""
-
-        def look_up(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = self._received.get(id(tensor), (tensor, tensor))[1]
+    def arguments(self, value: Any, block: str) -> Any:
+        """A block's, with what was received in its places."""
+        value, self.doubt = self._with_received(value), None
+        for tensor in tensors_in(value):
             if (origin := self.of(tensor)) is not None and origin.absent:
-                raise _missing(origin, user)
-            return tensor
+                raise _missing(origin, block)
+        return value
 
-        return map_tensors(look_up, value)
+    def _with_received(self, value: Any) -> Any:
+        return map_tensors(lambda tensor: self._received.get(id(tensor), (tensor, tensor))[1], value)
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
@@ -91,17 +94,19 @@ class Origins(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in WITHOUT_VALUES or (func in _NOT_FROM_FIRST and not tensors_in((args[1:], kwargs))):
             return func(*args, **kwargs)
-        name = getattr(func, "__name__", "an operation")
         read = 1 if func in _FROM_FIRST_ALONE else len(args)
-        if self.started:
-            first, kwargs = self.real((args[:read], kwargs), f"{name}(), outside the blocks,")
+        if self._received:
+            first, kwargs = self._with_received((args[:read], kwargs))
             args = (*first, *args[read:])
         found = [origin for tensor in tensors_in((args[:read], kwargs)) if (origin := self.of(tensor))]
         if not found:
             return func(*args, **kwargs)
         origin = max(found, key=lambda origin: origin.absent)
-        if origin.absent and func in _TO_PYTHON:
-            raise _missing(origin, f"{name}(), outside the blocks,")
+        if origin.absent and (self.started or func in _TO_PYTHON):
+            error = _missing(origin, f"{getattr(func, '__name__', func)}(), outside the blocks,")
+            if func in _TO_PYTHON:
+                raise error
+            self.doubt = self.doubt or error
         result = func(*args, **kwargs)
         self.mark(args[0] if func is _T.__setitem__ else result, origin)
         return result

@@ -1,6 +1,5 @@
 """Schedule: the passes that one rank runs over the micro-batches of a step, and its messages."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -112,9 +111,26 @@ def idle_fraction(pipe: Pipe, micro_batches: int) -> float:
 
 def peak_activations(pipe: Pipe, micro_batches: int, stage: int) -> float:
     """The most activations that a stage holds at once, in units of one micro-batch through all its chunks."""
-    change = Counter({Pass.FORWARD: 1, Pass.BACKWARD: -1, Pass.WEIGHT_GRADIENTS: -1})
+    change = {Pass.FORWARD: 1, Pass.BACKWARD: -1, Pass.INPUT_GRADIENTS: 0, Pass.WEIGHT_GRADIENTS: -1}
     live = accumulate(change[action.kind] for action in _passes(pipe, micro_batches, stage, train=True))
     return max(live, default=0) / pipe.chunks_per_stage
+
+
+def draw(pipe: Pipe, micro_batches: int) -> str:
+    """A line for each stage. Every second chunk of a stage is in lower case, and a dot is idle time."""
+    letters = {Pass.FORWARD: "F", Pass.BACKWARD: "B", Pass.INPUT_GRADIENTS: "I", Pass.WEIGHT_GRADIENTS: "W"}
+    rows = timeline(pipe, micro_batches)
+    end = max((timed.stop for row in rows for timed in row), default=0)
+    width = len(str(micro_batches - 1)) + 2
+    lines = []
+    for stage, row in enumerate(rows):
+        cells = [".".ljust(width)] * end
+        for start, stop, (kind, index, chunk) in row:
+            letter = letters[kind].lower() if chunk // pipe.stages % 2 else letters[kind]
+            cells[start:stop] = [""] * (stop - start)
+            cells[start] = f"{letter}{index}".ljust((stop - start) * width - 1, "-") + " "
+        lines.append(f"stage {stage}  {''.join(cells)}".rstrip())
+    return "\n".join(lines)
 
 
 def _hands_to(action: Action, pipe: Pipe) -> int | None:

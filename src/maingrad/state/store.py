@@ -117,7 +117,11 @@ class Store:
         sequencer, graph = self.sequencer, None
         try:
             sequencer.begin(kind, chunk)
-            if kind.backward and sequencer.tape:
+            if kind is Pass.INPUT_GRADIENTS:
+                self.gradients.put_off.append([])
+            if kind.catches_up:
+                self.gradients.catch_up()
+            elif kind.backward and sequencer.tape:
                 graph = survey(roots, self.weights.visit_of if self.weights.cycles else None)
                 self.gradients.expect(graph)
             self.weights.begin(graph)
