@@ -4,20 +4,29 @@ import re
 import signal
 import subprocess
 import sys
-from dataclasses import fields
+import time
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
 import torch
+from ranks import run_ranks
+from runs import FP32, tiny_run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from maingrad import Strategy
+from maingrad import Strategy, Trainer
 from maingrad.cli import main, train
 from maingrad.cli.flags import Parser, from_flags
 from maingrad.cli.launch import rank_environment
 from maingrad.train.arguments import TrainingArguments
+from maingrad.train.watch import Post, RankLostError, blame
 
 MAINGRAD = [sys.executable, "-m", "maingrad"]
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
 def parse(line, options=Strategy):
@@ -120,44 +129,117 @@ def listening_addresses(pid):
     """For a process and each of its children, the addresses of its listening TCP sockets, in hex."""
     rows = [row.split() for table in Path("/proc/net").glob("tcp*") for row in table.read_text().splitlines()]
     listening = {f"socket:[{row[9]}]": row[1].partition(":")[0] for row in rows if row[3] == "0A"}
-    family = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    family = [pid, *children(pid)]
     files = [[fd.resolve().name for fd in Path(f"/proc/{one}/fd").iterdir()] for one in family]
     return [{listening[name] for name in names if name in listening} for names in files]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_two_local_ranks_train_the_default_model_over_loopback(tmp_path):
-    out = tmp_path / "$$ ${local_rank} [b]"
-    flags = "train --nproc 2 --device cpu --precision bf16 --max_steps 12 --max_length 32 --output_dir"
+def children(pid):
+    return list(map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()))
+
+
+def disturbed(flags, action):
+    """Starts two ranks, and calls `action(launcher's id)` once they train. Gives status and output."""
+    command = [*MAINGRAD, "train", "--nproc", "2", "--device", "cpu", "--max_length", "32", *flags]
     environment = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
-    with subprocess.Popen(
-        [*MAINGRAD, *flags.split(), out],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        env=environment,
-    ) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=environment, **pipes) as process:
         try:
-            output = process.stdout.readline()
-            addresses = listening_addresses(process.pid)
-            output += process.stdout.read()
+            output = ""
+            for line in process.stdout:
+                output += line
+                if re.match(r"step +12/", line):
+                    action(process.pid)
         except BaseException:
-            process.send_signal(signal.SIGTERM)
+            process.terminate()
             raise
-    assert process.returncode == 0, output
+    return process.returncode, output
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_two_local_ranks_train_over_loopback_until_ctrl_c_and_one_goes_on(tmp_path):
+    out, addresses = tmp_path / "$$ ${local_rank} [b]", []
+    flags = ["--precision", "bf16", "--warmup_steps", "0", "--resume_from_checkpoint", "auto"]
+    flags += ["--output_dir", str(out)]
+
+    def look_and_interrupt(pid):
+        addresses.extend(listening_addresses(pid))
+        os.kill(pid, signal.SIGINT)
+
+    status, output = disturbed([*flags, "--max_steps", "9999"], look_and_interrupt)
+    assert status == 130, output
     # 127.0.0.1, for the launcher's store and for each rank's gloo.
     assert addresses == [{"0100007F"}] * 3, output
-    assert re.findall(r"^step +(\d+)/12", output, re.MULTILINE) == [str(n) for n in range(1, 13)]
     for row in ("weights", "accumulation", "reduction", "optimizer state"):
-        assert len(re.findall(rf"^.*{row}.* (bf16|fp32)", output, re.MULTILINE)) == 1, output
-    assert output.endswith(f"{out}\n")
+        assert len(re.findall(rf"^{row} +(bf16|fp32)", output, re.MULTILINE)) == 1, output
+    steps = list(map(int, re.findall(r"^step +(\d+)/", output, re.MULTILINE)))
+    assert steps == list(range(1, len(steps) + 1))
+    assert f"Stopped by SIGINT after step {steps[-1]}, which is in {out}/checkpoint-{steps[-1]}." in output
 
+    assert (
+        main(["train", "--device", "cpu", "--max_length", "32", "--max_steps", str(steps[-1] + 2), *flags])
+        == 0
+    )
     records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    for name in ("step", "loss", "grad_norm", "learning_rate", "num_tokens", "tokens_per_second"):
+    assert [record["step"] for record in records] == [*steps, steps[-1] + 1, steps[-1] + 2]
+    for name in ("loss", "grad_norm", "learning_rate", "num_tokens", "tokens_per_second", "mfu"):
         assert all(record[name] > 0 for record in records)
     ids = AutoTokenizer.from_pretrained(out)("the value of the object", return_tensors="pt")["input_ids"]
     loss = AutoModelForCausalLM.from_pretrained(out)(ids, labels=ids).loss
     assert max(loss, records[-1]["loss"]) < records[0]["loss"] - 1
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_rank_that_is_killed_ends_the_job_and_is_named(tmp_path):
+    ranks = []
+
+    def kill_the_second(pid):
+        ranks.extend(children(pid))
+        os.kill(ranks[1], signal.SIGKILL)
+
+    status, output = disturbed(["--max_steps", "9999", "--output_dir", str(tmp_path)], kill_the_second)
+    assert status == 1 and "Traceback" not in output, output
+    assert re.fullmatch(
+        r"maingrad: error: rank 1 was killed by SIGKILL in step \d+.*", output.splitlines()[-1]
+    )
+    assert not any(Path(f"/proc/{rank}").exists() for rank in ranks)
+
+
+def hang_in_forward(arguments):
+    trainer = Trainer(args=arguments, strategy=FP32)
+    rank, heard = trainer.engine.rank, Path(arguments.output_dir).with_name("heard")
+
+    def hang(*_):
+        while rank == 1 and trainer.state.global_step == 1 and not heard.exists():
+            time.sleep(0.05)
+
+    trainer.model.register_forward_pre_hook(hang)
+    with pytest.raises(RankLostError) as error:
+        trainer.train()
+    heard.touch()
+    return str(error.value)
+
+
+def test_a_rank_that_hangs_is_named_with_its_phase(tmp_path):
+    messages = run_ranks(2, hang_in_forward, replace(tiny_run(tmp_path), timeout=5))
+    assert messages[0].startswith("rank 1 stopped answering in step 2 (forward)")
+
+
+def test_of_many_silent_ranks_those_furthest_behind_are_blamed():
+    waited, behind, ahead = Post("step 9", 9, "waited"), Post("step 8 (saving)", 8), Post("step 9", 9)
+    assert blame([waited, ahead, behind, behind]).startswith(
+        "ranks 2, 3 stopped answering in step 8 (saving)"
+    )
+    assert blame([waited, Post("step 9", 9, "failed"), behind]) == "rank 1 failed in step 9"
+
+
+def test_preview_shows_the_samples_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("a.json").write_text('[{"instruction": "Who [b]are[/b] you?", "output": "{{name}}"}]')
+    assert main(["train", "--data", "a.json", "--preview", "--nproc", "2"]) == 0
+    out = capsys.readouterr().out
+    assert "Who [b]are[/b] you?" in out and "{{name}}" in out and "0 truncated" in out
+    assert os.listdir() == ["a.json"]
 
 
 def test_a_mistake_that_two_ranks_meet_is_printed_once(tmp_path):

@@ -1,10 +1,12 @@
 """Runs that the arguments describe, as the command line makes them."""
 
+import json
 import math
 import os
 import sys
 import types
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -283,12 +285,15 @@ def test_the_flops_behind_mfu_are_those_that_torch_counts(family):
 
 
 def test_mfu_memory_and_phases_are_logged(arguments):
-    train(replace(arguments, max_steps=1, global_batch_size=7))
+    train(replace(arguments, max_steps=1, global_batch_size=7, profile=True))
+    trace = json.loads(Path(arguments.output_dir, "profile", "rank-0.json").read_text())
+    assert {"forward", "backward", "update"} <= {event.get("name") for event in trace["traceEvents"]}
     (record,) = metrics(arguments.output_dir)
     matrices = 2 * (4 * 16 * 16 + 3 * 16 * 32) + 16 * 256
     flops = sum((len(text) + 1) * (6 * matrices + 6 * 2 * 16 * (len(text) + 1)) for text in TEXTS)
     assert record["mfu"] == pytest.approx(flops / record["step_seconds"] / 0.1e12)
     assert 0.05 < record["peak_memory_gib"] < 64
+    assert all(record[f"time_{phase}"] > 0 for phase in ("data", "forward", "backward", "update"))
     assert 0 < sum(value for name, value in record.items() if "time_" in name) <= record["step_seconds"]
 
 

@@ -164,6 +164,9 @@ class RunOptions:
     peak_tflops: float | None = option(
         None, "a rank's peak speed, for MFU (default: the GPU's data sheet, else measured)", POSITIVE
     )
+    profile: bool = option(
+        False, "write each rank's torch profiler trace of a few steps to output_dir/profile"
+    )
     save_steps: int | Literal["epoch"] | None = option(
         None, "save a checkpoint this often, and at the end (default: only when interrupted)", COUNT
     )

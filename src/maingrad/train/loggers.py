@@ -1,4 +1,4 @@
-"""Sends the metrics to TensorBoard and Weights & Biases."""
+"""The callbacks that arguments turn on: TensorBoard, Weights & Biases and the profiler."""
 
 import os
 import uuid
@@ -8,9 +8,13 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from maingrad.errors import MaingradError
+from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import Callback
 from maingrad.train.metrics import MAY_BE_NOT_FINITE, NOT_FINITE
+from maingrad.train.output import writing
 
 if TYPE_CHECKING:
     from maingrad.train.trainer import Trainer
@@ -99,7 +103,38 @@ class WandB(Callback):
             self._run.finish(exit_code=int(not self._finished))
 
 
-def build_loggers(names: tuple[str, ...]) -> list[Callback]:
-    for name in names:
+class Profiler(Callback):
+    """Traces two steps, if it can after the first three, which compile and fill the caches."""
+
+    _profile: Any = None
+
+    def on_train_begin(self, trainer: "Trainer") -> None:
+        state = trainer.state
+        self._stop = min(state.global_step + 5, state.max_steps)
+        self._start = max(state.global_step, self._stop - 2)
+        self._folder, self._rank = trainer.args.output_dir, trainer.engine.rank
+
+    def on_step_begin(self, trainer: "Trainer") -> None:
+        if trainer.state.global_step == self._start:
+            self._profile = torch.profiler.profile(acc_events=True)
+            self._profile.start()
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        if trainer.state.global_step == self._stop:
+            self.close()
+
+    def close(self) -> None:
+        profile, self._profile = self._profile, None
+        if profile is not None:
+            profile.stop()
+            with writing(self._folder):
+                os.makedirs(folder := os.path.join(self._folder, "profile"), exist_ok=True)
+                profile.export_chrome_trace(os.path.join(folder, f"rank-{self._rank}.json"))
+
+
+def build_loggers(arguments: TrainingArguments) -> list[Callback]:
+    for name in arguments.report_to:
         require_package(name, f"report_to={name}")
-    return [kind() for name, kind in (("tensorboard", TensorBoard), ("wandb", WandB)) if name in names]
+    loggers = {"tensorboard": TensorBoard, "wandb": WandB}
+    kinds = [loggers[name] for name in dict.fromkeys(arguments.report_to)] + [Profiler] * arguments.profile
+    return [kind() for kind in kinds]

@@ -13,6 +13,7 @@ import torch
 
 from maingrad.comm.world import World
 from maingrad.data import SampleOrder, StepBatches
+from maingrad.errors import DivergenceError
 from maingrad.parallel.precision import DTYPES, Precision
 from maingrad.train.callbacks import Callback, Control
 from maingrad.train.evaluation import track_best
@@ -43,7 +44,7 @@ class Loop:
         self._output = resources.enter_context(
             OutputFolder(args.output_dir, resume=args.resume_from_checkpoint is not None)
         )
-        self._checkpoints = Checkpoints(trainer, world, self._display.say)
+        self._checkpoints = Checkpoints(trainer, world)
         with world.together():
             if trainer.is_main:
                 self._output.reserve()
@@ -105,12 +106,13 @@ class Loop:
             if trainer.is_main:
                 run = {"maingrad": version("maingrad"), "summary": rows, "options": options}
                 self._output.claim(run, state.global_step)
+        self._checkpoints.prune([])
         self._resources.enter_context(self._interruption)
+        self._resources.enter_context(self._watch.following(lambda: self._engine.phase))
         self._display.table(rows)
 
     def run(self) -> None:
         trainer, state, display = self._trainer, self._state, self._display
-        self._resources.callback(self._checkpoints.abandon)
         for callback in trainer.callbacks:
             self._resources.callback(callback.close)
         with self._world.together():
@@ -118,9 +120,14 @@ class Loop:
         trainer.model.train()
         display.start(state.global_step, state.max_steps)
         self._resources.callback(display.stop)
-        while not (self._over or self._signal):
-            self._step()
-            self._after_step()
+        try:
+            while not (self._over or self._signal):
+                self._step()
+                self._after_step()
+        except DivergenceError:
+            # It is raised on every rank, so the checkpoint to go back to can still be finished.
+            self._checkpoints.finish()
+            raise
 
         self._watch.enter("finishing the last save")
         display.doing("saving")
@@ -148,7 +155,8 @@ class Loop:
         # Read before the step, which moves both on to the next one's.
         rate, scale = float(trainer.optimizers[0].param_groups[0]["lr"]), float(engine.loss_scale)
         self._job.flops.add(micro_batches)
-        with self._phase("step", f"step {number} (forward, backward and update)"):
+        self._watch.enter(f"step {number}")
+        with engine.timed() as phases:
             if self._splits_step:
                 engine.accumulate(micro_batches)
                 self._tell("on_optimizer_begin")
@@ -167,6 +175,7 @@ class Loop:
         state.global_step, state.epoch = number, self._order.epoch
         state.num_tokens += step.count
         self._meter.add(step)
+        self._meter.spend(phases)
         self._display.on_step(step)
 
     def _after_step(self) -> None:
@@ -198,7 +207,7 @@ class Loop:
                     self._output.sync()
                 self._checkpoints.save(self._progress)
         else:
-            self._checkpoints.poll()
+            self._checkpoints.finish(wait=False)
 
     def _agree(self, *, keep_requests: bool = False) -> Control:
         """Makes any rank's request, or signal, every rank's. It is the one exchange that a step adds."""

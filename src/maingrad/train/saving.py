@@ -1,19 +1,25 @@
 """A run's checkpoints: what the trainer adds to the engine's state, and which to load, keep and delete."""
 
 import json
+import math
+import tempfile
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from maingrad.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint, prune_checkpoints
 from maingrad.comm.world import World
 from maingrad.data import SampleOrder
-from maingrad.errors import MaingradError
+from maingrad.errors import DamagedCheckpointError, MaingradError
 from maingrad.train.arguments import OptimizerOptions, ScheduleOptions
 from maingrad.train.callbacks import Callback
 from maingrad.train.job import Job
 from maingrad.train.metrics import Meter, Sums
+from maingrad.train.model import save_companions
+from maingrad.train.output import read_run, writing
 
 if TYPE_CHECKING:
     from maingrad.train.trainer import Trainer
@@ -65,6 +71,8 @@ class Progress:
             if getattr(args, name, value) != value
         ]
         vars(state).update(saved["state"])
+        # A run that a callback stopped may go on; one whose patience is still used up may not.
+        state.stopped_early = state.evaluations_without_gain >= (args.early_stopping_patience or math.inf)
         self._order.global_batch_size = batch
         self._meter.sums = Sums(**saved["unlogged"])
         for name, callback in self._callbacks().items():
@@ -84,29 +92,113 @@ class Progress:
 
 
 class Checkpoints:
-    """Refuses whatever needs a checkpoint: the engine cannot save yet."""
+    """The `checkpoint-STEP` folders of one run. All ranks call these methods; the first looks at the disk."""
 
-    def __init__(self, trainer: "Trainer", world: World, say: Callable[[str], None]) -> None:
-        self._folder = Path(trainer.args.output_dir)
-        options = "save_steps save_total_limit resume_from_checkpoint load_best_model_at_end"
-        trainer.args.require(options, False, "checkpoints, which are not available yet")
+    def __init__(self, trainer: "Trainer", world: World) -> None:
+        self._trainer, self._world, self._args = trainer, world, trainer.args
+        self._folder = Path(self._args.output_dir)
+        self._resumed_in = self._folder
+        # The checkpoint that is being written, then the best one as of its step: neither may be deleted.
+        self._pending: list[Path] = []
 
     def path(self, step: int) -> Path:
         return self._folder / f"checkpoint-{step}"
 
-    def find(self) -> Path | None:
-        return None
+    def find(self) -> list[Path]:
+        """The checkpoints that the run may go on from, the first choice first."""
+        asked, found = self._args.resume_from_checkpoint, []
+        with self._world.together():
+            if self._trainer.is_main and asked == "auto" and newest_checkpoint(self._folder):
+                found = list_checkpoints(self._folder)[::-1]
+            elif self._trainer.is_main and asked not in (None, "auto"):
+                found = [self._named(str(asked))]
+        choices: list[Path] = self._world.exchange(found)[0]
+        return choices
 
-    def resume(self, checkpoint: Path, progress: Progress) -> str:
-        raise MaingradError("checkpoints are not available yet")
+    def _named(self, asked: str) -> Path:
+        path = Path(asked)
+        if inside := list_checkpoints(path):
+            raise MaingradError(f"{path} is no checkpoint, but holds some: name one, such as {inside[-1]}")
+        Checkpoint(path)
+        own = list_checkpoints(self._folder)
+        if own and not own[-1].samefile(path):
+            raise MaingradError(
+                f"output_dir {self._folder} holds {own[-1].name}, which a run from {path} would overwrite. "
+                "Resume from that one, or name a new output_dir"
+            )
+        run = read_run(self._folder)
+        if not own and run is not None and run.get("options", {}).get("resume_from_checkpoint") != asked:
+            raise MaingradError(f"output_dir {self._folder} holds another run. Name a new one")
+        return path
+
+    def resume(self, choices: list[Path], progress: Progress) -> str:
+        """Loads the first that is not damaged, and says which and what differs from its run."""
+        notes = []
+        for path in choices:
+            try:
+                extra = self._trainer.engine.load(path)
+                break
+            except DamagedCheckpointError as error:
+                if path == choices[-1]:
+                    raise
+                notes.append(f"passed over a newer one ({error})")
+        with self._world.together():
+            if not isinstance(extra, Mapping) or "trainer" not in extra:
+                raise MaingradError(f"{path} was saved by an Engine alone, and has no place in the data")
+            try:
+                notes += progress.load_state_dict(extra["trainer"])
+            except MaingradError as error:
+                raise MaingradError(f"cannot resume from {path}: {error}") from None
+        self._resumed_in, state = path.parent, self._trainer.state
+        if self._args.load_best_model_at_end and state.best_step is not None and self._best() is None:
+            notes.append(f"the best step, {state.best_step}, has no checkpoint, so the search starts anew")
+            state.best_step = state.best_metric = None
+        return "; ".join([f"{path}, after step {state.global_step}", *notes])
 
     def save(self, progress: Progress) -> None:
-        raise MaingradError("checkpoints are not available yet")
+        """Returns once the state is copied. The writing goes on behind the next steps."""
+        self.finish()
+        state = self._trainer.state
+        with self._world.together():
+            extra, files = {"trainer": progress.state_dict()}, self._companions
+        path = self.path(state.global_step)
+        self._trainer.engine.save(path, wait=False, extra=extra, files=files)
+        self._pending = [path]
+        if self._args.load_best_model_at_end and state.best_step is not None:
+            self._pending.append(self.path(state.best_step))
+
+    def finish(self, *, wait: bool = True) -> None:
+        """Raises if the last save has failed. Once it is whole, the oldest checkpoints go."""
+        if not self._pending or not self._trainer.engine.finish_save(wait=wait):
+            return
+        kept, self._pending = self._pending, []
+        self.prune(kept)
+        for callback in self._trainer.callbacks:
+            callback.on_save(self._trainer, kept[0])
+
+    def prune(self, kept: list[Path]) -> None:
+        with self._world.together():
+            if self._trainer.is_main:
+                prune_checkpoints(self._folder, self._args.save_total_limit if kept else None, protect=kept)
 
     def load_best(self) -> None:
-        raise MaingradError("checkpoints are not available yet")
+        state = self._trainer.state
+        if state.best_step != state.global_step:
+            best = self._best() or self.path(state.best_step or 0)
+            self._trainer.engine.load(best, weights_only=True)
 
-    def poll(self) -> None:
-        pass
+    def _best(self) -> Path | None:
+        name = self.path(self._trainer.state.best_step or 0).name
+        paths = (folder / name for folder in (self._folder, self._resumed_in))
+        best: Path | None = self._world.exchange(next(filter(Path.is_dir, paths), None))[0]
+        return best
 
-    finish = abandon = poll
+    @cached_property
+    def _companions(self) -> dict[str, bytes]:
+        """The tokenizer's files and the like, which `maingrad export` then needs no other source for."""
+        if not self._trainer.is_main:
+            return {}
+        with writing(self._folder), tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
+            save_companions(folder, self._trainer.model, self._trainer.tokenizer)
+            files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
+            return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}

@@ -88,7 +88,7 @@ class Trainer:
             self._watch.enter("preparing the model and the data")
             with world.together():
                 self._replicas = Mesh.of(self.strategy, world.size).dp
-                self.callbacks = [*callbacks, *build_loggers(tuple(args.report_to))]
+                self.callbacks = [*callbacks, *build_loggers(args)]
                 self._job = job = Job(
                     args,
                     model,

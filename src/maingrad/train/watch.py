@@ -3,8 +3,9 @@
 import json
 import os
 import re
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from maingrad.models.skeleton import listed
 
 _ROLL_CALL_SECONDS = 2.0
+_LOOK_SECONDS = 0.25
 # gloo raises a plain RuntimeError.
 _LOST_PEER = re.compile(r"gloo[/:]|Timed out waiting|Connection (closed|reset) by peer|pair closure", re.I)
 
@@ -29,23 +31,54 @@ class RankLostError(RuntimeError):
 
 
 class Post(NamedTuple):
-    phase: str = "start-up"
+    name: str = "start-up"
     number: int = 0
     """How many phases the rank has entered."""
     ending: str | None = None
     """`waited` if it gave up on the others, `failed` if it raised an error of its own."""
+    detail: str | None = None
+
+    @property
+    def phase(self) -> str:
+        return self.name if self.detail is None or "(" in self.name else f"{self.name} ({self.detail})"
 
 
 class Watch:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._size, self._post = rank, world_size, Post()
+        self._lock = threading.Lock()
         self._store: Any = dist.distributed_c10d._get_default_store() if world_size > 1 else None
         # The launcher reads the same keys, without the process group's prefix.
         while hasattr(self._store, "underlying_store"):
             self._store = self._store.underlying_store
 
     def enter(self, phase: str) -> None:
-        self._send(Post(phase, self._post.number + 1))
+        with self._lock:
+            self._send(Post(phase, self._post.number + 1))
+
+    @contextmanager
+    def following(self, detail: Callable[[], str | None]) -> Iterator[None]:
+        """Adds `detail`, the engine's own phase, whenever the rank lingers: a hung one cannot post it."""
+        done = threading.Event()
+
+        def look() -> None:
+            seen = None
+            while not done.wait(_LOOK_SECONDS):
+                with self._lock, suppress(RuntimeError):
+                    post = self._post
+                    if post.number == seen and (now := detail()) != post.detail:
+                        self._send(post._replace(detail=now))
+                    seen = post.number
+
+        thread = threading.Thread(target=look, name="maingrad-watch", daemon=True)
+        if self._store is not None:
+            thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            if thread.is_alive():
+                thread.join()
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -58,7 +91,7 @@ class Watch:
             lost = isinstance(error, dist.DistError) or bool(_LOST_PEER.search(str(error)))
             if self._store is None:
                 raise
-            with suppress(RuntimeError):
+            with self._lock, suppress(RuntimeError):
                 self._send(self._post._replace(ending="waited" if lost else "failed"))
             if lost:
                 raise self._roll_call() from error
