@@ -1,0 +1,137 @@
+"""From a checkpoint to a ``from_pretrained`` folder, in one process and a tensor at a time."""
+
+import json
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maingrad.checkpoint import buffers, parameters
+from maingrad.checkpoint.adapters import Adapters
+from maingrad.checkpoint.index import as_folder, damage, writing
+from maingrad.checkpoint.reader import Checkpoint
+from maingrad.checkpoint.source import Source
+from maingrad.checkpoint.state import FILES, is_inner_path, open_engine_checkpoint, source_dtypes
+from maingrad.checkpoint.values import decode
+from maingrad.errors import CheckpointError, DamagedCheckpointError, MaingradError
+
+
+def export_checkpoint(
+    checkpoint_dir: str | os.PathLike[str],
+    directory: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | None = None,
+    merge_adapters: bool = False,
+    max_shard_bytes: int | None = None,
+    files: Mapping[str, bytes] | None = None,
+) -> list[str]:
+    """Writes what `Engine.export` would have, and the checkpoint's files or else `files`, which it lists."""
+    checkpoint, folder = open_engine_checkpoint(checkpoint_dir), as_folder(directory)
+    with damage(checkpoint.index_path):
+        dtypes, described = source_dtypes(checkpoint), checkpoint.values["model"]
+        config, generation = _config(described["config"]), described["generation_config"]
+        adapter_configs = decode(described["adapters"])
+    adapters = _adapters(checkpoint, config, adapter_configs) if adapter_configs else None
+    source = Source((config, generation and _Text(generation)), adapters)
+    source.dtypes = dtypes
+    source.check(dtype, merge_adapters=merge_adapters)
+    if adapters is not None and max_shard_bytes is not None:
+        raise MaingradError("the size of a shard cannot be chosen for a PEFT model")
+    files = _stored_files(checkpoint) | dict(files or {})
+    source.write(
+        folder,
+        ((name, checkpoint.tensor(parameters.PREFIX + name).float()) for name in dtypes),
+        {name: checkpoint.tensor(buffers.PREFIX + name) for name in buffers.stored(checkpoint)},
+        dtype,
+        merge_adapters=merge_adapters,
+        max_shard_bytes=max_shard_bytes,
+    )
+    for name, content in files.items():
+        with writing(path := folder / name):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.unlink(missing_ok=True)  # It may be a link into the hub's cache.
+            path.write_bytes(content)
+    return list(files)
+
+
+class _Text:
+    """Stands in for a config whose class is not at hand. The tensors then keep the model's own names."""
+
+    architectures = None
+    sub_configs = ()
+    dtype: torch.dtype | None = None
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def to_json_string(self, **_: Any) -> str:
+        if self.dtype is None:
+            return self._text
+        content = json.loads(self._text) | {"dtype": str(self.dtype).removeprefix("torch.")}
+        content.pop("transformers_weights", None)
+        return json.dumps(content, indent=2, sort_keys=True) + "\n"
+
+
+def _config(text: str | None) -> Any:
+    """No code is ever run from a checkpoint: only transformers' own classes are built."""
+    if text is None:
+        return None
+    from transformers import CONFIG_MAPPING
+
+    content = json.loads(text)
+    if "auto_map" in content or content.get("model_type") not in CONFIG_MAPPING:
+        return _Text(text)
+    with tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
+        # Only this way in does transformers undo its spelling of infinite numbers.
+        Path(folder, "config.json").write_text(text, encoding="utf-8")
+        return CONFIG_MAPPING[content["model_type"]].from_json_file(Path(folder, "config.json"))
+
+
+def _stored_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    names = [name.removeprefix(FILES) for name in checkpoint.tensors if name.startswith(FILES)]
+    for name in names:
+        if not is_inner_path(name):
+            raise DamagedCheckpointError(f"{checkpoint.index_path} points outside its folder, to {name!r}")
+    return {name: checkpoint.tensor(FILES + name).numpy().tobytes() for name in names}
+
+
+def _adapters(checkpoint: Checkpoint, config: Any, saved: Mapping[str, Any]) -> Adapters:
+    """Builds the PEFT model again, without storage."""
+    import transformers
+
+    try:
+        import peft
+    except ImportError:
+        raise MaingradError(f"{checkpoint.folder} is of a PEFT model: pip install 'maingrad[lora]'") from None
+    architecture = config and config.architectures and getattr(transformers, config.architectures[0], None)
+    remedy = "Load it into an Engine, and use engine.export"
+    if not architecture:
+        raise CheckpointError(
+            f"{checkpoint.folder} has adapters on a model not of transformers' own. {remedy}"
+        )
+    try:
+        with torch.device("meta"):
+            model = architecture._from_config(config, attn_implementation="eager")
+            for name, settings in saved.items():
+                # The values come from the checkpoint, and some ways to draw them need the real weights.
+                plain = {key: True for key in settings if key == "init_lora_weights"}
+                adapter = peft.PeftConfig.from_peft_type(**settings | plain)
+                if isinstance(model, peft.PeftModel):
+                    model.add_adapter(name, adapter)
+                else:
+                    model = peft.get_peft_model(model, adapter, adapter_name=name)
+                kept = (*plain, "base_model_name_or_path")
+                vars(model.peft_config[name]).update({key: settings[key] for key in kept if key in settings})
+    except Exception as error:  # PEFT raises many kinds.
+        raise CheckpointError(
+            f"cannot build the adapters of {checkpoint.folder}: {error}. {remedy}"
+        ) from error
+    trained = {name for group in checkpoint.values["groups"] for name in group["parameters"]}
+    shapes = {}
+    for name, parameter in model.named_parameters():
+        shapes[name] = tuple(parameter.requires_grad_(name in trained).shape)
+    parameters.check_parameters(checkpoint, shapes)
+    return Adapters(model)
