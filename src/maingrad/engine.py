@@ -15,14 +15,17 @@ from maingrad.comm.world import join
 from maingrad.errors import MaingradError
 from maingrad.models.blueprint import draw_blueprint
 from maingrad.models.splitting import Splitter
+from maingrad.models.structure import install_host_masks, why_no_graph
 from maingrad.models.weights import given_dtypes, open_weights
 from maingrad.optim.groups import as_list, check_optimizers, check_schedulers, memberships
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import EvalResult, Stepper, StepResult, Tally, mean_loss
 from maingrad.parallel import replicas
 from maingrad.parallel.blocks import wrap_blocks
+from maingrad.parallel.compile import compiles, fall_back
 from maingrad.parallel.executor import Executor
 from maingrad.parallel.fuse import fuse
+from maingrad.parallel.graphs import CudaRecorder, Graphs
 from maingrad.parallel.head import defer_head
 from maingrad.parallel.objective import LossFunction, Objective, checked_loss
 from maingrad.parallel.pipeline import make_pipeline
@@ -103,6 +106,8 @@ class Engine:
         self._splitter = Splitter(model, blueprint.splits, blueprint.mesh, world, strategy)
         self._objective = Objective(blueprint.plan, loss_fn, world.device, self._splitter.context)
         self._executor = self._transform(seed)
+        if world.device.type == "cuda" and compiles(strategy, world.device):
+            self._executor.graphs = self._graphs(CudaRecorder(world.device))
         self._owners = [
             (module, key, parameter)
             for module in model.modules()
@@ -147,6 +152,8 @@ class Engine:
         wrap_blocks(model, plan, self.strategy, store, pipeline.chunks)
         self._splitter.cut_at_entry()
         guard_state_dict(model, store)
+        if blueprint.mesh.cp == 1:
+            self._objective.annotate = install_host_masks(model, plan)
         return Executor(
             model,
             plan,
@@ -159,6 +166,17 @@ class Engine:
             mesh=blueprint.mesh,
             seed=seed,
         )
+
+    def _graphs(self, recorder: CudaRecorder) -> Graphs | None:
+        mesh, policy = self._blueprint.mesh, self._blueprint.policy
+        if mesh.size > mesh.dp or policy.shard_gradients or policy.shard_weights:
+            return None  # every micro-batch communicates
+        own_loss = self._objective.loss_fn and "a graph would freeze the Python in loss_fn"
+        if reason := own_loss or why_no_graph(self.model):
+            if self.rank == 0:
+                fall_back("CUDA graphs", reason)
+            return None
+        return Graphs(self.model, self._store, self._stepper, recorder)
 
     @property
     def rank(self) -> int:

@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
-from maingrad.models.skeleton import is_transformers_model
+from maingrad.models.skeleton import is_peft_model, is_transformers_model
 from maingrad.parallel.model_plan import ModelPlan, inside, matching, outermost
+from maingrad.parallel.objective import Annotate
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -84,3 +85,23 @@ def _may_be_causal(name: str, core: Any) -> bool:
         return False
     # A user's own head may sit on a base model.
     return bool(core.can_generate() or (name and core.base_model is core))
+
+
+def install_host_masks(model: nn.Module, plan: ModelPlan) -> Annotate | None:
+    """Where the model allows it. The result must then see each batch before it goes to the device."""
+    if plan.core is None or (plan.core and not is_peft_model(model)):
+        return None
+    from maingrad.models import attention
+
+    core = model.get_submodule(plan.core)
+    return attention.HostMasks(core).annotate if attention.fits(core) else None
+
+
+def why_no_graph(model: nn.Module) -> str | None:
+    """A CUDA graph runs the model's Python once, which is safe only for code that is known."""
+    for module in model.modules():
+        if type(module).__module__.split(".")[0] not in ("torch", "transformers", "peft"):
+            return f"{type(module).__name__} is no stock module, and a graph would freeze its Python"
+        if getattr(module, "layerdrop", 0):
+            return "layerdrop chooses other layers for every micro-batch"
+    return None

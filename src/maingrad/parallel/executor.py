@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from maingrad.errors import MaingradError
 from maingrad.optim.stepper import Stepper, Tally
+from maingrad.parallel.graphs import Graphs
 from maingrad.parallel.head import DeferringHead
 from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.objective import Loss, MicroBatch, Objective
@@ -41,6 +42,7 @@ class Executor:
         seed: int,
     ) -> None:
         self.seed, self.pipeline = seed, pipeline
+        self.graphs: Graphs | None = None
         self.driving = False
         """Whether the engine, and not the user's loop, is calling the model."""
         self._model, self._store, self._stepper = model, store, stepper
@@ -60,7 +62,24 @@ class Executor:
         self._first_node = torch.autograd._get_sequence_nr()
 
     def train(self, batches: Sequence[MicroBatch], *, last: bool) -> None:
-        self._run(batches, self._stepper.tally, train=True, last=last)
+        tally = self._stepper.tally
+        if self.graphs is None:
+            self._run(batches, tally, train=True, last=last)
+            return
+        # No collective can start from within a graph, so the backward that hides the reduction is not one.
+        alone = batches[:-1] if last and self._store.sequencer.overlaps else batches
+        self._refresh_scale()
+        forwards = self._forwards.copy()
+        self.graphs.prepare(alone, lambda batch: self._run([batch], tally, train=True, last=False))
+        self._forwards = forwards  # trying a graph out shifts no dropout mask
+        for batch in alone:
+            with self._phase("forward and backward"):
+                replayed = batch.highest < self._objective.vocabulary and self.graphs.replay(batch)
+            if replayed:
+                self._forwards[True, 0] += 1
+            else:
+                self._run([batch], tally, train=True, last=False)
+        self._run(batches[len(alone) :], tally, train=True, last=last)
 
     def evaluate(self, batches: Iterable[MicroBatch], tally: Tally) -> None:
         for window in self.pipeline.windows(batches):
@@ -88,9 +107,7 @@ class Executor:
     def _backward(self, loss: Loss, action: Action) -> None:
         with torch.enable_grad():
             root = loss.root.reshape(()).float()
-        if self._scale_value != self._stepper.scaler.scale:
-            self._scale_value = self._stepper.scaler.scale
-            self._scale.fill_(self._scale_value)
+        self._refresh_scale()
         with self._phase("backward"), self._store.running(action.kind, action.chunk, [root]):
             if root.requires_grad:
                 # Given a tensor, backward would set the precision's mode aside.
@@ -98,14 +115,19 @@ class Executor:
                 with self.pipeline.turn(action), self._precision.backward():
                     torch.autograd.backward([edge], [self._scale])
 
+    def _refresh_scale(self) -> None:
+        if self._scale_value != self._stepper.scaler.scale:
+            self._scale_value = self._stepper.scaler.scale
+            self._scale.fill_(self._scale_value)
+
     def _forward(self, batch: MicroBatch, tally: Tally, action: Action) -> Loss | None:
         """None for a pipeline chunk that ends before the loss."""
         loss = None
         with self._pass(action.chunk), self._driving(), self.pipeline.turn(action):
             output = self._model(*batch.args, **batch.kwargs)
             loss = self._objective.loss(output, batch, tally.loss)
-            if torch.is_grad_enabled() and not loss.root.requires_grad and not self._objective.loss_fn:
-                raise MaingradError("the loss depends on no trainable parameter")
+            if torch.is_grad_enabled() and not loss.root.requires_grad and loss.count:
+                raise MaingradError("the loss has no gradient: it is detached, or all that it uses is frozen")
             tally.add(loss.root, loss.count)
         return loss
 

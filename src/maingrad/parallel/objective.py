@@ -18,6 +18,8 @@ from maingrad.parallel.model_plan import ModelPlan
 
 Count = float | torch.Tensor
 LossFunction = Callable[[Any, Any], tuple[torch.Tensor, Count]]
+Annotate = Callable[[dict[str, Any], torch.Tensor | None], dict[str, Any]]
+"""Adds to a batch's keywords while they, and the default loss's targets, are still on the host."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Objective:
     ) -> None:
         """The `context`-parallel ranks all get the model's whole output, and add up what they make of it."""
         self.loss_fn, self._plan, self._device, self._context = loss_fn, plan, device, context
+        self.annotate: Annotate | None = None
+        self.vocabulary = 0
+        """The width of the logits that the default loss saw last."""
 
     def prepare_each(self, micro_batches: Iterable[Any]) -> Iterator[MicroBatch]:
         if isinstance(micro_batches, Mapping | torch.Tensor | str) or not isinstance(micro_batches, Iterable):
@@ -59,6 +64,8 @@ class Objective:
         highest = 0
         if self.loss_fn is None:
             labels, count, highest = self._targets(labels, kwargs.pop("shift_labels", None))
+        if self.annotate is not None and not args:
+            kwargs = self.annotate(kwargs, labels if self.loss_fn is None else None)
         return MicroBatch(*tree_map_only(torch.Tensor, self._move, (args, kwargs, labels)), count, highest)
 
     def loss(self, output: Any, batch: MicroBatch, total: torch.Tensor) -> Loss:
@@ -123,8 +130,9 @@ class Objective:
                 f"labels of shape {list(targets.shape)} do not fit logits of shape {list(logits.shape)}: the "
                 "default loss needs one label for each input token, not shifted"
             )
-        if batch.highest >= logits.shape[-1]:
-            raise MaingradError(f"a label is {batch.highest}, but the model has {logits.shape[-1]} logits")
+        self.vocabulary = logits.shape[-1]
+        if batch.highest >= self.vocabulary:
+            raise MaingradError(f"a label is {batch.highest}, but the model has {self.vocabulary} logits")
         cut = Cut.evenly(self._context, 1, targets.shape[1])
         if cut.group.size > 1:
             targets = cut.own(targets - IGNORED) + IGNORED  # the padding is ignored

@@ -34,12 +34,12 @@ class Recomputed(Wrapper):
             anchor,  # checkpoint finds the device, whose generator it must restore, among these
             *args,
             use_reentrant=False,
-            context_fn=lambda: (nullcontext(), _Again(self._module)),
+            context_fn=lambda: (nullcontext(), KeepBuffers(self._module)),
         )
 
 
-class _Again:
-    """The second forward must not move running statistics a second time."""
+class KeepBuffers:
+    """Around a forward that only repeats another: it must not move running statistics again."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module

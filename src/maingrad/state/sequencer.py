@@ -43,6 +43,11 @@ class Sequencer:
         self._final = False
         self._scatters: deque[Work] = deque()
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether a reduction runs behind the last backward."""
+        return self._overlap and bool(self._tape(Pass.LAST_BACKWARD, 0))
+
     def begin(self, kind: Pass, chunk: int = 0) -> None:
         communicates = self._policy.shard_weights or self._tape(kind, chunk)
         self._load(self._meet(kind, chunk) if communicates else kind, chunk)

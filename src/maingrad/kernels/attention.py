@@ -1,0 +1,67 @@
+"""Causal attention within the documents of packed rows."""
+
+import inspect
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import varlen
+
+from maingrad.kernels.matmul import HALF_TYPES
+
+_FEWEST_BOUNDS = 64
+_HAS_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+
+
+class Documents(NamedTuple):
+    bounds: torch.Tensor
+    """Where each document starts among the flattened tokens, then the end; int32."""
+    window: int | None = None
+    """How many tokens a token sees, itself included."""
+
+
+def document_bounds(position_ids: torch.Tensor) -> torch.Tensor:
+    """A document starts wherever the position does not go up by one. On the host.
+
+    Empty documents pad the list to a power of two, so that nearly all batches have one shape.
+    """
+    starts = F.pad(position_ids.diff(dim=1) != 1, (1, 0), value=True).flatten().nonzero()[:, 0]
+    length = max(_FEWEST_BOUNDS, 1 << len(starts).bit_length())
+    return F.pad(starts, (0, length - len(starts)), value=position_ids.numel()).int()
+
+
+def dense_mask(documents: Documents, rows: int, length: int) -> torch.Tensor:
+    """The same attention as a boolean mask of shape (rows, 1, length, length)."""
+    tokens = torch.arange(rows * length, dtype=torch.int32, device=documents.bounds.device)
+    ids = torch.searchsorted(documents.bounds, tokens, right=True).view(rows, 1, length)
+    distance = tokens[:length, None] - tokens[None, :length]
+    seen = (distance >= 0) & (distance < (documents.window or length))
+    return seen & (ids[..., None] == ids[..., None, :])
+
+
+def has_varlen(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def fits_varlen(query: torch.Tensor, value: torch.Tensor) -> bool:
+    width = query.shape[-1]
+    return value.dtype in HALF_TYPES and width == value.shape[-1] and width <= 256 and width % 8 == 0
+
+
+def varlen_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, documents: Documents, scale: float | None
+) -> torch.Tensor:
+    """From (rows, heads, length, width) to (rows, length, heads, width), with no mask in memory."""
+    rows, heads, length, _ = query.shape
+    # Under autocast, rotary positions leave the query and the key in FP32.
+    query, key, value = (part.to(value.dtype).transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+    grouped = {"enable_gqa": True} if _HAS_GQA else {}
+    if not grouped and key.shape[1] != heads:
+        key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))
+    window = (-1 if documents.window is None else documents.window - 1, 0)
+    bounds = documents.bounds
+    result = varlen.varlen_attn(
+        query, key, value, bounds, bounds, length, length, scale=scale, window_size=window, **grouped
+    )
+    assert isinstance(result, torch.Tensor)
+    return result.unflatten(0, (rows, length))

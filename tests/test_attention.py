@@ -1,0 +1,105 @@
+"""Masks that are decided on the host give what transformers' own give."""
+
+from functools import partial
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import Case, check
+
+from maingrad.kernels import attention
+
+MODELS = {
+    "llama": zoo.causal_lm,
+    "mistral": partial(zoo.causal_lm, "mistral", sliding_window=3),
+    "gemma3": partial(
+        zoo.causal_lm,
+        "gemma3_text",
+        layer_types=["sliding_attention", "full_attention"] * 2,
+        num_hidden_layers=4,
+    ),
+    "gpt2": partial(zoo.causal_lm, "gpt2"),
+}
+
+
+def batches(step):
+    plain, packed, right, left, trained_padding = zoo.token_batches(step, lengths=(8,) * 5)
+    packed["position_ids"] = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4], [0, 1, 2, 3, 4, 5, 0, 1]])
+    mask = (torch.arange(8) < torch.tensor([[5], [8]])).long()
+    right["attention_mask"], right["labels"] = mask, right["labels"].masked_fill(mask == 0, -100)
+    left["attention_mask"] = mask.flip(1)
+    left["labels"][0, :4] = -100
+    trained_padding["attention_mask"] = mask
+    trained_padding["labels"][0, 5:] = torch.tensor([7, 7, -100])
+    return [plain, packed, right, left, trained_padding]
+
+
+def varlen_by_hand(query, key, value, bounds, _, *lengths, scale, window_size, enable_gqa=False):
+    """What torch documents for its variable-length kernel, which exists only on CUDA."""
+    parts = []
+    for start, stop in pairwise(bounds.tolist()):
+        seen = torch.ones(stop - start, stop - start, dtype=torch.bool).tril(window_size[1])
+        seen = seen if window_size[0] < 0 else seen.triu(-window_size[0])
+        inputs = (part[start:stop].transpose(0, 1)[None] for part in (query, key, value))
+        if stop > start:
+            result = F.scaled_dot_product_attention(*inputs, seen, scale=scale, enable_gqa=enable_gqa)
+            parts.append(result[0].transpose(0, 1))
+    return torch.cat(parts)
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_plain_packed_and_padded_batches(family):
+    check(1, Case({"recompute": True}, MODELS[family], batches, steps=1))
+
+
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize("grouped", [True, False])
+def test_the_variable_length_route(family, grouped, monkeypatch):
+    calls = []
+    monkeypatch.setattr(attention, "has_varlen", lambda device: True)
+    monkeypatch.setattr(attention, "fits_varlen", lambda *tensors: True)
+    monkeypatch.setattr(attention, "_HAS_GQA", grouped)
+    monkeypatch.setattr(
+        attention.varlen, "varlen_attn", lambda *a, **k: (calls.append(1), varlen_by_hand(*a, **k))[1]
+    )
+    check(1, Case({}, MODELS[family], batches, steps=1))
+    assert calls
+
+
+def test_generation_still_works_after_training():
+    case = Case()
+    engine, plain = case.engine(), case.model().eval()
+    engine.accumulate(batches(0))
+    ids, mask = torch.tensor([[3, 4, 5], [6, 7, 8]]), torch.tensor([[0, 1, 1], [1, 1, 1]])
+    generated = [
+        model.generate(ids, attention_mask=mask, max_new_tokens=5, pad_token_id=0)
+        for model in (engine.model.eval(), plain)
+    ]
+    assert torch.equal(*generated)
+
+
+@settings(derandomize=True, max_examples=40, deadline=None)
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=90), st.none() | st.integers(1, 5))
+def test_dense_mask_is_block_diagonal(lengths, window):
+    positions = torch.cat([torch.arange(length) for length in lengths]).expand(2, -1)
+    blocks = [torch.ones(length, length).tril().triu(1 - (window or length)) for length in lengths]
+    documents = attention.Documents(attention.document_bounds(positions), window)
+    mask = attention.dense_mask(documents, *positions.shape)
+    assert torch.equal(mask, torch.block_diag(*blocks).bool().expand_as(mask))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("window", [None, 5])
+def test_variable_length_kernel(window):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(2, heads, 16, 64, device="cuda").bfloat16() for heads in (4, 2, 2))
+    positions = torch.cat([torch.arange(7), torch.arange(9)]).expand(2, -1)
+    documents = attention.Documents(attention.document_bounds(positions).cuda(), window)
+    wide = (part.float() for part in (query, key, value))
+    exact = F.scaled_dot_product_attention(*wide, attention.dense_mask(documents, 2, 16), enable_gqa=True)
+    found = attention.varlen_attention(query, key, value, documents, None).transpose(1, 2)
+    assert (found - exact).norm() / exact.norm() < 2**-7

@@ -1,0 +1,186 @@
+"""Compiled blocks and graphs give what the plain path gives."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import zoo
+from ranks import run_ranks
+from reference import REGRESSION, Case, assert_close, assert_matches, check, record
+from torch import nn
+from torch._dynamo.utils import counters
+
+from maingrad import MaingradError
+from maingrad.kernels import merged
+
+EVEN = partial(zoo.token_batches, lengths=(8, 8, 8, 8))
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch._dynamo.reset()
+    counters.clear()
+
+
+def without_code_generation():
+    """Everything is still traced, forward and backward; only the slow C++ compiler is left out."""
+    lookup = torch._dynamo.lookup_backend
+    return lambda name: lookup("aot_eager" if name == "inductor" else name)
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", without_code_generation())
+
+
+def test_one_inductor_graph_serves_all_blocks_and_merges_projections(monkeypatch):
+    stacked, widths = merged._stacked, set()
+
+    def watched(weights):
+        matrix = stacked(weights)
+        widths.add((len(matrix), matrix.data_ptr() == weights[0].data_ptr()))
+        return matrix
+
+    monkeypatch.setattr(merged, "_stacked", watched)
+    check(1, Case({"compile": True}, partial(zoo.causal_lm, "qwen2"), EVEN))
+    assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (1, {})
+    assert widths == {(32 + 16 + 16, True), (48 + 48, True)}  # and neither needed a copy
+
+
+def _sharded(cases):
+    torch._dynamo.lookup_backend = without_code_generation()
+    return [record(case) for case in cases]
+
+
+def test_compiled_blocks_under_sharding_and_recomputation(traced):
+    case = Case({"compile": True, "precision": "bf16"}, batches=EVEN)
+    cases = [case.using(zero=3, recompute=True, bucket_mb=0.001), case.using(zero=1)]
+    for case, records in zip(cases, run_ranks(2, _sharded, cases)[0], strict=True):
+        assert_matches(case, records)
+
+
+class Edits(nn.Module):
+    """Changes the shared input between two projections, and the result of a third."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Linear(6, 3).requires_grad_(name != "a") for name in "abc")
+        self.frozen = nn.Linear(6, 3).requires_grad_(False)
+
+    def forward(self, x):
+        x = x.clone()
+        first = self.a(x)
+        x += 1
+        return first + self.frozen(x) + self.b(x).relu_().view(-1).view(-1, 3) * self.c(x)
+
+
+def edits():
+    torch.manual_seed(0)
+    return nn.Sequential(Edits())
+
+
+def test_projections_are_not_merged_across_a_change_of_their_input(traced):
+    case = replace(REGRESSION, model=edits).using(compile=True)
+    check(1, case)
+    engine = case.engine()
+    engine.train_step(case.batches(0))
+    twin = copy.deepcopy(engine.model)
+    twin(torch.ones(2, 6)).sum().backward()
+    assert twin[0].c.weight.grad is not None
+
+
+def test_a_compiler_that_fails_is_reported_once_and_left_out(monkeypatch):
+    def broken(name):
+        raise RuntimeError("no C++ compiler")
+
+    engine = REGRESSION.using(compile=True).engine()
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", broken)
+    with pytest.warns(UserWarning, match=r"without torch\.compile: no C\+\+ compiler") as caught:
+        engine.accumulate(zoo.vector_batches(0))
+    assert sum("torch.compile" in str(warning.message) for warning in caught) == 1
+    assert_close(engine.full_gradients(), record(REGRESSION)[0].gradients, 0)
+
+
+class Rerun:
+    """Stands in for CUDA: a replay runs again on the tensors that were recorded, so it misses any others."""
+
+    def __init__(self, faulty=False):
+        self.replays, self._faulty = 0, faulty
+
+    def rehearse(self, run):
+        run()
+
+    def record(self, run):
+        def replay():
+            self.replays += 1
+            if not self._faulty:
+                run()
+
+        return replay
+
+
+def with_graphs(case, recorder):
+    engine = case.engine()
+    engine._executor.graphs = engine._graphs(recorder)
+    return engine
+
+
+def same_training(case, recorder):
+    engines = [with_graphs(case, recorder), case.engine()]
+    for step in range(3):
+        ours, plain = (engine.train_step(case.share(engine, step)) for engine in engines)
+        assert ours == plain
+    assert_close(*(engine.full_parameters() for engine in engines), 0)
+    return recorder.replays
+
+
+def test_graphs_take_the_frequent_shape_and_follow_the_loss_scale():
+    options = {"precision": "fp16", "initial_loss_scale": 4, "loss_scale_growth_interval": 1}
+    case = Case(options, batches=partial(zoo.token_batches, lengths=(8, 8, 5, 8, 8)))
+    assert same_training(case, Rerun()) == 1 + 3 * 4
+
+
+def _graphs_on_ranks():
+    case = Case({"zero": 1}, batches=EVEN)
+    return [same_training(case.using(overlap=overlap), Rerun()) for overlap in (True, False)]
+
+
+def test_the_backward_that_hides_the_reduction_is_not_replayed():
+    assert run_ranks(2, _graphs_on_ranks) == [[1 + 2, 1 + 6]] * 2
+
+
+@pytest.mark.parametrize(
+    ("case", "faulty", "reason"),
+    [
+        (Case(batches=EVEN), True, "did not repeat the loss"),
+        (Case(model=partial(zoo.causal_lm, attention_dropout=0.1), batches=EVEN), False, "dropout"),
+        (Case(batches=EVEN, loss_fn=zoo.next_token_loss), False, "loss_fn"),
+    ],
+)
+def test_what_a_graph_would_get_wrong_falls_back(case, faulty, reason):
+    with pytest.warns(UserWarning, match=f"without CUDA graphs: .*{reason}"):
+        assert same_training(case, Rerun(faulty)) == faulty
+
+
+def test_a_hook_or_a_bad_label_is_not_replayed_over():
+    recorder, seen = Rerun(), []
+    engine = with_graphs(Case(), recorder)
+    engine.train_step(EVEN(0))
+    replays, batch = recorder.replays, EVEN(1)[0]
+    with pytest.raises(MaingradError, match="a label is 101"):
+        engine.train_step([batch | {"labels": torch.full_like(batch["labels"], 101)}])
+    engine.model.model.norm.register_forward_hook(lambda *_: seen.append(1))
+    engine.train_step(EVEN(1))
+    assert (recorder.replays, len(seen)) == (replays, 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"offload": True}])
+def test_compiled_and_captured_on_a_gpu(options):
+    case = Case({"compile": True, **options}, batches=EVEN, device="cuda", steps=3)
+    check(1, case)
+    engine = case.using(precision="bf16").engine()
+    engine.train_step(EVEN(0))
+    assert engine._executor.graphs._graphs
