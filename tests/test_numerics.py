@@ -104,7 +104,7 @@ def test_n3_the_mean_is_taken_once(world):
 def test_p1_a_long_sum_does_not_stall(model, level):
     engine = scale_engine(model(), precision="bf16", amp_level=level)
     engine.accumulate(numbers([1]) * 1024)
-    assert [parameter.main_grad.item() for parameter in engine.model.parameters()][0] == 1024
+    assert {parameter.main_grad.item() for parameter in engine.model.parameters()} == {1024}
 
 
 def test_repeats_of_a_token_are_summed_in_fp32():

@@ -1,0 +1,130 @@
+"""maingrad and its peers, each at its best settings. A contender makes a `step(batches) -> loss`."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+
+import maingrad
+
+ADAMW = {"lr": 1e-4, "weight_decay": 0.1}
+CLIP = 1.0
+
+
+def engine(workload, model, **changes):
+    strategy = maingrad.Strategy(**workload.strategy | changes)
+    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+    engine = maingrad.Engine(model, optimizer, strategy, max_grad_norm=CLIP, device=workload.device)
+    return lambda batches: engine.train_step([{"input_ids": ids, "labels": ids} for ids in batches]).loss
+
+
+def _loss(logits, ids):
+    return F.cross_entropy(logits.flatten(0, 1).float(), F.pad(ids[:, 1:], (0, 1), value=-100).flatten())
+
+
+def _loop(workload, model, *, forward=None, around=lambda last: nullcontext(), accumulate=None):
+    """The plain PyTorch loop, with fused AdamW, and on a GPU a compiled loss."""
+    device = workload.device
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    criterion = torch.compile(_loss) if device == "cuda" else _loss
+    forward = forward or (lambda ids: criterion(model(input_ids=ids).logits, ids))
+
+    def step(batches):
+        total = torch.zeros((), device=device)
+        for number, ids in enumerate(batches.to(device), 1):
+            with around(number == len(batches)):
+                loss = forward(ids) / len(batches)
+                loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        # Gradients that a CUDA graph made would be overwritten by its next replay, so those are kept.
+        optimizer.zero_grad(set_to_none=not accumulate)
+        dist.all_reduce(total)
+        return total.item() / workload.ranks
+
+    return step
+
+
+def _compile_blocks(workload, model):
+    if workload.device == "cuda":
+        for block in model.model.layers:
+            block.compile()
+    return model
+
+
+def autocast(workload, model):
+    model.to(workload.device)
+    model.forward = torch.autocast(workload.device, torch.bfloat16)(model.forward)
+    return _loop(workload, _compile_blocks(workload, model))
+
+
+def autocast_graphs(workload, model):
+    model.to(workload.device)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+
+    @torch.compile(mode="reduce-overhead")
+    def compiled(ids):
+        with torch.autocast(workload.device, torch.bfloat16):
+            return _loss(model(input_ids=ids).logits, ids)
+
+    def forward(ids):
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(ids)
+
+    return _loop(workload, model, forward=forward, accumulate=True)
+
+
+def plain_bf16(workload, model):
+    """No FP32 masters or gradients: faster than the exact peers, and not exact."""
+    for parameter in model.to(workload.device).parameters():
+        parameter.data = parameter.data.bfloat16()
+    return _loop(workload, _compile_blocks(workload, model))
+
+
+def ddp(workload, model):
+    model = DistributedDataParallel(model.to(workload.device), gradient_as_bucket_view=True)
+    return _loop(workload, model, around=lambda last: nullcontext() if last else model.no_sync())
+
+
+def fsdp2(workload, model):
+    options = workload.strategy
+    compute = torch.bfloat16 if options["precision"] == "bf16" else torch.float32
+    shard = partial(
+        fsdp.fully_shard,
+        mesh=init_device_mesh(workload.device, (workload.ranks,)),
+        mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32),
+        offload_policy=fsdp.CPUOffloadPolicy() if options.get("offload") else fsdp.OffloadPolicy(),
+    )
+    # Against ZeRO-3 it must shard as much; where memory is no object, it keeps its weights whole.
+    frugal = options.get("zero") == 3 or bool(options.get("offload"))
+    if options.get("recompute"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    for block in _compile_blocks(workload, model).model.layers:
+        shard(block, reshard_after_forward=frugal)
+    shard(model, reshard_after_forward=False)
+
+    def around(last):
+        model.set_reshard_after_backward(last or frugal)
+        model.set_requires_gradient_sync(last or frugal)
+        return nullcontext()
+
+    return _loop(workload, model, around=around)
+
+
+CONTENDERS = {
+    "maingrad": engine,
+    "maingrad-fp32": partial(engine, precision="fp32"),
+    "autocast": autocast,
+    "autocast-graphs": autocast_graphs,
+    "fsdp2": fsdp2,
+    "ddp": ddp,
+    "plain-bf16": plain_bf16,
+}
+WITHOUT_FP32_GRADIENTS = {"plain-bf16"}

@@ -1,0 +1,86 @@
+"""The models and batches that the benchmarks train."""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+import transformers
+
+
+def llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": True,
+    }
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    config: dict
+    rows: int
+    length: int
+    peers: tuple[str, ...]
+    micro_batches: int = 8
+    """For each rank and step."""
+    ranks: int = 1
+    device: str = "cuda"
+    strategy: dict = field(default_factory=lambda: {"precision": "bf16"})
+    env: dict = field(default_factory=dict)
+
+    def model(self) -> torch.nn.Module:
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(**self.config, use_cache=False)
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
+
+    def batches(self, step: int, rank: int) -> torch.Tensor:
+        """Token ids from a skewed distribution, so that the loss falls, and a wrong update shows in it."""
+        generator = torch.Generator().manual_seed(step * self.ranks + rank)
+        draws = torch.rand(self.micro_batches, self.rows, self.length, generator=generator)
+        return (self.config["vocab_size"] ** draws).long() - 1
+
+    def flops_per_token(self, model: torch.nn.Module) -> float:
+        """Six for each weight in a matrix product, and causal attention. Recomputation does not count."""
+        matrices = sum(p.numel() for p in model.parameters() if p.dim() > 1)
+        config = model.config
+        matrices -= 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
+        width = config.num_attention_heads * config.head_dim
+        return 6 * matrices + 6 * config.num_hidden_layers * width * self.length
+
+
+ON_A_GPU = ("autocast", "autocast-graphs", "fsdp2", "plain-bf16")
+LLAMA_1B, SMOL = llama(2048, 8192, 16, 32, 8, 128256), llama(576, 1536, 30, 9, 3, 49152)
+LLAMA_8B = llama(4096, 14336, 32, 32, 8, 128256) | {"tie_word_embeddings": False}
+QWEN3 = llama(1024, 3072, 28, 16, 8, 151936) | {"model_type": "qwen3", "head_dim": 128}
+ON_A_CPU = Workload(
+    "Llama, 30M parameters", llama(512, 1408, 8, 8, 4, 12288), 2, 128, (), micro_batches=2, device="cpu"
+)
+WITHOUT_BF16 = {
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+
+WORKLOADS = {
+    "A": Workload("Llama-3.2-1B's shape", LLAMA_1B, 4, 2048, ON_A_GPU),
+    "B": Workload("Llama-3.2-1B's shape", LLAMA_1B, 1, 2048, ON_A_GPU),
+    "C": Workload("SmolLM2-135M's shape", SMOL, 4, 1024, ON_A_GPU),
+    "D": Workload(
+        "Llama-3-8B's shape, offloaded",
+        LLAMA_8B,
+        2,
+        4096,
+        ("fsdp2",),
+        strategy={"precision": "bf16", "offload": True, "recompute": True},
+    ),
+    "Q": Workload("Qwen3-0.6B's shape", QWEN3, 4, 2048, ON_A_GPU),
+    "dp": replace(ON_A_CPU, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),
+    "zero3": replace(ON_A_CPU, peers=("fsdp2",), ranks=2, strategy={"precision": "fp32", "zero": 3}),
+    "widened": replace(ON_A_CPU, peers=("maingrad-fp32",), env=WITHOUT_BF16),
+}
