@@ -53,7 +53,11 @@ def train_each(arguments, layouts):
 @pytest.mark.parametrize(
     ("family", "config", "layouts"),
     [
-        ("llama", {"tie_word_embeddings": True}, [{}, {"zero": 1}, {"zero": 3, "recompute": True}]),
+        (
+            "llama",
+            {"tie_word_embeddings": True},
+            [{}, {"zero": 1}, {"zero": 3, "recompute": True}, {"pp": 2}, {"tp": 2}],
+        ),
         (
             "gpt2",
             dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
@@ -100,3 +104,10 @@ def test_an_adapter_on_a_tied_weight_is_not_merged(tmp_path):
     with pytest.raises(MaingradError, match="lm_head is tied"):
         train(replace(arguments, lora_target_modules=["lm_head"], merge_lora=True))
     assert not os.path.exists(arguments.output_dir)
+
+
+def test_adapters_on_a_base_that_is_stored_nowhere_are_merged(tmp_path):
+    trainer = Trainer(args=replace(tiny_run(tmp_path), from_scratch=True, **OPTIONS), strategy=FP32)
+    trainer.train()
+    logits = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(IDS).logits
+    torch.testing.assert_close(logits, trainer.model(IDS).logits)

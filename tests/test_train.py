@@ -50,7 +50,10 @@ def plain_pytorch(folder, steps, rates, decay):
     return model, history
 
 
-@pytest.mark.parametrize(("ranks", "micro", "layout"), [(1, 2, {}), (2, 1, {}), (2, 2, {"zero": 3})])
+@pytest.mark.parametrize(
+    ("ranks", "micro", "layout"),
+    [(1, 2, {}), (2, 1, {}), (2, 2, {"zero": 3}), (2, 1, {"pp": 2}), (2, 2, {"tp": 2})],
+)
 def test_n2_h3_a_run_with_short_steps_is_plain_pytorchs(arguments, tmp_path, ranks, micro, layout):
     (tmp_path / "one.txt").write_text(TEXTS[3])
     arguments = replace(
@@ -295,6 +298,17 @@ def test_mfu_memory_and_phases_are_logged(arguments):
     assert 0.05 < record["peak_memory_gib"] < 64
     assert all(record[f"time_{phase}"] > 0 for phase in ("data", "forward", "backward", "update"))
     assert 0 < sum(value for name, value in record.items() if "time_" in name) <= record["step_seconds"]
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_the_losses_are_the_cpus_and_the_device_is_measured(arguments, tmp_path):
+    arguments = replace(arguments, max_steps=4, eval_fraction=0.3, save_steps=2, peak_tflops=None)
+    train(arguments)
+    train(replace(arguments, device="cuda", output_dir=tmp_path / "gpu"), Strategy(precision="bf16"))
+    assert column(tmp_path / "gpu", "loss") == pytest.approx(column(arguments.output_dir, "loss"), rel=0.01)
+    last = metrics(tmp_path / "gpu")[-1]
+    assert 0 < last["mfu"] < 1 and last["time_update"] > 0
+    assert 0 < last["peak_memory_gib"] <= torch.cuda.max_memory_reserved() / 2**30
 
 
 def test_tensorboard_and_wandb_get_the_metrics(arguments, monkeypatch):

@@ -92,8 +92,7 @@ def labelled(label):
 
 def evaluate_classifier(arguments, config, samples):
     model = classifier(**config)
-    trainer = Trainer(model, arguments, FP32, train_dataset=samples, eval_dataset=samples)
-    return trainer.evaluate()
+    return Trainer(model, arguments, FP32, train_dataset=samples, eval_dataset=samples).evaluate()
 
 
 @pytest.mark.parametrize(
@@ -121,6 +120,39 @@ def test_h3_a_classifier_gets_its_own_loss_over_each_sample_once(bare, config, l
     assert results == [pytest.approx(expected, rel=1e-5)] * ranks
 
 
+@pytest.mark.parametrize("family", ["bert", "t5"])
+def test_other_language_models_get_their_own_loss(bare, family):
+    batch = {"input_ids": torch.randint(9, (2, 5)), "labels": torch.randint(9, (2, 5))}
+    batch["labels"][0, 3:] = -100
+    if family == "bert":
+        model = transformers.AutoModelForMaskedLM.from_config(tiny_config(family))
+    else:
+        sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2, "vocab_size": 9}
+        model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+        batch["decoder_input_ids"] = torch.randint(9, (2, 5))
+    expected = model.eval()(**batch).loss.item()
+    samples = [{name: rows[i] for name, rows in batch.items()} for i in range(2)]
+    scores = Trainer(model, bare, FP32, train_dataset=samples).evaluate(samples)
+    assert (scores["eval_loss"], scores["eval_count"]) == (pytest.approx(expected, rel=1e-5), 8)
+
+
+def spaces(output, labels):
+    return {"spaces": (labels[:, 1:] == ord(" ")).sum()}
+
+
+def spaces_on_layouts(arguments):
+    strategies = (replace(FP32, **layout) for layout in ({"zero": 3}, {"pp": 2}, {"tp": 2}))
+    return [
+        Trainer(None, arguments, one, compute_metrics=spaces).evaluate()["eval_spaces"] for one in strategies
+    ]
+
+
+def test_a_users_metric_counts_each_sample_once_on_any_layout(tmp_path):
+    arguments = replace(tiny_run(tmp_path), eval_data=tmp_path / "data.jsonl")
+    share = "".join(TEXTS).count(" ") / len("".join(TEXTS))
+    assert run_ranks(2, spaces_on_layouts, arguments) == [[share] * 3] * 2
+
+
 def test_records_in_memory_train_as_their_file_does(tmp_path):
     arguments = replace(tiny_run(tmp_path), max_steps=3, packing=True, max_length=24)
     train(arguments)
@@ -133,9 +165,6 @@ def test_a_hugging_face_data_set_and_a_users_metric(tmp_path):
     datasets = pytest.importorskip("datasets")
     arguments = replace(tiny_run(tmp_path), data=(), data_cache_dir=None, per_device_eval_batch_size=4)
     data = datasets.Dataset.from_dict({"text": TEXTS, "input_ids": [[*text.encode(), 255] for text in TEXTS]})
-
-    def spaces(output, labels):
-        return {"spaces": (labels[:, 1:] == ord(" ")).sum()}
 
     trainer = Trainer(None, arguments, FP32, train_dataset=data, eval_dataset=data, compute_metrics=spaces)
     scores, model = trainer.evaluate(), AutoModelForCausalLM.from_pretrained(arguments.model_name_or_path)

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import Field, fields
 from functools import partial
@@ -12,7 +13,9 @@ from maingrad.train.options import is_list, kinds, wanted
 
 T = TypeVar("T")
 
-_TRUTH = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+_TRUTH = dict.fromkeys(("true", "yes", "on", "1", "1.0"), True) | dict.fromkeys(
+    ("false", "no", "off", "0", "0.0"), False
+)
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,12 +43,24 @@ class Parser(argparse.ArgumentParser):
         return known + equals + value if known in self._option_string_actions else word
 
 
+def say(text: str) -> None:
+    """Prints the user's own text, also where the locale cannot encode it."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
-    return "".join(f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, n=1))
+    return "".join(
+        f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, n=1, cutoff=0.7)
+    )
 
 
 def add_fields(
-    parser: argparse.ArgumentParser, title: str, options: type[Any], only: Collection[str] | None = None
+    parser: argparse.ArgumentParser,
+    title: str,
+    options: type[Any],
+    only: Collection[str] | None = None,
+    helps: Mapping[str, str] | None = None,
 ) -> None:
     """Add a group with a flag for each field. Its metadata gives `help`, and may give `aliases`."""
     group = parser.add_argument_group(title)
@@ -57,7 +72,7 @@ def add_fields(
         hint = hints[option.name]
         settings: dict[str, Any] = {
             "dest": option.name,
-            "help": _help(option),
+            "help": (helps or {}).get(option.name) or _help(option),
             "type": partial(_read_flag, hint=hint, synonyms=option.metadata.get("synonyms", ())),
             "metavar": "|".join(map(_shown, kinds(hint))),
         }
@@ -81,6 +96,8 @@ def from_flags(options: type[T], flags: argparse.Namespace | Mapping[str, Any]) 
 
 def read_value(text: str, hint: Any, synonyms: Collection[Any] = ()) -> Any:
     """The value of this type that a flag or a config file spells, or ValueError with what was wanted."""
+    if "\0" in text:
+        raise ValueError(f"holds a NUL character: {text!r}")
     if text in synonyms:
         return text
     for kind in kinds(hint):
@@ -96,6 +113,18 @@ def read_value(text: str, hint: Any, synonyms: Collection[Any] = ()) -> Any:
         except (KeyError, ValueError):
             continue
     raise ValueError(f"must be {wanted(hint)}, not {text!r}")
+
+
+def count(text: str) -> int:
+    """The type of a flag that is a whole number of at least 1."""
+    if not (text.isdecimal() and int(text)):
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def printable(text: str) -> str:
+    """A path that is not UTF-8 must not end a command at its last line."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def _read_flag(text: str, hint: Any, synonyms: Collection[Any]) -> Any:

@@ -24,6 +24,8 @@ _STOPS = (signal.SIGTERM, signal.SIGINT)
 # Set for the ranks that we start. One that has lost a peer exits with _LOST, and leaves the talking to us.
 _OURS = "MAINGRAD_LAUNCHED"
 _LOST = 75
+# Its command's own status of 1, which must not look like a crash.
+_NEGATIVE = 76
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -69,6 +71,8 @@ def on_ranks(work: Callable[[], int], nproc: int | None, argv: Sequence[str]) ->
 
     try:
         status = work()
+        if status == 1 and _OURS in os.environ:
+            status = _NEGATIVE
     except MaingradError as error:
         # Before leaving: a rank that lost its peers would bury the message under a traceback.
         status = refuse(error)
@@ -80,7 +84,9 @@ def on_ranks(work: Callable[[], int], nproc: int | None, argv: Sequence[str]) ->
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except SystemExit as stop:
-        status = stop.code if isinstance(stop.code, int) else 1
+        if not isinstance(stop.code, int):
+            raise
+        status = stop.code
     leave()
     return status
 
@@ -167,6 +173,8 @@ def _status(codes: Sequence[int | None], posts: "list[Post]") -> int:
         return max(code or 0 for code in codes)
     if _REFUSED in codes:
         return _REFUSED
+    if _NEGATIVE in codes:
+        return 1
     causes = [(rank, code) for rank, code in enumerate(codes) if code and _failed(code) and code != _LOST]
     if not causes:
         print(f"maingrad: error: {blame(posts)}", file=sys.stderr)

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from maingrad.cli.flags import say
 from maingrad.errors import MaingradError
 
 _MARK = "<title>Training report: "
@@ -37,5 +38,5 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
         raise MaingradError(
             f"cannot write {path}: {error.strerror}. Name another file with --output"
         ) from None
-    print(str(path).encode(errors="backslashreplace").decode())
+    say(str(path))
     return 0

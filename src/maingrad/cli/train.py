@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from maingrad.cli import config, launch
-from maingrad.cli.flags import add_fields, from_flags
+from maingrad.cli.flags import add_fields, from_flags, say
 from maingrad.data.options import DataOptions
 from maingrad.data.sources import check_sources
 from maingrad.errors import MaingradError
@@ -49,7 +49,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
     resolved = config.resolve(flags, [TrainingArguments, Strategy])
     if resolved.notes and launch.is_first():
-        print(resolved.notes.encode(errors="backslashreplace").decode(), flush=True)
+        say(resolved.notes)
     arguments, strategy = (
         from_flags(TrainingArguments, resolved.values),
         from_flags(Strategy, resolved.values),

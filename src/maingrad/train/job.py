@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from maingrad.checkpoint.adapters import Adapters
 from maingrad.errors import MaingradError
 from maingrad.models.skeleton import is_peft_model
 from maingrad.optim.groups import as_list, check_optimizers
@@ -61,6 +62,10 @@ class Job:
         if arguments.lora_rank:
             self.model = add_adapters(self.model, arguments)
         arguments.require("merge_lora", is_peft_model(self.model), "lora_rank")
+        # Adapters alone would be useless: their base, made here from the seed, is stored nowhere.
+        self.merges = arguments.merge_lora or bool(arguments.lora_rank and model is None and not self.weights)
+        if self.merges:
+            Adapters(self.model).check_mergeable()
         self.flops = FlopCounter(self.model, causal=self.objective.causal)
 
         total = sum(p.numel() for p in self.model.parameters())
@@ -74,6 +79,8 @@ class Job:
             self.rows["tokenizer"] = (
                 f"{self.tokenizer.name_or_path or 'bytes'}, {len(self.tokenizer):,} tokens"
             )
+        if is_peft_model(self.model):
+            self.rows["export"] = "the model, with its adapters merged in" if self.merges else "the adapters"
         self.rows |= self.data.rows
 
     def _model(self, given: nn.Module | None) -> tuple[nn.Module, str | None]:

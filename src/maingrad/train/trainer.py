@@ -10,7 +10,6 @@ import transformers
 from torch import nn
 from torch.optim import Optimizer
 
-from maingrad.checkpoint.adapters import Adapters
 from maingrad.comm.world import join
 from maingrad.data import eval_batches
 from maingrad.engine import Engine
@@ -101,8 +100,6 @@ class Trainer:
                     progress=self.is_main,
                 )
                 job.add_optimizers(optimizer, scheduler, lambda: self.state.max_steps)
-                if args.merge_lora:
-                    Adapters(job.model).check_mergeable()
         self.model, self.tokenizer = job.model, job.tokenizer
         self.optimizers, self.schedulers = job.optimizers, job.schedulers
 
@@ -162,7 +159,7 @@ class Trainer:
         """Export the model as it is now, with its tokenizer, by default to `args.output_dir`."""
         folder = self.args.output_dir if folder is None else folder
         with self._watch.guard():
-            self.engine.export(folder, merge_adapters=self.args.merge_lora)
+            self.engine.export(folder, merge_adapters=self._job.merges)
             with self._world.together(), writing(folder):
                 if self.is_main:
                     save_companions(folder, self.model, self.tokenizer)

@@ -88,7 +88,8 @@ class Watch:
         except RankLostError:
             raise
         except Exception as error:
-            lost = isinstance(error, dist.DistError) or bool(_LOST_PEER.search(str(error)))
+            said = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+            lost = isinstance(error, dist.DistError) or bool(said)
             if self._store is None:
                 raise
             with self._lock, suppress(RuntimeError):

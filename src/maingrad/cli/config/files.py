@@ -6,6 +6,7 @@ So `2e-5` is a number where one is wanted, and `007` or `no` stay as written whe
 import codecs
 import json
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,8 @@ _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
 }
+# Text that is copied from a web page may have a no-break space after a key.
+_PASTED_SPACE = re.compile(r"^( *[\w-]+:)\xa0+", re.MULTILINE)
 
 Text = str | list["Text"] | dict[str, "Text"] | None
 
@@ -83,7 +86,7 @@ class _Reader:
                         f"{self._path}, line {error.lineno}: not valid JSON ({error.msg})"
                     ) from None
         try:
-            root = yaml.compose(text, yaml.SafeLoader)
+            root = yaml.compose(_PASTED_SPACE.sub(r"\1 ", text), yaml.SafeLoader)
         except yaml.YAMLError as error:
             mark = getattr(error, "problem_mark", None)
             where = f", line {mark.line + 1}" if mark else ""
