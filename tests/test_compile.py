@@ -97,7 +97,7 @@ def test_a_compiler_that_fails_is_reported_once_and_left_out(monkeypatch):
 
     engine = REGRESSION.using(compile=True).engine()
     monkeypatch.setattr(torch._dynamo, "lookup_backend", broken)
-    with pytest.warns(UserWarning, match=r"without torch\.compile: no C\+\+ compiler") as caught:
+    with pytest.warns(UserWarning, match=r"without torch\.compile: .*no C\+\+ compiler") as caught:
         engine.accumulate(zoo.vector_batches(0))
     assert sum("torch.compile" in str(warning.message) for warning in caught) == 1
     assert_close(engine.full_gradients(), record(REGRESSION)[0].gradients, 0)

@@ -2,13 +2,15 @@
 
 import math
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from ranks import run_ranks
-from reference import Case, assert_close, assert_matches, record
+from reference import Case, assert_close, check
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -100,24 +102,41 @@ def test_kernel(kernel, device):
     kernel(device)
 
 
-def _interpreted(case):
-    os.environ["TRITON_INTERPRET"] = "1"
+def interpreted():
     from maingrad.kernels import triton_cross_entropy
 
     assert cross_entropy._kernels(torch.ones(1))[0] is triton_cross_entropy.statistics
     _cross_entropy("cpu")
     _adamw("cpu")
-    return record(case)
-
-
-def few_tokens(step):
-    return zoo.token_batches(step, lengths=(5, 3))
+    check(1, Case(batches=lambda step: zoo.token_batches(step, lengths=(5, 3))))
 
 
 def test_triton_kernels_under_the_interpreter():
     pytest.importorskip("triton")
-    case = Case(batches=few_tokens)
-    assert_matches(case, run_ranks(1, _interpreted, case)[0])
+    # Triton reads the variable when it is first imported.
+    program = [sys.executable, "-c", "import test_kernels; test_kernels.interpreted()"]
+    subprocess.run(program, cwd=Path(__file__).parent, env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+def test_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from maingrad.kernels import triton_adamw, triton_cross_entropy
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    row = {"WIDTH": 128256, "CAPPED": True, "BLOCK": 8192}
+    for kernel, types, constants in [
+        (
+            triton_adamw._adamw,
+            "*fp32 " * 4 + "*bf16 *fp32 i32" + " fp32" * 7,
+            {"HAS_WEIGHT": True, "BLOCK": 2048},
+        ),
+        (triton_cross_entropy._statistics, "*bf16 *i64 *fp32 i32 fp32 fp32", row),
+        (triton_cross_entropy._differentiate, "*bf16 *i64 *fp32 *fp32 fp32 fp32", row),
+    ]:
+        signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
+        source = triton.compiler.ASTSource(kernel, signature, constants)
+        target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
+        assert triton.compile(source, target, {"num_warps": 8}).asm["cubin"]
 
 
 @pytest.mark.parametrize("family", ["llama", "granite", "cohere", "gemma2"])
@@ -141,4 +160,4 @@ def test_logits_that_the_model_changes_take_the_plain_path():
         model.lm_head.register_forward_hook(ban)
         return model
 
-    assert_matches(Case(model=biased), record(Case(model=biased)))
+    check(1, Case(model=biased))

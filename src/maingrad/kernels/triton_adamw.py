@@ -1,7 +1,7 @@
 """The GPU path of `adamw`."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -15,26 +15,26 @@ _BLOCK = 2048
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _adamw(
-    masters: Any,
-    grads: Any,
-    exp_avgs: Any,
-    exp_avg_sqs: Any,
-    weights: Any,
-    divisor: Any,
-    count: Any,
-    shrink: Any,
-    rest1: Any,
-    beta2: Any,
-    rest2: Any,
-    eps: Any,
-    step_size: Any,
-    correction: Any,
+    masters: tl.tensor,
+    grads: tl.tensor,
+    exp_avgs: tl.tensor,
+    exp_avg_sqs: tl.tensor,
+    weights: tl.tensor,
+    divisor: tl.tensor,
+    count: tl.tensor,
+    shrink: tl.tensor,
+    rest1: tl.tensor,
+    beta2: tl.tensor,
+    rest2: tl.tensor,
+    eps: tl.tensor,
+    step_size: tl.tensor,
+    correction: tl.tensor,
     HAS_WEIGHT: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> Any:
+) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     scale = tl.load(divisor)
-    live = (at < count) & (scale == scale)
+    live = at < tl.where(scale == scale, count, 0)
     master = tl.load(masters + at, mask=live, other=0.0)
     if HAS_WEIGHT:
         weight = tl.load(weights + at, mask=live, other=0.0).to(tl.float32)
@@ -53,7 +53,7 @@ def _adamw(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _rounded(master: Any, weights: Any) -> Any:
+def _rounded(master: tl.tensor, weights: tl.tensor) -> tl.tensor:
     if weights.dtype.element_ty == tl.bfloat16:
         # To nearest even by hand: the interpreter's cast truncates, and the image must equal torch's.
         bits = master.to(tl.uint32, bitcast=True)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _transformed(raw: Any, scale: Any, cap: Any, CAPPED: tl.constexpr) -> Any:
+def _transformed(raw: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
     values = raw.to(tl.float32) * scale
     if CAPPED:
         # tanh from exp, which the interpreter has too; near zero that cancels, so a series takes over.
@@ -25,16 +25,16 @@ def _transformed(raw: Any, scale: Any, cap: Any, CAPPED: tl.constexpr) -> Any:
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _statistics(
-    logits: Any,
-    columns: Any,
-    out: Any,
-    tokens: Any,
-    scale: Any,
-    cap: Any,
+    logits: tl.tensor,
+    columns: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
     WIDTH: tl.constexpr,
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> Any:
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     row = logits + token * WIDTH
     top = tl.full((), float("-inf"), tl.float32)
@@ -54,16 +54,16 @@ def _statistics(
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _differentiate(
-    logits: Any,
-    columns: Any,
-    normalisers: Any,
-    factors: Any,
-    scale: Any,
-    cap: Any,
+    logits: tl.tensor,
+    columns: tl.tensor,
+    normalisers: tl.tensor,
+    factors: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
     WIDTH: tl.constexpr,
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> Any:
+) -> None:
     token = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place = logits + token * WIDTH + at
