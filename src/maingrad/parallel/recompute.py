@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from maingrad.parallel.rng import capturing
 from maingrad.parallel.wrap import Wrapper
 
 
@@ -34,6 +35,7 @@ class Recomputed(Wrapper):
             anchor,  # checkpoint finds the device, whose generator it must restore, among these
             *args,
             use_reentrant=False,
+            preserve_rng_state=not capturing(),
             context_fn=lambda: (nullcontext(), KeepBuffers(self._module)),
         )
 

@@ -13,12 +13,16 @@ from maingrad.parallel.wrap import Wrapper
 _APART = 2**63
 
 
+def capturing() -> bool:
+    """A GPU's generator cannot be read or set while a graph is captured. Captured models draw nothing."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def generators(device: torch.device) -> list[torch.Generator]:
     """The host's generator first: a model on a GPU may draw there too."""
-    return [
-        torch.default_generator,
-        *([torch.cuda.default_generators[device.index]] if device.type == "cuda" else []),
-    ]
+    if device.type != "cuda" or capturing():
+        return [torch.default_generator]
+    return [torch.default_generator, torch.cuda.default_generators[device.index]]
 
 
 def seed_with(device: torch.device, *key: object) -> None:
@@ -42,8 +46,7 @@ def _hash(key: object) -> int:
 
 
 def _seed(device: torch.device, seed: int) -> None:
-    capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    for generator in generators(device)[: 1 if capturing else None]:
+    for generator in generators(device):
         generator.manual_seed(seed)
 
 

@@ -1,5 +1,6 @@
 """Host memory, and the pipeline that takes gradients to an update there and brings the weights back."""
 
+import mmap
 import weakref
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -13,18 +14,18 @@ CHUNK = 2**25
 
 
 def host_zeros(count: int, dtype: torch.dtype, *, pinned: bool) -> torch.Tensor:
-    tensor = torch.zeros(count, dtype=dtype, device="cpu")
-    if pinned and count:
-        # torch's pinned allocator rounds up to a power of two, which can double the host memory needed.
-        runtime = torch.cuda.cudart()
-        if int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
-            raise MaingradError(
-                f"cannot pin {tensor.nbytes / 2**20:.0f} MiB more of host memory for offload: raise "
-                "`ulimit -l`, or shard over more ranks with zero"
-            )
-        weakref.finalize(
-            tensor.untyped_storage(), runtime.cudaHostUnregister, tensor.data_ptr()
-        ).atexit = False
+    if not pinned or not count:
+        return torch.zeros(count, dtype=dtype, device="cpu")
+    # torch's pinned allocator rounds up to a power of two, which can double the host memory needed. CUDA
+    # pins whole pages, so each tensor gets its own.
+    tensor = torch.frombuffer(mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE), dtype=dtype)
+    runtime, address = torch.cuda.cudart(), tensor.data_ptr()
+    if int(runtime.cudaHostRegister(address, tensor.nbytes, 0)):
+        raise MaingradError(
+            f"cannot pin {tensor.nbytes / 2**20:.0f} MiB more of host memory for offload: raise "
+            "`ulimit -l`, or shard over more ranks with zero"
+        )
+    weakref.finalize(tensor.untyped_storage(), runtime.cudaHostUnregister, address).atexit = False
     return tensor
 
 
