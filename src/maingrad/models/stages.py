@@ -12,8 +12,10 @@ from maingrad.models.skeleton import is_transformers_model
 from maingrad.parallel.model_plan import ModelPlan, inside, matching
 from maingrad.plan.schedule import Pipe
 from maingrad.plan.spec import ParamSpec
-from maingrad.plan.stages import Stages, balanced_cuts
+from maingrad.plan.stages import PARTIAL_OUTPUTS, Stages, balanced_cuts
 from maingrad.strategy import Strategy
+
+_ATTENTIONS = "output_attentions"
 
 
 def plan_stages(
@@ -25,7 +27,7 @@ def plan_stages(
     _check(model, plan, strategy, pipe)
     places = dict(_places(model, plan))
     cuts = tuple(strategy.pp_cuts) or balanced_cuts(_costs(model, plan, places), pipe.chunks)
-    stages = Stages(pipe, cuts, dict(_routers(model, plan)))
+    stages = Stages(pipe, cuts, dict(_routers(model, plan)), (_ATTENTIONS,) * (plan.core is not None))
     shared = matching(model, "pp_shared", strategy.pp_shared)
     for name in shared:
         if any(inside(name, block) or inside(block, name) for block in plan.blocks):
@@ -59,6 +61,8 @@ def _check(model: nn.Module, plan: ModelPlan, strategy: Strategy, pipe: Pipe) ->
             f"pp_cuts={cuts} must give the first block of each of the {pipe.chunks} chunks but the first: "
             f"{pipe.chunks - 1} rising number(s) from 1 to {blocks - 1}, such as {even}"
         )
+    if plan.core is not None and getattr(model.get_submodule(plan.core).config, _ATTENTIONS, False):
+        raise MaingradError(PARTIAL_OUTPUTS.format(f"config.{_ATTENTIONS}"))
     if any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules()):
         raise MaingradError(
             "the model's own gradient checkpointing cannot cross pipeline stages: call "

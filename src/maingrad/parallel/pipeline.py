@@ -20,7 +20,7 @@ from maingrad.parallel.pipeline_origins import tensors_in
 from maingrad.parallel.replicas import persistent_buffers
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.schedule import Action, Transfer, plan_schedule
-from maingrad.plan.stages import Stages
+from maingrad.plan.stages import PARTIAL_OUTPUTS, Stages
 from maingrad.state.store import Store
 
 # Micro-batches for each stage in one forward-only schedule: it idles for less than a seventeenth.
@@ -93,7 +93,7 @@ class Pipeline(OneStage):
         self, model: nn.Module, plan: ModelPlan, stages: Stages, mesh: Mesh, store: Store, overlap: bool
     ) -> None:
         world = self._world = store.world
-        self._pipe, self._mesh, self._store = stages.pipe, mesh, store
+        self._stages, self._pipe, self._mesh, self._store = stages, stages.pipe, mesh, store
         self._stage = mesh.place(world.rank).pp
         self._hosts = world.group(mesh.along("pp"), "host")
         self._devices = world.group(mesh.along("pp"), "pipeline")
@@ -115,7 +115,10 @@ class Pipeline(OneStage):
             sink.prompt = id(sink.parameter) in prompt
 
     def passes(self, batches: Sequence[MicroBatch], *, train: bool, last: bool) -> Iterator[Action]:
-        self._flights, self._failure, self._stopped = {}, None, False
+        self._flights, self._failure = {}, None
+        if any(batch.kwargs.get(option) for batch in batches for option in self._stages.partial_outputs):
+            self._failure = MaingradError(PARTIAL_OUTPUTS.format(", ".join(self._stages.partial_outputs)))
+        self._stopped = self._failure is not None
         before = [buffer.clone() for buffer in self._buffers_around()]
         for step in self._schedule(self._longest(batches), train, last):
             real = step.micro_batch < len(batches)
@@ -136,7 +139,8 @@ class Pipeline(OneStage):
                     pass
             if self._store.weights.cycles:
                 # Another replica may still ask for a gather that the tape did not foresee.
-                self._store.sequencer.settle()
+                with self._world.phases("waiting"):
+                    self._store.sequencer.settle()
         for at, (then, now) in enumerate(zip(before, self._buffers_around(), strict=True)):
             self._writes[at] |= (then != now).any()
         self._finish()
@@ -261,7 +265,8 @@ class Pipeline(OneStage):
         tensors = [t.cpu() if form.on_host else t for t, form in zip(flight.incoming, forms, strict=True)]
         flight.incoming = []
         tracked = [tensor for tensor, form in zip(tensors, forms, strict=True) if form.requires_grad]
-        attached = iter(_Arrive.apply(self._anchor, tracked, flight.given_gradients) if tracked else ())
+        arrive: Callable[..., Sequence[torch.Tensor]] = _Arrive.apply
+        attached = iter(arrive(self._anchor, tracked, flight.given_gradients) if tracked else ())
         return [next(attached) if form.requires_grad else t for t, form in zip(tensors, forms, strict=True)]
 
     def _detach(self, flight: _Flight, handover: Handover, tensors: list[torch.Tensor]) -> None:
@@ -270,7 +275,8 @@ class Pipeline(OneStage):
         flight.handed_forms = [Form.of(t)._replace(requires_grad=train and t.requires_grad) for t in tensors]
         flight.outgoing = [tensor.detach().to(self._world.device) for tensor in tensors]
         tracked = [tensor for tensor in tensors if train and tensor.requires_grad]
-        flight.ends = [_Leave.apply(t, place, flight.handed_gradients) for place, t in enumerate(tracked)]
+        leave: Callable[..., torch.Tensor] = _Leave.apply
+        flight.ends = [leave(t, place, flight.handed_gradients) for place, t in enumerate(tracked)]
 
     def _finish(self) -> None:
         self._flights = {}

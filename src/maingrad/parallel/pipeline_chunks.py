@@ -74,6 +74,8 @@ class Turn:
         self.replayed = 0
         self.handover: Handover | None = None
         self.buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.lent: dict[nn.Module, dict[str, Any]] = {}
+        """The attributes that a replayed layer had before: this rank may run it for another chunk."""
         origins.started = given is None
         origins.mark(tensors, Origin("the stage before", absent=False))
 
@@ -90,7 +92,7 @@ class Chunks:
         self.around = [module for module in model.modules() if id(module) not in inner]
         """The modules outside the blocks."""
         self._parameters: dict[int, dict[int, Origin]] = {}
-        self.collected: list[tuple[str, Any]] = []
+        self._collected: list[tuple[str, Any]] = []
         for name in stages.collected:
             _Collected(self._modules[name], name, self)
         for position, parameter in enumerate(store.parameters):
@@ -110,13 +112,16 @@ class Chunks:
             return
         finally:
             self._turn = None
-        if turn.origins.doubt is not None:
-            raise turn.origins.doubt
+            for module, attributes in turn.lent.items():
+                vars(module).clear()
+                vars(module).update(attributes)
         if not turn.origins.started or chunk < self._stages.pipe.chunks - 1:
             raise MaingradError(
                 f"the model's forward ended without calling any of {self._blocks[self._stages.cuts[-1]]} and "
                 "the blocks after it, which are the last pipeline chunk's: give that more with pp_cuts"
             )
+        if turn.origins.doubt is not None:
+            raise turn.origins.doubt
 
     def call(self, block: int, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         turn = self._turn
@@ -135,6 +140,10 @@ class Chunks:
                 self._hand_over(turn, block, tensors_in((args, kwargs)))
                 raise _Stop
             return self._record(turn, block, forward, args, kwargs)
+
+    def collect(self, name: str, output: Any) -> None:
+        if self._turn is not None and self._turn.chunk < self._stages.pipe.chunks - 1:
+            self._collected.append((name, output))
 
     def _start(self, turn: Turn, block: int, arguments: list[torch.Tensor]) -> None:
         given, origins = turn.given, turn.origins
@@ -169,11 +178,11 @@ class Chunks:
             return forward(*args, **kwargs)
         before = {(name, key): value for name, key, value in self._attributes(block)}
         versions = {id(tensor): (tensor, tensor._version) for tensor in tensors_in((args, kwargs))}
-        self.collected.clear()
+        self._collected.clear()
         output = forward(*args, **kwargs)
         attributes = [entry for entry in self._attributes(block) if before.get(entry[:2]) is not entry[2]]
-        effects = _Effects(output, self.collected[:], attributes)
-        self.collected.clear()
+        effects = _Effects(output, self._collected[:], attributes)
+        self._collected.clear()
         written = [t for t in tensors_in((args, kwargs)) if versions.get(id(t), (t, None))[1] != t._version]
         made = [t for t in tensors_in(effects) if id(t) not in versions]
         turn.origins.mark([made, written], Origin(self._blocks[block], absent=False))
@@ -186,7 +195,7 @@ class Chunks:
             (name, key, value)
             for name, module in self._members[block]
             for key, value in vars(module).items()
-            if isinstance(value, torch.Tensor)
+            if type(value) is torch.Tensor
         ]
 
     def _pickle(self, effects: _Effects, carried: list[torch.Tensor]) -> bytes:
@@ -211,7 +220,9 @@ class Chunks:
         origin = Origin(f"the output of {self._blocks[block]}", absent=True)
         effects: _Effects = _Unpickler(expected[0][1], turn, origin, self._store.world.device).load()
         for name, key, value in effects.attributes:
-            vars(self._modules[name])[key] = value
+            module = self._modules[name]
+            turn.lent.setdefault(module, dict(vars(module)))
+            vars(module)[key] = value
         for name, output in effects.collected:
             for hook in self._modules[name]._forward_hooks.values():
                 hook(self._modules[name], (), output)
@@ -240,7 +251,7 @@ class Chunks:
 
     def _guard(self, spec: ParamSpec) -> Callable[[nn.Parameter], None]:
         def check(_: nn.Parameter) -> None:
-            if self._turn is None or self._turn.origins.started:
+            if self._turn is None or not self._turn.origins.watching:
                 raise MaingradError(
                     f"{spec.name} lives on another pipeline stage. Read engine.full_parameters(), or if it "
                     "lies outside the blocks, name its module in Strategy(pp_shared=...)"
@@ -261,19 +272,14 @@ class Staged(Wrapper):
 class _Collected(Wrapper):
     def __init__(self, module: nn.Module, name: str, chunks: Chunks) -> None:
         super().__init__(module)
-        self._module, self._name, self._chunks = module, name, chunks
+        self._module, self._name = module, name
+        self._collect = torch.compiler.disable(chunks.collect)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self.__wrapped__(*args, **kwargs)
         if self._module._forward_hooks:
-            self._note(output)
+            self._collect(self._name, output)
         return output
-
-    @torch.compiler.disable
-    def _note(self, output: Any) -> None:
-        turn = self._chunks._turn
-        if turn is not None and turn.chunk < self._chunks._stages.pipe.chunks - 1:
-            self._chunks.collected.append((self._name, output))
 
 
 class _Pickler(pickle.Pickler):

@@ -1,5 +1,6 @@
 """Follows the code around a model's blocks, to learn which of its tensors this pipeline chunk can trust."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType, MethodType, ModuleType
@@ -23,6 +24,7 @@ _NOT_FROM_FIRST = frozenset(
 )
 _TO_PYTHON = frozenset({_T.item, _T.tolist, _T.numpy, _T.__bool__, _T.__int__, _T.__float__, _T.__index__})
 _CLOSED = (nn.Module, Group, type, FunctionType, MethodType, ModuleType)
+_PLAIN = frozenset({type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size})
 _DEPTH = 6
 
 
@@ -44,6 +46,7 @@ class Origins(TorchFunctionMode):
         super().__init__()
         self.started = False
         """Whether the chunk's own part has begun."""
+        self.watching = True
         self.doubt: MaingradError | None = None
         """The first use of an absent tensor since the last call of a block. If a block comes next, its
         arguments show whether the result matters; if the loss does, that is taken for granted."""
@@ -69,23 +72,29 @@ class Origins(TorchFunctionMode):
 
     def arguments(self, value: Any, block: str) -> Any:
         """A block's, with what was received in its places."""
-        value, self.doubt = self._with_received(value), None
-        for tensor in tensors_in(value):
+
+        def check(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = self._look_up(tensor)
             if (origin := self.of(tensor)) is not None and origin.absent:
                 raise _missing(origin, block)
-        return value
+            return tensor
 
-    def _with_received(self, value: Any) -> Any:
-        return map_tensors(lambda tensor: self._received.get(id(tensor), (tensor, tensor))[1], value)
+        self.doubt = None
+        return map_tensors(check, value)
+
+    def _look_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._received.get(id(tensor), (tensor, tensor))[1]
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """Takes this mode off torch's stack, wherever it lies: blocks neither pay for it nor compile it."""
         modes = torch.overrides._get_current_function_mode_stack()
         _set_modes([mode for mode in modes if mode is not self])
+        self.watching = False
         try:
             yield
         finally:
+            self.watching = True
             _set_modes(modes)
 
     def __torch_function__(
@@ -95,10 +104,11 @@ class Origins(TorchFunctionMode):
         if func in WITHOUT_VALUES or (func in _NOT_FROM_FIRST and not tensors_in((args[1:], kwargs))):
             return func(*args, **kwargs)
         read = 1 if func in _FROM_FIRST_ALONE else len(args)
-        if self._received:
-            first, kwargs = self._with_received((args[:read], kwargs))
-            args = (*first, *args[read:])
-        found = [origin for tensor in tensors_in((args[:read], kwargs)) if (origin := self.of(tensor))]
+        tensors = tensors_in([*args[:read], *kwargs.values()])
+        if any(id(tensor) in self._received for tensor in tensors):
+            first, kwargs = map_tensors(self._look_up, (args[:read], kwargs))
+            args, tensors = (*first, *args[read:]), tensors_in((first, kwargs))
+        found = [origin for tensor in tensors if (origin := self.of(tensor))]
         if not found:
             return func(*args, **kwargs)
         origin = max(found, key=lambda origin: origin.absent)
@@ -116,11 +126,11 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any, dept
     """Reaches into the user's own objects too. What is mutable is changed in place: others hold it."""
     if isinstance(value, torch.Tensor):
         return change(value)
-    if not depth or value is None or isinstance(value, _CLOSED):
+    if type(value) in _PLAIN or not depth or isinstance(value, _CLOSED):
         return value
     if isinstance(value, tuple):
         items = [map_tensors(change, item, depth - 1) for item in value]
-        if all(new is old for new, old in zip(items, value, strict=True)):
+        if all(map(operator.is_, items, value)):
             return value
         return getattr(value, "_make", type(value))(items)
     if isinstance(value, list | dict):

@@ -3,9 +3,11 @@
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from maingrad.plan.schedule import Pipe
+
+PARTIAL_OUTPUTS = "under pp, {} would give only the last stage's layers: leave it out"
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,12 @@ class Stages:
     """The first block of each chunk but the first."""
     collected: Mapping[str, int] = field(default_factory=dict)
     """Modules within blocks whose output the model collects by a hook, and which element of that output."""
+    partial_outputs: tuple[str, ...] = ()
+    """Keywords of the model's forward that would collect from within the blocks what is not handed on."""
+
+    def describe(self, blocks: int) -> dict[str, str]:
+        sizes = " + ".join(str(stop - start) for start, stop in pairwise([0, *self.cuts, blocks]))
+        return {"pipeline": f"{self.pipe.schedule}, in chunks of {sizes} blocks"} if self.cuts else {}
 
     def chunk_of(self, block: int) -> int:
         return bisect_right(self.cuts, block)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
@@ -33,6 +34,8 @@ class Sequencer:
         """Transient buckets to gather as soon as the tape allows, and to keep."""
         self.ready: Callable[[int], bool] = lambda index: False
         """Whether a bucket has all of this pass's gradients."""
+        self.reducing: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Around the reductions that a pass starts, and waits for."""
         self.tape: list[Op] = []
         self.pinned = [i for i, b in enumerate(buckets) if b.layout.transient and b.layout.like.block is None]
         """Transient buckets outside the blocks. They are gathered at a step's first pass, and stay."""
@@ -143,7 +146,8 @@ class Sequencer:
     def _launch(self, op: Op) -> None:
         bucket = self._buckets[op.bucket]
         if not op.gather:
-            self.reduce(bucket)
+            with self.reducing():
+                self.reduce(bucket)
             return
         self.gather(bucket)
         if op.bucket not in self.wanted:

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import nn
@@ -88,6 +89,7 @@ class Store:
         for bucket in buckets:
             if bucket.trainable:
                 bucket.allocate_gradients()
+        sequencer.reducing = partial(world.phases, "reduction")
         self.gradients = Gradients(buckets, parameters, sequencer)
         self.weights = Weights(buckets, parameters, sequencer, block_members)
         self.publish_all()
