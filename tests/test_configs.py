@@ -3,8 +3,10 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import runs
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from ranks import run_ranks
 
 from maingrad import MaingradError, Strategy
 from maingrad.cli import config, train
@@ -65,8 +67,9 @@ zero: 2
         YAML,
         YAML.replace("\n", "\r\n").encode("utf-8-sig"),
         YAML.encode("utf-16"),
+        YAML.replace(": ", ":\xa0"),
         '{\n\t"model": "007", "output_dir": "no", "learning_rate": 0.00002, "max_steps": 1000.0, "zero": 2,\n'
-        '\t"data": ["a.txt", "b.txt"], "keep_fp32": ["*.norm"], "packing": 1, "eval_data": null}',
+        '\t"data": ["a.txt", "b.txt"], "keep_fp32": ["*.norm"], "packing": 1.0, "eval_data": null}',
     ],
 )
 def test_a_config_is_read_as_its_author_meant(load, content):
@@ -107,6 +110,7 @@ def test_flags_override_the_file_and_replace_its_rivals(load):
         ("tp: 2\ntensor_parallel_degree: 4", "sets tp to 2, but .* to 4"),
         ("max_steps: 1\nnum_train_epochs: 1", "give only one"),
         ("a: 1\n b: 2", "c.yaml, line 2: not valid YAML"),
+        ({"output_dir": "a\0"}, "output_dir holds a NUL character"),
         ("- a", "must hold keys with values"),
         ("# nothing", "is empty"),
         (b"seed: 1\nmodel: caf\xe9", "line 2: not UTF-8"),
@@ -351,6 +355,23 @@ def test_published_configs(file, flags, expected):
     if flags == FIX_DEEPSEEK:
         with pytest.raises(MaingradError, match=r"(?s)5 settings.*expert_parallel.*using_fake_gate"):
             resolve(*words)
+
+
+def train_on_each(files, tiny):
+    small = f"--model {tiny.model_name_or_path} --data {tiny.data[0]} --data_cache_dir {tiny.data_cache_dir} "
+    small += "--max_steps 2 --max_length 16 --device cpu --output_dir"
+    for file in files:
+        words = ["--deepspeed" if file.parent.name == "deepspeed" else "--config", file]
+        words += ["--tokenizer", tiny.model_name_or_path, *small.split(), f"{tiny.output_dir}/{file.stem}"]
+        words += [*FIX_DEEPSEEK.split(), "--pp", 2, "--zero_group", 1] * ("deepseek" in file.name)
+        runs.train(*resolve(*words)[:2])
+
+
+def test_published_configs_train_a_small_model(tmp_path):
+    files = sorted(shared("configs").glob("*/*.json"))
+    run_ranks(2, train_on_each, files, runs.tiny_run(tmp_path))
+    for file in files:
+        assert 5 < runs.column(tmp_path / "out" / file.stem, "loss")[-1] < 6, file
 
 
 OWN = [option.name for group in (TrainingArguments, Strategy) for option in fields(group)]
