@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from maingrad.train.arguments import TrainingArguments
     from maingrad.train.callbacks import Callback
     from maingrad.train.trainer import Trainer
+    from maingrad.verification.run import verify
 
 __all__ = [
     "Callback",
@@ -22,6 +23,7 @@ __all__ = [
     "Trainer",
     "TrainingArguments",
     "empty_weights",
+    "verify",
 ]
 
 
@@ -33,6 +35,7 @@ def __getattr__(name: str) -> Any:
         "TrainingArguments": "maingrad.train.arguments",
         "Engine": "maingrad.engine",
         "empty_weights": "maingrad.models.meta",
+        "verify": "maingrad.verification.run",
     }.get(name)
     if home is None:
         raise AttributeError(f"module 'maingrad' has no attribute {name!r}")

@@ -11,7 +11,7 @@ from torch import nn
 
 from maingrad.checkpoint.source import Source
 from maingrad.checkpoint.state import EngineState
-from maingrad.comm.world import join
+from maingrad.comm.world import World, join
 from maingrad.errors import MaingradError
 from maingrad.models.blueprint import draw_blueprint
 from maingrad.models.splitting import Splitter
@@ -74,7 +74,7 @@ class Engine:
     ) -> None:
         strategy = Strategy() if strategy is None else strategy
         optimizers, schedulers = as_list(optimizer), as_list(scheduler)
-        world = self._world = join(device, timeout)
+        world = self._world = self._join(device, timeout)
         self.model, self.strategy = model, strategy
 
         # Refuse, and plan. Nothing is changed yet.
@@ -118,6 +118,9 @@ class Engine:
         self._state = EngineState(
             model, self._source, self._store, self._stepper, self._executor, blueprint.mesh
         )
+
+    def _join(self, device: str | torch.device | None, timeout: float | None) -> World:
+        return join(device, timeout)
 
     def _fill_buckets(self, weights: str | os.PathLike[str] | None, seed: int) -> Store:
         model, world, blueprint = self.model, self._world, self._blueprint

@@ -15,6 +15,7 @@ __all__ = ["main"]
 # Each is a module of this package with a docstring, `add_flags(parser)` and `run(flags, argv) -> status`.
 _COMMANDS = [
     "train",
+    "verify",
     "export",
     "report",
 ]

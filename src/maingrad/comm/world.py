@@ -18,10 +18,12 @@ from maingrad.plan.mesh import Partition, group_of
 class World:
     """All ranks of the job. Its groups are its own, so two engines never share a queue of collectives."""
 
-    def __init__(self, device: torch.device, timeout: timedelta | None) -> None:
+    def __init__(self, device: torch.device, timeout: timedelta | None, *, alone: bool = False) -> None:
+        """`alone` makes a world of this process only, whatever job it is a rank of."""
         self.device = device
-        self.rank = dist.get_rank() if _started() else 0
-        self.size = dist.get_world_size() if _started() else 1
+        joined = _started() and not alone
+        self.rank = dist.get_rank() if joined else 0
+        self.size = dist.get_world_size() if joined else 1
         self.traffic = Traffic()
         self.phases = Phases(device)
         self._timeout = timeout

@@ -1,0 +1,144 @@
+"""The reference: plain PyTorch on a copy of the model. It must use no kernel, hook or loss of the engine."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from maingrad.errors import MaingradError
+
+Tensors = dict[str, torch.Tensor]
+LossFn = Callable[[Any, Any], tuple[torch.Tensor, Any]]
+
+_LOWEST_SCALE = 2.0**-24
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one step's micro-batches: the mean loss, and the mean gradient on the host."""
+
+    loss: float
+    count: float
+    gradients: Tensors
+
+
+class Plain:
+    """A model that computes in `dtype`: that of its weights, or else under `autocast`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFn | None,
+        dtype: torch.dtype = torch.float32,
+        *,
+        autocast: bool = False,
+    ) -> None:
+        self.model, self._loss_fn, self._dtype, self._autocast = model, loss_fn, dtype, autocast
+        self.parameters = dict(model.named_parameters())
+        self._device = next(model.parameters()).device
+        self._auxiliary = 0.0
+        for module in model.modules():
+            if hasattr(config := getattr(module, "config", None), "get_text_config"):
+                self._configure(config)
+
+    def _configure(self, config: Any) -> None:
+        config = config.get_text_config()
+        config.use_cache = False  # with a cache, attention crosses packed documents
+        if hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", None):
+            config.output_router_logits, self._auxiliary = True, config.router_aux_loss_coef
+
+    def in_16_bits(self, dtype: torch.dtype, *, autocast: bool) -> "Plain":
+        """Buffers and BatchNorm stay in FP32: rounding RoPE's frequencies would make a lax yardstick."""
+        model = copy.deepcopy(self.model)
+        for module in () if autocast else model.modules():
+            own = list(module.parameters(recurse=False))
+            if own and not isinstance(module, nn.modules.batchnorm._BatchNorm):
+                for parameter in own:
+                    parameter.data = parameter.data.to(dtype)
+                if type(module).forward.__module__.startswith("torch.nn."):
+                    module.register_forward_pre_hook(lambda _, inputs: _floats_as(dtype, inputs))
+        return Plain(model, self._loss_fn, dtype, autocast=autocast)
+
+    @torch.no_grad()
+    def load(self, weights: Tensors) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(weights[name])
+
+    def weights(self) -> Tensors:
+        return {name: parameter.detach().cpu() for name, parameter in self.parameters.items()}
+
+    def check_repeatable(self, batch: Any) -> None:
+        with torch.no_grad():
+            first, second = (float(self._loss(batch)[0]) for _ in range(2))
+        if math.isfinite(first) and not math.isclose(first, second, rel_tol=1e-6):
+            raise MaingradError(
+                f"with its dropout off, the model still gives two losses for one batch ({first:.7g} and "
+                f"{second:.7g}), so nothing can be compared. Turn off what is random in its forward"
+            )
+
+    def run(
+        self, batches: Sequence[Any], scale: float = 1.0, watch: Callable[[Tensors], None] | None = None
+    ) -> Outcome:
+        """Gradients add up in the weights' dtype, and unused ones are left out. `watch` sees each term."""
+        trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
+        sums: Tensors = {}
+        total = count = 0.0
+        for batch in batches:
+            loss, targets = self._loss(batch)
+            total, count = total + float(loss.detach()), count + float(targets)
+            if loss.requires_grad:
+                (loss * scale).backward()
+            found = {name: p.grad.to_dense() for name, p in trained.items() if p.grad is not None}
+            self.model.zero_grad()
+            if watch is not None:
+                watch(found)
+            for name, gradient in found.items():
+                sums[name] = sums[name] + gradient if name in sums else gradient
+        overflow = self._dtype == torch.float16 and not all(g.isfinite().all() for g in sums.values())
+        if overflow and scale > _LOWEST_SCALE:
+            return self.run(batches, scale / 4)
+        means = {name: value.cpu().float() / ((count or 1) * scale) for name, value in sums.items()}
+        return Outcome(total / count if count else math.nan, count, means)
+
+    def _loss(self, batch: Any) -> tuple[torch.Tensor, Any]:
+        batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), _unwrapped(batch))
+        if isinstance(batch, dict):
+            inputs, labels = batch, batch.pop("labels", None)
+        else:
+            inputs, labels = batch
+        shifted = inputs.pop("shift_labels", None) if isinstance(inputs, dict) and not self._loss_fn else None
+        inputs = _floats_as(self._dtype, inputs)
+        with torch.autocast(self._device.type, self._dtype if self._autocast else None, self._autocast):
+            if isinstance(inputs, dict):
+                output = self.model(**inputs)
+            else:
+                output = self.model(*inputs) if isinstance(inputs, tuple) else self.model(inputs)
+        if self._loss_fn is not None:
+            return self._loss_fn(output, labels)
+
+        logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+        logits = logits[0] if isinstance(logits, tuple | list) else logits
+        logits, targets = (logits[:, :-1], labels[:, 1:]) if shifted is None else (logits, shifted)
+        loss = F.cross_entropy(logits.float().flatten(0, 1), targets.long().flatten(), reduction="sum")
+        count = int(targets.ne(-100).sum())
+        if self._auxiliary and isinstance(output, Mapping) and torch.is_tensor(output.get("aux_loss")):
+            loss = loss + self._auxiliary * count * output["aux_loss"].float()
+        return loss, count
+
+
+def _unwrapped(batch: Any) -> Any:
+    """A tokenizer's output is a mapping that pytrees do not look into."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    inputs, labels = batch
+    return dict(inputs) if isinstance(inputs, Mapping) else inputs, labels
+
+
+def _floats_as(dtype: torch.dtype, values: Any) -> Any:
+    return tree_map_only(torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, values)

@@ -1,0 +1,153 @@
+"""`maingrad.verify`."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.errors import MaingradError
+from maingrad.optim.groups import as_list
+from maingrad.parallel.precision import Precision
+from maingrad.parallel.specs import check_model
+from maingrad.strategy import Strategy
+from maingrad.verification.judge import Judge, rounds_differently
+from maingrad.verification.plain import LossFn, Plain
+from maingrad.verification.report import Check, Report
+from maingrad.verification.subject import fill, random_steps, usual_micro_batches, without_dropout
+from maingrad.verification.watched import Watched
+
+STEPS = 3
+LEARNING_RATE = 1e-3
+"""Large enough that a wrong update stands out from the rounding of the weights."""
+
+
+def verify(
+    model: nn.Module,
+    strategy: Strategy | None = None,
+    batches: Sequence[Sequence[Any]] | None = None,
+    *,
+    optimizer: Callable[[nn.Module], Any] | None = None,
+    loss_fn: LossFn | None = None,
+    max_grad_norm: float | None = 1.0,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+) -> Report:
+    """Trains a copy of `model` for a few steps on this layout, and compares each with plain PyTorch.
+
+    Every rank calls it with the same arguments. Those not named here are the Engine's.
+
+    Args:
+        batches: for each step, the micro-batches of all replicas together. The default is three steps of
+            random tokens.
+        optimizer: makes the optimizer, or a list of them, for a copy of the model. The default is AdamW.
+    """
+    check_model(model)
+    _check(batches, optimizer)
+    make = optimizer or (lambda one: torch.optim.AdamW(one.parameters(), LEARNING_RATE, weight_decay=0.1))
+    model, had_dropout = without_dropout(model)
+    trained = copy.deepcopy(model)
+    engine = Watched(
+        trained,
+        make(trained),
+        strategy,
+        max_grad_norm=max_grad_norm,
+        loss_fn=loss_fn,
+        seed=seed,
+        device=device,
+        weights=weights,
+        timeout=timeout,
+    )
+    world, strategy = engine.world, engine.strategy
+    precision = Precision.of(strategy, world.device)
+    if batches is None:
+        batches = random_steps(model, STEPS, usual_micro_batches(engine.dp_size, strategy.pp), seed)
+
+    judge, results = None, []
+    before = engine.full_parameters()
+    with world.together():
+        if world.rank == 0:
+            fill(model, weights, seed, world.device)
+            plain = Plain(model, loss_fn)
+            judge = Judge(plain, as_list(make(model)), strategy, precision, loss_fn, max_grad_norm)
+            judge.start(before)
+    with _repeatable(world.device, bitwise=precision.name != "fp32" and not rounds_differently(strategy)):
+        for number, step in enumerate(map(list, batches)):
+            # The two ways to call the engine reduce at different moments.
+            seen = engine.observe(step[engine.dp_rank :: engine.dp_size], overlapped=number % 2 == 0)
+            after = engine.full_parameters()
+            results.append(astuple(seen.result))
+            with world.together():
+                if judge is not None:
+                    if not number:
+                        plain.check_repeatable(step[0])
+                    judge.step(step, before, seen, after)
+            before = after
+
+    told = world.exchange(repr(results))
+    agreement = {"": sum(other != told[0] for other in told) / len(told)}
+    paths, report = engine.paths(), None
+    if judge is not None:
+        sizes = " or ".join(map(str, sorted({len(step) for step in batches})))
+        report = Report(
+            engine.describe() | {"steps": f"{len(batches)} of {sizes} micro-batch(es) over all replicas"},
+            [*judge.checks(), Check("all ranks", "the first rank's loss, norm and count", 0.0, agreement)],
+            *paths,
+            judge.worst("bf16 accumulation"),
+            judge.lost_updates,
+            ["Dropout was turned off: plain PyTorch would draw other masks."] * had_dropout,
+        )
+    first: Report = world.exchange(report)[0]
+    return first
+
+
+def _check(batches: Any, optimizer: Any) -> None:
+    if optimizer is not None and not callable(optimizer):
+        raise MaingradError(
+            "verify trains copies of the model, so optimizer must be a function that makes one, such as "
+            "lambda model: torch.optim.AdamW(model.parameters())"
+        )
+
+    def holds_batches(step: Any) -> bool:
+        return (
+            isinstance(step, list | tuple)
+            and bool(step)
+            and all(isinstance(batch, Mapping | tuple | list) for batch in step)
+        )
+
+    if batches is not None and not (
+        isinstance(batches, list | tuple) and batches and all(map(holds_batches, batches))
+    ):
+        raise MaingradError(
+            "batches must be a list of steps, each a list of one or more micro-batches: [[batch, ...], ...]"
+        )
+
+
+@contextmanager
+def _repeatable(device: torch.device, *, bitwise: bool) -> Iterator[None]:
+    """On a GPU: FP32 convolutions are FP32, and with `bitwise`, attention's backward adds in one order."""
+    if device.type != "cuda":
+        yield
+        return
+    was = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    if bitwise:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    try:
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+            yield
+    except RuntimeError as error:
+        if "deterministic implementation" not in str(error):
+            raise
+        raise MaingradError(
+            f"{str(error).split()[0]} has no deterministic GPU kernel, so two 16-bit runs of this model "
+            "differ by more than the bound: verify it with precision fp32, or on device cpu"
+        ) from error
+    finally:
+        torch.use_deterministic_algorithms(was[0], warn_only=was[1])

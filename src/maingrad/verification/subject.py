@@ -1,0 +1,78 @@
+"""The model and the batches that are verified."""
+
+import copy
+import os
+import re
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.errors import MaingradError
+from maingrad.models.weights import open_weights
+
+_LENGTH = 64
+_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)|jitter")
+
+
+def without_dropout(model: nn.Module) -> tuple[nn.Module, bool]:
+    """A copy in training mode, with a config of its own, and whether it had any dropout."""
+    try:
+        model = copy.deepcopy(model).train()
+    except (TypeError, RuntimeError) as error:
+        raise MaingradError(
+            f"verify works on copies, and the model refuses copy.deepcopy: {error}"
+        ) from error
+    found = False
+    for module in model.modules():
+        for owner in (module, vars(module).get("config")):
+            for key, value in list(getattr(owner, "__dict__", {}).items()):
+                rate = key == "p" if isinstance(owner, nn.modules.dropout._DropoutNd) else _RATE.search(key)
+                if rate and isinstance(value, float) and value:
+                    vars(owner)[key], found = 0.0, True
+    return model, found
+
+
+def fill(model: nn.Module, weights: str | os.PathLike[str] | None, seed: int, device: torch.device) -> None:
+    """Makes the parameters whole, real and FP32, on the device. Buffers keep their dtype."""
+    stored = weights is not None or any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+    source = open_weights(model, weights, seed) if stored else None
+    values = {}
+    for name, parameter in model.named_parameters():
+        index = tuple(slice(0, size) for size in parameter.shape)
+        value = parameter.detach() if source is None else source.read(name, index)
+        values[id(parameter)] = nn.Parameter(value.to(torch.float32, copy=True), parameter.requires_grad)
+    for module in model.modules():
+        for key, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, key, values[id(parameter)])
+    model.to(device)
+
+
+def random_steps(
+    model: nn.Module, steps: int, micro_batches: int, seed: int, *, rows: int = 2, length: int | None = None
+) -> list[list[dict[str, torch.Tensor]]]:
+    """Random tokens, in micro-batches that differ in their length and in their number of targets."""
+    config: Any = getattr(model, "config", None)
+    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    vocabulary = getattr(config, "vocab_size", None)
+    if not isinstance(vocabulary, int):
+        raise MaingradError(
+            f"verify makes up batches only for a model with config.vocab_size, which {type(model).__name__} "
+            "lacks: pass batches=[[micro_batch, ...], ...], a list for each step"
+        )
+    longest = length or min(_LENGTH, getattr(config, "max_position_embeddings", None) or _LENGTH)
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(index: int) -> dict[str, torch.Tensor]:
+        shorter = int(torch.randint(max(longest // 2, 1), (), generator=generator)) if index else 0
+        ids = torch.randint(vocabulary, (rows, longest - shorter), generator=generator)
+        ignored = torch.rand(ids.shape, generator=generator) < 0.2
+        ignored[:, -1] = False
+        return {"input_ids": ids, "labels": ids.masked_fill(ignored, -100)}
+
+    return [[draw(index) for index in range(micro_batches)] for _ in range(steps)]
+
+
+def usual_micro_batches(replicas: int, stages: int) -> int:
+    """Enough to accumulate and to fill a pipeline, and one more, so that the replicas' shares differ."""
+    return replicas * max(2, stages) + 1

@@ -1,0 +1,91 @@
+"""Engines that show what their update is about to consume."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from maingrad.comm.world import World
+from maingrad.engine import Engine
+from maingrad.optim.stepper import StepResult
+from maingrad.state.whole import whole_gradients
+from maingrad.verification.plain import Outcome, Tensors
+
+
+@dataclass(frozen=True)
+class Observation:
+    result: StepResult
+    scale: float
+    sums: Tensors
+    """The reduced gradients as the optimizer found them: times the count and the loss scale."""
+    unreduced: Tensors | None
+    """The mean gradient, added up from the ranks' buffers before the step reduced them."""
+
+    def outcome(self) -> Outcome:
+        divisor = (self.result.count or 1) * self.scale
+        means = {name: value / divisor for name, value in self.sums.items()}
+        return Outcome(self.result.loss, self.result.count, means)
+
+
+class Watched(Engine):
+    @property
+    def world(self) -> World:
+        return self._world
+
+    def observe(self, batches: Sequence[Any], *, overlapped: bool = True) -> Observation:
+        """One step. After an overflow in fp16 it is tried again, until the loss scale can fall no further."""
+        while True:
+            seen = self._observe(batches, overlapped)
+            if not (seen.result.skipped and seen.result.count and seen.scale > self._stepper.scaler.floor):
+                return seen
+
+    def _observe(self, batches: Sequence[Any], overlapped: bool) -> Observation:
+        stepper, scale, unreduced = self._stepper, self.loss_scale, None
+        usual = stepper.before_update
+        sums: Tensors = {}
+
+        def look() -> None:
+            usual()
+            sums.update(whole_gradients(self._store))
+
+        stepper.before_update = look
+        try:
+            if overlapped:
+                result = self.train_step(batches)
+            else:
+                self.accumulate(batches)
+                unreduced, result = self.full_gradients(), self.step()
+        finally:
+            stepper.before_update = usual
+        return Observation(result, scale, sums, unreduced)
+
+    def paths(self) -> tuple[list[str], list[str]]:
+        """The trained parameters whose gradient a fused kernel writes, and those that autograd yields."""
+        store = self._store
+        direct = {id(layer.weight) for layer in self._fused.values() if layer.sink and not layer.sink.hooked}
+        own = {spec.name for spec, p in zip(store.specs, store.parameters, strict=True) if id(p) in direct}
+        fused = set().union(*self._world.exchange(own))
+        names = [spec.name for spec in store.specs if spec.trainable]
+        return [name for name in names if name in fused], [name for name in names if name not in fused]
+
+
+class Alone(Watched):
+    """One process, even where it is a rank of a job."""
+
+    def _join(self, device: Any, timeout: float | None) -> World:
+        return World(torch.device(device), None, alone=True)
+
+    def run(self, weights: Tensors, batches: Sequence[Any], scale: float) -> Outcome:
+        for position in range(len(self._store.specs)):
+            self._store.write(position, _Given(weights))
+        self._stepper.scaler.scale = scale
+        return self.observe(batches).outcome()
+
+
+@dataclass(frozen=True)
+class _Given:
+    weights: Tensors
+
+    def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
+        return self.weights[name][index]
