@@ -214,6 +214,9 @@ def _in_use(folder):
         tokens = model.generate(torch.arange(3, 8)[None], max_new_tokens=4, do_sample=False)
         found[both] = engine.full_gradients(), tokens
     engine.export(folder)
+    for weight in (model.lm_head.weight, model.model.norm.weight):
+        with pytest.raises(maingrad.MaingradError, match="directly"):
+            engine.backward(model(tokens).logits.sum() + weight.square().sum(), 1)
     with pytest.raises(IndexError):
         model(torch.tensor([[zoo.VOCABULARY]]))
     return found | {"elements": sum(parameter.numel() for parameter in model.parameters())}

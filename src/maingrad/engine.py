@@ -103,8 +103,8 @@ class Engine:
             max_grad_norm=max_grad_norm,
             max_skipped_steps=strategy.max_skipped_steps,
         )
-        self._splitter = Splitter(model, blueprint.splits, blueprint.mesh, world, strategy)
-        self._objective = Objective(blueprint.plan, loss_fn, world.device, self._splitter.context)
+        self._splitter = Splitter(model, blueprint.splits, blueprint.specs, blueprint.mesh, world, strategy)
+        self._objective = Objective(blueprint.plan, loss_fn, world.device, self._splitter)
         self._executor = self._transform(seed)
         if world.device.type == "cuda" and compiles(strategy, world.device):
             self._executor.graphs = self._graphs(CudaRecorder(world.device))
@@ -332,7 +332,8 @@ class Engine:
     def describe(self) -> dict[str, str]:
         """The layout, and the dtypes that are really in use, for people."""
         mesh, policy = self._blueprint.mesh, self._blueprint.policy
-        return describe(self._store, self._stepper, mesh, policy, self._precision, self.strategy)
+        rows = describe(self._store, self._stepper, mesh, policy, self._precision, self.strategy)
+        return rows | self._blueprint.stages.describe(len(self._blueprint.plan.blocks))
 
     def _new_tally(self) -> Tally:
         return Tally(self.device, speaks=self._place.tp == 0)

@@ -20,6 +20,10 @@ Pending = Callable[[], torch.Tensor]
 _Map = Callable[[torch.Tensor], torch.Tensor]
 
 
+class Collective(torch.autograd.Function):
+    """A step of the autograd graph at which the ranks' parts meet."""
+
+
 @dataclass(frozen=True)
 class Cut:
     """One dimension of a tensor, divided among a group. The parts may reach past `length`, with zeros."""
@@ -150,7 +154,7 @@ def _linear_map(tensor: torch.Tensor, forward: _Map, transposed: _Map) -> torch.
     return result
 
 
-class _LinearMap(torch.autograd.Function):
+class _LinearMap(Collective):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, forward: _Map, transposed: _Map) -> torch.Tensor:
         ctx.transposed = transposed

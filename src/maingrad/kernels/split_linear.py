@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from maingrad.comm.autograd import Cut, start_sum
+from maingrad.comm.autograd import Collective, Cut, start_sum
 from maingrad.comm.group import Group
 from maingrad.kernels.linear import add_outer
 from maingrad.kernels.matmul import product
@@ -61,7 +61,7 @@ class _Setup:
     widen: bool
 
 
-class _Columns(torch.autograd.Function):
+class _Columns(Collective):
     @staticmethod
     def forward(
         ctx: Any, source: torch.Tensor, whole: torch.Tensor, setup: _Setup, *parameters: Any
@@ -126,7 +126,7 @@ def add_up(terms: torch.Tensor, bias: torch.Tensor | None, group: Group, cut: Cu
     return result
 
 
-class _AddUp(torch.autograd.Function):
+class _AddUp(Collective):
     @staticmethod
     def forward(
         ctx: Any, terms: torch.Tensor, bias: torch.Tensor | None, group: Group, cut: Cut | None

@@ -14,6 +14,7 @@ from torch import nn
 
 from maingrad.comm.autograd import Cut, all_to_all
 from maingrad.parallel.sequence import KEYWORD, Slicer
+from maingrad.parallel.wrap import uncompiled
 from maingrad.plan.splits import key_value_heads
 
 _NAME = "maingrad_context"
@@ -48,7 +49,7 @@ def attend_across(attention: nn.Module, slicer: Slicer) -> None:
     vars(attention)["config"] = Overlay(attention.config, {"_attn_implementation": _NAME, "slicer": slicer})
 
 
-@torch.compiler.disable
+@uncompiled
 def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:

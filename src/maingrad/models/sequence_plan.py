@@ -9,6 +9,7 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.models.tensor_plan import Heads
+from maingrad.models.tensor_styles import is_attention, names_used
 from maingrad.parallel.model_plan import ModelPlan, inside
 from maingrad.parallel.split_plan import SplitPlan, Stack
 from maingrad.plan.splits import divisors
@@ -45,7 +46,7 @@ def plan_sequence(model: nn.Module, plan: ModelPlan, splits: SplitPlan, strategy
         for key, module in within.items():
             if isinstance(module, _ACROSS_POSITIONS):
                 refuse(f"{key} is a {type(module).__name__}, which looks across positions")
-        found = [key for key, module in within.items() if "ALL_ATTENTION_FUNCTIONS" in names_used(module)]
+        found = [key for key, module in within.items() if is_attention(module)]
         if len(found) != 1 or found == [block] or not _takes_keywords(within[block]):
             refuse(f"{block} has no single attention that goes through transformers' attention interface")
         attentions += found
@@ -60,19 +61,15 @@ def plan_sequence(model: nn.Module, plan: ModelPlan, splits: SplitPlan, strategy
             ):
                 refuse(f"{key} has parameters or positions of its own, beside those of its layers")
             _check_heads(key, attention, splits, strategy)
-    norms = [f"{name}.{key}".lstrip(".") for key, _ in trunk.named_children() if key in _FINAL_NORMS]
+    # A norm without parameters may be in use before the blocks too.
+    weighted = [key for key, child in trunk.named_children() if next(child.parameters(), None) is not None]
+    norms = [f"{name}.{key}".lstrip(".") for key in weighted if key in _FINAL_NORMS]
     stack = Stack(name, plan.blocks, norms[0] if len(norms) == 1 else plan.blocks[-1], tuple(attentions))
     if not strategy.sequence_parallel:
         return replace(splits, stack=stack)
     if reason := _why_not_gathered(splits, plan.blocks, attentions):
         refuse(reason)
     return replace(splits, stack=stack, summed=(*splits.summed, *plan.blocks, stack.last))
-
-
-def names_used(module: nn.Module) -> tuple[str, ...]:
-    """The globals and attributes that a module's forward mentions."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return () if code is None else tuple(code.co_names)
 
 
 def _takes_keywords(module: nn.Module, *names: str) -> bool:

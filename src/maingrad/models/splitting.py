@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
 from torch import nn
 
 from maingrad.comm.autograd import Cut
@@ -14,8 +15,9 @@ from maingrad.parallel.fuse import Fused
 from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.sequence import Slicer, cut_at_entry, slice_blocks
 from maingrad.parallel.split_plan import SplitPlan
-from maingrad.parallel.tensor import split_layers
+from maingrad.parallel.tensor import refuse_direct_use, split_layers
 from maingrad.plan.mesh import Mesh
+from maingrad.plan.spec import ParamSpec
 from maingrad.strategy import Strategy
 
 
@@ -33,8 +35,16 @@ class Splitter:
     """Changes a model as its SplitPlan says."""
 
     def __init__(
-        self, model: nn.Module, splits: SplitPlan, mesh: Mesh, world: World, strategy: Strategy
+        self,
+        model: nn.Module,
+        splits: SplitPlan,
+        specs: Sequence[ParamSpec],
+        mesh: Mesh,
+        world: World,
+        strategy: Strategy,
     ) -> None:
+        pairs = zip(model.parameters(), specs, strict=True)
+        self._partial = {id(p): spec.name for p, spec in pairs if spec.split or "tp" in spec.sum_over}
         self._model, self._splits, self._device = model, splits, world.device
         self._tensor = world.group(mesh.along("tp"), "activations")
         self.context = world.group(mesh.along("cp"), "activations")
@@ -57,6 +67,10 @@ class Splitter:
         """How the head's vocabulary is split."""
         layer = self._splits.layers.get(head or "")
         return None if layer is None else Cut(self._tensor, 0, layer.sizes, sum(layer.sizes))
+
+    def check_loss(self, loss: torch.Tensor) -> None:
+        """Of the user's making."""
+        refuse_direct_use(self._partial, loss)
 
     def cut_at_entry(self) -> None:
         """After the blocks were wrapped."""

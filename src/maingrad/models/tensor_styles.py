@@ -1,5 +1,6 @@
 """Finds a tensor-parallel style for each module: from the model's config, from its names, or the user's."""
 
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -72,6 +73,17 @@ def pattern_for(name: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
+def names_used(module: nn.Module) -> tuple[str, ...]:
+    """The globals and attributes that a module's forward mentions."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return () if code is None else tuple(code.co_names)
+
+
+def is_attention(module: nn.Module) -> bool:
+    """Whether it goes through transformers' attention interface."""
+    return "ALL_ATTENTION_FUNCTIONS" in names_used(module)
+
+
 def is_plain_linear(name: str, module: nn.Module, plan: ModelPlan) -> bool:
     return _is_plain(module) and (type(module).forward is nn.Linear.forward or name in plan.transposed)
 
@@ -134,7 +146,9 @@ def _usual(base: nn.Module) -> Iterator[tuple[str, str]]:
         if next(module.parameters(recurse=False), None) is not None:
             continue
         layers = {key for key, child in module.named_children() if next(child.parameters(), None) is not None}
-        # An attention that does not say how wide its heads are could not be told that it has fewer.
-        for names in _USUAL_NETWORKS + _USUAL_ATTENTIONS * hasattr(module, "head_dim"):
+        # An older attention reshapes to the model's width, and cannot be told that it has fewer heads.
+        for names in _USUAL_NETWORKS + _USUAL_ATTENTIONS * (
+            is_attention(module) and hasattr(module, "head_dim")
+        ):
             if layers == set(names):
                 yield from ((f"{name}.{key}", ROW if key == names[-1] else "colwise") for key in names)

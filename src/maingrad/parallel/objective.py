@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
@@ -41,12 +41,19 @@ class Loss:
     count: Count
 
 
+class SplitRanks(Protocol):
+    context: Group
+    """The context-parallel ranks. All get the model's whole output, and they add up what they make of it."""
+
+    def check_loss(self, loss: torch.Tensor) -> None: ...
+
+
 class Objective:
     def __init__(
-        self, plan: ModelPlan, loss_fn: LossFunction | None, device: torch.device, context: Group
+        self, plan: ModelPlan, loss_fn: LossFunction | None, device: torch.device, ranks: SplitRanks
     ) -> None:
-        """The `context`-parallel ranks all get the model's whole output, and add up what they make of it."""
-        self.loss_fn, self._plan, self._device, self._context = loss_fn, plan, device, context
+        self.loss_fn, self._plan, self._device = loss_fn, plan, device
+        self._context, self._check_loss = ranks.context, ranks.check_loss
         self.annotate: Annotate | None = None
         self.vocabulary = 0
         """The width of the logits that the default loss saw last."""
@@ -85,7 +92,8 @@ class Objective:
         return Loss(root, 0 if self._context.rank else batch.count)
 
     def once(self, loss: Loss) -> Loss:
-        """Of a loss that every context-parallel rank has whole. The others join its backward with zeros."""
+        """Of the user's loss, which every rank has whole: under cp all but one join backward with zeros."""
+        self._check_loss(loss.root)
         if not self._context.rank:
             return loss
         with torch.set_grad_enabled(loss.root.requires_grad):

@@ -21,13 +21,15 @@ from maingrad.kernels.split_linear import Gathered
 from maingrad.parallel.rng import seed_with
 from maingrad.parallel.split_plan import Stack
 from maingrad.parallel.tensor import Scope
-from maingrad.parallel.wrap import Wrapper
+from maingrad.parallel.wrap import Wrapper, passing_through, uncompiled
 
 KEYWORD = "maingrad_slices"
 """Slices travel to each attention as this keyword, so that a checkpoint's second forward has its own."""
 
 _PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _POSITIONS = {"position_ids": -1, "cache_position": -1, "position_embeddings": -2}
+
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -68,68 +70,56 @@ class Slicer:
         return slices
 
 
-class _Arguments:
-    """Reaches a forward's arguments by name, however they were passed."""
-
-    def __init__(self, forward: Callable[..., Any]) -> None:
-        parameters = inspect.signature(forward).parameters.values()
-        self.names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-    def named(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        return dict(zip(self.names, args, strict=False)) | dict(kwargs)
-
-    def call(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], **changed: Any
-    ) -> Any:
-        # A reentrant checkpoint follows only what is passed by position.
-        first = [changed.pop(name, value) for name, value in zip(self.names, args, strict=False)]
-        return forward(*first, *args[len(first) :], **kwargs | changed)
-
-
 class _OnSlices(Wrapper):
+    """Reaches a forward's arguments by name, however they were passed. The first is the hidden state."""
+
     def __init__(self, module: nn.Module, slicer: Slicer) -> None:
         super().__init__(module)
-        self._module, self._slicer, self._arguments = module, slicer, _Arguments(self.__wrapped__)
+        self._module, self._slicer = module, slicer
+        parameters = inspect.signature(self.__wrapped__).parameters.values()
+        self._names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
-    def _hidden(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> torch.Tensor:
-        hidden: torch.Tensor = args[0] if args else kwargs[self._arguments.names[0]]
-        return hidden
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._names, args, strict=False)) | kwargs
 
-    def _call_with(self, hidden: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._arguments.call(self.__wrapped__, args, kwargs, **{self._arguments.names[0]: hidden})
+    def _changed(self, args: tuple[Any, ...], kwargs: dict[str, Any], changes: dict[str, Any]) -> _Call:
+        # A reentrant checkpoint follows only what is passed by position.
+        first = [changes.pop(name, value) for name, value in zip(self._names, args, strict=False)]
+        return (*first, *args[len(first) :]), kwargs | changes
 
 
 class _Trunk(_OnSlices):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        slicer, given = self._slicer, self._arguments.named(args, kwargs)
+        slicer = self._slicer
+        slicer.current = self._slices(self._named(args, kwargs))
+        slicer.paused = slicer.current is None
+        try:
+            return self.__wrapped__(*args, **kwargs, **({} if slicer.paused else {KEYWORD: slicer.current}))
+        finally:
+            slicer.paused, slicer.current = False, None
 
+    def _slices(self, given: Mapping[str, Any]) -> Slices | None:
         def asked(option: str) -> bool:
             value = given.get(option)
             return bool(getattr(self._module.config, option, False) if value is None else value)
 
         if any(hasattr(value, "get_seq_length") for value in given.values()) or asked("use_cache"):
-            if torch.is_grad_enabled():
-                raise MaingradError(
-                    "cp and sequence_parallel cannot train with a cache: pass use_cache=False"
-                )
-            slicer.paused = True
-        elif option := next(filter(asked, _PER_TOKEN_OUTPUTS), None):
+            if not torch.is_grad_enabled():
+                return None
+            raise MaingradError("cp and sequence_parallel cannot train with a cache: pass use_cache=False")
+        if option := next(filter(asked, _PER_TOKEN_OUTPUTS), None):
             raise MaingradError(
-                f"{option} would give only this rank's slice of the sequence: leave it out, or use tp, "
-                "zero or pp instead of cp and sequence_parallel"
+                f"{option} would give only this rank's slice of the sequence: leave it out, or use tp, zero "
+                "or pp instead of cp and sequence_parallel"
             )
+        if given.get("input_ids") is not None:
+            length = given["input_ids"].shape[-1]
+        elif given.get("inputs_embeds") is not None:
+            length = given["inputs_embeds"].shape[-2]
         else:
-            ids, embeddings = given.get("input_ids"), given.get("inputs_embeds")
-            if ids is None and embeddings is None:
-                raise MaingradError("cp and sequence_parallel need input_ids or inputs_embeds in the batch")
-            context = Cut.evenly(
-                slicer.context, -2, given["inputs_embeds"].shape[-2] if ids is None else ids.shape[-1]
-            )
-            kwargs[KEYWORD] = slicer.current = Slices(context, Cut.evenly(slicer.sequence, -2, context.size))
-        try:
-            return self.__wrapped__(*args, **kwargs)
-        finally:
-            slicer.paused, slicer.current = False, None
+            raise MaingradError("cp and sequence_parallel need input_ids or inputs_embeds in the batch")
+        context = Cut.evenly(self._slicer.context, -2, length)
+        return Slices(context, Cut.evenly(self._slicer.sequence, -2, context.size))
 
 
 class _Entry(_OnSlices):
@@ -138,12 +128,11 @@ class _Entry(_OnSlices):
         self._first = first
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (slices := self._slicer.slices_in(kwargs, self._module)) is None:
-            return self.__wrapped__(*args, **kwargs)
-        hidden = self._hidden(args, kwargs)
-        return self._call_with(
-            slices.split(hidden) if self._first else hidden, args, kwargs | {KEYWORD: slices}
-        )
+        if (slices := self._slicer.slices_in(kwargs, self._module)) is not None:
+            hidden = self._named(args, kwargs)[self._names[0]]
+            changes = {KEYWORD: slices, self._names[0]: slices.split(hidden) if self._first else hidden}
+            args, kwargs = self._changed(args, kwargs, changes)
+        return self.__wrapped__(*args, **kwargs)
 
 
 class _Block(_OnSlices):
@@ -153,42 +142,49 @@ class _Block(_OnSlices):
         super().__init__(module, slicer)
         self._device, self._active = device, active
 
-    @torch.compiler.disable(recursive=False)
+    @passing_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        slicer = self._slicer
-        if (slices := slicer.slices_in(kwargs, self._module)) is None:
+        outer = self._slicer.current
+        try:
+            args, kwargs = self._enter(args, kwargs)
             return self.__wrapped__(*args, **kwargs)
-        _check_length(self._hidden(args, kwargs), slices.sequence.size)
+        finally:
+            self._slicer.current = outer
+
+    @uncompiled
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+        slicer, given = self._slicer, self._named(args, kwargs)
+        if (slices := slicer.slices_in(kwargs, self._module)) is None:
+            return args, kwargs
+        _check_length(given[self._names[0]], slices.sequence.size)
         if self._active():
             before = torch.default_generator.initial_seed()
             seed_with(self._device, before, slicer.context.rank, slicer.sequence.rank)
-        given = self._arguments.named(args, kwargs) if slicer.context.size > 1 else {}
-        changed = {
-            name: tree_map_only(
-                torch.Tensor, partial(_positions, replace(slices.context, dim=dim)), given[name]
-            )
+        changes = {
+            name: tree_map_only(torch.Tensor, partial(_positions, slices.context, dim), given[name])
             for name, dim in _POSITIONS.items()
-            if name in given
+            if name in given and slicer.context.size > 1
         }
-        outer = slicer.current
-        changed[KEYWORD] = slicer.current = replace(slices, position_ids=given.get("position_ids"))
-        try:
-            return self._arguments.call(self.__wrapped__, args, kwargs, **changed)
-        finally:
-            slicer.current = outer
+        slicer.current = replace(slices, position_ids=given.get("position_ids"))
+        return self._changed(args, kwargs, changes | {KEYWORD: slicer.current})
 
 
-def _positions(cut: Cut, whole: torch.Tensor) -> torch.Tensor:
-    if whole.shape[cut.dim] != cut.length:
+def _positions(context: Cut, dim: int, whole: torch.Tensor) -> torch.Tensor:
+    cut = replace(context, dim=dim)
+    if whole.shape[dim] != cut.length:
         raise MaingradError(f"cp finds no {cut.length} positions in a tensor of shape {list(whole.shape)}")
     # All blocks keep these for backward: views share one tensor, where copies would add up.
-    return cut.unpadded(whole) if sum(cut.sizes) == cut.length else cut.split(whole, partial=True)
+    own = cut.unpadded(whole)
+    return own if own.shape[dim] == cut.size else cut.split(whole, partial=True)
 
 
 class _Last(_OnSlices):
-    @torch.compiler.disable(recursive=False)
+    @passing_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        slices, result = kwargs.get(KEYWORD, self._slicer.current), self.__wrapped__(*args, **kwargs)
+        return self._join(kwargs.get(KEYWORD, self._slicer.current), self.__wrapped__(*args, **kwargs))
+
+    @uncompiled
+    def _join(self, slices: Slices | None, result: Any) -> Any:
         if slices is None:
             return result
         return (slices.join(result[0]), *result[1:]) if isinstance(result, tuple) else slices.join(result)
@@ -201,27 +197,27 @@ class _Gathering(_OnSlices):
         super().__init__(module, slicer)
         self._scope, self._attends = scope, attends
 
-    @torch.compiler.disable(recursive=False)
+    @passing_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        slicer, part = self._slicer, self._hidden(args, kwargs)
-        if slicer.paused:
+        try:
+            args, kwargs = self._enter(args, kwargs)
             return self.__wrapped__(*args, **kwargs)
+        finally:
+            self._scope.gathered = None
+
+    @uncompiled
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+        slicer, part = self._slicer, self._named(args, kwargs)[self._names[0]]
+        if slicer.paused:
+            return args, kwargs
         # Where positions do not meet, the padding may go along.
         slices = slicer.slices_in(kwargs, self._module) if self._attends else None
         group = slicer.sequence
         cut = Cut.evenly(group, -2, part.shape[-2] * group.size) if slices is None else slices.sequence
         if slicer.context.size == 1:
             kwargs.pop(KEYWORD, None)
-        self._scope.gathered = gathered = Gathered(_join(cut, part), part, cut)
-        try:
-            return self._call_with(gathered.whole, args, kwargs)
-        finally:
-            self._scope.gathered = None
-
-
-@torch.compiler.disable
-def _join(cut: Cut, part: torch.Tensor) -> torch.Tensor:
-    return cut.join(part, partial=True)
+        self._scope.gathered = gathered = Gathered(cut.join(part, partial=True), part, cut)
+        return self._changed(args, kwargs, {self._names[0]: gathered.whole})
 
 
 def _check_length(hidden: torch.Tensor, length: int) -> None:

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.comm.autograd import Cut
+from maingrad.comm.autograd import Collective, Cut
 from maingrad.comm.group import Group
+from maingrad.errors import MaingradError
 from maingrad.kernels.linear import linear
 from maingrad.kernels.split_linear import Columns, Gathered, add_up, columns
 from maingrad.parallel.fuse import Fused, FusedEmbedding, FusedLinear
 from maingrad.parallel.rng import draw_alike, draw_apart
 from maingrad.parallel.split_plan import Layer, SplitPlan
-from maingrad.parallel.wrap import Wrapper
+from maingrad.parallel.wrap import Wrapper, passing_through, uncompiled
 
 
 class Scope(Wrapper):
@@ -27,6 +28,7 @@ class Scope(Wrapper):
         self._waiting: list[Column] = []
         self._ready: dict[Column, tuple[torch.Tensor, int, torch.Tensor]] = {}
 
+    @passing_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._waiting = list(self.together)
         try:
@@ -76,7 +78,7 @@ class Column(_SplitLinear):
         weight = self.fused.module.weight
         return Columns(weight, self.fused.module.bias, self.fused.sink_of(weight), self.fused.transposed)
 
-    @torch.compiler.disable
+    @uncompiled
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         result = self._scope.output(self, input)
         if self._borrowing is not None:
@@ -89,7 +91,7 @@ class Column(_SplitLinear):
 
 
 class Row(_SplitLinear):
-    @torch.compiler.disable
+    @uncompiled
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         fused, gathered = self.fused, self._scope.gathered
         if self._features is not None:
@@ -98,7 +100,7 @@ class Row(_SplitLinear):
         terms = linear(
             input, weight, None, fused.sink_of(weight), transposed=fused.transposed, widen=fused.widens()
         )
-        return add_up(terms, fused.module.bias, self.group, gathered and gathered.cut)
+        return add_up(terms, fused.module.bias, self.group, None if gathered is None else gathered.cut)
 
 
 class _SplitLookUp:
@@ -109,7 +111,7 @@ class _SplitLookUp:
         ((self._first, self._stop),) = layer.split.parts[group.rank]
         self._vocabulary = sum(layer.sizes)
 
-    @torch.compiler.disable
+    @uncompiled
     def __call__(self, ids: torch.Tensor, padding: int | None) -> torch.Tensor:
         first, stop = self._first, self._stop
         # An id that no rank has stays out of range, and so fails as it would in one process.
@@ -130,7 +132,7 @@ class _Draws(Wrapper):
         self._splits = layer.kind == "column"
         self._has_dropout = next(module.children(), None) is not None
 
-    @torch.compiler.disable
+    @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._active():
             return self.__wrapped__(*args, **kwargs)
@@ -139,6 +141,23 @@ class _Draws(Wrapper):
         result = self.__wrapped__(*args, **kwargs)
         (draw_apart if self._splits else draw_alike)(self._device, self._rank)
         return result
+
+
+def refuse_direct_use(partial: Mapping[int, str], loss: torch.Tensor) -> None:
+    """`partial` names, by id, the parameters of which a rank has a part, or a part of the gradient."""
+    seen: set[Any] = set()
+    nodes: list[Any] = [loss.grad_fn] if partial else []
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in seen or issubclass(getattr(node, "_forward_cls", object), Collective):
+            continue
+        seen.add(node)
+        if name := partial.get(id(getattr(node, "variable", None))):
+            raise MaingradError(
+                f"the loss uses {name} directly, but tp divides it, or its work, among the ranks. Call its "
+                "module instead; for a penalty on weights, use the optimizer's weight_decay"
+            )
+        nodes += [child for child, _ in node.next_functions]
 
 
 def split_layers(
@@ -166,7 +185,7 @@ def split_layers(
     owners = {}
     for name, layer in plan.layers.items():
         if isinstance(table := fused[name], FusedEmbedding):
-            table.look_up = _SplitLookUp(table, layer, group)
+            vars(table)["look_up"] = _SplitLookUp(table, layer, group)
         elif not layer.whole_outside:
             owners[layer.owner] = layer
     for name, layer in owners.items():

@@ -1,9 +1,12 @@
 """The one way in which a module is changed: a method is replaced on the instance."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import nn
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class Wrapper:
@@ -28,6 +31,16 @@ class Wrapper:
 
 def _same(method: Any) -> Any:
     return method
+
+
+def uncompiled(function: _Function) -> _Function:
+    """torch.compile leaves this function alone, and all that it calls."""
+    return cast(_Function, torch.compiler.disable(function))
+
+
+def passing_through(function: _Function) -> _Function:
+    """torch.compile leaves this function alone, and goes on in what it calls."""
+    return cast(_Function, torch.compiler.disable(function, recursive=False))
 
 
 def is_wrapped(module: nn.Module) -> bool:
