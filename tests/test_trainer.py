@@ -2,7 +2,10 @@
 
 import copy
 import json
+import runpy
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +18,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from maingrad import Callback, MaingradError, Trainer, TrainingArguments
+from maingrad.cli import main
 from maingrad.data import byte_tokenizer
 
 
@@ -287,3 +291,27 @@ def test_a_chat_is_exported_with_the_template_that_it_was_trained_on(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.output_dir)
     assert "Who?" in tokenizer.apply_chat_template([{"role": "user", "content": "Who?"}], tokenize=False)
     assert column(arguments.output_dir, "num_tokens") == [len("{{name}}") + 1]
+
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_the_classifier_example_runs_on_a_small_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    transformers.AutoModel.from_config(tiny_config("bert")).save_pretrained("model")
+    byte_tokenizer().save_pretrained("model")
+    Path("a.csv").write_text("text,category\n" + "aaa,007\nzz,NA\n" * 10)
+    monkeypatch.setattr(
+        sys, "argv", ["", "a.csv", "--model", "model", "--output_dir", "out", "--epochs", "5"]
+    )
+    runpy.run_path(str(EXAMPLES / "classifier.py"))
+    assert len(column("out", "eval_accuracy")) == 5
+    assert AutoModelForSequenceClassification.from_pretrained("out").config.id2label == {0: "007", 1: "NA"}
+
+
+def test_the_chat_example_runs_on_a_small_model(tmp_path):
+    tiny = tiny_run(tmp_path)
+    flags = ["--model", tiny.model_name_or_path, "--data", *tiny.data, "--output_dir", tiny.output_dir]
+    flags += ["--data_cache_dir", tiny.data_cache_dir, "--device", "cpu"]
+    assert main(["train", "--config", str(EXAMPLES / "chat.yaml"), *flags]) == 0
+    assert column(tiny.output_dir, "learning_rate") == [2e-4, 1e-4]

@@ -47,10 +47,7 @@ class Watch:
     def __init__(self, rank: int, world_size: int) -> None:
         self._rank, self._size, self._post = rank, world_size, Post()
         self._lock = threading.Lock()
-        self._store: Any = dist.distributed_c10d._get_default_store() if world_size > 1 else None
-        # The launcher reads the same keys, without the process group's prefix.
-        while hasattr(self._store, "underlying_store"):
-            self._store = self._store.underlying_store
+        self._store: Any = None if world_size == 1 else _job_store()
 
     def enter(self, phase: str) -> None:
         with self._lock:
@@ -140,6 +137,14 @@ def blame(posts: list[Post]) -> str:
     if silent:
         return f"{who} stopped answering in {last.phase}. If it was only slow, raise --timeout"
     return f"every rank gave up waiting, {who} in {last.phase}. If one was only slow, raise --timeout"
+
+
+def _job_store() -> object:
+    """Without the process group's prefixes, so that the launcher finds the same keys."""
+    store: object = dist.distributed_c10d._get_default_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
 
 
 def _key(rank: int) -> str:
