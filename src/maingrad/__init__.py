@@ -7,6 +7,7 @@ from maingrad.errors import DivergenceError, MaingradError
 from maingrad.strategy import Strategy
 
 if TYPE_CHECKING:
+    from maingrad import auto
     from maingrad.engine import Engine
     from maingrad.models.meta import empty_weights
     from maingrad.train.arguments import TrainingArguments
@@ -22,6 +23,7 @@ __all__ = [
     "Strategy",
     "Trainer",
     "TrainingArguments",
+    "auto",
     "empty_weights",
     "verify",
 ]
@@ -29,6 +31,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # These import torch, which takes seconds that `maingrad --help` should not pay.
+    if name == "auto":
+        return import_module("maingrad.auto")
     home = {
         "Callback": "maingrad.train.callbacks",
         "Trainer": "maingrad.train.trainer",

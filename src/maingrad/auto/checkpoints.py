@@ -1,0 +1,208 @@
+"""State dicts of placed tensors, in the engine's checkpoint format."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from maingrad.auto.fabric import fabric
+from maingrad.auto.leaf import Leaf
+from maingrad.auto.placements import local_part, own_box, settled
+from maingrad.auto.state_dicts import OptimizerState, leaf_behind
+from maingrad.auto.training import Training
+from maingrad.checkpoint.index import Part, damage
+from maingrad.checkpoint.optimizers import Optimizers, refuse
+from maingrad.checkpoint.parameters import Parameters
+from maingrad.checkpoint.reader import Checkpoint
+from maingrad.checkpoint.saver import Contents, Saver
+from maingrad.checkpoint.values import decode, encode
+from maingrad.errors import CheckpointError
+
+Folder = str | os.PathLike[str]
+
+
+class _Item(NamedTuple):
+    name: str
+    value: Any
+    leaf: Leaf | None
+    put: Callable[[Any], None]
+
+
+def save_state_dict(state_dict: Mapping[str, Any], path: Folder) -> None:
+    """Writes nested dicts of tensors, optimizer state and plain values, and returns once they are durable.
+
+    All ranks call it. Each writes its own parts, and of a 16-bit weight its FP32 master.
+    """
+    items, trainings = _prepared(state_dict)
+    # A pending sum is made here, where the ranks may still communicate.
+    own = {item.name: list(_parts(item, saving=True)) for item in items if _is_plain_tensor(item)}
+
+    def contents() -> Contents:
+        parts: list[Part] = [part for found in own.values() for part in found]
+        values: dict[str, Any] = {}
+        shares = {training: _parameters(training).shares() for training in trainings}
+        for bucket in (bucket for training in trainings for bucket in training.store.buckets):
+            bucket.adopt_edits()
+        for name, value, leaf, _ in items:
+            if isinstance(value, OptimizerState):
+                optimizers = _optimizers(value.training)
+                more, described = optimizers.saved(shares[value.training])
+                parts += [part._replace(name=f"{name}/{part.name}") for part in more]
+                values |= {f"{name}/{key}": one for key, one in (described | optimizers.settings()).items()}
+            elif leaf is not None:
+                if share := shares[leaf.owner].get(leaf.owner.leaves.index(leaf)):
+                    parts += share.parts(name, _master(leaf)[1])
+            elif not isinstance(value, torch.Tensor):
+                values[name] = encode(value, name, refuse)
+        return parts, values
+
+    Saver(fabric().world).save(path, contents)
+
+
+def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
+    """Fills a state dict in place, however it was placed when saved. A refused load changes nothing.
+
+    All ranks call it. The checkpoint may hold more than is asked for, but not less.
+    """
+    items, trainings = _prepared(state_dict)
+    world = fabric().world
+    with world.together():
+        checkpoint = Checkpoint(path)
+        wanted: list[Part] = []
+        loads: list[Callable[[], None]] = []
+        with damage(checkpoint.index_path):
+            for item in items:
+                name, value = item.name, item.value
+                if isinstance(value, OptimizerState):
+                    loads.append(_optimizers(value.training).prepare(_Within(checkpoint, name)))
+                elif isinstance(value, torch.Tensor):
+                    checkpoint.verify([Part(name, tuple(value.shape), (0,) * value.ndim, _nothing(value))])
+                    wanted += _parts(item, saving=False)
+                elif name in checkpoint.values:
+                    loads.append(partial(item.put, decode(checkpoint.values[name], value)))
+                else:
+                    raise CheckpointError(f"{checkpoint.index_path} has no value {name}")
+        checkpoint.verify(wanted)
+    if len(set(world.exchange(checkpoint.identity))) > 1:
+        raise CheckpointError(f"the ranks see different checkpoints at {path}: all must load the same")
+
+    for bucket in (bucket for training in trainings for bucket in training.store.buckets):
+        bucket.adopt_edits()  # of weights that are not being loaded
+    with world.together():
+        checkpoint.read(wanted)
+        for load in loads:
+            load()
+    for training in trainings:
+        for bucket in training.store.buckets:
+            if bucket.master is not bucket.weight_shard:
+                bucket.weight_shard.copy_(bucket.master)
+        training.store.publish_all()
+
+
+def _prepared(state_dict: object) -> tuple[list[_Item], list[Training]]:
+    with fabric().world.together():
+        if not isinstance(state_dict, Mapping):
+            raise CheckpointError(f"state_dict must be a dict, not a {type(state_dict).__name__}")
+        items = list(_flattened(state_dict, ""))
+        if twice := [name for name, count in Counter(item.name for item in items).items() if count > 1]:
+            raise CheckpointError(f"two items of the state dict are both named {twice[0]}")
+    owners = [item.leaf.owner for item in items if item.leaf is not None]
+    owners += [item.value.training for item in items if isinstance(item.value, OptimizerState)]
+    trainings = list(dict.fromkeys(owners))
+    # The state dict of a layer that was never decorated is known only by its memory.
+    unnamed = [leaf for one in trainings if one.layer is None for leaf in one.leaves if leaf.summon is None]
+    by_address = {_address(leaf.parameter): leaf for leaf in unnamed if leaf.values().numel()}
+    for at, item in enumerate(items):
+        if _is_plain_tensor(item) and (leaf := by_address.get(_address(item.value))) is not None:
+            items[at] = item._replace(leaf=leaf)
+    for training in trainings:
+        training.build()
+    return items, trainings
+
+
+def _flattened(mapping: Any, prefix: str) -> Iterator[_Item]:
+    for key, value in mapping.items():
+        if isinstance(value, Mapping) and value and not isinstance(value, Counter):
+            yield from _flattened(value, f"{prefix}{key}/")
+        else:
+            yield _Item(f"{prefix}{key}", value, leaf_behind(value), partial(_put, mapping, key))
+
+
+def _put(mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+    mapping[key] = value
+
+
+def _is_plain_tensor(item: _Item) -> bool:
+    """Whether it is a tensor with no master behind it."""
+    return isinstance(item.value, torch.Tensor) and item.leaf is None
+
+
+def _address(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+    return (local_part(tensor) if isinstance(tensor, DTensor) else tensor).data_ptr(), tuple(tensor.shape)
+
+
+def _nothing(tensor: torch.Tensor) -> torch.Tensor:
+    """Lets a rank that holds no part of a tensor check its name and shape."""
+    return torch.empty((0,) * tensor.ndim, dtype=tensor.dtype, device="meta")
+
+
+def _parts(item: _Item, *, saving: bool) -> Iterator[Part]:
+    """What this rank holds; when saving, only what no earlier rank holds too."""
+    name, tensor, leaf, _ = item
+    if leaf is not None:
+        store = leaf.owner.store
+        if (position := leaf.owner.leaves.index(leaf)) in store.homes:
+            span, master = _master(leaf)
+            yield from _parameters(leaf.owner).held(store.specs[position], span).parts(name, master)
+    elif not isinstance(tensor, DTensor):
+        if not saving or fabric().world.rank == 0:
+            yield Part.whole(name, tensor)
+    elif (at := tensor.device_mesh.get_coordinate()) is not None:
+        placements = settled(tensor.placements)
+        if placements != tensor.placements and not saving:
+            raise CheckpointError(f"cannot load into {name}, which is placed as {tensor.placements}")
+        local = local_part(tensor, placements)
+        if not (saving and any(i for one, i in zip(placements, at, strict=True) if one.is_replicate())):
+            corner = tuple(start for start, _ in own_box(tensor.shape, tensor.device_mesh, placements))
+            yield Part(name, tuple(tensor.shape), corner, local)
+
+
+def _master(leaf: Leaf) -> tuple[tuple[int, int], torch.Tensor]:
+    bucket, slot = leaf.owner.store.homes[leaf.owner.leaves.index(leaf)]
+    span, (start, stop) = slot.within(bucket.span)
+    return span, bucket.master[start:stop]
+
+
+def _parameters(training: Training) -> Parameters:
+    holders: Any = training.arrangement
+    return Parameters(training.store, holders)
+
+
+def _optimizers(training: Training) -> Optimizers:
+    return Optimizers(training.stepper, training.store.specs, _parameters(training))
+
+
+class _Within(Checkpoint):
+    """The part of a checkpoint that lies under one key."""
+
+    def __init__(self, whole: Checkpoint, key: str) -> None:
+        self._whole, self._prefix, self.index_path = whole, key + "/", whole.index_path
+        self.tensors, self.values = self._under(whole.tensors), self._under(whole.values)
+        if "groups" not in self.values:
+            raise CheckpointError(f"{whole.index_path} has no optimizer under {key}")
+
+    def verify(self, parts: Iterable[Part]) -> None:
+        self._whole.verify(self._renamed(parts))
+
+    def read(self, parts: Iterable[Part]) -> None:
+        self._whole.read(self._renamed(parts))
+
+    def _under(self, named: Mapping[str, Any]) -> dict[str, Any]:
+        return {k.removeprefix(self._prefix): v for k, v in named.items() if k.startswith(self._prefix)}
+
+    def _renamed(self, parts: Iterable[Part]) -> list[Part]:
+        return [part._replace(name=self._prefix + part.name) for part in parts]

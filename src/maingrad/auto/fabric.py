@@ -1,0 +1,94 @@
+"""The job's process groups, which belong to no model: those of each mesh, and those between meshes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from maingrad.comm.group import Group, Work
+from maingrad.comm.job import default_group
+from maingrad.comm.world import join
+from maingrad.plan.mesh import Partition
+
+Ranks = frozenset[int]
+
+
+@dataclass
+class Flow:
+    """What passes between meshes during one pipelined step."""
+
+    edges: set[tuple[Ranks, Ranks]] = field(default_factory=set)
+    sends: list[Work] = field(default_factory=list)
+
+
+@dataclass
+class Crossings:
+    """What one call of a recomputed block got from other meshes. Its second forward takes it from here."""
+
+    arrived: list[torch.Tensor] = field(default_factory=list)
+    taken: int = 0
+
+
+class Fabric:
+    def __init__(self, device: str) -> None:
+        self.world = join(device)
+        self.flow: Flow | None = None
+        """Set while a pipeline runs: a send then does not wait for its receiver."""
+        self.crossings: Crossings | None = None
+        self._meshes: dict[str, DeviceMesh] = {}
+
+    def device_mesh(self, ranks: list[Any], names: tuple[str, ...]) -> DeviceMesh:
+        if (key := repr((ranks, names))) not in self._meshes:
+            self._meshes[key] = DeviceMesh(self.world.device.type, ranks, mesh_dim_names=names)
+        return self._meshes[key]
+
+    @property
+    def everyone(self) -> DeviceMesh:
+        """Where a plain tensor lives."""
+        return self.device_mesh(list(range(self.world.size)), ("world",))
+
+    def link(self, sender: int, receiver: int) -> Group:
+        """Each direction has its own queue, so that activations and gradients never wait for each other."""
+        pair = (min(sender, receiver), max(sender, receiver))
+        return self.world.group(completed((pair,), self.world.size), f"to {receiver}")
+
+    @contextmanager
+    def pipelining(self) -> Iterator[Flow]:
+        flow = self.flow = Flow()
+        try:
+            yield flow
+        finally:
+            self.flow = None
+        Work(flow.sends).wait()
+
+    @contextmanager
+    def keeping(self, crossings: Crossings) -> Iterator[None]:
+        self.crossings, crossings.taken = crossings, 0
+        try:
+            yield
+        finally:
+            self.crossings = None
+
+
+def fabric() -> Fabric:
+    return _fabric(*default_group())
+
+
+@lru_cache(maxsize=1)
+def _fabric(group: object, device: str) -> Fabric:
+    # Meshes are values, which a model may make anew in every forward. Their groups last as the job's does.
+    return Fabric(device)
+
+
+def completed(groups: Partition, world_size: int) -> Partition:
+    """These groups, and every other rank by itself."""
+    taken = {rank for group in groups for rank in group}
+    return (*groups, *((rank,) for rank in range(world_size) if rank not in taken))
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)

@@ -1,0 +1,204 @@
+"""Linear layers and embeddings on DTensors, through the kernels that write the weight gradient in FP32.
+
+`splits` has, for each axis of the mesh, the dimension of the weight that it splits, or -1. The compiler's
+front end takes each function here as one node: only its back end knows how a gradient will be placed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from maingrad.auto.fabric import fabric
+from maingrad.auto.placements import Placements, addend, extent, local_part, own_box, settled, wrap
+from maingrad.kernels.linear import look_up, project
+from maingrad.kernels.sink import Sink
+
+Reference = Sink | torch.Tensor | None
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def linear(
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    reference: Reference,
+    bias_reference: Reference,
+    splits: Sequence[int],
+    features: int,
+    widen: bool,
+) -> Any:
+    """`weight` and `bias` are this rank's parts, and `features` is the whole weight's number of rows."""
+    leaves = [weight] if bias is None else [weight, bias]
+    if bias is not None and isinstance(bias_reference, torch.Tensor):
+        bias = _use(bias.float(), bias_reference, None, True)
+    if not isinstance(inputs, DTensor):
+        if fabric().world.rank == 0:
+            return project(inputs, weight, bias, reference, False, widen)
+        return _tie(project(inputs, weight.detach(), _detached(bias), None, False, widen), *leaves)
+
+    mesh, last = inputs.device_mesh, inputs.ndim - 1
+    columns = Shard(last)
+    # By what an axis does to the weight: the placements of the input, its gradient and the output.
+    rules = {0: (Replicate(), Partial(), columns), 1: (columns, columns, Partial())}
+    rows = [Replicate() if placement == columns else placement for placement in settled(inputs.placements)]
+    wanted, returned, made = zip(
+        *(rules.get(split, (kept,) * 3) for split, kept in zip(splits, rows, strict=True)), strict=True
+    )
+    shape = (*inputs.shape[:-1], features)
+    local = _enter(inputs if inputs.placements == wanted else inputs.redistribute(mesh, wanted), returned)
+    at = mesh.get_coordinate()
+    if at is None or not weight.numel():
+        dtype = _product_dtype(weight)
+        result = _tie(local.new_zeros(extent(own_box(shape, mesh, made)), dtype=dtype), local, *leaves)
+        return _leave(result, inputs, made, shape)
+    if not _first(made, at, Partial()):
+        bias = None
+    if not _first(made, at, Replicate()):
+        weight, bias, reference = weight.detach(), _detached(bias), None
+    result = project(local, weight, bias, reference, False, widen)
+    if weight is not leaves[0] or (bias is None and len(leaves) > 1):
+        result = _tie(result, *leaves)
+    return _leave(result, inputs, made, shape)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def embedding(
+    ids: torch.Tensor,
+    weight: torch.Tensor,
+    reference: Reference,
+    splits: Sequence[int],
+    whole: Sequence[int],
+    padding: int,
+) -> Any:
+    """`whole` is the whole weight's shape; `padding` is -1 if there is none."""
+    if not isinstance(ids, DTensor):
+        if fabric().world.rank == 0:
+            return look_up(ids, weight, reference, padding)
+        return _tie(look_up(ids, weight.detach(), None, padding), weight)
+
+    mesh, shape = ids.device_mesh, (*ids.shape, whole[1])
+    wanted = [
+        kept if split < 0 else Replicate()
+        for split, kept in zip(splits, settled(ids.placements), strict=True)
+    ]
+    rules = {0: Partial(), 1: Shard(ids.ndim)}
+    made = tuple(rules.get(split, kept) for split, kept in zip(splits, wanted, strict=True))
+    local, at = local_part(ids, wanted), mesh.get_coordinate()
+    if at is None or not weight.numel():
+        result = _tie(weight.new_zeros(extent(own_box(shape, mesh, made))), weight)
+        return _leave(result, ids, made, shape)
+    foreign = None
+    if 0 in splits:
+        (start, stop), _ = own_box(whole, mesh, _placements(splits))
+        # An id outside the whole table is left as it is, for the look-up to refuse.
+        foreign = ((local < start) | (local >= stop)) & (local >= 0) & (local < whole[0])
+        local, padding = (local - start).masked_fill(foreign, 0), max(padding - start, -1)
+    if _first(made, at, Replicate()):
+        result = look_up(local, weight, reference, padding)
+    else:
+        result = _tie(look_up(local, weight.detach(), None, padding), weight)
+    return _leave(result if foreign is None else result.masked_fill(foreign[..., None], 0), ids, made, shape)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def one_use(
+    weight: torch.Tensor,
+    reference: Reference,
+    like: DTensor | None,
+    splits: Sequence[int],
+    shape: Sequence[int],
+) -> Any:
+    """This rank's part as a tensor on the mesh of `like`. The gradient of this use is added by itself."""
+    layout = None if like is None else (like.device_mesh, _placements(splits), tuple(shape))
+    return _use(weight, reference, layout, fabric().world.rank == 0)
+
+
+def _placements(splits: Sequence[int]) -> Placements:
+    return tuple(Replicate() if dim < 0 else Shard(dim) for dim in splits)
+
+
+def _first(placements: Placements, at: Sequence[int], kind: Placement) -> bool:
+    """Whether this rank is the first along every axis that has this placement."""
+    return not any(index for placement, index in zip(placements, at, strict=True) if placement == kind)
+
+
+def _detached(bias: torch.Tensor | None) -> torch.Tensor | None:
+    return None if bias is None else bias.detach()
+
+
+def _product_dtype(weight: torch.Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+
+
+class _Enter(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: DTensor, returned: Placements) -> torch.Tensor:
+        ctx.layout = tensor.device_mesh, returned, tensor.shape
+        return local_part(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return wrap(gradient, *ctx.layout), None
+
+
+class _Leave(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: torch.Tensor, like: DTensor, placements: Placements, shape: Any) -> DTensor:
+        ctx.placements, ctx.shape = settled(placements), local.shape
+        return wrap(local.detach(), like.device_mesh, placements, shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if not isinstance(gradient, DTensor) or gradient.device_mesh.get_coordinate() is None:
+            return torch.zeros(ctx.shape, dtype=gradient.dtype, device=gradient.device), None, None, None
+        return local_part(gradient, ctx.placements), None, None, None
+
+
+class _Tie(torch.autograd.Function):
+    """Backward reaches the same nodes on a rank that adds nothing, so all ranks communicate alike."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, *others: torch.Tensor) -> torch.Tensor:
+        ctx.others = len(others)
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return gradient, *[None] * ctx.others
+
+
+class _Use(torch.autograd.Function):
+    """A compiled graph would round the gradients of a 16-bit input, and sum them so. These go by a handle."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, reference: Reference, layout: Any, counts: bool) -> Any:
+        ctx.layout, ctx.counts = layout, counts
+        ctx.save_for_backward(reference if isinstance(reference, torch.Tensor) else None)
+        return weight.clone() if layout is None else wrap(weight.detach(), *layout)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (handle,) = ctx.saved_tensors
+        part = gradient if ctx.layout is None and ctx.counts else None
+        if ctx.layout is not None and isinstance(gradient, DTensor):
+            part = addend(gradient, ctx.layout[1])
+        if handle is None or part is None:
+            return part, None, None, None
+        return None, _add_whole(handle, part), None, None
+
+
+@torch.library.custom_op("maingrad::add_whole", mutates_args=())
+def _add_whole(handle: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    if (sink := Sink.of(handle)).open:
+        sink.write(lambda target: target.add_(gradient))
+    return torch.zeros_like(handle)
+
+
+_add_whole.register_fake(lambda handle, gradient: torch.empty_like(handle))
+_enter: Callable[..., torch.Tensor] = _Enter.apply
+_leave: Callable[..., torch.Tensor] = _Leave.apply
+_tie: Callable[..., torch.Tensor] = _Tie.apply
+_use: Callable[..., torch.Tensor] = _Use.apply

@@ -1,0 +1,267 @@
+"""What is added to DTensor's rules: plain tensors count as replicated, and meshes must agree."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch.distributed.tensor import DTensor, Replicate
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._pytree import tree_map_only
+
+from maingrad.auto import fused
+from maingrad.auto.leaf import Leaf
+from maingrad.auto.mesh import ProcessMesh
+from maingrad.auto.placements import local_part
+from maingrad.auto.transfer import move
+from maingrad.errors import MaingradError
+from maingrad.state.guards import WITHOUT_VALUES, unguarded
+
+Function = Callable[..., Any]
+
+# These take a second tensor without computing with its values.
+_UNMIXED = (torch.Tensor.to, torch.Tensor.type_as, torch._has_compatible_shallow_copy_type)
+_LOSS_ARGUMENTS = (
+    "input",
+    "target",
+    "weight",
+    "size_average",
+    "ignore_index",
+    "reduce",
+    "reduction",
+    "label_smoothing",
+)
+_NO_OPERATIONS = WITHOUT_VALUES | {
+    *(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad),
+    torch.Tensor.data.__set__,  # type: ignore[attr-defined]
+}
+
+
+class Mixing(TorchFunctionMode):
+    """Active within a layer's forward, where the compiler can trace it."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return _mixed(func, args, kwargs or {})
+        return _traceable(_eagerly(func, args, kwargs or {}))
+
+    @staticmethod
+    def active() -> bool:
+        return any(isinstance(mode, Mixing) for mode in _get_current_function_mode_stack())
+
+
+# Between two compiled graphs, each single operation would otherwise be compiled by itself.
+set_code_exec_strategy(
+    Mixing.__torch_function__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
+)
+
+
+class DistTensor(DTensor):
+    """A DTensor that brings the same rules to code outside the layer, such as the loss."""
+
+    __slots__ = ()
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.Tensor.backward:
+            # A checkpoint's second forward runs in there, and needs the rules that its first had.
+            return func(bare(args[0]), *args[1:], **(kwargs or {}))
+        return _marked(_eagerly(func, args, kwargs or {}), args)
+
+    @property
+    def process_mesh(self) -> ProcessMesh:
+        return ProcessMesh.of(self.device_mesh)
+
+    def item(self) -> Any:
+        """A pending sum is made first, so all ranks of the mesh call it. The other ranks get NaN."""
+        if self.device_mesh.get_coordinate() is None:
+            return torch.nan
+        return local_part(self, (Replicate(),) * len(self.placements)).item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec and not self.ndim else str(self)
+
+
+def marked(value: Any) -> Any:
+    """Makes DistTensors of the new DTensors in any nest of containers, except within a layer's forward."""
+    return value if Mixing.active() else tree_map_only(DTensor, _marked, value)
+
+
+def bare(tensor: DTensor) -> Any:
+    """As a DTensor of torch's own class."""
+    if type(tensor) is DTensor or isinstance(tensor, torch.nn.Parameter):
+        return tensor
+    with unguarded():
+        return _traceable(tensor.view_as(tensor))
+
+
+def _traceable(result: Any) -> Any:
+    """The compiler cannot take in a view on a mesh that lacks this rank. It is empty, so a copy is free."""
+    if type(result) in (list, tuple):
+        return type(result)(map(_traceable, result))
+    elsewhere = type(result) is DTensor and result.device_mesh.get_coordinate() is None
+    with torch._C.DisableTorchFunction():
+        return result.clone() if elsewhere and result._is_view() else result
+
+
+def _marked(result: Any, given: tuple[Any, ...] = ()) -> Any:
+    for value in result if isinstance(result, list | tuple) else (result,):
+        if type(value) is DTensor and not any(value is other for other in given):
+            value.__class__ = DistTensor
+    return result
+
+
+def _eagerly(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if func in _NO_OPERATIONS:
+        with unguarded():
+            return func(*args, **kwargs)
+    ours = False
+    for tensor in _tensors(args, kwargs):
+        ours |= isinstance(tensor, DistTensor)
+        if (leaf := Leaf.of(tensor)) is not None:
+            if leaf.summon is not None:
+                leaf.summon()
+            leaf.find_hooks()
+    if not ours:
+        return _mixed(func, args, kwargs)
+    with unguarded():
+        return _mixed(func, args, kwargs)
+
+
+def _mixed(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensors = list(_tensors(args, kwargs))
+    if not tensors or any(func is other for other in _UNMIXED):
+        return func(*args, **kwargs)
+    placed = [tensor for tensor in tensors if isinstance(tensor, DTensor)]
+    for other in placed[1:]:
+        if other.device_mesh != placed[0].device_mesh:
+            _refuse(getattr(func, "__name__", "an operation"), placed[0], other)
+    like = placed[0] if placed else None
+    if func is F.linear:
+        return _linear(like, *args, **kwargs)
+    if func is F.embedding:
+        return _embedding(like, *args, **kwargs)
+    if (
+        torch.compiler.is_compiling()
+        and torch.is_grad_enabled()
+        and getattr(func, "__name__", "") != "__get__"
+    ):
+        args = tuple(_one_use(value, like) for value in args)
+        kwargs = {key: _one_use(value, like) for key, value in kwargs.items()}
+    if like is None:
+        return func(*args, **kwargs)
+    if len(placed) < len(tensors):
+        args = tuple(_lifted(value, like) for value in args)
+        kwargs = {key: _lifted(value, like) for key, value in kwargs.items()}
+    if func is F.cross_entropy or func is F.nll_loss:
+        return _class_loss(func, {**dict(zip(_LOSS_ARGUMENTS, args, strict=False)), **kwargs})
+    return func(*args, **kwargs)
+
+
+def _class_loss(func: Function, given: dict[str, Any]) -> Any:
+    """DTensor's mean averages the ranks' means, which is wrong where they have unequally many targets."""
+    unset = all(given.get(key) is None for key in ("weight", "size_average", "reduce"))
+    if not unset or given.get("reduction", "mean") != "mean" or given["target"].is_floating_point():
+        return func(**given)
+    losses = func(**{**given, "reduction": "none"})
+    count = (given["target"] != given.get("ignore_index", -100)).sum().float()
+    return losses.float().sum() / count.redistribute(placements=[Replicate()] * len(count.placements))
+
+
+def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:
+    for value in (*args, *kwargs.values()):
+        for item in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(item, torch.Tensor):
+                yield item
+
+
+def _lifted(value: Any, like: DTensor | None) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_lifted(item, like) for item in value])
+    if like is None or not isinstance(value, torch.Tensor) or isinstance(value, DTensor):
+        return value
+    mesh, whole = like.device_mesh, (Replicate(),) * len(like.placements)
+    if not (value.requires_grad and torch.is_grad_enabled()):
+        return DTensor.from_local(value.detach(), mesh, whole)
+    leaf = Leaf.of(value)
+    return move(value, mesh, whole) if leaf is None or not leaf.fuses else _one_use(value, like)
+
+
+def _one_use(value: Any, like: DTensor | None) -> Any:
+    leaf = Leaf.of(value) if isinstance(value, torch.Tensor) else None
+    if leaf is None or not leaf.fuses or not value.requires_grad:
+        return value
+    like = like if leaf.plain else value.detach()
+    return fused.one_use(leaf.local, _reference(leaf, value), like, _splits(leaf, like), tuple(value.shape))
+
+
+def _linear(
+    like: DTensor | None, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> Any:
+    leaf, extra = Leaf.of(weight), Leaf.of(bias)
+    input = _lifted(input, like)
+    if leaf is None or not leaf.fuses or weight.ndim != 2:
+        return F.linear(input, _lifted(weight, like), _lifted(bias, like))
+    if input.shape[-1] != weight.shape[1]:
+        raise MaingradError(f"{leaf.name} takes {weight.shape[1]} features, and got {input.shape[-1]}")
+    splits, own_bias, bias_reference = _splits(leaf, like), None, None
+    with_rows = tuple(0 if split == 0 else -1 for split in splits)
+    if bias is not None and extra is not None and extra.fuses and _splits(extra, like) == with_rows:
+        own_bias, bias_reference, bias = _local(extra, bias), _reference(extra, bias), None
+    reference = _reference(leaf, weight)
+    result = fused.linear(
+        input, _local(leaf, weight), own_bias, reference, bias_reference, splits, weight.shape[0], leaf.widen
+    )
+    return result if bias is None else result + _lifted(bias, like).to(result.dtype)
+
+
+def _embedding(
+    like: DTensor | None,
+    input: torch.Tensor,
+    weight: torch.Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    leaf, ids = Leaf.of(weight), _lifted(input, like)
+    if leaf is None or not leaf.fuses or max_norm is not None or scale_grad_by_freq:
+        return F.embedding(
+            ids, _lifted(weight, like), padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+        )
+    padding = -1 if padding_idx is None else padding_idx % weight.shape[0]
+    whole = weight.shape[0], weight.shape[1]
+    return fused.embedding(
+        ids, _local(leaf, weight), _reference(leaf, weight), _splits(leaf, like), whole, padding
+    )
+
+
+def _splits(leaf: Leaf, like: DTensor | None) -> tuple[int, ...]:
+    return (-1,) * len(like.placements) if leaf.plain and like is not None else leaf.splits
+
+
+def _local(leaf: Leaf, parameter: torch.Tensor) -> torch.Tensor:
+    return leaf.local if parameter.requires_grad else leaf.local.detach()
+
+
+def _reference(leaf: Leaf, parameter: torch.Tensor) -> fused.Reference:
+    if leaf.sink is None or not parameter.requires_grad:
+        return None
+    return leaf.sink.handle if torch.compiler.is_compiling() else leaf.sink
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _refuse(operation: str, one: DTensor, other: DTensor) -> None:
+    raise MaingradError(
+        f"{operation} got tensors on different meshes, {ProcessMesh.of(one.device_mesh)} and "
+        f"{ProcessMesh.of(other.device_mesh)}: bring them to one with reshard(tensor, mesh, placements)"
+    )

@@ -1,0 +1,137 @@
+"""The arithmetic of placements: which rectangle a rank holds, and what it adds to a sum."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from maingrad.errors import MaingradError
+from maingrad.plan.regions import Box
+
+Placements = tuple[Placement, ...]
+
+
+def checked(placements: Any, mesh: DeviceMesh, ndim: int) -> Placements:
+    """One for each dimension of the mesh: those that are left out are Replicate."""
+    if not isinstance(placements, list | tuple) or not all(isinstance(p, Placement) for p in placements):
+        raise MaingradError(
+            f"placements must be a list of Shard(dim), Replicate() or Partial(), not {placements!r}"
+        )
+    if len(placements) > mesh.ndim:
+        raise MaingradError(
+            f"too many placements: {len(placements)} for a mesh of {mesh.ndim} dimensions. Give one for each "
+            "dimension of the mesh, not of the tensor"
+        )
+    found: list[Placement] = []
+    for placement in placements:
+        if isinstance(placement, Shard):
+            if not -ndim <= placement.dim < ndim:
+                raise MaingradError(f"Shard({placement.dim}) does not fit a tensor of {ndim} dimensions")
+            placement = Shard(placement.dim % ndim)
+        found.append(placement)
+    return (*found, *[Replicate()] * (mesh.ndim - len(found)))
+
+
+def settled(placements: Sequence[Placement]) -> Placements:
+    """With no sum pending."""
+    return tuple(placement if type(placement) is Shard else Replicate() for placement in placements)
+
+
+def box_of(
+    shape: Sequence[int], sizes: Sequence[int], placements: Sequence[Placement], at: Sequence[int] | None
+) -> Box:
+    """The rectangle of the rank at this coordinate of a mesh, cut as ``torch.chunk`` does."""
+    if at is None:
+        return tuple((0, 0) for _ in shape)
+    box = [(0, length) for length in shape]
+    for placement, size, index in zip(placements, sizes, at, strict=True):
+        if isinstance(placement, Shard):
+            start, stop = box[placement.dim]
+            chunk = -(-(stop - start) // size)
+            box[placement.dim] = min(start + index * chunk, stop), min(start + (index + 1) * chunk, stop)
+    return tuple(box)
+
+
+def own_box(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:
+    return box_of(shape, mesh.shape, placements, mesh.get_coordinate())
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def index_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
+    corner = [start for start, _ in within] if within else [0] * len(box)
+    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(box, corner, strict=True))
+
+
+def wrap(local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Any) -> DTensor:
+    """A contiguous DTensor around this rank's part, unseen by autograd."""
+    if mesh.get_coordinate() is None:
+        local = local.new_zeros((0,) if len(shape) else ())
+    strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, local.dtype))
+    return DTensor(local.contiguous(), spec, requires_grad=False)
+
+
+def local_part(tensor: Any, placements: Sequence[Placement] | None = None) -> torch.Tensor:
+    """This rank's part under these placements, unseen by autograd."""
+    if placements is not None and tuple(placements) != tensor.placements:
+        tensor = tensor.detach().redistribute(placements=placements)
+    local: torch.Tensor = tensor._local_tensor
+    return (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).detach()
+
+
+def cut(whole: torch.Tensor, mesh: DeviceMesh, placements: Placements) -> DTensor:
+    """From a tensor that all ranks have, with no communication."""
+    part = whole.detach()[index_of(own_box(whole.shape, mesh, placements))]
+    return with_partials(part.to(mesh.device_type, copy=True), mesh, placements, whole.shape)
+
+
+def with_partials(local: torch.Tensor, mesh: DeviceMesh, placements: Placements, shape: Any) -> DTensor:
+    """`local` is the part under the settled placements. Of a pending sum, the first rank holds it all."""
+    at = mesh.get_coordinate() or [0] * mesh.ndim
+    if any(placement == Partial() and index for placement, index in zip(placements, at, strict=True)):
+        local = torch.zeros_like(local)
+    return wrap(local, mesh, placements, shape)
+
+
+def addend(gradient: DTensor, placements: Placements) -> torch.Tensor | None:
+    """What this rank adds, in FP32, so that the sum along a weight's Replicate axes is its gradient.
+
+    A pending sum stays pending, a copy counts on the first rank only, and a shard is padded with zeros.
+    So nothing is sent, unless the gradient is laid out otherwise along an axis that splits the weight.
+    """
+    mesh = gradient.device_mesh
+    at = mesh.get_coordinate()
+    if at is None:
+        return None
+    split = [placement.dim for placement in placements if isinstance(placement, Shard)]
+
+    def target(own: Placement, given: Placement) -> Placement:
+        free = given in (Partial(), Partial("avg")) or (type(given) is Shard and given.dim not in split)
+        return given if own.is_replicate() and free else own
+
+    targets = tuple(map(target, placements, gradient.placements))
+    local = local_part(gradient.float(), targets)
+    for placement, index, size in zip(targets, at, mesh.shape, strict=True):
+        if placement.is_replicate() and index:
+            return None
+        if placement == Partial("avg"):
+            local = local / size
+    box, own = own_box(gradient.shape, mesh, targets), own_box(gradient.shape, mesh, placements)
+    if box == own:
+        return local
+    padded = local.new_zeros(extent(own))
+    padded[index_of(box, own)] = local
+    return padded
+
+
+def summed(placements: Sequence[Placement]) -> Placements:
+    """The placements of a weight's addends."""
+    return tuple(Partial() if placement.is_replicate() else placement for placement in placements)

@@ -1,0 +1,114 @@
+"""A GradScaler whose decisions hold for all meshes."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from maingrad.auto.api import find
+from maingrad.auto.training import Training
+from maingrad.errors import MaingradError
+from maingrad.optim.scaler import LossScaler
+from maingrad.optim.stepper import StepResult
+from maingrad.strategy import Strategy
+
+
+def shard_scaler(scaler: Any) -> "ShardedScaler":
+    """A scaler with the settings and the methods of this ``torch.amp.GradScaler``."""
+    if isinstance(scaler, ShardedScaler):
+        return scaler
+    if not isinstance(scaler, torch.amp.GradScaler):
+        raise MaingradError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
+    sharded = ShardedScaler(enabled=scaler.is_enabled())
+    sharded.load_state_dict(scaler.state_dict())
+    return sharded
+
+
+class ShardedScaler:
+    """Every rank calls every method, whether it has a part of the loss or not."""
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled, self._state = enabled, LossScaler()
+        self._unscaled: set[Training] = set()
+        self._skipped: dict[Training, bool] = {}
+
+    def is_enabled(self) -> bool:
+        return self._enabled
+
+    def get_scale(self) -> float:
+        return self._state.scale
+
+    def scale(self, outputs: Any) -> Any:
+        if not self._enabled:
+            return outputs
+        return tree_map_only(torch.Tensor, lambda loss: loss.float() * self._state.scale, outputs)
+
+    def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
+        """Only for looking at the gradients: `step` and ``max_grad_norm`` need none."""
+        training = self._training(optimizer)
+        if training in self._unscaled or training in self._skipped:
+            raise MaingradError("unscale_() comes at most once, and before step(), between two update()s")
+        training.passes.reclaim()
+        for bucket in training.store.buckets:
+            for gradient in (
+                (bucket.grad_shard, bucket.open) if bucket.grad is None else {bucket.grad, bucket.open}
+            ):
+                if gradient is not None:
+                    gradient /= self._state.scale
+        training.passes.show()
+        self._unscaled.add(training)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> StepResult:
+        """Updates, or skips on every mesh if a gradient on any is not finite."""
+        training, state = self._training(optimizer), self._state
+        if training in self._skipped:
+            raise MaingradError("step() was already called for this optimizer: call update() first")
+        scale = 1.0 if training in self._unscaled else state.scale
+        # The step gets a copy: the scale changes in `update`, once for all optimizers.
+        result = training.step(replace(state, scale=scale, floor=state.floor * scale / state.scale))
+        self._skipped[training] = result.skipped
+        return replace(result, loss=torch.nan)
+
+    def update(self, new_scale: float | torch.Tensor | None = None) -> None:
+        if new_scale is None and not self._skipped:
+            raise MaingradError("update() needs a step() before it")
+        if new_scale is None:
+            self._state.update(overflow=any(self._skipped.values()))
+        elif self._enabled:
+            self._state.scale = float(new_scale)
+        self._unscaled.clear()
+        self._skipped.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Under GradScaler's keys."""
+        state = self._state
+        values = (
+            state.scale,
+            state.growth_factor,
+            state.backoff_factor,
+            state.growth_interval,
+            state.good_steps,
+        )
+        return dict(zip(_KEYS, values, strict=True)) if self._enabled else {}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        if not self._enabled:
+            return
+        if missing := [key for key in _KEYS if key not in state_dict]:
+            raise MaingradError(f"this is not the state of an enabled scaler: it lacks {missing[0]}")
+        scale, growth, backoff, interval, good = (state_dict[key] for key in _KEYS)
+        floor = min(Strategy.min_loss_scale, scale)
+        self._state = LossScaler(float(scale), floor, interval, 1, growth, backoff, good)
+
+    @staticmethod
+    def _training(optimizer: torch.optim.Optimizer) -> Training:
+        training = find(None, optimizer)
+        if training.optimizer is not optimizer or optimizer is None:
+            raise MaingradError("the optimizer must have been through decorate or shard_optimizer")
+        training.build()
+        return training
+
+
+_KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")

@@ -1,0 +1,123 @@
+"""State dicts that remember what they stand for, so that a checkpoint can reach the masters behind them."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from maingrad.auto.leaf import Leaf
+from maingrad.auto.placements import index_of, local_part
+from maingrad.auto.tensors import unshard_dtensor
+from maingrad.errors import MaingradError
+from maingrad.parallel.wrap import Wrapper
+
+if TYPE_CHECKING:
+    from maingrad.auto.training import Training
+
+
+class OptimizerState:
+    """The one item of ``optimizer.state_dict()``. Each rank has only flat pieces of the state itself."""
+
+    def __init__(self, training: "Training") -> None:
+        self.training = training
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"optimizer": self}
+
+    def accept(self, state_dict: Mapping[str, Any]) -> None:
+        """``load_state_dict(state_dict, folder)`` has already loaded its own in place."""
+        given = state_dict.get("optimizer")
+        if not isinstance(given, OptimizerState) or given.training is not self.training:
+            raise MaingradError(
+                "this optimizer's state is spread over the ranks: load a torch state dict before decorate "
+                "and shard_optimizer, or use maingrad.auto.load_state_dict(optimizer.state_dict(), folder)"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise MaingradError(
+            "this optimizer's state is spread over the ranks: write it with maingrad.auto.save_state_dict"
+        )
+
+
+def leaf_behind(value: Any) -> Leaf | None:
+    return Leaf.of(value) or getattr(value, "_maingrad_image_of", None)
+
+
+def guard_state_dict(layer: nn.Module) -> None:
+    for module in layer.modules():
+        if module._parameters:
+            _Save(module)
+            _Load(module)
+
+
+class _Save(Wrapper):
+    method = "_save_to_state_dict"
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._module = module
+
+    def __call__(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        own: dict[str, Any] = {}
+        self.__wrapped__(own, prefix, True)
+        for key, value in own.items():
+            leaf = Leaf.of(value)
+            # A weight that is sharded away is given as it is: it gathers itself if it is read.
+            if isinstance(value, torch.Tensor) and not keep_vars and (leaf is None or leaf.summon is None):
+                value = value.detach()
+                vars(value).update({} if leaf is None else {"_maingrad_image_of": leaf})
+            destination[key] = value
+
+
+class _Load(Wrapper):
+    method = "_load_from_state_dict"
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._module = module
+
+    def __call__(
+        self, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], *rest: Any
+    ) -> None:
+        """The masters get all the digits, and the module's own load finds nothing left to change."""
+        state = dict(state)
+        for key, parameter in self._module._parameters.items():
+            leaf, value = Leaf.of(parameter), state.get(prefix + key)
+            if leaf is None or not isinstance(value, torch.Tensor) or value.shape != leaf.parameter.shape:
+                continue
+            if metadata.get("assign_to_params_buffers"):
+                raise MaingradError(
+                    "load_state_dict(assign=True) would replace parameters that are in buckets"
+                )
+            if leaf_behind(value) is not leaf:
+                _set_master(leaf, value)
+            state[prefix + key] = parameter
+        self.__wrapped__(state, prefix, metadata, *rest)
+        for leaf in map(Leaf.of, self._module._parameters.values()):
+            if leaf is not None and leaf.owner.built:
+                leaf.owner.store.weights.rest()
+
+
+class _Given:
+    def __init__(self, leaf: Leaf, local: torch.Tensor, rank: int) -> None:
+        self._local, self._box = local, leaf.box(rank)
+
+    def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
+        return self._local[index_of(tuple((part.start, part.stop) for part in index), self._box)]
+
+
+def _set_master(leaf: Leaf, value: torch.Tensor) -> None:
+    training = leaf.owner
+    training.build()
+    store, rank = training.store, training.store.world.rank
+    if isinstance(value, DTensor) and value.device_mesh == leaf.device_mesh:
+        local = local_part(value.detach(), leaf.placements)
+    else:
+        local = unshard_dtensor(value.detach())[index_of(leaf.box(rank))]
+    if (position := training.leaves.index(leaf)) in store.homes:
+        store.write(position, _Given(leaf, local.clone(), rank))
+        store.weights.rest()
+        store.weights.publish_one(store.buckets.index(store.homes[position][0]))
+        store.weights.await_all()

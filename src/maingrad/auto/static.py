@@ -1,0 +1,274 @@
+"""DistModel: a whole step in one call, compiled, with its micro-batches flowing across the meshes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import fields, replace
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
+from torch.utils._pytree import tree_map_only
+
+from maingrad.auto.api import adopt, find
+from maingrad.auto.compiling import Compiler
+from maingrad.auto.fabric import Flow, fabric
+from maingrad.auto.loader import ShardDataloader
+from maingrad.auto.mixing import DistTensor, bare
+from maingrad.auto.pipeline import find_stages, micro_batches
+from maingrad.auto.placements import addend
+from maingrad.auto.sharding import ShardingStage
+from maingrad.auto.tensors import unshard_dtensor
+from maingrad.auto.training import Training
+from maingrad.errors import MaingradError
+from maingrad.optim.scaler import LossScaler
+from maingrad.optim.stepper import StepResult, Tally, mean_loss
+from maingrad.parallel.precision import Precision, cast
+from maingrad.plan.schedule import Action, Pipe, plan_schedule
+from maingrad.plan.tape import Pass
+from maingrad.strategy import Strategy
+
+Mode = Literal["train", "eval", "predict"]
+
+
+def to_static(
+    layer: nn.Module,
+    loader: Any = None,
+    loss: Callable[..., Any] | None = None,
+    optimizer: torch.optim.Optimizer | None = None,
+    strategy: Strategy | None = None,
+    *,
+    backend: Any = "inductor",
+) -> "DistModel":
+    """A DistModel: in train mode if it has a loss and an optimizer, else in eval mode, else in predict mode.
+
+    Args:
+        loader: tells which of a dict's items are the labels, and along which dimension ``zero`` shards.
+        loss: ``loss(output, labels)`` returns a mean over the rows, or ``(loss_sum, count)``.
+        strategy: by default, what `decorate` was given, or else fp32.
+        backend: of ``torch.compile``.
+    """
+    training = find(layer, optimizer)
+    if loss is not None and not callable(loss):
+        raise MaingradError(f"loss must be a function or a module, not a {type(loss).__name__}")
+    if optimizer is not None and loss is None:
+        raise MaingradError("to_static was given an optimizer but no loss to train with")
+    if not isinstance(strategy, Strategy | None):
+        raise MaingradError(f"strategy must be a maingrad.Strategy, not a {type(strategy).__name__}")
+    if strategy is not None and strategy.pp_schedule not in ("1f1b", "gpipe"):
+        raise MaingradError(f"pp_schedule={strategy.pp_schedule} needs the Engine: use 1f1b or gpipe here")
+    adopt(training, layer, optimizer, _merged(training, strategy))
+    if isinstance(loader, ShardDataloader) and not training.stage.zero and not training.built:
+        mesh, axis = loader.meshes[0], loader.axes[0]
+        training.stage = ShardingStage(None if axis is None else mesh.dim_names[axis], mesh)
+    return DistModel(training, loader, loss, optimizer is not None, backend)
+
+
+class DistModel:
+    """Call it with a batch, as ``model(inputs, labels)`` or ``model(batch)``; to predict, without labels.
+
+    On every rank it returns the batch's mean loss as a scalar tensor, or the whole outputs.
+    """
+
+    def __init__(
+        self, training: Training, loader: Any, loss: Callable[..., Any] | None, trains: bool, backend: Any
+    ) -> None:
+        assert training.layer is not None
+        self.layer = training.layer
+        self.last_step: StepResult | None = None
+        self._training, self._loader, self._loss, self._trains = training, loader, loss, trains
+        self._scaler = LossScaler.of(training.strategy, dynamic=training.precision.name == "fp16")
+        self._run: Callable[..., Any] = self._forward
+        self._compiler: Compiler | None = None
+        if training.strategy.compile is not False:
+            self._compiler = Compiler(backend)
+            self._run = self._compiler(self._forward)
+            _make_bare(training)
+        self._set_mode("train" if trains else "predict" if loss is None else "eval")
+
+    @property
+    def mode(self) -> Mode:
+        return self._mode
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.scale
+
+    def train(self) -> "DistModel":
+        if not self._trains:
+            raise MaingradError("train() needs a loss and an optimizer: give them to to_static")
+        return self._set_mode("train")
+
+    def eval(self) -> "DistModel":
+        if self._loss is None:
+            raise MaingradError("eval() needs a loss: give one to to_static")
+        return self._set_mode("eval")
+
+    def predict(self) -> "DistModel":
+        return self._set_mode("predict")
+
+    def state_dict(self, mode: Literal["all", "param", "opt"] = "all") -> dict[str, Any]:
+        """For `save_state_dict` and `load_state_dict`: the layer's items, the optimizer's, or both."""
+        if mode not in ("all", "param", "opt"):
+            raise MaingradError(f"mode must be one of all, param, opt, not {mode!r}")
+        state = {} if mode == "opt" else dict(self.layer.state_dict())
+        if mode != "param" and self._trains and self._training.optimizer is not None:
+            state["optimizer state"] = self._training.optimizer.state_dict()["optimizer"]
+            if self._scaler.growth_interval is not None:
+                state["loss scaler"] = vars(self._scaler)  # so it is loaded in place too
+        return state
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        training = self._training
+        training.build()
+        batch = tree_map_only(DTensor, bare, self._arguments(args, kwargs))
+        training.zero_grad()  # the compiler would look at the last step's gradients
+        with self._compiling(), torch.set_grad_enabled(self._mode == "train"):
+            if self._mode == "predict":
+                return tree_map_only(DTensor, unshard_dtensor, self._pass(batch))
+            parts = micro_batches(batch, training.accumulation)
+            if self._mode == "train":
+                self.last_step = self._train(parts)
+                return torch.tensor(self.last_step.loss, device="cpu")
+            tally = Tally(training.precision.device, speaks=True)
+            with fabric().pipelining():
+                for part, rows in parts:
+                    self._count(tally, self._pass(part), rows / parts[0][1])
+            return torch.tensor(mean_loss(*tally.over_all_ranks(training.store).tolist()).loss, device="cpu")
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """Called by itself, the layer stays eager."""
+        self._training.compile = self._compiler
+        try:
+            with nullcontext() if self._compiler is None else self._compiler.running():
+                yield
+        finally:
+            self._training.compile = None
+
+    def _set_mode(self, mode: Mode) -> "DistModel":
+        self._mode = mode
+        self.layer.train(mode == "train")
+        return self
+
+    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any], Any]:
+        """The layer's positional and named inputs, and the loss's labels."""
+        inputs = list(args)
+        if len(inputs) == 1 and not kwargs and isinstance(inputs[0], Mapping):
+            kwargs = dict(inputs.pop())
+        elif len(inputs) == 1 and isinstance(inputs[0], list | tuple):
+            inputs = list(inputs[0])
+        labels: Any = ()
+        if self._mode != "predict":
+            if len(inputs) + len(kwargs) < 2:
+                raise MaingradError(f"in {self._mode} mode the model takes inputs and then labels")
+            key = self._label_key(kwargs, len(inputs))
+            labels = inputs.pop() if key is None else kwargs.pop(key)
+        if len(inputs) == 1 and isinstance(inputs[0], list | tuple):
+            inputs = list(inputs[0])
+        return tuple(inputs), kwargs, tuple(labels) if isinstance(labels, list | tuple) else (labels,)
+
+    def _label_key(self, kwargs: dict[str, Any], positional: int) -> str | None:
+        given = getattr(self._loader, "input_keys", None) or ()
+        last = list(kwargs)[-1:] if positional < 2 else []
+        return next((key for key in (*given[-1:], "labels", "label", *last) if key in kwargs), None)
+
+    def _forward(self, args: Any, kwargs: dict[str, Any], labels: Any) -> Any:
+        output = self.layer(*args, **kwargs)
+        # As autocast does for torch's losses: a sum over a batch in 16 bits would lose its digits.
+        return (
+            output if self._loss is None or not labels else self._loss(cast(output, torch.float32), *labels)
+        )
+
+    def _pass(self, batch: Any) -> Any:
+        args, kwargs, labels = batch
+        with self._training.forward():
+            return self._run(*self._training.cast_inputs(args, kwargs), labels)
+
+    def _train(self, parts: list[tuple[Any, int]]) -> StepResult:
+        training = self._training
+        tally, passes = training.stepper.tally, training.passes
+        tally.clear()
+        losses = {}
+        with passes.driven(len(parts) if training.strategy.overlap else None), fabric().pipelining() as flow:
+            for action in self._actions(len(parts), flow):
+                part, rows = parts[action.micro_batch]
+                if action.kind is Pass.FORWARD:
+                    losses[action.micro_batch] = self._count(tally, self._pass(part), rows / parts[0][1])
+                    continue
+                scaled = losses.pop(action.micro_batch) * self._scaler.scale
+                if not scaled.requires_grad:
+                    raise MaingradError("the loss depends on no trainable parameter")
+                passes.watch(scaled)
+                scaled.backward()
+        return training.step(self._scaler, counted=True)
+
+    def _actions(self, count: int, flow: Flow) -> Iterator[Action]:
+        """Every schedule starts with this forward, which shows all ranks how the meshes follow each other."""
+        yield Action(Pass.FORWARD, 0)
+        training, strategy = self._training, self._training.strategy
+        stages = find_stages(flow.edges, training.arrangement.in_step())
+        pipe = Pipe(strategy.pp_schedule, max(stages.values(), default=0) + 1)
+        if strategy.pp not in (1, pipe.stages):
+            raise MaingradError(f"pp={strategy.pp}, but the layer's meshes make {pipe.stages} stage(s)")
+        stage = stages.get(fabric().world.rank, 0)
+        steps = plan_schedule(count, train=True, last=True, pipe=pipe, stage=stage)
+        yield from [step for step in steps if isinstance(step, Action)][1:]
+
+    def _count(self, tally: Tally, result: Any, share: float) -> torch.Tensor:
+        """Adds this rank's part of a micro-batch's loss and count, and returns the loss as a sum."""
+        loss, count = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"the shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            raise MaingradError(f"loss must return one number as a tensor, or (loss_sum, count), not {found}")
+        total = loss.float() if count is not None or share == 1 else loss.float() * share
+        tally.add(_own_part(total), _own_part(torch.as_tensor(share if count is None else count)))
+        return total
+
+
+def _own_part(number: torch.Tensor) -> torch.Tensor:
+    """What this rank adds to make a sum over the job."""
+    number = number.detach()
+    if isinstance(number, DTensor):
+        part = addend(number, (Replicate(),) * len(number.placements))
+    else:
+        part = number if fabric().world.rank == 0 else None
+    return torch.zeros((), device="cpu") if part is None else part
+
+
+def _merged(training: Training, given: Strategy | None) -> Strategy:
+    """What `decorate` set stays, unless the strategy says otherwise and it is not too late."""
+    old = training.strategy
+    if given is None or training.layer is None:
+        return given or old
+    changes = {f.name: value for f in fields(given) if (value := getattr(given, f.name)) != f.default}
+    new = replace(old, **changes)
+    if Precision.of(new, training.precision.device) != training.precision or new.keep_fp32 != old.keep_fp32:
+        raise MaingradError(
+            f"the layer was decorated as {training.precision.name} {old.amp_level}, and the strategy asks "
+            "for other dtypes: leave one of them out"
+        )
+    fixed = (
+        "zero",
+        "keep_whole",
+        "offload",
+        "offload_weights",
+        "blocks",
+        "recompute",
+        "overlap",
+        "bucket_mb",
+    )
+    if odd := [name for name in fixed if getattr(new, name) != getattr(old, name)]:
+        training.check_open(f"a strategy with {odd[0]}={getattr(new, odd[0])}")
+    return new
+
+
+def _make_bare(training: Training) -> None:
+    """The compiler knows torch's own class. Within the layer, the scope brings the rules."""
+    assert training.layer is not None
+    for module in training.layer.modules():
+        for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+            if type(value) is DistTensor:
+                value.__class__ = DTensor  # type: ignore[assignment]
+    for leaf in training.leaves:
+        leaf.usual_class = leaf.usual_class if leaf.plain else DTensor

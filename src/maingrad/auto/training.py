@@ -1,0 +1,360 @@
+"""Training: assembles the engine's buckets, update and scaler for one layer and its optimizer."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from maingrad.auto.blocks import wrap_blocks
+from maingrad.auto.fabric import fabric, in_backward
+from maingrad.auto.layers import Scope, call_within
+from maingrad.auto.leaf import Leaf
+from maingrad.auto.mixing import Mixing
+from maingrad.auto.passes import Passes
+from maingrad.auto.placements import index_of
+from maingrad.auto.sharding import Arrangement, ShardingStage
+from maingrad.auto.state_dicts import OptimizerState, guard_state_dict
+from maingrad.auto.tensors import unshard_dtensor
+from maingrad.comm.group import Group
+from maingrad.comm.world import join
+from maingrad.errors import MaingradError
+from maingrad.models.structure import plan_model
+from maingrad.optim.groups import Membership, memberships
+from maingrad.optim.scaler import LossScaler
+from maingrad.optim.stepper import Stepper, StepResult, Tally
+from maingrad.parallel import replicas
+from maingrad.parallel.precision import Precision, apply_precision, cast, fp32_modules
+from maingrad.parallel.specs import describe_parameters, members
+from maingrad.plan.spec import ParamSpec
+from maingrad.state.sequencer import Sequencer
+from maingrad.state.store import Store
+from maingrad.strategy import Strategy
+
+
+class Training:
+    """`decorate`, `shard_optimizer` and `to_static` may come in any order, and each adds settings. So the
+    buckets are made only when they are first needed, and no state is ever allocated unsharded."""
+
+    store: Store
+    stepper: Stepper
+    passes: Passes
+    arrangement: Arrangement
+
+    def __init__(self) -> None:
+        self.layer: nn.Module | None = None
+        self.optimizer: torch.optim.Optimizer | None = None
+        self.strategy = Strategy(precision="fp32")
+        self.stage = ShardingStage()
+        self.accumulation = 1
+        self.max_grad_norm: float | None = None
+        self.leaves: list[Leaf] = []
+        self.built = False
+        self.running = False
+        """Whether the layer's forward is."""
+        self.compile: Any = None
+        """What compiles a function, under `to_static`."""
+        self._in_fp32: list[str] = []
+        self._own_step: Any = None
+
+    @staticmethod
+    def find(layer: nn.Module | None, optimizer: torch.optim.Optimizer | None) -> "Training":
+        """The one that these already belong to, or a new one."""
+        tensors = [*(layer.parameters() if layer is not None else ()), *_held(optimizer)]
+        found: set[Training] = {leaf.owner for leaf in map(Leaf.of, tensors) if leaf is not None}
+        found |= (
+            {vars(optimizer)["_maingrad"]} if "_maingrad" in getattr(optimizer, "__dict__", ()) else set()
+        )
+        training = next(iter(found), None) or Training()
+        pairs = ((training.layer, layer), (training.optimizer, optimizer))
+        if len(found) > 1 or any(None not in pair and pair[0] is not pair[1] for pair in pairs):
+            raise MaingradError(
+                "these parameters already belong to another layer or optimizer: decorate each model once, "
+                "as a whole and with one optimizer, which may have several groups"
+            )
+        return training
+
+    @cached_property
+    def precision(self) -> Precision:
+        return Precision.of(self.strategy, fabric().world.device)
+
+    def check_open(self, caller: str) -> None:
+        if self.built:
+            raise MaingradError(f"{caller} must come before the first forward, step, save or load")
+
+    def take_layer(self, layer: nn.Module, strategy: Strategy) -> None:
+        """Casts the weights, and gives the modules their scopes."""
+        self._in_fp32 = fp32_modules(layer, strategy.keep_fp32)
+        self.precision = precision = Precision.of(strategy, fabric().world.device)
+        self._bind(dict(layer.named_parameters()))
+        self.layer, self.strategy = layer, strategy
+        wide = {position for within in members(layer, self._in_fp32) for position in within}
+        for position, leaf in enumerate(self.leaves):
+            leaf.cast(torch.float32 if position in wide else precision.weights)
+            leaf.widen = precision.widen and position not in wide
+        replicas.move_buffers(layer, precision.device)
+        apply_precision(layer, precision, self._in_fp32, None)
+        for module in layer.modules():
+            Scope.on(module).owner = self
+        Scope.on(layer).is_root = True
+        guard_state_dict(layer)
+
+    def take_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.optimizer is None:
+            self.optimizer, self._own_step = optimizer, vars(optimizer).get("step")
+            if self.layer is None:
+                self._bind(dict(self._holder().named_parameters()))
+            self._take_over_methods()
+
+    def build(self) -> None:
+        if self.built:
+            return
+        layer = self._holder() if self.layer is None else self.layer
+        world, strategy = join(fabric().world.device), self.strategy
+        optimizers = [] if self.optimizer is None else [self.optimizer]
+        with world.together():
+            named = dict(layer.named_parameters())
+            if list(map(id, named.values())) != [id(leaf.parameter) for leaf in self.leaves]:
+                raise MaingradError(
+                    "the layer's parameters changed after decorate: place and tie them before"
+                )
+            groups = memberships(optimizers, named) if optimizers else {}
+            arrangement = self.arrangement = Arrangement(self.leaves, self.stage, strategy, world)
+            plan = plan_model(layer, strategy.blocks)
+            if self.layer is None:
+                plan = replace(plan, blocks=())
+            if strategy.recompute and not plan.blocks:
+                raise MaingradError("recompute finds no blocks in this layer: name them with blocks=...")
+            specs = self._specs(layer, plan, groups, world.size)
+        placed = {leaf.name: (leaf.mesh, leaf.placements) for leaf in self.leaves}
+        replicas.agree(
+            world,
+            replicas.facts(layer, optimizers, strategy, **{f"place of {k}": v for k, v in placed.items()}),
+        )
+
+        source = _FirstMasters(self.leaves, world.rank)
+        replicas.copy_from_first(world, (source.values[leaf.name] for leaf in self.leaves if leaf.plain))
+        exact = {spec.name for spec in specs if spec.dtype in (source.values[spec.name].dtype, torch.float32)}
+        buckets = arrangement.buckets(specs, exact)
+        store = self.store = Store(
+            buckets,
+            specs,
+            [leaf.local for leaf in self.leaves],
+            source,
+            # All ranks run one program, so they need not meet to agree on the next pass.
+            Sequencer(buckets, arrangement.policy, Group(), overlap=strategy.overlap),
+            world,
+            tp_rank=world.rank,
+            block_members=members(layer, plan.blocks),
+        )
+        for position, leaf in enumerate(self.leaves):
+            leaf.sink = store.gradients.sinks.get(position)
+            if position in store.homes:
+                bucket, slot = store.homes[position]
+                leaf.point(bucket.view(slot, slot.spec.local_shape(world.rank)).data)
+            if optimizers and not specs[position].trainable:
+                leaf.parameter.requires_grad_(False)
+        self._hand_locals_to_optimizer()
+        self.stepper = Stepper(
+            store,
+            optimizers,
+            [],
+            LossScaler(),
+            Tally(world.device, speaks=True),
+            max_grad_norm=self.max_grad_norm,
+            max_skipped_steps=strategy.max_skipped_steps,
+        )
+        self.passes = Passes(self.leaves, store)
+        self.passes.last = self.accumulation if self.accumulation > 1 and strategy.overlap else None
+        self.built = True
+        wrap_blocks(layer, plan.blocks, self)
+        if optimizers:
+            self._take_over_methods()
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    def enter(self, scope: Scope, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The outermost call of one of the layer's modules."""
+        self.build()
+        if scope.is_root:
+            args, kwargs = self.cast_inputs(args, kwargs)
+        # A checkpoint restores the autocast that its part of the forward had.
+        context = self.scope() if in_backward() and not scope.is_root else self.forward()
+        outputs = call_within(context, scope.__wrapped__, args, kwargs)
+        self.passes.watch(outputs)
+        return outputs
+
+    def cast_inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        dtype = self.precision.compute
+        return cast(args, dtype), {k: v if k == "labels" else cast(v, dtype) for k, v in kwargs.items()}
+
+    @contextmanager
+    def forward(self) -> Iterator[None]:
+        precision = self.precision
+        with ExitStack() as stack:
+            if not in_backward():
+                self._check_parameters()
+                stack.enter_context(self.passes.forward())
+            if precision.autocast:
+                # The cache would add the gradients of a weight's uses in 16 bits.
+                stack.enter_context(
+                    torch.autocast(precision.device.type, precision.compute, cache_enabled=False)
+                )
+            with self.scope():
+                yield
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        before, self.running = self.running, True
+        try:
+            with ExitStack() if Mixing.active() else Mixing():
+                yield
+        finally:
+            self.running = before
+
+    def step(self, scaler: LossScaler | None = None, *, counted: bool = False) -> StepResult:
+        """With `counted`, the tally has what to divide by. The gradients stay, unscaled, until cleared."""
+        self.build()
+        store, stepper, passes = self.store, self.stepper, self.passes
+        passes.close()
+        passes.reclaim()
+        if not counted:
+            stepper.tally.add(None, int(store.world.rank == 0))
+        hopeless = stepper.scaler.hopeless_steps
+        stepper.scaler = scaler or LossScaler(hopeless_steps=hopeless)
+        scale = stepper.scaler.scale
+        store.rest()
+        used = store.gradients.finish(store.world.host)
+        # The update clears each gradient as it goes, and a PyTorch loop may still look at them.
+        kept = [(b, b.grad_shard.clone()) for b in store.buckets if b.trainable and b.peers.first]
+        result = stepper.step()
+        store.weights.await_all()
+        for bucket, gradient in kept:
+            torch.div(gradient, scale * (result.count or 1), out=bucket.grad_shard)
+        for position, sink in store.gradients.sinks.items():
+            sink.used = used[position]
+        passes.backwards = 0
+        passes.show()
+        return result
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self.built:
+            self.passes.close()
+            self.passes.clear()
+        else:
+            for leaf in self.leaves:
+                leaf.parameter.grad = None
+
+    def _bind(self, named: dict[str, nn.Parameter]) -> None:
+        for name, parameter in named.items():
+            if parameter.is_meta or nn.parameter.is_lazy(parameter) or not parameter.is_floating_point():
+                raise MaingradError(f"{name} must be a floating-point parameter that has its values")
+        leaves = [Leaf(name, parameter, self) for name, parameter in named.items()]
+        if not leaves:
+            raise MaingradError("the layer has no parameters")
+        self.leaves = leaves
+        for leaf in leaves:
+            vars(leaf.parameter)["_maingrad"] = leaf
+
+    def _holder(self) -> nn.Module:
+        """Stands for a layer that was not given."""
+        holder = nn.Module()
+        for number, parameter in enumerate(_held(self.optimizer)):
+            holder._parameters[f"parameter {number}"] = parameter
+        return holder
+
+    def _specs(
+        self, layer: nn.Module, plan: Any, groups: dict[str, Membership], size: int
+    ) -> list[ParamSpec]:
+        strategy, specs = self.strategy, []
+        described = describe_parameters(
+            layer,
+            plan,
+            groups,
+            dtype=self.precision.weights,
+            in_fp32=self._in_fp32,
+            keep_whole=strategy.keep_whole,
+        )
+        for leaf, spec, label in zip(self.leaves, described, self.arrangement.labels, strict=True):
+            if spec.indivisible and max(leaf.splits) >= 0:
+                raise MaingradError(
+                    f"{type(self.optimizer).__name__} may look at a whole matrix, and {leaf.name} is split: "
+                    "replicate it, or use an optimizer that works element by element, such as AdamW"
+                )
+            spec = replace(spec, boxes=tuple(map(leaf.box, range(size))), sum_over=label)
+            alone = len(self.arrangement.kind(spec).sharing[0]) == 1 and not strategy.offload_weights
+            dtype = leaf.parameter.dtype if self.layer is None else spec.dtype
+            specs.append(replace(spec, dtype=dtype, resident=spec.resident or alone))
+        return specs
+
+    def _hand_locals_to_optimizer(self) -> None:
+        if (optimizer := self.optimizer) is None:
+            return
+        for group in optimizer.param_groups:
+            for at, parameter in enumerate(group["params"]):
+                local = group["params"][at] = vars(parameter)["_maingrad"].local
+                if state := optimizer.state.pop(parameter, None):
+                    optimizer.state[local] = {
+                        key: unshard_dtensor(value) if isinstance(value, DTensor) else value
+                        for key, value in state.items()
+                    }
+        del vars(optimizer)["step"]
+        if self._own_step is not None:
+            vars(optimizer)["step"] = self._own_step
+
+    def _take_over_methods(self) -> None:
+        def step(closure: Any = None) -> Any:
+            if "found_inf" in vars(self.optimizer):
+                raise MaingradError("a GradScaler cannot see the other meshes: use shard_scaler(scaler)")
+            if closure is None:
+                return replace(self.step(), loss=math.nan)
+            with torch.enable_grad():
+                loss = closure()
+            self.step()
+            return loss
+
+        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+        state = OptimizerState(self)
+        vars(self.optimizer).update(
+            step=step,
+            zero_grad=self.zero_grad,
+            state_dict=state.as_dict,
+            load_state_dict=state.accept,
+            _step_supports_amp_scaling=True,  # so that a plain GradScaler gets as far as the refusal
+            _maingrad=self,
+        )
+
+    def _check_parameters(self) -> None:
+        for leaf, spec in zip(self.leaves, self.store.specs, strict=True):
+            leaf.find_hooks()
+            parameter = leaf.parameter
+            if parameter.dtype != spec.dtype:
+                raise MaingradError(
+                    f"{leaf.name} became {parameter.dtype}: choose with decorate(precision=...)"
+                )
+            if self.optimizer is not None and parameter.requires_grad and not spec.trainable:
+                raise MaingradError(
+                    f"{leaf.name} was frozen at the first forward, and has no gradient: start with it "
+                    "trainable, and freeze it afterwards for as long as you like"
+                )
+            if leaf.plain and leaf.summon is None and parameter.data_ptr() != leaf.local.data_ptr():
+                leaf.point(leaf.local.data.copy_(parameter.data))
+
+
+class _FirstMasters:
+    def __init__(self, leaves: Sequence[Leaf], rank: int) -> None:
+        self.values = {leaf.name: leaf.first_master() for leaf in leaves}
+        self._boxes = {leaf.name: leaf.box(rank) for leaf in leaves}
+
+    def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
+        return self.values[name][
+            index_of(tuple((part.start, part.stop) for part in index), self._boxes[name])
+        ]
+
+
+def _held(optimizer: torch.optim.Optimizer | None) -> list[Any]:
+    return [] if optimizer is None else [p for group in optimizer.param_groups for p in group["params"]]

@@ -1,0 +1,448 @@
+"""maingrad.auto, function by function. Each scenario asserts on every one of its real ranks."""
+
+import copy
+import itertools
+import math
+import pickle
+import traceback
+
+import placed
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from ranks import run_ranks
+from torch import nn
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+from maingrad import MaingradError, Strategy, auto
+from maingrad.auto import Partial, ProcessMesh, Replicate, Shard
+from maingrad.auto import unshard_dtensor as whole
+from maingrad.auto.pipeline import find_stages
+
+SCENARIOS = {2: [], 4: []}
+
+
+def on(world):
+    return lambda scenario: SCENARIOS[world].append(scenario) or scenario
+
+
+def both():
+    return ProcessMesh([0, 1], ["dp"])
+
+
+def refused(match):
+    return pytest.raises(MaingradError, match=match)
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4))
+
+
+def staged(meshes=None):
+    model = mlp()
+    for layer, mesh in zip(model[::2], meshes or (both()[0], both()[1]), strict=True):
+        auto.shard_layer(layer, mesh, input_fn=lambda inputs, mesh: auto.reshard(inputs[0], mesh, []))
+    return model
+
+
+def rows(count=4, seed=1):
+    return torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+
+def weights(model):
+    return {name: p.detach() for name, p in model.named_parameters()}
+
+
+def gradients(model):
+    return {name: p.grad for name, p in model.named_parameters()}
+
+
+def test_a_mesh_is_a_value():
+    mesh = ProcessMesh([[2, 3, 4], [5, 6, 7]], dim_names=["x", "y"])
+    assert (mesh.shape, mesh.ndim, mesh.process_ids, mesh.get_dim_size("y")) == ([2, 3], 2, [*range(2, 8)], 3)
+    assert mesh[1] == ProcessMesh([5, 6, 7], ["y"]) != ProcessMesh([5, 6, 7], ["x"])
+    assert mesh[:, 0] == mesh.get_mesh_with_dim("y", 0) == ProcessMesh([2, 5], ["x"])
+    assert mesh[:1, 1:] == ProcessMesh([[3, 4]], ["x", "y"])
+    assert mesh[1, 2].process_ids == [7]
+    assert len({mesh, mesh[:], pickle.loads(pickle.dumps(mesh)), mesh[0]}) == 2
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [([],), ([0, 0],), ([-1],), ([0.5],), ([[0, 1], [2]],), (3,), ([0, 1], ["x", "y"]), ([[0]], ["x", "x"])],
+)
+def test_bad_meshes(arguments):
+    with refused("mesh"):
+        ProcessMesh(*arguments)
+
+
+def test_only_a_flow_that_never_turns_back_is_pipelined():
+    a, b, c = (frozenset(ranks) for ranks in ({0, 1}, {2, 3}, {4}))
+    assert find_stages({(a, b), (b, c), (a, c)}, [(0, 1)]) == {0: 0, 1: 0, 2: 1, 3: 1, 4: 2}
+    assert not find_stages({(a, b), (b, a)}, [])
+    assert not find_stages({(a, b), (a | b, c)}, [])
+    assert not find_stages({(a, b)}, [(1, 2)])
+
+
+class Product(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(1, 1))
+
+    def forward(self, x):
+        return x @ self.weight
+
+
+@on(2)
+def partial_gradients_are_summed_in_fp32_and_once(folder):
+    makers = (Product, lambda: nn.Linear(1, 1, bias=False))
+    for make, place, level in itertools.product(makers, (True, False), ("O1", "O2")):
+        layer = auto.shard_layer(make(), both()) if place else make()
+        layer, optimizer = auto.decorate(layer, sgd(layer), "bf16", amp_level=level)
+        assert layer.weight.dtype == (torch.bfloat16 if level == "O2" else torch.float32)
+        x, counts = auto.shard_tensor([[256.0], [1.0]], both(), [Shard(0)]), []
+        layer(x)  # makes the buckets
+        for accumulation in (1, 2, 5):
+            losses = [layer(x).sum() for _ in range(accumulation)]
+            with CommDebugMode() as backwards:
+                for loss in losses:
+                    loss.backward()
+            assert backwards.get_total_counts() == 0
+            assert (layer.weight.grad.placements, layer.weight.grad.dtype) == ((Partial(),), torch.float32)
+            assert whole(layer.weight.main_grad).item() == 257 * accumulation
+            with CommDebugMode() as step:
+                optimizer.step()
+            counts.append(step.get_total_counts())
+            assert whole(layer.weight.grad).item() == 257 * accumulation
+            optimizer.zero_grad()
+            assert layer.weight.grad is None
+        assert counts == [2, 2, 2]  # the bucket, and the norm
+
+
+class Twice(Product):
+    def forward(self, x):
+        return x[:, :1] @ self.weight + x[:, 1:] @ self.weight
+
+
+@on(2)
+def a_compiled_graph_sums_the_uses_of_a_weight_in_fp32(folder):
+    layer = auto.shard_layer(Twice(), both())
+    strategy = Strategy(precision="bf16")
+    static = auto.to_static(layer, None, lambda y, _: y.sum(), sgd(layer), strategy, backend="aot_eager")
+    static(auto.shard_tensor([[256.0, 1.0], [512.0, 2.0]], both(), [Shard(0)]), None)
+    assert whole(layer.weight.grad).item() == 771
+
+
+@on(4)
+def reshard_keeps_values_and_gradients(folder):
+    grid = ProcessMesh([[0, 1], [2, 3]], ["x", "y"])
+    places = [
+        (grid, [Shard(0), Shard(1)]),
+        (grid, [Shard(0), Shard(0)]),
+        (grid, [Partial(), Shard(-1)]),
+        (grid[0], [Shard(1)]),
+        (grid[1], [Partial()]),
+        (grid[:, 1], [Shard(0)]),
+        (grid[1, 1], []),
+    ]
+    for source, target in itertools.product(places, repeat=2):
+        x = auto.shard_tensor(rows(3).requires_grad_(), *source)
+        y = auto.reshard(x, *target)
+        assert y.process_mesh == target[0]
+        assert_close(whole(y), rows(3))
+        (y * rows(3, seed=2)).sum().backward()
+        assert_close(whole(x.grad), rows(3, seed=2))
+
+
+@on(2)
+def misuse_is_refused_on_every_rank(folder):
+    with refused("too many placements"):
+        auto.shard_tensor(rows(), both(), [Shard(0), Shard(1)])
+    with refused(r"Shard\(2\)"):
+        auto.shard_tensor(rows(), both(), [Shard(2)])
+    with refused("rank 2, outside a world of 2"):
+        ProcessMesh([1, 2])
+    with refused("must rise"):
+        auto.shard_tensor(rows(), ProcessMesh([1, 0]), [])
+    here, there = (auto.shard_tensor(rows(), both()[at], []) for at in range(2))
+    for operation in (torch.add, torch.matmul, F.mse_loss, lambda *pair: torch.cat(pair)):
+        with refused("different meshes"):
+            operation(here, there)
+    model = mlp()
+    early = sgd(model)
+    auto.shard_layer(model, both()[0])
+    with refused("build the optimizer after"):
+        auto.decorate(model, early)
+    model, optimizer = auto.decorate(model, sgd(model))
+    for match, call in {
+        "no dimension 'tp'": lambda: auto.shard_optimizer(optimizer, auto.ShardingStage1("tp")),
+        "shard_fn must be": lambda: auto.shard_optimizer(optimizer, print),
+        "at least 1": lambda: auto.shard_optimizer(optimizer, None, 0),
+        "already decorated": lambda: auto.decorate(model, optimizer),
+        "other dtypes": lambda: auto.to_static(model, strategy=Strategy(precision="fp16")),
+        "tp has no effect": lambda: auto.to_static(model, strategy=Strategy(tp=2)),
+        "different meshes": lambda: model(there),
+        "must come before": lambda: auto.shard_optimizer(optimizer),
+        "use shard_scaler": lambda: stepped_by(torch.amp.GradScaler("cpu"), optimizer),
+        "save_state_dict": lambda: pickle.dumps(optimizer.state_dict()),
+    }.items():
+        with refused(match):
+            call()
+    model = nn.Linear(2, 2 + dist.get_rank())
+    with refused("the ranks differ"):
+        auto.decorate(model, sgd(model))[0](torch.ones(2))
+
+
+def stepped_by(scaler, optimizer):
+    scaler.scale(torch.ones(()))
+    scaler.step(optimizer)
+
+
+@on(2)
+def shard_layer_calls_its_functions_and_keeps_ties(folder):
+    model, names = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
+    model[1].weight = model[0].weight
+
+    def split(name, layer, mesh):
+        names.append(name)
+        if name == "1":
+            layer.weight = auto.shard_tensor(layer.weight, mesh, [Shard(0)])
+
+    place = lambda inputs, mesh: [auto.shard_tensor(inputs[0], mesh, [Shard(0)])]  # noqa: E731
+    assert auto.shard_layer(model, both(), split, place, lambda output, mesh: whole(output)) is model
+    assert names == ["", "0", "1"] and model[0].weight is model[1].weight
+    assert (model[0].weight.placements, model[0].bias.placements) == ((Shard(0),), (Replicate(),))
+    weight, first, second = map(whole, model.parameters())
+    assert_close(model(rows()), F.linear(F.linear(rows(), weight, first), weight, second))
+
+
+@on(4)
+def loaders_place_inputs_first_and_labels_last(folder):
+    first, last = ProcessMesh([[0, 1], [2, 3]], ["pp", "dp"])
+    torch.manual_seed(dist.get_rank())  # the shuffles must agree all the same
+    loader = DataLoader(TensorDataset(torch.arange(7), -torch.arange(7)), 4, shuffle=True)
+    seen = []
+    for x, y in auto.shard_dataloader(loader, [first, last], shard_dims="dp"):
+        assert (x.process_mesh, y.process_mesh, x.placements) == (first, last, (Shard(0),))
+        assert_close(whole(x), -whole(y))
+        seen += whole(x).tolist()
+    assert sorted(seen) == list(range(7)) != seen
+    batch = {"y": rows(), "a": rows(), "b": rows(), "text": "kept"}
+    (got,) = auto.shard_dataloader([batch], [first, last], input_keys=["a", "b", "y"])
+    assert [got[key].process_mesh for key in "aby"] == [first, first, last] and got["text"] == "kept"
+    own = [(torch.tensor([dist.get_rank()]),) * 2]
+    ((x, y),) = auto.shard_dataloader(own, [first, last], "dp", is_dataset_splitted=True)
+    assert (whole(x).tolist(), whole(y).tolist()) == ([0, 1], [2, 3])
+    with refused("different batches"):
+        list(auto.shard_dataloader(own, first))
+    with refused("must be alike"):
+        list(auto.shard_dataloader(own * dist.get_rank(), first, is_dataset_splitted=True))
+
+
+@on(2)
+def an_overflow_on_one_mesh_skips_all(folder):
+    model = staged()
+    model, optimizer = auto.decorate(model, torch.optim.AdamW(model.parameters()), "fp16")
+    scaler = auto.shard_scaler(torch.amp.GradScaler("cpu", 64.0, 4.0, 0.25, growth_interval=2))
+    scales = []
+    for spoilt in (True, False, False):
+        before = auto.full_parameters(model)
+        hook = model[0].weight.register_hook(lambda grad, spoilt=spoilt: grad * (math.inf if spoilt else 1))
+        loss = model(rows()).float().square().mean()
+        assert math.isnan(loss.item()) == (dist.get_rank() == 0)
+        scaler.scale(loss).backward()
+        scaled = auto.full_gradients(model)["2.bias"]
+        scaler.unscale_(optimizer)
+        assert_close(whole(model[2].bias.grad) * scaler.get_scale(), scaled)
+        assert scaler.step(optimizer).skipped == spoilt
+        scaler.update()
+        optimizer.zero_grad()
+        hook.remove()
+        assert [torch.equal(before[k], v) for k, v in auto.full_parameters(model).items()] == [spoilt] * 4
+        scales.append(scaler.get_scale())
+    assert scales == [16, 16, 64]
+
+
+def awkward_loop(model, optimizer, place):
+    """What plain PyTorch allows. The second step keeps the gradients of the first."""
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    model(place(rows(seed=5))).sum().backward()
+    model.zero_grad()
+    for step in range(3):
+        x = place(rows(5, step))
+        penalty = model[0].weight.square().sum() / 10
+        ((model(x) + model(x * 2) - rows(5)).square().mean()).backward()
+        penalty.backward()
+        checkpoint(model[0], x, use_reentrant=False).square().mean().backward()
+        torch.autograd.grad(model(x := x.clone().requires_grad_()).sum(), x)
+        optimizer.step()
+        scheduler.step()
+        if step:
+            optimizer.zero_grad(set_to_none=step == 1)
+
+
+@on(2)
+def the_loop_is_plain_pytorch(folder):
+    reference = mlp()
+    awkward_loop(reference, sgd(reference), lambda x: x)
+    for stage, decorated, placed_too in itertools.product(placed.STAGES, (True, False), (True, False)):
+        model = auto.shard_layer(mlp(), both()) if placed_too else mlp()
+        optimizer = auto.shard_optimizer(sgd(model), stage and stage("dp", both()), 1 + decorated)
+        if decorated:
+            auto.decorate(model, optimizer, "fp32")
+        awkward_loop(model, optimizer, lambda x: auto.shard_tensor(x, both(), [Shard(0)]))
+        assert_close(auto.full_parameters(model), weights(reference))
+        assert_close({name: whole(p).detach() for name, p in model.named_parameters()}, weights(reference))
+
+
+@on(2)
+def gradients_may_be_edited_and_clipped(folder):
+    found = []
+    for model in (mlp(), auto.shard_layer(mlp(), both())):
+        optimizer = auto.decorate(model, sgd(model), "fp32")[1] if found else sgd(model)
+        model(auto.shard_tensor(rows(), both(), [Shard(0)]) if found else rows()).square().sum().backward()
+        model[0].weight.grad = model[0].weight.grad * 2
+        model[0].bias.grad = None
+        model[2].bias.grad.mul_(3)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        found.append({name: whole(p).detach() for name, p in model.named_parameters()})
+    assert_close(*found)
+
+
+@on(2)
+def each_stage_holds_less(folder):
+    for stage, make in enumerate(placed.STAGES):
+        model = auto.shard_layer(nn.Sequential(nn.Linear(64, 64, bias=False)), both())
+        optimizer = auto.shard_optimizer(auto.decorate(model, sgd(model))[1], make and make("dp"))
+        model(torch.ones(2, 64)).sum().backward()
+        optimizer.step()
+        (state,) = optimizer.state.values()
+        assert state["momentum_buffer"].numel() == (2048 if stage else 4096)
+        assert hasattr(model[0].weight.grad, "placements") == (stage < 2)
+        assert bool(model[0].weight._local_tensor.untyped_storage().nbytes()) == (stage < 3)
+
+
+@on(2)
+def two_models_share_nothing(folder):
+    models = [staged(), mlp(), staged()]
+    optimizers = [auto.decorate(model, sgd(model), "bf16")[1] for model in models]
+    twin = copy.deepcopy(models[1])
+    models[0](rows()).sum().backward()
+    (models[1](rows()).sum() * math.inf).backward()
+    assert [optimizer.step().skipped for optimizer in optimizers] == [False, True, False]
+    start, found = weights(mlp()), [auto.full_parameters(model) for model in models]
+    assert [torch.equal(one["0.weight"], start["0.weight"]) for one in found] == [False, True, True]
+    twin(rows().bfloat16()).sum().backward()
+    assert twin[0].weight.grad is not None and models[2][0].weight.grad is None
+
+
+@on(2)
+def static_modes_and_uneven_batches(folder):
+    def summed(output, labels):
+        return F.cross_entropy(output, labels, reduction="sum"), (labels != -100).sum()
+
+    x, labels = rows(7), torch.tensor([0, -100, -100, 1, 2, 3, 1])
+    back_again = (both()[1], both()[0])
+    for meshes, loss, steps in [
+        ((both(),) * 2, summed, 3),
+        ((both(),) * 2, F.cross_entropy, 1),
+        (back_again, summed, 3),
+    ]:
+        reference, model = mlp(), staged(meshes)
+        optimizer = auto.shard_optimizer(sgd(model), None, steps)
+        loader = auto.shard_dataloader([{"input": x, "labels": labels}], [meshes[1]], "dp")
+        static = auto.to_static(model, loader, loss, optimizer, Strategy(precision="fp32", compile=False))
+        (batch,) = loader
+        wanted = F.cross_entropy(reference(x), labels)
+        wanted.backward()
+        assert_close(static.predict()(batch["input"]), reference(x))
+        assert_close(static.eval()(batch), wanted)
+        assert not model.training
+        assert_close(static.train()(batch), wanted)
+        assert_close(auto.full_gradients(model), gradients(reference))
+    with refused("needs a loss"):
+        auto.to_static(mlp(), strategy=Strategy(compile=False)).eval()
+
+
+@on(2)
+def stages_work_on_different_micro_batches_at_once(folder):
+    model, events = staged(), []
+
+    def note(module, inputs, output):
+        events.append("F")
+        output.register_hook(lambda grad: events.append("B"))
+
+    model[2 * dist.get_rank()].register_forward_hook(note)
+    optimizer = auto.shard_optimizer(sgd(model), gradient_accumulation_steps=4)
+    auto.to_static(model, None, F.mse_loss, optimizer, Strategy(precision="fp32", compile=False))(
+        rows(), rows()
+    )
+    assert "".join(events) == ["FFBFBFBB", "FBFBFBFB"][dist.get_rank()]
+
+
+def resumable(shape, stage, name):
+    model = placed.placed_model(shape)
+    model, optimizer = auto.decorate(model, placed.optimizer_of(model, name), "bf16")
+    auto.shard_optimizer(optimizer, stage and stage("dp"))
+
+    def step():
+        ids, labels = next(iter(auto.shard_dataloader(placed.batches(), placed.meshes(shape), "dp")))
+        placed.mean_loss(model(ids), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return model, step, lambda **more: {"model": model.state_dict(), "opt": optimizer.state_dict(), **more}
+
+
+@on(4)
+def checkpoints_reshard(folder):
+    grid = ProcessMesh([[0, 1], [2, 3]])
+    for name in ("AdamW", "SGD"):
+        first = ((1, 2, 2), auto.ShardingStage3, name)
+        model, step, state = resumable(*first)
+        step()
+        auto.save_state_dict(
+            state(step=7, x=auto.shard_tensor(rows(3), grid, [Partial(), Shard(0)])), folder / "a"
+        )
+        masters = auto.full_parameters(model)
+        step()
+        # Through another layout and back: the next step is the same only if no bit was lost.
+        other, _, between = resumable((2, 2, 1), auto.ShardingStage1, name)
+        loaded = between(step=0, x=auto.shard_tensor(torch.zeros(3, 4), grid[1], [Shard(1)]))
+        auto.load_state_dict(loaded, folder / "a")
+        assert loaded["step"] == 7 and torch.equal(whole(loaded["x"]), rows(3))
+        assert_close(auto.full_parameters(other), masters, rtol=0, atol=0)
+        auto.save_state_dict(between(), folder / "b")
+        again, step, state = resumable(*first)
+        with refused("no tensor missing"):
+            auto.load_state_dict(state(missing=rows()), folder / "b")
+        assert_close(auto.full_parameters(again), weights(placed.Model()), rtol=0, atol=0)
+        auto.load_state_dict(state(), folder / "b")
+        step()
+        assert_close(auto.full_parameters(again), auto.full_parameters(model), rtol=0, atol=0)
+    again.load_state_dict(placed.Model().state_dict())
+    assert_close(auto.full_parameters(again), weights(placed.Model()), rtol=0, atol=0)
+
+
+def play(scenarios, folder):
+    """The first failure ends the run: the ranks may no longer be in step."""
+    for scenario in scenarios:
+        try:
+            scenario(folder)
+        except BaseException:
+            raise AssertionError(f"{scenario.__name__}: {traceback.format_exc()}") from None
+
+
+@pytest.mark.parametrize("world", SCENARIOS)
+def test_scenarios(world, tmp_path):
+    run_ranks(world, play, SCENARIOS[world], tmp_path, timeout=600)
