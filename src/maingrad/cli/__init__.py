@@ -16,6 +16,7 @@ __all__ = ["main"]
 _COMMANDS = [
     "train",
     "verify",
+    "plan",
     "export",
     "report",
 ]

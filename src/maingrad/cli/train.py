@@ -37,6 +37,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="show N samples (default: 3) with their trained tokens marked, and the counts; do not train",
     )
+    parser.add_argument(
+        "--layout",
+        choices=["auto"],
+        default=None,
+        help="take the first choice of `maingrad plan` for this job; layout flags that are given are kept",
+    )
     config.add_flags(parser)
     for title, options in _GROUPS.items():
         add_fields(parser, title, options)
@@ -50,10 +56,9 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
     resolved = config.resolve(flags, [TrainingArguments, Strategy])
     if resolved.notes and launch.is_first():
         say(resolved.notes)
-    arguments, strategy = (
-        from_flags(TrainingArguments, resolved.values),
-        from_flags(Strategy, resolved.values),
-    )
+    arguments = from_flags(TrainingArguments, resolved.values)
+    # What is given may be only part of a layout.
+    strategy = None if flags.layout else from_flags(Strategy, resolved.values)
     if not launch.is_rank():
         # The ranks check these too, but only after the seconds that it takes to import torch.
         check_sources([*arguments.data, *arguments.eval_data])
@@ -63,9 +68,12 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
         return _preview(arguments, flags.preview) if launch.is_first() else 0
 
     def work() -> int:
+        from maingrad.planner.command import choose_layout, memory_advice
         from maingrad.train.trainer import Trainer
 
-        Trainer(args=arguments, strategy=strategy).train()
+        job = (arguments, strategy) if strategy else choose_layout(arguments, resolved.values, say)
+        with memory_advice(*job):
+            Trainer(None, *job).train()
         return 0
 
     return launch.on_ranks(work, flags.nproc, argv)

@@ -90,7 +90,7 @@ def _run(
     counted.masked_fill_((targets != IGNORED) & ((targets < 0) | (targets >= head.vocabulary)), torch.nan)
     columns = targets - head.first
     statistics, differentiate = _kernels(hidden)
-    size = _chunk_rows(hidden.device, head.vocabulary // head.group.size)
+    size = chunk_rows(hidden.device, head.vocabulary // head.group.size)
     sums = []
     for start in range(0, len(hidden), size):
         rows = slice(start, start + size)
@@ -114,7 +114,7 @@ def _run(
     return d_hidden, d_weight, d_bias
 
 
-def _chunk_rows(device: torch.device, vocabulary: int) -> int:
+def chunk_rows(device: torch.device, vocabulary: int) -> int:
     """Every chunk reads and writes the head's whole gradient, so a chunk must be tall enough to hide that."""
     if device.type == "cuda":
         return 4096 if vocabulary <= 2**17 else 2048

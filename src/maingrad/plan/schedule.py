@@ -103,10 +103,14 @@ def timeline(pipe: Pipe, micro_batches: int, *, train: bool = True) -> list[list
 
 def idle_fraction(pipe: Pipe, micro_batches: int) -> float:
     """The share of a training step that the stages spend waiting, in the model of `timeline`."""
-    passes = [timed for row in timeline(pipe, micro_batches) for timed in row]
+    return idle_share(timeline(pipe, micro_batches))
+
+
+def idle_share(rows: list[list[Timed]]) -> float:
+    passes = [timed for row in rows for timed in row]
     if not passes:
         return 0.0
-    return 1 - sum(t.stop - t.start for t in passes) / (pipe.stages * max(t.stop for t in passes))
+    return 1 - sum(t.stop - t.start for t in passes) / (len(rows) * max(t.stop for t in passes))
 
 
 def peak_activations(pipe: Pipe, micro_batches: int, stage: int) -> float:

@@ -1,0 +1,53 @@
+"""List the layouts that fit a model on some number of devices, best first."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+
+from maingrad.cli import config, launch
+from maingrad.cli.flags import add_fields, count, from_flags, say
+from maingrad.planner.hardware import Hardware
+from maingrad.strategy import Strategy
+from maingrad.train.arguments import TrainingArguments
+
+_MODEL = ("model_name_or_path", "trust_remote_code", "lora_rank", "lora_target_modules", "optim")
+_STEP = ("max_length", "global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
+_HELP = {
+    "model_name_or_path": "a Hugging Face name or folder; only its config is read (default: a small Llama)",
+    "global_batch_size": "samples in a step (default: 8 for each rank, and fewer above 4M tokens)",
+    "per_device_train_batch_size": "samples in a micro-batch (default: searched)",
+    "gradient_accumulation_steps": "sets the samples in a step, as under plain data parallel",
+    "device": "what the ranks run on; it need not be here (default: cuda)",
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--world_size", "--nproc", type=count, default=1, metavar="N", help="ranks in the job (default: 1)"
+    )
+    parser.add_argument("--top", type=count, default=10, metavar="N", help="layouts to list (default: 10)")
+    parser.add_argument("--json", action="store_true", default=False, help="print the plan as JSON")
+    config.add_flags(parser)
+    add_fields(parser, "model and step", TrainingArguments, (*_MODEL, *_STEP, "device"), _HELP)
+    add_fields(parser, "hardware", Hardware)
+    add_fields(parser, "precision and layout: what is given is kept, and the rest is searched", Strategy)
+
+
+def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
+    if not launch.is_first():
+        return 0
+    resolved = config.resolve(flags, [TrainingArguments, Strategy])
+    if resolved.notes:
+        print(resolved.notes, file=sys.stderr, flush=True)
+    used = (*_MODEL, *_STEP, "device")
+    arguments = from_flags(TrainingArguments, {k: v for k, v in resolved.values.items() if k in used})
+    from_flags(Hardware, flags)  # refuses a bad figure before torch is imported
+    figures = {one.name: getattr(flags, one.name) for one in fields(Hardware) if one.name in flags}
+
+    from maingrad.planner.command import plan
+    from maingrad.planner.display import as_json, as_text
+
+    found = plan(arguments, resolved.values | figures, flags.world_size, flags.top)
+    say((as_json if flags.json else as_text)(found, arguments.model_name_or_path or "small Llama"))
+    return 0

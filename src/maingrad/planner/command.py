@@ -1,0 +1,175 @@
+"""From the arguments of `maingrad train` to a plan."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maingrad.comm.world import join
+from maingrad.errors import MaingradError
+from maingrad.optim.groups import memberships
+from maingrad.parallel.precision import Precision
+from maingrad.plan.mesh import Mesh
+from maingrad.planner.estimate import Estimate, Estimator, Workload, as_flags
+from maingrad.planner.hardware import CPU, GIB, Hardware
+from maingrad.planner.search import ROWS, SEARCHED, Search
+from maingrad.strategy import Strategy
+from maingrad.train.arguments import TrainingArguments
+from maingrad.train.lora import add_adapters
+from maingrad.train.model import load_model, sample_length
+from maingrad.train.optimizer import build_optimizers
+
+_SAMPLES_PER_RANK, _MOST_TOKENS = 8, 2**22
+# A layout that has run out of memory needs more than its estimate, so the next must be clearly smaller.
+_SMALLER = 0.85
+
+
+@dataclass(frozen=True)
+class Plan:
+    estimator: Estimator
+    parameters: int
+    layouts: list[Estimate]
+
+
+def plan(arguments: TrainingArguments, given: Mapping[str, Any], world_size: int, count: int) -> Plan:
+    """`given` has the options that the user has set, of which those of Strategy and Hardware count here."""
+    device = torch.device(arguments.device or "cuda")
+    figures: dict[str, Any] = {one.name: given[one.name] for one in fields(Hardware) if one.name in given}
+    hardware = replace(CPU if device.type == "cpu" else Hardware(), **figures)
+    batch = arguments.given("global_batch_size", "gradient_accumulation_steps")
+    samples = _samples(arguments, world_size) if batch else None
+    estimator, parameters = make_estimator(arguments, given, world_size, samples, device, hardware)
+    return Plan(estimator, parameters, Search(estimator, _fixed(arguments, given, device)).best(count))
+
+
+def choose_layout(
+    arguments: TrainingArguments, given: Mapping[str, Any], say: Callable[[str], None]
+) -> tuple[TrainingArguments, Strategy]:
+    """For this rank's job: the plan's first choice, which rank 0 says. All ranks call it."""
+    world, chosen = join(arguments.device, arguments.timeout), None
+    # The smallest device decides, and one rank searches.
+    hardware = min(world.exchange(_hardware_of(world.device)), key=lambda one: one.memory_gb)
+    samples = _samples(arguments, world.size)
+    with world.together():
+        if world.rank == 0:
+            precision = {"precision": Precision.of(_numerics(given), world.device).name}
+            estimator, _ = make_estimator(
+                arguments, {**given, **precision}, world.size, samples, world.device, hardware
+            )
+            chosen = Search(estimator, _fixed(arguments, given, world.device)).best(1)[0]
+    best: Estimate = world.exchange(chosen)[0]
+    batch: dict[str, Any] = {ROWS: best.run.rows, "global_batch_size": samples}
+    if world.rank == 0:
+        say(f"--layout auto chose {as_flags(best.settings | batch)}")
+    return replace(arguments, gradient_accumulation_steps=None, **batch), best.strategy
+
+
+@contextmanager
+def memory_advice(arguments: TrainingArguments, strategy: Strategy) -> Iterator[None]:
+    """Ends an out-of-memory error with the nearest layout that fits. It needs no other rank."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(
+            error
+        ):
+            raise
+        said = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
+        try:
+            advice = _nearest(arguments, strategy)
+        except MaingradError as refusal:
+            advice = f"The planner has no advice: {refusal}"
+        where = f"rank {os.environ.get('RANK', 0)} ran out of memory" + f" ({said})" * bool(said)
+        raise MaingradError(f"{where}. {advice}") from error
+
+
+def _nearest(arguments: TrainingArguments, strategy: Strategy) -> str:
+    cuda = arguments.device != "cpu" and torch.cuda.is_available()
+    device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    rows, samples = arguments.batch_sizes(Mesh.of(strategy, world_size).dp, _usual_rows(arguments))
+    settings = asdict(strategy) | {ROWS: rows, "precision": Precision.of(strategy, device).name}
+    hardware = _hardware_of(device)
+    estimator, _ = make_estimator(arguments, settings, world_size, samples, device, hardware)
+    now = estimator.estimate(strategy, rows).memory.total
+    near = {name: settings[name] for name in SEARCHED}
+    fixed = {name: value for name, value in settings.items() if name not in near} | _not_on(device)
+    best = Search(estimator, fixed, limit=min(hardware.usable, _SMALLER * now), near=near).best(1)[0]
+    theirs = asdict(best.strategy) | {ROWS: best.run.rows}
+    changes = {name: theirs[name] for name in SEARCHED if theirs[name] != near[name]}
+    dropped = [name for name, value in changes.items() if value is None]
+    if best.run.rows * best.run.mesh.dp != rows * Mesh.of(strategy, world_size).dp:
+        changes["global_batch_size"] = samples
+        dropped += arguments.given("gradient_accumulation_steps")
+    without = f", without --{' and --'.join(dropped)}," * bool(dropped)
+    return (
+        f"The estimate for this layout is {now / GIB:.3g} GiB of {hardware.memory_gb:.3g}. The nearest that "
+        f"fits takes {best.memory.total / GIB:.3g} GiB: run again{without} with "
+        + as_flags({name: value for name, value in changes.items() if value is not None})
+    )
+
+
+def make_estimator(
+    arguments: TrainingArguments,
+    given: Mapping[str, Any],
+    world_size: int,
+    samples: int | None,
+    device: torch.device,
+    hardware: Hardware,
+) -> tuple[Estimator, int]:
+    """And the model's number of parameters. Only the config is read, and the device need not be here."""
+    model: torch.nn.Module = load_model(replace(arguments, from_scratch=True), arguments.max_length)[0]
+    length = sample_length(model, arguments.max_length)
+    if arguments.lora_rank:
+        model = add_adapters(model, arguments)
+    groups = memberships(build_optimizers(model, arguments, 0.0), dict(model.named_parameters()))
+    numerics = _numerics(given)
+    if device.type == "cuda":
+        name = "bf16" if numerics.precision == "auto" else numerics.precision
+        precision = Precision(name, device, numerics.amp_level == "O1" and name != "fp32", widen=False)
+    else:
+        precision = Precision.of(numerics, device)
+    usual = world_size * max(1, min(_SAMPLES_PER_RANK, _MOST_TOKENS // (length * world_size)))
+    workload = Workload(world_size, length, samples or usual)
+    return Estimator(model, groups, precision, workload, hardware), sum(p.numel() for p in model.parameters())
+
+
+def _numerics(given: Mapping[str, Any]) -> Strategy:
+    return Strategy(**{name: given[name] for name in ("precision", "amp_level") if name in given})
+
+
+def _fixed(arguments: TrainingArguments, given: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    fixed = {one.name: given[one.name] for one in fields(Strategy) if one.name in given}
+    rows = arguments.per_device_train_batch_size
+    return _not_on(device) | fixed | ({} if rows is None else {ROWS: rows})
+
+
+def _not_on(device: torch.device) -> dict[str, Any]:
+    """On a CPU, offload moves nothing out of the rank's memory."""
+    return {"offload": False} if device.type == "cpu" else {}
+
+
+def _usual_rows(arguments: TrainingArguments) -> int:
+    return 8 if arguments.model_name_or_path is None else 1
+
+
+def _samples(arguments: TrainingArguments, world_size: int) -> int:
+    """The step that the batch flags mean under plain data parallel: the layout must not change it."""
+    return arguments.batch_sizes(world_size, _usual_rows(arguments))[1]
+
+
+def _hardware_of(device: torch.device) -> Hardware:
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.is_file() and (limit := container.read_text().strip()).isdecimal():
+        host = min(host, int(limit))
+    share = host / ranks / GIB
+    if device.type == "cpu":
+        return replace(CPU, memory_gb=share, host_memory_gb=share, ranks_per_node=ranks)
+    memory = torch.cuda.get_device_properties(device).total_memory / GIB
+    return Hardware(memory_gb=memory, host_memory_gb=share, ranks_per_node=ranks)

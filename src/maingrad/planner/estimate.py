@@ -1,0 +1,152 @@
+"""One layout's memory, traffic and time."""
+
+import shlex
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from maingrad.models.blueprint import Blueprint, draw_blueprint
+from maingrad.optim.groups import Membership
+from maingrad.parallel.compile import compiles
+from maingrad.parallel.precision import Precision
+from maingrad.plan.memory import Memory, Run, Shape, Stage, state_memory, with_activations
+from maingrad.plan.mesh import Mesh
+from maingrad.plan.policy import ShardPolicy
+from maingrad.plan.schedule import Pipe, Timed, idle_share, timeline
+from maingrad.plan.traffic import Flow, activation_flows, state_flows
+from maingrad.planner.hardware import Hardware
+from maingrad.planner.stages import Sketch, exact_stage, shape_of
+from maingrad.planner.timing import step_seconds
+from maingrad.strategy import Strategy
+
+
+class Workload(NamedTuple):
+    world_size: int
+    length: int
+    samples: int
+    """In a step, over all replicas."""
+
+
+@dataclass(frozen=True)
+class Estimate:
+    strategy: Strategy
+    run: Run
+    memory: Memory
+    """Of the stage that needs most; `host` is the most of any."""
+    flows: list[Flow]
+    """Of the stage that sends most."""
+    idle: float
+    seconds: float
+
+    @property
+    def sent(self) -> int:
+        return round(sum(flow.sent for flow in self.flows))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options that make this layout, by their flags' names."""
+        chosen = {one.name: getattr(self.strategy, one.name) for one in fields(Strategy)}
+        changed = {name: value for name, value in chosen.items() if value != getattr(Strategy, name)}
+        return changed | {"per_device_train_batch_size": self.run.rows}
+
+
+def as_flags(settings: Mapping[str, Any]) -> str:
+    words: list[Any] = []
+    for name, value in settings.items():
+        values = value if isinstance(value, tuple) else [] if value is True else [value]
+        words += [f"--no_{name}"] if value is False else [f"--{name}", *values]
+    return shlex.join(map(str, words))
+
+
+def payloads(flows: list[Flow]) -> dict[str, int]:
+    """By collective, as a rank counts them."""
+    sums: Counter[str] = Counter()
+    for flow in flows:
+        sums[flow.collective] += round(flow.payload)
+    return dict(sums)
+
+
+class Estimator:
+    """For one model, which may be on the meta device, and one workload. It remembers what layouts share."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        groups: Mapping[str, Membership],
+        precision: Precision,
+        workload: Workload,
+        hardware: Hardware,
+    ) -> None:
+        self.workload, self.hardware, self.precision = workload, hardware, precision
+        self._model, self._groups = model, groups
+        self._blueprints: dict[Strategy, Blueprint] = {}
+        self._sketches: dict[int, tuple[Sketch, Shape]] = {}
+        self._timelines: dict[tuple[Pipe, int], list[list[Timed]]] = {}
+
+    def sketch(self, strategy: Strategy) -> Sketch:
+        if strategy.tp not in self._sketches:
+            kept = ("tp", "tp_plan", "keep_fp32", "blocks")
+            blueprint = self._blueprint(Strategy(**{name: getattr(strategy, name) for name in kept}))
+            shape = shape_of(self._model, blueprint, self.precision.device)
+            self._sketches[strategy.tp] = Sketch(blueprint), shape
+        return self._sketches[strategy.tp][0]
+
+    def run(self, strategy: Strategy, rows: int) -> Run:
+        mesh, precision = Mesh.of(strategy, self.workload.world_size), self.precision
+        self.sketch(strategy)
+        return Run(
+            self._sketches[strategy.tp][1],
+            mesh,
+            ShardPolicy.of(strategy, mesh.dp * mesh.cp),
+            strategy.sequence_parallel,
+            compiles(strategy, precision.device),
+            precision.compute.itemsize,
+            precision.weights.itemsize,
+            self.workload.length,
+            rows,
+            -(-self.workload.samples // (rows * mesh.dp)),
+        )
+
+    def check_sequence(self, strategy: Strategy) -> None:
+        """Refuses a split of the sequence at less cost than `estimate`, whatever the pipeline."""
+        self._blueprint(replace(strategy, pp=1, pp_schedule="1f1b", pp_chunks=1, pp_cuts=(), pp_shared=()))
+
+    def stages(self, strategy: Strategy, run: Run, tp_rank: int = 0, shard: int = 0) -> list[Stage]:
+        blueprint = replace(self._blueprint(strategy), strategy=strategy, policy=run.policy)
+        layouts, rows = blueprint.layouts(tp_rank), self._timeline(strategy, run)
+        return [exact_stage(blueprint, layouts, row, stage, shard) for stage, row in enumerate(rows)]
+
+    def estimate(self, strategy: Strategy, rows: int) -> Estimate:
+        """Raises what the engine would, if it cannot run this layout."""
+        run = self.run(strategy, rows)
+        stages, idle = self.stages(strategy, run), idle_share(self._timeline(strategy, run))
+        memories = [with_activations(state_memory(stage, run.policy), stage, run) for stage in stages]
+        flows = (state_flows(stage, run) + activation_flows(stage, run) for stage in stages)
+        return Estimate(
+            strategy,
+            run,
+            max(memories, key=lambda one: one.total)._replace(host=max(one.host for one in memories)),
+            max(flows, key=lambda own: sum(flow.sent for flow in own)),
+            idle,
+            step_seconds(stages, run, idle, self.hardware, strategy.overlap),
+        )
+
+    def _blueprint(self, strategy: Strategy) -> Blueprint:
+        """Without what only the policy reads, which is the part that most layouts differ in."""
+        key = replace(
+            strategy, zero=3, zero_group=None, offload=False, offload_weights=False, recompute=False
+        )
+        if key not in self._blueprints:
+            self._blueprints[key] = draw_blueprint(
+                self._model, self._groups, key, self.workload.world_size, self.precision.weights
+            )
+        return self._blueprints[key]
+
+    def _timeline(self, strategy: Strategy, run: Run) -> list[list[Timed]]:
+        key = Pipe.of(strategy), run.micro_batches
+        if key not in self._timelines:
+            self._timelines[key] = timeline(*key)
+        return self._timelines[key]
