@@ -122,18 +122,6 @@ def count(text: str) -> int:
     return int(text)
 
 
-def printable(text: str) -> str:
-    """A path that is not UTF-8 must not end a command at its last line."""
-    return text.encode(errors="backslashreplace").decode()
-
-
-def count(text: str) -> int:
-    """The type of a flag that is a whole number of at least 1."""
-    if not (text.isdecimal() and int(text)):
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
-    return int(text)
-
-
 def _read_flag(text: str, hint: Any, synonyms: Collection[Any]) -> Any:
     try:
         return read_value(text, hint, synonyms)
