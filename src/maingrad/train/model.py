@@ -108,7 +108,9 @@ def _load_config(name: str, trust: bool) -> PreTrainedConfig:
     if os.path.isfile(name):
         raise MaingradError(f"model {name} is a file: name the folder that holds config.json")
     if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
-        raise MaingradError(f"model folder {name} has no config.json")
+        saved = os.path.isfile(os.path.join(name, "index.json"))
+        hint = ". Give a checkpoint to --resume_from_checkpoint, or to `maingrad export` first" * saved
+        raise MaingradError(f"model folder {name} has no config.json{hint}")
     with _loading("model", name):
         config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=trust)
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
