@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,7 +13,7 @@ from torch import nn
 from maingrad.checkpoint.buffers import Buffers
 from maingrad.checkpoint.index import DTYPES, Part, damage
 from maingrad.checkpoint.optimizers import Optimizers, refuse
-from maingrad.checkpoint.parameters import Parameters, check_parameters
+from maingrad.checkpoint.parameters import Parameters, Share, check_parameters
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.saver import Contents, Saver
 from maingrad.checkpoint.source import Source
@@ -63,7 +64,7 @@ class EngineState:
                     f"cannot save {directory} between accumulate and step: a checkpoint holds no gradients, "
                     "so those batches would be lost. Save after the step"
                 )
-            shares = self._parameters.shares()
+            shares = self._shares
             parts = list(self._parameters.saved(shares))
             values = self._common(extra) if self._world.rank == 0 else {}
             for more, described in (self._optimizers.saved(shares), self._buffers.saved(differing)):
@@ -127,6 +128,11 @@ class EngineState:
         self._store.sequencer.settle()
         self._saver.await_lent()  # the masters take in the user's edits
         return whole_parameters(self._store)
+
+    @cached_property
+    def _shares(self) -> dict[int, Share]:
+        """Working them out visits every rank for every bucket, which a save's pause should not."""
+        return self._parameters.shares()
 
     def _common(self, extra: Any) -> dict[str, Any]:
         scaler = self._stepper.scaler
