@@ -113,7 +113,7 @@ def newest_checkpoint(directory: str | os.PathLike[str]) -> Path | None:
     It warns of each damaged one that it passes over, and raises if no whole one is left: a fresh start would
     throw the run away. It raises too rather than pass over one that is unreadable or of a newer format.
     """
-    passed = []
+    passed: list[CheckpointError] = []
     for path, problem in _survey(Path(directory), newest_first=True):
         if problem is None:
             for error in passed:
