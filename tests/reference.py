@@ -66,7 +66,6 @@ def observed_step(engine, batches, *, overlapped):
     seen, step = [], engine._step
 
     def watch():
-        engine._store.sequencer.settle()
         engine._store.sequencer.seal()  # the step's own first act on a rank that had no micro-batch
         seen.append(engine.full_gradients())
         return step()

@@ -91,6 +91,13 @@ def test_projections_are_not_merged_across_a_change_of_their_input(traced):
     assert twin[0].c.weight.grad is not None
 
 
+def test_a_projection_that_is_frozen_later_stays(traced):
+    engine = replace(REGRESSION, model=edits).using(compile=True).engine()
+    before = engine.model[0].b.weight.requires_grad_(False).clone()
+    engine.train_step(zoo.vector_batches(0, sizes=(4,)))
+    assert torch.equal(engine.model[0].b.weight, before)
+
+
 def test_a_compiler_that_fails_is_reported_once_and_left_out(monkeypatch):
     def broken(name):
         raise RuntimeError("no C++ compiler")
@@ -155,7 +162,7 @@ def test_the_backward_that_hides_the_reduction_is_not_replayed():
     ("case", "faulty", "reason"),
     [
         (Case(batches=EVEN), True, "did not repeat the loss"),
-        (Case(model=partial(zoo.causal_lm, attention_dropout=0.1), batches=EVEN), False, "dropout"),
+        (Case(model=partial(zoo.causal_lm, attention_dropout=1e-6), batches=EVEN), False, "dropout"),
         (Case(batches=EVEN, loss_fn=zoo.next_token_loss), False, "loss_fn"),
     ],
 )
@@ -172,7 +179,8 @@ def test_a_hook_or_a_bad_label_is_not_replayed_over():
     with pytest.raises(MaingradError, match="a label is 101"):
         engine.train_step([batch | {"labels": torch.full_like(batch["labels"], 101)}])
     engine.model.model.norm.register_forward_hook(lambda *_: seen.append(1))
-    engine.train_step(EVEN(1))
+    with pytest.warns(UserWarning, match="would not call the hooks"):
+        engine.train_step(EVEN(1))
     assert (recorder.replays, len(seen)) == (replays, 4)
 
 

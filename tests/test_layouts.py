@@ -61,9 +61,23 @@ def test_families_sharded():
     check(2, *(Case(model=partial(zoo.causal_lm, family)).using(zero=3) for family in families))
 
 
+@pytest.mark.parametrize("world", [2, 3, 5])
+def test_options_together(world):
+    fp16 = {"precision": "fp16", "initial_loss_scale": 16.0}
+    check(
+        world,
+        REGRESSION.using(zero=3, offload=True, offload_weights=True, recompute=True, **fp16),
+        REGRESSION.using(zero=1, amp_level="O1", offload=True, **fp16),
+        REGRESSION.using(zero=2, zero_group=1 if world == 2 else world, precision="bf16", amp_level="O1"),
+        replace(REGRESSION, optimizer=OPTIMIZERS[0]).using(zero=3, offload=True, precision="bf16"),
+        replace(TIED, optimizer=muon_and_adamw, max_grad_norm=None, steps=1).using(zero=2, precision="bf16"),
+    )
+
+
 def test_zero_groups():
     few = replace(TIED, batches=partial(zoo.token_batches, lengths=(6, 9)))  # one group gets nothing
-    check(4, *(case.using(zero=stage, zero_group=2) for stage in (1, 2, 3) for case in (TIED, few)))
+    cases = (TIED.using(precision="bf16", offload=True), few)
+    check(4, *(case.using(zero=stage, zero_group=2) for stage in (1, 2, 3) for case in cases))
 
 
 def test_dropout_masks_do_not_depend_on_the_layout():

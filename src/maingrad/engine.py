@@ -30,7 +30,7 @@ from maingrad.parallel.head import defer_head
 from maingrad.parallel.objective import LossFunction, Objective, checked_loss
 from maingrad.parallel.pipeline import make_pipeline
 from maingrad.parallel.precision import Precision, apply_precision
-from maingrad.parallel.specs import check_model, members
+from maingrad.parallel.specs import Structure, check_model, members
 from maingrad.parallel.state_dict import guard_state_dict
 from maingrad.parallel.summary import describe
 from maingrad.plan.tape import Pass
@@ -93,6 +93,7 @@ class Engine:
         self._source = Source.of(model)
         replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
         self._store = self._fill_buckets(weights, seed)
+        self._store.weights.replicas = world.group(blueprint.mesh.along("dp", "cp"), "host")
         replicas.move_buffers(model, world.device)
         self._stepper = Stepper(
             self._store,
@@ -108,12 +109,7 @@ class Engine:
         self._executor = self._transform(seed)
         if world.device.type == "cuda" and compiles(strategy, world.device):
             self._executor.graphs = self._graphs(CudaRecorder(world.device))
-        self._owners = [
-            (module, key, parameter)
-            for module in model.modules()
-            for key, parameter in module._parameters.items()
-            if parameter is not None
-        ]
+        self._structure = Structure(model)
         self._spoilt = False
         self._state = EngineState(
             model, self._source, self._store, self._stepper, self._executor, blueprint.mesh
@@ -172,10 +168,13 @@ class Engine:
 
     def _graphs(self, recorder: CudaRecorder) -> Graphs | None:
         mesh, policy = self._blueprint.mesh, self._blueprint.policy
-        if mesh.size > mesh.dp or policy.shard_gradients or policy.shard_weights:
-            return None  # every micro-batch communicates
+        talks = mesh.size > mesh.dp or policy.shard_gradients or policy.shard_weights
         own_loss = self._objective.loss_fn and "a graph would freeze the Python in loss_fn"
-        if reason := own_loss or why_no_graph(self.model):
+        if (
+            reason := (talks and "on this layout every micro-batch communicates")
+            or own_loss
+            or why_no_graph(self.model)
+        ):
             if self.rank == 0:
                 fall_back("CUDA graphs", reason)
             return None
@@ -223,6 +222,8 @@ class Engine:
         batches = list(self._objective.prepare_each(micro_batches))
         with self._adding_gradients():
             self._executor.train(batches, last=True)
+            self._store.sequencer.settle()
+            self._store.check()  # a forward may have rebound a weight
         return self._step()
 
     def accumulate(self, micro_batches: Iterable[Any]) -> None:
@@ -364,6 +365,11 @@ class Engine:
     def _resume(self) -> None:
         """Takes over from the user's code."""
         self._check_model()
+        if self._spoilt and self.world_size > 1:
+            raise MaingradError(
+                "a forward or backward failed on this rank, and the other ranks may have gone on without it: "
+                "end the job, and resume from a checkpoint"
+            )
         if self._spoilt:
             self._stepper.discard()
             self._spoilt = False
@@ -374,12 +380,7 @@ class Engine:
 
     def _check_model(self) -> None:
         self._state.finish_save(wait=False)
-        for module, key, parameter in self._owners:
-            if module._parameters.get(key) is not parameter:
-                raise MaingradError(
-                    f"the {key} of a {type(module).__name__} was replaced after the Engine was built: "
-                    "resize, tie, prune or add adapters before building it"
-                )
+        self._structure.check()
         self._store.check()
 
 

@@ -47,9 +47,12 @@ def fits(core: Any) -> bool:
 class HostMasks(Wrapper):
     def __init__(self, core: nn.Module) -> None:
         super().__init__(core)
-        AttentionInterface.register(_NAME, _attend)
-        AttentionMaskInterface.register(_NAME, _mask)
+        _registered(None)
         self._config: Any = core.config
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The config names this attention, so a process that unpickles the model must know it too.
+        return _registered, (self.__wrapped__,)
 
     @staticmethod
     def annotate(kwargs: dict[str, Any], targets: torch.Tensor | None) -> dict[str, Any]:
@@ -82,6 +85,12 @@ class HostMasks(Wrapper):
             return self.__wrapped__(*args, **kwargs)
         finally:
             _BOUNDS.reset(token)
+
+
+def _registered(forward: Any) -> Any:
+    AttentionInterface.register(_NAME, _attend)
+    AttentionMaskInterface.register(_NAME, _mask)
+    return forward
 
 
 def _on_host(value: object) -> bool:

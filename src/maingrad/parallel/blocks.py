@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from maingrad.parallel.compile import Compiled, Compiler, compiles
+from maingrad.parallel.compile import Compiled, Compiler, compiles, fall_back
 from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.pipeline_chunks import Chunks, Staged
 from maingrad.parallel.recompute import Recomputed, recomputed_blocks
@@ -32,6 +32,8 @@ def wrap_blocks(
     """From the inside out. Communication and seeding stay outside of what is recomputed."""
     again = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
     compiler = Compiler() if compiles(strategy, store.world.device) else None
+    if compiler is not None and not plan.blocks:
+        fall_back("torch.compile", "it finds no blocks in this model; name them with Strategy(blocks=...)")
     for block, name in enumerate(plan.blocks):
         module = model.get_submodule(name)
         if compiler is not None:

@@ -23,7 +23,7 @@ class Fused(Wrapper):
 
     def sink_of(self, weight: torch.Tensor) -> Sink | None:
         """``torch.func.functional_call`` and parametrisations put another tensor in the weight's place."""
-        return self.sink if weight is self.weight else None
+        return self.sink if weight is self.weight and weight.requires_grad else None
 
 
 class FusedLinear(Fused):

@@ -16,7 +16,8 @@ from maingrad.kernels.norm import sum_of_squares
 from maingrad.optim.stepper import Stepper
 from maingrad.parallel.compile import fall_back
 from maingrad.parallel.objective import MicroBatch
-from maingrad.parallel.recompute import KeepBuffers
+from maingrad.parallel.recompute import stateful_buffers
+from maingrad.parallel.rng import watching_draws
 from maingrad.state.gradients import MainGrad
 from maingrad.state.store import Store
 
@@ -99,8 +100,10 @@ class Graphs:
         for key, batch in zip(keys, batches, strict=True):
             often = self._seen[key] >= max(2, self._seen.total() / _MOST_GRAPHS)
             if often and key is not None and key not in self._graphs and batch.count:
-                with KeepBuffers(self._modules[0]):
-                    self._capture(self._recorder, key, batch, run)
+                kept = [(buffer, buffer.clone()) for _, _, buffer in stateful_buffers(self._modules[0])]
+                self._capture(self._recorder, key, batch, run)
+                for buffer, value in kept:
+                    buffer.copy_(value)
                 return
 
     def replay(self, batch: MicroBatch) -> bool:
@@ -131,15 +134,18 @@ class Graphs:
         count = self._stepper.tally.loss.new_zeros(()).fill_(batch.count)
         static = replace(batch, args=args, kwargs=kwargs, labels=labels, count=count)
         try:
-            run(static)  # compiles, which waits for the GPU
+            run(static)  # compiles, which waits for the GPU and may draw random numbers
             first = self._outcome()
             if not all(map(math.isfinite, first)):
                 return  # an overflow says nothing of the graph: a later step tries again
             gc.collect()
-            recorder.rehearse(lambda: run(static))
+            with watching_draws() as draws:
+                recorder.rehearse(lambda: run(static))
+            if any(draws):
+                raise NotCapturable(
+                    "the model draws random numbers, as for dropout, which a graph cannot key"
+                )
             used = [sink for sink in self._store.gradients.sinks.values() if sink.used]
-            if self._outcome()[0] != first[0]:
-                raise NotCapturable("two runs of one micro-batch differ, as they do with dropout")
             graph = _Graph(self._record(recorder, static, run), static, used)
             self._stepper.discard()
             self._launch(graph, batch)
@@ -179,6 +185,7 @@ class Graphs:
         for module in self._modules:
             hooked |= bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
         if hooked:
+            fall_back("CUDA graphs", "a graph would not call the hooks that are on the model now")
             return None
         return (
             bytes(module.training for module in self._modules),

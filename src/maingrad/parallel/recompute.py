@@ -36,26 +36,35 @@ class Recomputed(Wrapper):
             *args,
             use_reentrant=False,
             preserve_rng_state=not capturing(),
-            context_fn=lambda: (nullcontext(), KeepBuffers(self._module)),
+            context_fn=lambda: (nullcontext(), BuffersAsNow(self._module)),
         )
 
 
-class KeepBuffers:
-    """Around a forward that only repeats another: it must not move running statistics again."""
+def stateful_buffers(module: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor]]:
+    """The buffers that a forward may move, such as running statistics."""
+    return [
+        (owner, name, buffer)
+        for owner in module.modules()
+        for name, buffer in owner._buffers.items()
+        if buffer is not None and name not in owner._non_persistent_buffers_set
+    ]
+
+
+class BuffersAsNow:
+    """Within it, a module has copies of the buffers that it had when this was made.
+
+    A second forward then reads what the first one read, and moves nothing again.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._saved: list[tuple[nn.Module, str, torch.Tensor, torch.Tensor]] = []
+        self._saved = [(owner, name, buffer.clone()) for owner, name, buffer in stateful_buffers(module)]
+        self._live: list[torch.Tensor | None] = []
 
     def __enter__(self) -> None:
-        self._saved = [
-            (module, name, buffer, buffer.clone())
-            for module in self._module.modules()
-            for name, buffer in module.named_buffers(recurse=False)
-            if name not in module._non_persistent_buffers_set
-        ]
+        self._live = [owner._buffers[name] for owner, name, _ in self._saved]
+        for owner, name, value in self._saved:
+            owner._buffers[name] = value.clone()
 
     def __exit__(self, *error: object) -> None:
-        for module, name, buffer, value in self._saved:
-            buffer.data.copy_(value)
-            module._buffers[name] = buffer
+        for (owner, name, _), buffer in zip(self._saved, self._live, strict=True):
+            owner._buffers[name] = buffer

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from maingrad.parallel.wrap import Wrapper
 
 _APART = 2**63
+_DRAWS: ContextVar[list[bool] | None] = ContextVar("draws", default=None)
 
 
 def capturing() -> bool:
@@ -25,7 +27,26 @@ def generators(device: torch.device) -> list[torch.Generator]:
     return [torch.default_generator, torch.cuda.default_generators[device.index]]
 
 
+@contextmanager
+def watching_draws() -> Iterator[list[bool]]:
+    """For each stretch of a keyed forward, the list gets whether it drew a random number."""
+    draws: list[bool] = []
+    token = _DRAWS.set(draws)
+    try:
+        yield draws
+    finally:
+        _DRAWS.reset(token)
+
+
+def _note_draws(device: torch.device) -> None:
+    if (draws := _DRAWS.get()) is not None:
+        for generator in generators(device):
+            fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
+            draws.append(not torch.equal(generator.get_state(), fresh.get_state()))
+
+
 def seed_with(device: torch.device, *key: object) -> None:
+    _note_draws(device)
     _seed(device, _hash(key))
 
 
@@ -54,9 +75,10 @@ def _seed(device: torch.device, seed: int) -> None:
 def keyed(device: torch.device, *key: object) -> Iterator[None]:
     """Around one micro-batch's forward. The user's own stream of random numbers goes on untouched."""
     states = [(generator, generator.get_state()) for generator in generators(device)]
-    seed_with(device, *key)
+    _seed(device, _hash(key))
     try:
         yield
+        _note_draws(device)
     finally:
         for generator, state in states:
             generator.set_state(state)

@@ -104,3 +104,31 @@ def _block_of(name: str, blocks: Mapping[str, int]) -> int | None:
     while name and name not in blocks:
         name = name.rpartition(".")[0]
     return blocks.get(name)
+
+
+class Structure:
+    """Notices when a model gains, loses or swaps a parameter."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model, self._named = model, dict(model.named_parameters(remove_duplicate=False))
+        self._outline = _outline(model)
+
+    def check(self) -> None:
+        if (outline := _outline(self._model)) == self._outline:
+            return
+        now = dict(self._model.named_parameters(remove_duplicate=False))
+        for name in self._named | now:
+            if now.get(name) is not self._named.get(name):
+                raise MaingradError(
+                    f"{name} was replaced, added or removed after the Engine was built: resize, tie, "
+                    "parametrise, prune or add adapters before building it"
+                )
+        self._outline = outline
+
+
+def _outline(module: nn.Module) -> list[int]:
+    """The parameters' ids, many times faster than by their names."""
+    ids = [id(parameter) for parameter in module._parameters.values()]
+    for child in module._modules.values():
+        ids += () if child is None else _outline(child)
+    return ids

@@ -74,6 +74,8 @@ class Bucket:
         self.grad_shard = torch.zeros(0, dtype=torch.float32, device=device)
         self.open: torch.Tensor | None = None
         """Gradients that no reduction has taken yet."""
+        self.reduced = False
+        """Whether any reduction has begun in this step."""
         self.sealed = False
         """Whether the step's sum over all ranks has begun."""
         self._summing = Work()
@@ -124,6 +126,12 @@ class Bucket:
             self.weight.untyped_storage().resize_(0)
             self.present = False
 
+    def keep_edits(self) -> None:
+        """Before a release: a forward may have changed the gathered weights in place, as clamping does."""
+        if self.weight_shard.device == self.weight.device:
+            self.await_weights()
+            self.weight_shard.copy_(self.weight[self._own])
+
     def adopt_edits(self) -> None:
         """Brings the masters up to date with weights that the user's code changed."""
         if self.master is not self.weight_shard:
@@ -146,14 +154,14 @@ class Bucket:
         whole, self.open = self.collector(), None
         scatter = self.peers.sharing.reduce_scatter(whole, self.layout.bounds)
         retire = partial(self._retire, whole, sealed=self.sealed, final=final)
-        self.sealed |= final
+        self.reduced, self.sealed = True, self.sealed or final
         return Work([scatter], retire)
 
     def seal(self) -> Work:
         """Does what a last backward would have done, on a rank that ran none."""
         if self.open is self.grad and self.grad is not None:
             return self.reduce(final=True)
-        self.sealed = True
+        self.reduced = self.sealed = True
         return Work([], self._start_sum)
 
     def _retire(self, whole: torch.Tensor, *, sealed: bool, final: bool) -> None:
@@ -193,4 +201,4 @@ class Bucket:
             for rest in (self.grad[: self.span[0]], self.grad[self.span[1] :]):
                 if len(rest):
                     rest.zero_()
-        self.open, self.sealed = self.grad, False
+        self.open, self.reduced, self.sealed = self.grad, False, False

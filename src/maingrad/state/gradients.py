@@ -34,12 +34,14 @@ class MainGrad(Sink):
         parameter.grad = None
         # Autograd then adds the uses of a tied weight in FP32.
         parameter.grad_dtype = torch.float32
+        parameter.__getstate__ = dict(vars(parameter)).copy  # a pickle would take the whole bucket along
         parameter.main_grad = ShardedGradient.like(parameter) if self._view is None else self._view
         self._hook = parameter.register_post_accumulate_grad_hook(self._arrive)
 
     @property
     def open(self) -> bool:
-        return self._owner.collecting and not self.hooked
+        # The last is false within torch.autograd.grad, which a model may call in its own backward.
+        return self._owner.collecting and not self.hooked and torch.autograd._is_checkpoint_valid()
 
     def write(self, add: Callable[[torch.Tensor], object]) -> None:
         self.used = True
@@ -76,7 +78,7 @@ class MainGrad(Sink):
     def lend(self) -> None:
         """Shows the gradient as ``.grad`` while the user's code runs, so that what it does there is seen."""
         bucket = self.bucket
-        if not self.used:
+        if not self.used and not bucket.reduced:  # after a reduction it may hold other ranks' gradients
             return
         whole = not bucket.late and not (bucket.sealed and bucket.peers.sharing.size > 1)
         # `.data` has a version counter of its own.
@@ -99,9 +101,9 @@ class MainGrad(Sink):
         elif given is None or getattr(lent, "cleared", False):
             self._clear()
         elif given is not lent:
-            lent.copy_(given.to_dense())
-        elif lent._version and not lent.any():
-            self._clear()
+            self.used |= bool(lent.copy_(given.to_dense()).any())
+        elif lent._version:
+            self.used = bool(lent.any())
 
     def forget(self) -> None:
         self.used, self._lent, self.parameter.grad = False, None, None

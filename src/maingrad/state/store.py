@@ -136,6 +136,7 @@ class Store:
     def rest(self) -> None:
         """Waits until no rank needs this one for a pass, and frees the gathered weights."""
         self.sequencer.settle()
+        self.weights.keep_edits()
         self.weights.rest()
 
     def check(self) -> None:
@@ -148,7 +149,13 @@ class Store:
                         f"{slot.spec.name} was frozen when the Engine was built, and has no gradient: "
                         "build the Engine with it trainable, and freeze it afterwards for as long as you like"
                     )
-                if bucket.present and parameter.data_ptr() != _address(bucket, slot) and slot.numel:
+                if bucket.layout.transient:
+                    if parameter.untyped_storage() is not bucket.weight.untyped_storage():
+                        raise MaingradError(
+                            f"{slot.spec.name}.data was replaced, which a sharded weight cannot follow: "
+                            "change it in place, or name its module in Strategy(keep_whole=...)"
+                        )
+                elif parameter.data_ptr() != _address(bucket, slot) and slot.numel:
                     self._take_back(position)
         self.gradients.find_hooks()
 

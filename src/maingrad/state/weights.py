@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from maingrad.comm.group import Group
 from maingrad.errors import MaingradError
 from maingrad.plan.tape import Pass
 from maingrad.state.bucket import Bucket
@@ -40,6 +41,10 @@ class Weights:
         self._sticky: set[int] = set()
         """Buckets used outside their block. Nothing tells when backward needs them, so they stay."""
         self._visits: list[tuple[int, int, int]] = []
+        self.replicas: Group | None = None
+        """The ranks that have the same buckets. Given these, gathers follow the order of first use."""
+        self._order, self._updates = list(range(len(buckets))), 0
+        self._turns: dict[int, int] = {}
         self.watch: Callable[[int, bool], None] = lambda position, guarded: None
         """Told when a parameter gets or loses its guard."""
 
@@ -47,8 +52,13 @@ class Weights:
         """After the shards have changed: starts the gathers, in the order in which forward needs them."""
         self._visits.clear()
         self._sticky = set()
-        for index, bucket in enumerate(self._buckets):
-            if bucket.trainable:
+        self._updates += 1
+        if self._updates == 2 and self.replicas is not None:  # the first forward with guards has been seen
+            last = len(self._buckets)
+            turns = torch.tensor([-self._turns.get(index, last) for index in range(last)], device="cpu")
+            self._order.sort(key=(-self.replicas.maximum(turns)).tolist().__getitem__)
+        for index in self._order:
+            if self._buckets[index].trainable:
                 self.publish_one(index)
 
     def publish_one(self, index: int) -> None:
@@ -56,6 +66,11 @@ class Weights:
         if not bucket.layout.transient and bucket.peers.sharing.size > 1:
             self._sequencer.gather(bucket)
             self._guard(index)
+
+    def keep_edits(self) -> None:
+        for index, bucket in enumerate(self._buckets):
+            if bucket.layout.transient and index not in self._guarded:
+                bucket.keep_edits()
 
     def rest(self) -> None:
         """Frees all that was gathered. Every rank calls it at the same point."""
@@ -105,7 +120,9 @@ class Weights:
         if self._cycling and not recomputing:
             if torch.is_grad_enabled():
                 self._visits.append((first, torch.autograd._get_sequence_nr(), block))
-            self._keep_views(outputs)
+            for index in self._active:
+                self._buckets[index].keep_edits()
+            self._follow(block, outputs)
             self._hold(set(), self._ahead)
 
     @property
@@ -165,23 +182,31 @@ class Weights:
         if not bucket.present:
             self._sequencer.fetch(index)
 
-    def _summon(self, index: int, parameter: nn.Parameter) -> None:
+    def _summon(self, index: int, _: object = None) -> None:
         if index in self._cycling and self._sequencer.kind is not Pass.NOTHING:
             self._sticky.add(index)
             self._sequencer.wanted.add(index)
         self._fetch(index)
         self._use(index)
 
-    def _keep_views(self, outputs: list[Any]) -> None:
+    def _follow(self, block: int, outputs: list[Any]) -> None:
+        """A block's output may be a view of its weights, or be differentiated before the forward is over."""
         with unguarded():
-            views = [
-                leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor) and leaf._is_view()
-            ]
-            places = {view.untyped_storage().data_ptr() for view in views}
+            tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
+            places = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor._is_view()}
+            for node in {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}:
+                node.register_prehook(partial(self._differentiate_early, block))
         self._sticky |= {index for index in self._active if self._buckets[index].weight.data_ptr() in places}
+
+    def _differentiate_early(self, block: int, _: Any) -> None:
+        if self._sequencer.kind is Pass.FORWARD:
+            for index in self._needs[block]:
+                self._summon(index)
 
     def _use(self, index: int) -> None:
         if index in self._guarded:
+            if self._sequencer.kind is Pass.FORWARD:
+                self._turns.setdefault(index, len(self._turns))
             self._buckets[index].await_weights()
             self._guarded.remove(index)
             self._set_class(index, nn.Parameter)
