@@ -319,6 +319,61 @@ def gradients_may_be_edited_and_clipped(folder):
     assert_close(*found)
 
 
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.qkv = nn.Embedding(5, 4, padding_idx=3), nn.Linear(4, 12)
+        self.frozen, self.unused = nn.Linear(4, 4).requires_grad_(False), nn.Linear(2, 2)
+        self.gain, self.scalar = nn.Parameter(torch.rand(4)), nn.Parameter(torch.tensor(0.5))
+        self.register_buffer("shift", torch.rand(4))
+
+    def forward(self, ids):
+        x = self.table(ids) * (1 + self.gain) + self.shift + torch.arange(4)
+        q, k, v = self.qkv(self.frozen(x).relu_()).chunk(3, -1)
+        return (q @ k.transpose(1, 2)).softmax(-1) @ v * self.scalar
+
+
+@on(4)
+def odd_parameters_and_a_rank_on_no_mesh(folder):
+    mesh, ids, found = ProcessMesh([1, 2, 3], ["dp"]), torch.arange(12).view(4, 3) % 5, []
+    for dim in ("one process", None, 0, 1):
+        model, x = Attending(), ids
+        if dim in (0, 1):
+            model.table.weight = auto.shard_tensor(model.table.weight, mesh, [Shard(dim)])
+            model.qkv.weight = auto.shard_tensor(model.qkv.weight, mesh, [Shard(dim)])
+            model = copy.deepcopy(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01, weight_decay=0.1)
+        if found:
+            auto.decorate(model, optimizer, "fp32", zero=2)
+            x = auto.shard_tensor(ids, mesh, [Shard(0)])
+        for _ in range(2):
+            model(x).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        found.append(auto.full_parameters(model) if found else weights(model))
+        assert_close(found[-1], found[0])
+
+
+@on(2)
+def an_undecorated_model_resumes(folder):
+    def start():
+        model = auto.shard_layer(mlp(), both())
+        return model, auto.shard_optimizer(sgd(model), auto.ShardingStage3("dp"))
+
+    def step(model, optimizer):
+        model(rows()).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    runs = [start(), start()]
+    step(*runs[0])
+    for (model, optimizer), action in zip(runs, (auto.save_state_dict, auto.load_state_dict), strict=True):
+        action({**model.state_dict(), **optimizer.state_dict()}, folder / "undecorated")
+        step(model, optimizer)
+    assert_close(*(auto.full_parameters(model) for model, _ in runs), rtol=0, atol=0)
+
+
 @on(2)
 def each_stage_holds_less(folder):
     for stage, make in enumerate(placed.STAGES):

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from maingrad.auto import fused
 from maingrad.auto.leaf import Leaf
 from maingrad.auto.mesh import ProcessMesh
-from maingrad.auto.placements import local_part
+from maingrad.auto.placements import local_part, wrap
 from maingrad.auto.transfer import move
 from maingrad.errors import MaingradError
 from maingrad.state.guards import WITHOUT_VALUES, unguarded
@@ -82,6 +82,15 @@ class DistTensor(DTensor):
         if self.device_mesh.get_coordinate() is None:
             return torch.nan
         return local_part(self, (Replicate(),) * len(self.placements)).item()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        local = local_part(self.detach()).clone()
+        copy: Any = wrap(local, self.device_mesh, self.placements, self.shape).requires_grad_(
+            self.requires_grad
+        )
+        if isinstance(self, torch.nn.Parameter):
+            copy = torch.nn.Parameter(copy, self.requires_grad)
+        return memo.setdefault(id(self), _marked(copy))
 
     def __float__(self) -> float:
         return float(self.item())
