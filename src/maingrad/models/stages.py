@@ -61,6 +61,13 @@ def _check(model: nn.Module, plan: ModelPlan, strategy: Strategy, pipe: Pipe) ->
             f"pp_cuts={cuts} must give the first block of each of the {pipe.chunks} chunks but the first: "
             f"{pipe.chunks - 1} rising number(s) from 1 to {blocks - 1}, such as {even}"
         )
+    whole = {kind for module in model.modules() for kind in getattr(module, "_no_split_modules", None) or ()}
+    for name, module in model.named_modules() if strategy.blocks else ():
+        if type(module).__name__ in whole and any(inside(b, name) and b != name for b in plan.blocks):
+            raise MaingradError(
+                f"pp cannot cut inside {name}, because its residual would have to go around the cut: name "
+                f"whole layers, as in blocks=['{type(module).__name__}'], or leave blocks out"
+            )
     if plan.core is not None and getattr(model.get_submodule(plan.core).config, _ATTENTIONS, False):
         raise MaingradError(PARTIAL_OUTPUTS.format(f"config.{_ATTENTIONS}"))
     if any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules()):
