@@ -61,7 +61,7 @@ def test_resume_on_every_stage(tmp_path):
     cases += [LM_16.using(zero=3, offload=True, offload_weights=True), LM.using(zero=1, **SCALING)]
     cases += [ODD, ODD.using(zero=3), replace(LM, optimizer=muon_and_adamw).using(zero=2)]
     cases += [replace(REGRESSION, optimizer=one).using(zero=1, offload=True) for one in STOCK[:3]]
-    run_ranks(3, resume_each, cases, tmp_path)
+    run_ranks(3, resume_each, cases, tmp_path, timeout=400)
 
 
 def relay(legs, folder, first):

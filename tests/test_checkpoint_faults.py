@@ -287,3 +287,20 @@ def test_torchs_schedulers_go_on_from_json(tmp_path, schedule):
     json.loads((tmp_path / "index.json").read_bytes(), parse_constant=pytest.fail)
     resumed.load(tmp_path)
     assert train(resumed, REGRESSION, range(2, 6)) == train(engine, REGRESSION, range(2, 6))
+
+
+def own_loop_behind_a_save(folder):
+    case = REGRESSION.using(zero=3, precision="bf16")
+    engine, twin = build(case), build(case)
+    with held_writer():
+        engine.save(folder, wait=False)
+        for one in (engine, twin):
+            for inputs, labels in case.share(one, 0)[:2]:
+                one.backward(*zoo.squared_error(one.model(inputs), labels))
+            one.step()
+    assert_same(local_state(engine), local_state(twin))
+    assert engine.finish_save()
+
+
+def test_a_hand_written_loop_goes_on_behind_a_save(tmp_path):
+    run_ranks(2, own_loop_behind_a_save, tmp_path)
