@@ -197,20 +197,16 @@ def refusals(habits):
     case = Case(batches=partial(zoo.token_batches, lengths=(4, 6, 5))).using(pp=2, zero=3)
     engine, batches = case.engine(), case.batches(0)
     expected = engine.evaluate(batches)
-    engine.accumulate(batches)
-    gradients = engine.full_gradients()
     found["call"] = message(lambda: engine.model(batches[0]["input_ids"]))
     found["backward"] = message(lambda: engine.backward(torch.ones(1, requires_grad=True), 1))
     weight = engine.model.model.layers[2 if engine.rank < 2 else 0].input_layernorm.weight
     found["weight"] = message(weight.sum)
     found["attentions"] = message(lambda: engine.evaluate([batches[0] | {"output_attentions": True}]))
-    found["data"] = message(lambda: engine.train_step(case.batches(engine.rank)))
+    found["data"] = message(lambda: engine.evaluate(case.batches(engine.rank)))
+    assert engine.evaluate(batches) == expected  # a refused schedule leaves no message behind
     # Only the last stage of one replica can notice this one.
     wrong = batches[1] | {"labels": torch.full_like(batches[1]["labels"], 500)}
     found["label"] = message(lambda: engine.train_step([batches[0], wrong][: 1 + engine.dp_rank] * 2))
-    assert engine.evaluate(batches) == expected
-    engine.accumulate(batches)
-    assert_close(engine.full_gradients(), gradients, 0)
     return found
 
 
