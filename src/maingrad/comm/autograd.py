@@ -23,6 +23,12 @@ _Map = Callable[[torch.Tensor], torch.Tensor]
 class Collective(torch.autograd.Function):
     """A step of the autograd graph at which the ranks' parts meet."""
 
+    @classmethod
+    def run(cls, *arguments: Any) -> Any:
+        """`apply`, which torch leaves unannotated."""
+        apply: Callable[..., Any] = cls.apply
+        return apply(*arguments)
+
 
 @dataclass(frozen=True)
 class Cut:
@@ -138,6 +144,12 @@ def start_sum(group: Group, terms: torch.Tensor) -> Pending:
     return result
 
 
+def summed(group: Group, terms: torch.Tensor) -> torch.Tensor:
+    """The sum over all ranks, which has a whole gradient. It spoils `terms`."""
+    # Detached, because autograd would forbid changing in place an input that is handed back.
+    return _linear_map(terms, lambda own: start_sum(group, own.detach())(), lambda upstream: upstream)
+
+
 def all_to_all(group: Group, blocks: torch.Tensor) -> torch.Tensor:
     """Sends ``blocks[r]`` to rank r, and returns what each rank sent here."""
 
@@ -150,7 +162,7 @@ def all_to_all(group: Group, blocks: torch.Tensor) -> torch.Tensor:
 
 
 def _linear_map(tensor: torch.Tensor, forward: _Map, transposed: _Map) -> torch.Tensor:
-    result: torch.Tensor = _LinearMap.apply(tensor, forward, transposed)
+    result: torch.Tensor = _LinearMap.run(tensor, forward, transposed)
     return result
 
 

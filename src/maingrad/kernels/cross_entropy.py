@@ -7,7 +7,7 @@ import torch
 
 from maingrad.comm.group import Group
 from maingrad.kernels.linear import add_outer
-from maingrad.kernels.matmul import add_product, product
+from maingrad.kernels.matmul import add_product, product, wide_product
 from maingrad.kernels.sink import Sink
 from maingrad.kernels.triton_support import runs_triton
 
@@ -81,7 +81,8 @@ def _run(
     weight = weight.float() if head.widen else weight
     bias = None if head.bias is None else head.bias.to(hidden.dtype)
     sink = head.sink if head.sink is not None and head.sink.open else None
-    d_hidden = hidden.new_empty(hidden.shape) if needs[0] else None
+    split = head.group.size > 1  # the ranks' terms are then rounded only once they are summed
+    d_hidden = hidden.new_empty(hidden.shape, dtype=torch.float32 if split else None) if needs[0] else None
     d_weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] and sink is None else None
     d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
 
@@ -101,7 +102,9 @@ def _run(
             continue
         gradient = differentiate(logits, columns[rows], normaliser, counted[rows] * upstream, transform)
         if d_hidden is not None:
-            d_hidden[rows] = product(gradient, weight, widen=head.widen)
+            d_hidden[rows] = (
+                wide_product(gradient, weight) if split else product(gradient, weight, widen=head.widen)
+            )
             sums.append(head.group.all_reduce(d_hidden[rows]))
         if d_weight is not None:
             add_product(d_weight, gradient.t(), hidden[rows])
@@ -111,7 +114,7 @@ def _run(
             d_bias += gradient.sum(0, dtype=torch.float32)
     for work in sums:
         work.wait()
-    return d_hidden, d_weight, d_bias
+    return None if d_hidden is None else d_hidden.to(hidden.dtype), d_weight, d_bias
 
 
 def chunk_rows(device: torch.device, vocabulary: int) -> int:

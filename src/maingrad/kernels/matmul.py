@@ -40,6 +40,13 @@ def product(
     return result.to(dtype)
 
 
+def wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """``left @ right`` in FP32, never rounded to 16 bits."""
+    if left.is_cuda and left.dtype in HALF_TYPES:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return left.float() @ right.float()
+
+
 def add_product(target: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
     """``target += left @ right`` in FP32. The product of 16-bit factors is never rounded to 16 bits."""
     if left.is_cuda and left.dtype in HALF_TYPES:

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.comm.autograd import Collective, Cut
+from maingrad.comm.autograd import Collective, Cut, summed
 from maingrad.comm.group import Group
 from maingrad.errors import MaingradError
-from maingrad.kernels.linear import linear
-from maingrad.kernels.split_linear import Columns, Gathered, add_up, columns
+from maingrad.kernels.split_linear import Gathered, Part, columns, rows
 from maingrad.parallel.fuse import Fused, FusedEmbedding, FusedLinear
 from maingrad.parallel.rng import draw_alike, draw_apart
 from maingrad.parallel.split_plan import Layer, SplitPlan
@@ -47,7 +46,7 @@ class Scope(Wrapper):
             local: torch.Tensor = column.__wrapped__(input)
             return local
         widen = column.fused.widens()
-        results = columns(self.gathered or input, [c.operands() for c in group], column.group, widen=widen)
+        results = columns(self.gathered or input, [c.part() for c in group], column.group, widen=widen)
         self._ready |= {c: (input, _version(input), value) for c, value in zip(group, results, strict=True)}
         return self._ready.pop(column)[2]
 
@@ -62,6 +61,10 @@ class _SplitLinear(Wrapper):
         self.fused, self.group, self._scope = fused, group, scope
         self._features = Cut(group, -1, layer.sizes, sum(layer.sizes)) if layer.whole_outside else None
 
+    def part(self) -> Part:
+        weight = self.fused.module.weight
+        return Part(weight, self.fused.module.bias, self.fused.sink_of(weight), self.fused.transposed)
+
 
 class Column(_SplitLinear):
     def __init__(
@@ -73,10 +76,6 @@ class Column(_SplitLinear):
             sizes = tuple(size - borrowing.kept for size in layer.sizes)
             wanted = torch.tensor(borrowing.columns[group.rank], device=device)
             self._borrowing = borrowing.kept, Cut(group, -1, sizes, sum(sizes)), wanted
-
-    def operands(self) -> Columns:
-        weight = self.fused.module.weight
-        return Columns(weight, self.fused.module.bias, self.fused.sink_of(weight), self.fused.transposed)
 
     @uncompiled
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
@@ -93,14 +92,11 @@ class Column(_SplitLinear):
 class Row(_SplitLinear):
     @uncompiled
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
-        fused, gathered = self.fused, self._scope.gathered
+        gathered = self._scope.gathered
         if self._features is not None:
             input = self._features.split(input, partial=gathered is not None)
-        weight = fused.module.weight
-        terms = linear(
-            input, weight, None, fused.sink_of(weight), transposed=fused.transposed, widen=fused.widens()
-        )
-        return add_up(terms, fused.module.bias, self.group, None if gathered is None else gathered.cut)
+        cut = None if gathered is None else gathered.cut
+        return rows(input, self.part(), self.group, cut, widen=self.fused.widens())
 
 
 class _SplitLookUp:
@@ -117,8 +113,8 @@ class _SplitLookUp:
         # An id that no rank has stays out of range, and so fails as it would in one process.
         foreign = ((ids >= 0) & (ids < first)) | ((ids >= stop) & (ids < self._vocabulary))
         own_padding = padding - first if padding is not None and first <= padding < stop else None
-        rows = self._look_up((ids - first).masked_fill_(foreign, 0), own_padding)
-        return add_up(rows.masked_fill(foreign[..., None], 0), None, self._group, None)
+        found = self._look_up((ids - first).masked_fill_(foreign, 0), own_padding)
+        return summed(self._group, found.masked_fill(foreign[..., None], 0))
 
 
 class _Draws(Wrapper):
