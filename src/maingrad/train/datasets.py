@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import json
+import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -56,7 +57,7 @@ def read_samples(
 
 
 class DataPreparer:
-    """`tokenizer` is called only if there is text to tokenise."""
+    """`tokenizer` is called only if there is text to tokenise. `few_shapes` suits compiled code."""
 
     def __init__(
         self,
@@ -67,8 +68,10 @@ class DataPreparer:
         *,
         causal: bool,
         progress: bool,
+        few_shapes: bool,
     ) -> None:
         self._arguments, self._model, self._collate = arguments, model, collate
+        self._few_shapes = few_shapes
         self._tokenizer, self._causal, self._progress = cache(tokenizer), causal, progress
         core = model.get_base_model() if is_peft_model(model) else model
         self._inputs = set(inspect.signature(core.forward).parameters)
@@ -94,6 +97,9 @@ class DataPreparer:
         remedy = "text to tokenise, but the data set holds ready samples"
         arguments.require(DataOptions, from_text, remedy)
         arguments.require("max_length", from_text, remedy)
+        arguments.require(
+            "packing", self._collate is None, "the default collator, which keeps documents apart"
+        )
         fingerprint = whole.fingerprint if isinstance(whole, TokenSamples) else None
         return Data(
             train, evaluation, self._collate or self._collator(train, pad_token_id), fingerprint, rows
@@ -164,13 +170,15 @@ class DataPreparer:
         length = sample_length(self._model, self._arguments.max_length)
         packed = self._causal and isinstance(first, Mapping) and "position_ids" in first
         # A router's balancing loss is the one thing in a causal model that would see the padding.
-        masked = bool(getattr(config, "output_router_logits", False)) or not self._causal
+        masked = bool(getattr(config, "router_aux_loss_coef", 0)) or not self._causal
         return Collator(
             pad_token_id=pad_token_id
             if (own := getattr(config, "pad_token_id", None)) is None
             else max(own, 0),
             attention_mask=masked and "attention_mask" in self._inputs,
             document_mask=packed and needs_document_mask(self._model, length),
+            # Nearly full rows then all have one shape, which one CUDA graph serves.
+            pad_to_multiple_of=math.gcd(length, 128) if self._few_shapes and self._causal else 1,
         )
 
 

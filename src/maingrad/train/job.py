@@ -35,6 +35,7 @@ class Job:
         loss_fn: LossFn | None,
         compute_metrics: MetricsFn | None,
         progress: bool,
+        few_shapes: bool,
     ) -> None:
         self._arguments, self.tokenizer = arguments, tokenizer
         self.usual_micro_batch = 8 if model is None and arguments.model_name_or_path is None else 1
@@ -52,6 +53,7 @@ class Job:
             collate,
             causal=self.objective.causal,
             progress=progress and not arguments.disable_tqdm and sys.stderr.isatty(),
+            few_shapes=few_shapes,
         )
         if arguments.tokenizer_name_or_path:
             self._need_tokenizer()

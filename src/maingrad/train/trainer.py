@@ -14,6 +14,7 @@ from maingrad.comm.world import join
 from maingrad.data import eval_batches
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
+from maingrad.parallel.compile import compiles
 from maingrad.plan.mesh import Mesh
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import TrainingArguments
@@ -98,6 +99,7 @@ class Trainer:
                     loss_fn=loss_fn,
                     compute_metrics=compute_metrics,
                     progress=self.is_main,
+                    few_shapes=compiles(self.strategy, world.device),
                 )
                 job.add_optimizers(optimizer, scheduler, lambda: self.state.max_steps)
         self.model, self.tokenizer = job.model, job.tokenizer
