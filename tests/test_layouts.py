@@ -19,6 +19,10 @@ def test_families_alone(family):
     check(1, Case(model=partial(zoo.causal_lm, family)))
 
 
+def test_a_balancing_loss_under_another_name():
+    check(1, Case(model=partial(zoo.causal_lm, "jetmoe", kv_channels=8, num_local_experts=4), steps=1))
+
+
 def test_one_rank_with_every_option():
     options = [{"offload": True}, {"recompute": 0.5}, {"zero": 3, "offload": True, "offload_weights": True}]
     check(

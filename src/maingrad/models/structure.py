@@ -62,13 +62,23 @@ def _is_conv1d(module: nn.Module) -> bool:
     return utilities is not None and type(module).forward is utilities.Conv1D.forward
 
 
+def auxiliary_coefficient(model: Any) -> float:
+    """The weight of a mixture of experts' balancing loss, by any of the names that families give it."""
+    config = (
+        model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
+    )
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    found = (getattr(owner, name, None) for owner in (model, config) for name in names)
+    return float(next((value for value in found if value is not None), 0.0))
+
+
 def _with_transformers(plan: ModelPlan, name: str, core: Any) -> ModelPlan:
     config = core.config.get_text_config()
     defaults: dict[str, Any] = {}
     if getattr(config, "use_cache", False) and (core.can_generate() or config is core.config):
         # With a cache, attention crosses the borders of packed documents.
         defaults["use_cache"] = False
-    coefficient = float(getattr(config, "router_aux_loss_coef", None) or 0.0)
+    coefficient = auxiliary_coefficient(core)
     if coefficient and hasattr(config, "output_router_logits"):
         defaults["output_router_logits"] = True
     return replace(

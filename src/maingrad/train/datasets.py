@@ -25,6 +25,7 @@ from maingrad.data import (
 from maingrad.data.cache import Cache
 from maingrad.errors import MaingradError
 from maingrad.models.skeleton import is_peft_model
+from maingrad.models.structure import auxiliary_coefficient
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.model import sample_length, text_config
 
@@ -68,7 +69,7 @@ class DataPreparer:
         *,
         causal: bool,
         progress: bool,
-        few_shapes: bool,
+        few_shapes: bool = False,
     ) -> None:
         self._arguments, self._model, self._collate = arguments, model, collate
         self._few_shapes = few_shapes
@@ -170,7 +171,7 @@ class DataPreparer:
         length = sample_length(self._model, self._arguments.max_length)
         packed = self._causal and isinstance(first, Mapping) and "position_ids" in first
         # A router's balancing loss is the one thing in a causal model that would see the padding.
-        masked = bool(getattr(config, "router_aux_loss_coef", 0)) or not self._causal
+        masked = bool(auxiliary_coefficient(self._model)) or not self._causal
         return Collator(
             pad_token_id=pad_token_id
             if (own := getattr(config, "pad_token_id", None)) is None
