@@ -30,6 +30,8 @@ def _main(rank, world, folder, timeout, function, args, kwargs):
     faulthandler.dump_traceback_later(timeout - 2)  # shows where a rank hangs
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    # With more ranks than cores, a gloo thread that wakes would displace the one whose lock it then spins on.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         store = dist.FileStore(f"{folder}/store", world)
         dist.init_process_group(

@@ -1,7 +1,7 @@
 """Causal attention within the documents of packed rows."""
 
 import inspect
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -55,7 +55,7 @@ def varlen_attention(
     rows, heads, length, _ = query.shape
     # Under autocast, rotary positions leave the query and the key in FP32.
     query, key, value = (part.to(value.dtype).transpose(1, 2).flatten(0, 1) for part in (query, key, value))
-    grouped = {"enable_gqa": True} if _HAS_GQA else {}
+    grouped: dict[str, Any] = {"enable_gqa": True} if _HAS_GQA else {}
     if not grouped and key.shape[1] != heads:
         key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))
     window = (-1 if documents.window is None else documents.window - 1, 0)
@@ -64,4 +64,4 @@ def varlen_attention(
         query, key, value, bounds, bounds, length, length, scale=scale, window_size=window, **grouped
     )
     assert isinstance(result, torch.Tensor)
-    return result.unflatten(0, (rows, length))
+    return torch.unflatten(result, 0, (rows, length))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from maingrad.comm.group import Group
+from maingrad.kernels.function import apply
 from maingrad.kernels.linear import add_outer
 from maingrad.kernels.matmul import add_product, product, wide_product
 from maingrad.kernels.sink import Sink
@@ -46,7 +47,7 @@ def head_loss(
     hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
     inputs = (hidden, head.weight, head.bias)
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in inputs):
-        stand_in: torch.Tensor = _HeadLoss.apply(*inputs, head, transform, targets, total)
+        stand_in: torch.Tensor = apply(_HeadLoss, *inputs, head, transform, targets, total)
         return stand_in
     _run(hidden, head, transform, targets, total, None, (False, False, False))
     return total.new_zeros((), dtype=torch.float32)

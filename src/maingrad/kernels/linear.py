@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from maingrad.kernels.function import apply
 from maingrad.kernels.matmul import add_product, product
 from maingrad.kernels.sink import Sink
 
@@ -36,7 +37,7 @@ def project(
 ) -> torch.Tensor:
     """One node of a compiled graph, so that `merge_projections` can find those that share an input."""
     with as_rows(inputs, weight) as rows:
-        result: torch.Tensor = _Linear.apply(rows, weight, bias, reference, transposed, widen)
+        result: torch.Tensor = apply(_Linear, rows, weight, bias, reference, transposed, widen)
     return result.view(*inputs.shape[:-1], result.shape[-1])
 
 
@@ -61,7 +62,7 @@ def embedding(
 def look_up(
     ids: torch.Tensor, weight: torch.Tensor, reference: Sink | torch.Tensor | None, padding: int
 ) -> torch.Tensor:
-    result: torch.Tensor = _Embedding.apply(ids, weight, reference, padding)
+    result: torch.Tensor = apply(_Embedding, ids, weight, reference, padding)
     return result
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from maingrad.kernels.function import apply
 from maingrad.kernels.linear import add_outer, as_rows, project
 from maingrad.kernels.matmul import add_product, product
 from maingrad.kernels.sink import Sink
@@ -83,7 +84,7 @@ def project_together(
     widen: bool,
 ) -> list[torch.Tensor]:
     with as_rows(inputs, weights[0]) as rows:
-        result = _Merged.apply(rows, widen, len(weights), len(biases), *weights, *biases, *handles)
+        result = apply(_Merged, rows, widen, len(weights), len(biases), *weights, *biases, *handles)
     parts = result.view(*inputs.shape[:-1], -1).split([weight.shape[0] for weight in weights], -1)
     # The model may view or change each as a tensor of its own. The compiler fuses these copies away.
     return [part.clone(memory_format=torch.contiguous_format) for part in parts]

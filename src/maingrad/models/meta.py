@@ -36,7 +36,7 @@ def empty_weights() -> Iterator[None]:
         replacement: nn.Parameter = replacements[parameter]
         return replacement
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]  # it may return one
         yield
 
 

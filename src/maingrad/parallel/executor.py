@@ -23,6 +23,7 @@ from maingrad.parallel.wrap import Wrapper
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.schedule import Action
 from maingrad.plan.tape import Pass
+from maingrad.state.graph import next_node
 from maingrad.state.store import Store
 
 
@@ -59,7 +60,7 @@ class Executor:
     def restart(self) -> None:
         """At the start of a step."""
         self._forwards: Counter[tuple[bool, int]] = Counter()
-        self._first_node = torch.autograd._get_sequence_nr()
+        self._first_node = next_node()
 
     def train(self, batches: Sequence[MicroBatch], *, last: bool) -> None:
         tally = self._stepper.tally

@@ -73,7 +73,8 @@ class Objective:
             labels, count, highest = self._targets(labels, kwargs.pop("shift_labels", None))
         if self.annotate is not None and not args:
             kwargs = self.annotate(kwargs, labels if self.loss_fn is None else None)
-        return MicroBatch(*tree_map_only(torch.Tensor, self._move, (args, kwargs, labels)), count, highest)
+        args, kwargs, labels = tree_map_only(torch.Tensor, self._move, (args, kwargs, labels))
+        return MicroBatch(args, kwargs, labels, count, highest)
 
     def loss(self, output: Any, batch: MicroBatch, total: torch.Tensor) -> Loss:
         """`total` is the float64 sum that the fused loss adds to."""

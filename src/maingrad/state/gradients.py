@@ -212,8 +212,8 @@ class Gradients:
         for position, sink in self.sinks.items():
             flags[0][position], flags[1][position] = sink.used, sink.bucket.late
         agreed = everyone.maximum(torch.tensor(flags, dtype=torch.uint8, device="cpu"))
-        used: list[bool]
-        used, late = agreed.bool().tolist()
+        flags = agreed.bool().tolist()
+        used, late = flags
         for bucket in self._buckets:
             if any(late[slot.position] for slot in bucket.layout.slots):
                 self._sequencer.reduce(bucket)

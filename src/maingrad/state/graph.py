@@ -20,6 +20,11 @@ class Survey:
     """The nodes through which backward enters a block, and that block."""
 
 
+def next_node() -> int:
+    """The sequence number that autograd will give the next node that this thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
 def survey(roots: Iterable[torch.Tensor], visit_of: Callable[[int], Visit] | None) -> Survey:
     """`visit_of` maps a node's sequence number to the call of a block that made it."""
     found = Survey()

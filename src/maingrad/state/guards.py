@@ -95,7 +95,7 @@ class ShardedGradient(torch.Tensor):
         with unguarded():
             return func(*args, **(kwargs or {}))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedGradient(shape={tuple(self.shape)})"
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -14,7 +14,7 @@ from maingrad.comm.group import Group
 from maingrad.errors import MaingradError
 from maingrad.plan.tape import Pass
 from maingrad.state.bucket import Bucket
-from maingrad.state.graph import Survey, Visit
+from maingrad.state.graph import Survey, Visit, next_node
 from maingrad.state.guards import guarded_class, unguarded
 from maingrad.state.sequencer import Sequencer
 
@@ -114,12 +114,12 @@ class Weights:
         recomputing = self._sequencer.kind.backward
         # A checkpoint may span several blocks, and its backward needs them all.
         self._enter(block, keep=recomputing)
-        first = torch.autograd._get_sequence_nr()
+        first = next_node()
         outputs: list[Any] = []
         yield outputs
         if self._cycling and not recomputing:
             if torch.is_grad_enabled():
-                self._visits.append((first, torch.autograd._get_sequence_nr(), block))
+                self._visits.append((first, next_node(), block))
             for index in self._active:
                 self._buckets[index].keep_edits()
             self._follow(block, outputs)
