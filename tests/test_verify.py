@@ -147,6 +147,14 @@ def test_any_module_with_its_own_loss_and_an_fp16_scale_that_overflows():
     assert "0.0.weight" not in report.fused + report.through_autograd
 
 
+def test_a_bound_that_is_too_wide_to_show_anything_is_pointed_out():
+    model, strategy = tied(), Strategy(precision="bf16")
+    assert not maingrad.verify(model, strategy, STEPS[:1], device="cpu").notes
+    for parameter in model.parameters():
+        parameter.data *= 8
+    assert "shows little" in maingrad.verify(model, strategy, STEPS[:1], device="cpu").notes[0]
+
+
 class Noisy(nn.Linear):
     def forward(self, inputs):
         return super().forward(inputs + torch.randn_like(inputs))

@@ -25,7 +25,7 @@ _HELP = {
     "max_length": "tokens in a sample (default: up to 64 random tokens; with --data, as in train)",
     "per_device_train_batch_size": "samples in a micro-batch (default: 2)",
     "gradient_accumulation_steps": "micro-batches per replica and step (default: about max(2, pp))",
-    "learning_rate": "the constant rate (default: 1e-3)",
+    "learning_rate": "the constant rate (default: 1e-4)",
 }
 
 

@@ -66,24 +66,23 @@ _Calls = Iterator[tuple[str, float, float]]
 
 
 def _tensor(stage: Stage, run: Run) -> _Calls:
+    """The ranks' terms of a product are summed in FP32."""
     shape, tp = run.shape, run.mesh.tp
     regions = shape.regions * stage.blocks
-    entered = shape.regions * stage.recomputed
-    # Recomputation stops at the last tensor that backward needs: before the last sum, unless a norm follows.
-    left = entered - stage.recomputed * (shape.norms <= shape.regions)
+    again = shape.regions * stage.recomputed
     if run.sequence_parallel:
         elements = tp * run.stream_tokens * shape.hidden
-        yield "all_gather", regions + entered + stage.first + stage.last, elements * run.stream_itemsize
+        yield "all_gather", regions + again + stage.first + stage.last, elements * run.stream_itemsize
         yield "all_gather", 2 * regions, elements * run.itemsize
-        yield "reduce_scatter", 2 * regions + left, elements * run.itemsize
+        yield "reduce_scatter", 2 * regions + again, elements * _FP32
     else:
-        yield "all_reduce", 2 * regions + left, run.tokens * shape.hidden * run.itemsize
+        yield "all_reduce", 2 * regions + again, run.tokens * shape.hidden * _FP32
     if shape.splits_vocabulary:
         chunks = stage.last * -(-run.tokens // shape.logit_rows)
         # Every chunk runs the code before the blocks, and with it the embedding's sum.
         yield "all_reduce", stage.chunks, run.rows * run.length * shape.hidden * run.stream_itemsize
         yield "all_gather", chunks, run.tokens / (chunks or 1) * tp * 2 * _FP32
-        yield "all_reduce", chunks, run.tokens / (chunks or 1) * shape.hidden * run.itemsize
+        yield "all_reduce", chunks, run.tokens / (chunks or 1) * shape.hidden * _FP32
 
 
 def _context(stage: Stage, run: Run) -> _Calls:

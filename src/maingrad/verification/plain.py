@@ -3,12 +3,14 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from maingrad.errors import MaingradError
@@ -89,11 +91,13 @@ class Plain:
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         sums: Tensors = {}
         total = count = 0.0
+        emulated = self._device.type == "cpu" and self._dtype != torch.float32
         for batch in batches:
-            loss, targets = self._loss(batch)
+            with _RoundedOnce() if emulated else nullcontext():  # type: ignore[no-untyped-call]
+                loss, targets = self._loss(batch)
+                if loss.requires_grad:
+                    (loss * scale).backward()
             total, count = total + float(loss.detach()), count + float(targets)
-            if loss.requires_grad:
-                (loss * scale).backward()
             found = {name: p.grad.to_dense() for name, p in trained.items() if p.grad is not None}
             self.model.zero_grad()
             if watch is not None:
@@ -130,6 +134,16 @@ class Plain:
         if self._auxiliary and isinstance(output, Mapping) and torch.is_tensor(output.get("aux_loss")):
             loss = loss + self._auxiliary * count * output["aux_loss"].float()
         return loss, count
+
+
+class _RoundedOnce(TorchDispatchMode):
+    """A 16-bit matrix product adds in FP32 and rounds once. Spelt out, a CPU does it far faster."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        aten = torch.ops.aten
+        if func in (aten.mm.default, aten.addmm.default, aten.bmm.default) and args[0].itemsize == 2:
+            return func(*_floats_as(torch.float32, args), **kwargs or {}).to(args[0].dtype)
+        return func(*args, **kwargs or {})
 
 
 def _unwrapped(batch: Any) -> Any:
