@@ -85,6 +85,8 @@ SHAREGPT = [{"from": ("Human", "gpt")[at % 2], "value": text} for at, text in en
         ({"prompt": "q", "completion": "a"}, {"apply_chat_template": True}, ONE),
         ({"prompt": turns(*"qar"), "completion": turns(*"rb")[1:]}, {}, LAST_ONLY),
         ({"q": "q", "a": "a"}, {"dataset_prompt_field": "Q", "dataset_completion_field": "a"}, f"q«a{END}»"),
+        ({"prompt": json.dumps(turns("q")), "completion": repr(turns(*"qa")[1:])}, {}, ONE),
+        ({"prompt": "q", "completion": '[{"role": "user"}]'}, {}, f'q«[{{"role": "user"}}]{END}»'),
         ({"src": "q", "tgt": "a"}, {}, ONE),
         ({"src": "q", "tgt": "a"}, {"apply_chat_template": False}, f"q«a{END}»"),
         ({"src": ["q", "r"], "tgt": ["a", "b"], "context": {"system": "s"}}, {}, "### System\ns\n" + TWO),
@@ -110,6 +112,8 @@ def test_each_format_trains_on_the_right_tokens(load, record, options, expected)
         ({"messages": "[" * 5000}, '"messages" is not valid JSON (nested more than 64'),
         ({"src": ["a", "b"], "tgt": ["c"]}, '"src" has 2 turn(s)'),
         ({"input_ids": [1, 2], "labels": [2, -100]}, 'each of "labels" must be -100 or the token'),
+        ({"input_ids": [1, 2], "position_ids": [0]}, '"position_ids" has 1 entries'),
+        ({"input_ids": [1, 2], "seq_lengths": [1, 2]}, '"seq_lengths" must be lengths that add up to the 2'),
         ({"input_ids": [1, -2]}, "input_ids holds -2"),
         ({"input_ids": [1.5]}, '"input_ids" must be a list of whole numbers'),
     ],
@@ -529,3 +533,30 @@ def test_the_default_text_needs_no_file():
     documents = [record.fields["text"] for record in read_records([])]
     assert len(set(documents)) == len(documents)
     assert sum(map(len, documents)) > 100_000
+
+
+@pytest.mark.parametrize("bounds", [{"position_ids": [0, 1, 0, 1, 2, 0]}, {"seq_lengths": [2, 3, 1]}])
+def test_a_packed_record_is_split_into_its_documents(load, bounds):
+    record = {"input_ids": list(b"abcde\0"), "attention_mask": [1, 1, 1, 1, 1, 0]} | bounds
+    assert [marked(sample) for sample in load([record])] == ["a«b»", "c«de»"]
+    (sample,) = load([record | {"completion_mask": [1, 1, 1, 0, 1, 0]}], packing=True)
+    assert (marked(sample), sample["position_ids"].tolist()) == ("a«b»cd«e»", [0, 1, 0, 1, 2])
+    records = [record, {"prompt": "long", "completion": "a"}, {"text": "b"}]
+    with pytest.raises(MaingradError, match="line 2: the record has 6 tokens"):
+        load(records, max_length=4, truncation_mode="error")
+
+
+def test_a_template_gets_a_fixed_date(load):
+    template = "  {% if strftime_now is defined %}{% set day = strftime_now('%d %b %Y %%d') %}{% endif %}"
+    template += "{{ day + strftime_now(' %Y-%m-%d') }}{% for m in messages %} {{ m.content }}{% endfor %}"
+    (sample,) = load([{"messages": turns(*"qa")}], chat_template=template)
+    assert marked(sample).startswith("26 Jul 2024 %d 2024-07-26 q")
+
+
+def test_only_the_caches_own_abandoned_files_are_deleted(load, tmp_path):
+    (tmp_path / "cache").mkdir()
+    for name in ("download.tar.partial", f"{'a' * 32}.tokens.{'0' * 32}.partial"):
+        (tmp_path / "cache" / name).touch()
+        os.utime(tmp_path / "cache" / name, (0, 0))
+    load([{"text": "abc"}])
+    assert [path.name for path in tmp_path.glob("cache/*.partial")] == ["download.tar.partial"]

@@ -1,7 +1,10 @@
 """The order of the samples, their batches, and packing."""
 
 import json
+import multiprocessing
+import os
 import random
+import signal
 import threading
 from itertools import zip_longest
 
@@ -170,6 +173,19 @@ def test_a_data_sets_random_numbers_survive_workers_layout_and_resume_and_leave_
     assert torch.equal(torch.get_rng_state(), before[0]) and random.getstate() == before[1]
 
 
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_workers_outlive_stop_signals_and_end_with_close():
+    others = set(multiprocessing.active_children())
+    (batches,) = replicas(range(20), total=2, micro=2, dp_size=1, order={"shuffle": False}, workers=1)
+    with batches:
+        batches.take()
+        (worker,) = set(multiprocessing.active_children()) - others
+        for number in (signal.SIGTERM, signal.SIGINT):
+            os.kill(worker.pid, number)
+        assert [batches.take() for _ in range(5)][-1] == [[10, 11]]
+    assert not worker.is_alive()
+
+
 def lists(batch):
     return {name: value.tolist() for name, value in batch.items()}
 
@@ -194,6 +210,8 @@ def test_other_samples_than_a_language_models():
         "labels": [3, 1],
         "attention_mask": [[1, 1], [1, 0]],
     }
+    placed = [{"input_ids": ids, "position_ids": range(len(ids)), "label": 0} for ids in ([5, 6], [7])]
+    assert Collator()(placed)["attention_mask"].tolist() == [[1, 1], [1, 0]]
     assert lists(Collator()([{"x": [1.0, 2.0, 3.0], "label": 0}] * 2)) == {
         "x": [[1, 2, 3]] * 2,
         "labels": [0, 0],

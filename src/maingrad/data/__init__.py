@@ -9,7 +9,8 @@ Without torch:
 
 Samples:
     byte_tokenizer()
-    load_samples(sources, tokenizer, max_length, options=None, *, progress=False) -> TokenSamples
+    load_samples(sources, tokenizer, max_length, options=None, *, progress=False, held_out=()) -> TokenSamples
+        Files that `held_out` names too are left out, unless there are no others.
         Every rank may call it at once. `samples[i]` has input_ids, labels and, when packed, position_ids.
         .counts          Counts(records, samples, tokens, targets, truncated, dropped, highest_id)
         .describe()      one line: the formats and the counts
@@ -22,9 +23,11 @@ Batches, over any map-style data set:
     needs_document_mask(model, max_length) -> bool
         Call it before packing; the model may be on the meta device. False: position_ids keep documents
         apart. True: pass document_mask=True to the Collator. It raises if nothing keeps them apart.
-    Collator(pad_token_id=0, attention_mask=False, document_mask=False, pad_to_multiple_of=1)
+    Collator(pad_token_id=0, attention_mask=False, document_mask=False, pad_to_multiple_of=1,
+             max_length=None, causal=True)
         Pads on the right. Also takes a user's samples: lists or tensors, with or without labels, a
-        classifier's "label", or (inputs, labels) pairs.
+        classifier's "label", or (inputs, labels) pairs. An encoder needs causal=False, or its position_ids
+        are taken for packing.
     SampleOrder(size, global_batch_size, seed, position=0, *, shuffle=True, drop_last=False)
         .steps_per_epoch  .epoch  .position  .state_dict()  .load_state_dict(state)
     StepBatches(samples, order, collate, *, micro_batch_size, dp_rank, dp_size, prefetch=2, workers=0)

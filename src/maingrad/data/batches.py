@@ -1,13 +1,16 @@
 """Which samples make each step, whatever the layout, and which of them this replica takes."""
 
+import atexit
 import copy
 import math
 import random
+import signal
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing.util import Finalize
 from typing import Any, Protocol
 
 import numpy as np
@@ -211,12 +214,13 @@ class StepBatches:
         self._share = (micro_batch_size, dp_rank, dp_size)
         self._prefetch = prefetch
         self._workers = workers
-        self._ahead: Iterator[list[Any]] | None = None
+        self._ahead: Generator[list[Any], None, None] | None = None
         self._expected: int | None = None
 
     def take(self) -> list[Any]:
         """The next step's micro-batches. On a short step there may be none."""
         if self._ahead is None or self._expected != self.order.position:
+            self.close()
             self._ahead = self._fetched(_steps(copy.copy(self.order), self._share))
         # If the fetch raises, the position stays and the next call starts afresh.
         self._expected = None
@@ -225,22 +229,13 @@ class StepBatches:
         self._expected = self.order.position
         return batches
 
-    def _fetched(self, steps: Iterator[list[_Order]]) -> Iterator[list[Any]]:
+    def _fetched(self, steps: Iterator[list[_Order]]) -> Generator[list[Any], None, None]:
         if self._workers:
-            loader = DataLoader(
-                self._fetcher,
-                batch_size=None,
-                sampler=steps,
-                collate_fn=_unchanged,
-                num_workers=self._workers,
-                prefetch_factor=max(self._prefetch, 1),
-                # Its own, or starting the workers would draw from the global one.
-                generator=torch.Generator(),
-            )
-            return iter(loader)
-        if self._prefetch and not self._fetcher.draws_random_numbers:
-            return _in_thread(self._fetcher, steps, self._prefetch)
-        return map(self._fetcher.__getitem__, steps)
+            return _in_workers(self._fetcher, steps, max(self._prefetch, 1), self._workers)
+        fetcher = self._fetcher
+        if self._prefetch and not fetcher.draws_random_numbers:
+            return _in_thread(fetcher, steps, self._prefetch)
+        return (fetcher[step] for step in steps)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the steps taken, whatever has been prefetched. The same on every rank."""
@@ -250,7 +245,9 @@ class StepBatches:
         self.order.load_state_dict(state)
 
     def close(self) -> None:
-        """End the thread or the workers, which stop when nothing refers to them."""
+        """End the thread or the workers."""
+        if self._ahead is not None:
+            self._ahead.close()
         self._ahead = None
 
     def __enter__(self) -> "StepBatches":
@@ -266,7 +263,49 @@ def _steps(order: SampleOrder, share: tuple[int, int, int]) -> Iterator[list[_Or
         yield _dealt(order.take(), place, *share)
 
 
-def _in_thread(fetcher: _Fetcher, steps: Iterator[list[_Order]], depth: int) -> Iterator[list[Any]]:
+def _in_workers(
+    fetcher: _Fetcher, steps: Iterator[list[_Order]], depth: int, workers: int
+) -> Generator[list[Any], None, None]:
+    loader = DataLoader(
+        fetcher,
+        batch_size=None,
+        sampler=steps,
+        collate_fn=_unchanged,
+        num_workers=workers,
+        prefetch_factor=depth,
+        worker_init_fn=_ignore_stop_signals,
+        # Its own, or starting the workers would draw from the global one.
+        generator=torch.Generator(),
+    )
+    batches = iter(loader)
+    # At exit multiprocessing sends its children SIGTERM and waits, so they must be gone by then, closed or
+    # not. Finalize sees to that in a process that it started; atexit, before torch stops shutting them down.
+    stop = Finalize(None, _stop_workers, (batches,), exitpriority=20)
+    atexit.register(stop)
+    try:
+        yield from batches
+    finally:
+        atexit.unregister(stop)
+        stop()
+
+
+def _ignore_stop_signals(worker: int) -> None:
+    # Slurm and Ctrl-C signal every process, and the rank needs its workers until it has saved.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _stop_workers(batches: Any) -> None:
+    batches._shutdown_workers()
+    # torch's last resort for a worker that is stuck is SIGTERM.
+    for worker in batches._workers:
+        worker.kill()
+        worker.join()
+
+
+def _in_thread(
+    fetcher: _Fetcher, steps: Iterator[list[_Order]], depth: int
+) -> Generator[list[Any], None, None]:
     pool = ThreadPoolExecutor(1, thread_name_prefix="maingrad-prefetch")
     pending: deque[Future[list[Any]]] = deque()
     try:

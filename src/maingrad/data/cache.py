@@ -7,6 +7,7 @@ import filecmp
 import hashlib
 import json
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from maingrad.errors import MaingradError
 
 _POLL_SECONDS = 0.2
 _ABANDONED_SECONDS = 3600
+# The folder may be one that holds the user's files too.
+_OUR_PARTIAL = re.compile(r"[0-9a-f]{32}\.[a-z]+\.[0-9a-f]{32}\.partial")
 
 # Told how many bytes of the input are done.
 Report = Callable[[int], None]
@@ -95,7 +98,10 @@ class Cache:
 
         for old in self.folder.glob("*.partial"):
             with suppress(OSError):
-                if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
+                if (
+                    _OUR_PARTIAL.fullmatch(old.name)
+                    and time.time() - old.stat().st_mtime > _ABANDONED_SECONDS
+                ):
                     old.unlink()
         partial = Path(f"{path}.{uuid.uuid4().hex}.partial")
         try:

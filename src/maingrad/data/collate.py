@@ -18,15 +18,19 @@ class Collator:
     """Pads token samples on the right, with labels that are ignored, and stacks any others as they are.
 
     Causal attention never looks right, so by default there is no `attention_mask`, and it runs its fastest
-    kernels. A classifier's batch, or one whose samples bring a mask, gets one. Packed samples (those with
-    `position_ids`) never do, because with it transformers lets documents see each other. `document_mask`
-    gives them a 4-D mask instead: see `needs_document_mask`.
+    kernels. A classifier's batch, or one whose samples bring a mask, gets one. Packed samples (a `causal`
+    model's, with `position_ids` and a label for each token) never do, because with it transformers lets
+    documents see each other. `document_mask` gives them a 4-D mask instead: see `needs_document_mask`.
+
+    `pad_to_multiple_of` never pads beyond `max_length`.
     """
 
     pad_token_id: int | None = 0
     attention_mask: bool = False
     document_mask: bool = False
     pad_to_multiple_of: int = 1
+    max_length: int | None = None
+    causal: bool = True
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         if not isinstance(samples[0], Mapping):
@@ -40,6 +44,7 @@ class Collator:
             raise MaingradError(f"a sample's input_ids must be one row of ids, not {tuple(ids[0].shape)}")
         longest = max(map(len, ids))
         width = longest + -longest % self.pad_to_multiple_of
+        width = max(longest, min(width, self.max_length or width))
         batch = {"input_ids": _padded(ids, width, self.pad_token_id or 0)}
         if "labels" not in columns:
             columns["labels"] = _next_token_labels(ids, columns)
@@ -53,7 +58,7 @@ class Collator:
                 per_token &= name != "labels"
 
         real = torch.arange(width) < torch.tensor([len(row) for row in ids])[:, None]
-        if "position_ids" in batch:
+        if "position_ids" in batch and self.causal and per_token:
             self._keep_apart(batch, real)
         elif self.attention_mask or not per_token:
             batch.setdefault("attention_mask", real.long())

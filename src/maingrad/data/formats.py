@@ -1,9 +1,11 @@
 """What a record means: a text, a conversation, a prompt with its completion, or ready tokens."""
 
 import ast
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any
 
 from maingrad.data import jsons
@@ -14,6 +16,7 @@ Message = dict[str, Any]
 MAX_MESSAGES = 1000
 # Python's parser takes hundreds of times a literal's size in memory.
 _LONGEST_LITERAL = 1 << 20
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -49,8 +52,11 @@ class Completion:
 
 @dataclass(frozen=True)
 class Ready:
+    """`lengths` are those of its documents: several, if the record was packed."""
+
     ids: list[int]
     trained: list[bool] | None
+    lengths: list[int]
 
 
 Example = Text | Chat | Completion | Ready
@@ -107,7 +113,7 @@ class Formats:
         return form, read(fields, *needed)
 
     def _prompt_completion(self, fields: dict[str, Any], prompt: str, completion: str) -> Example:
-        before, after = fields[prompt], fields[completion]
+        before, after = _messages_or_text(fields[prompt]), _messages_or_text(fields[completion])
         if isinstance(before, list) or isinstance(after, list):
             answer = _turns(after, completion, "assistant")
             chat = _chat(_turns(before, prompt, "user") + answer, fields)
@@ -183,6 +189,18 @@ def _list(value: Any, name: str) -> list[Any]:
     if not isinstance(parsed, list):
         raise BadRecord(f"{brief(name)} must be a list, not {brief(value)}")
     return parsed
+
+
+def _messages_or_text(value: Any) -> Any:
+    """The list, if the string spells one of messages. Other JSON is text that a model may have to write."""
+    if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+        with suppress(BadRecord):
+            turns = _list(value, "")
+            for turn in turns:
+                with suppress(BadRecord):
+                    _message(turn)
+                    return turns
+    return value
 
 
 def _turns(value: Any, name: str, role: str) -> list[Any]:
@@ -267,7 +285,7 @@ def _call(call: Any) -> dict[str, Any]:
 def _ready(fields: dict[str, Any], name: str) -> Ready:
     columns = {
         key: _list(fields[key], key)
-        for key in (name, "labels", "attention_mask", "completion_mask", "assistant_masks")
+        for key in (name, "labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
         if key == name or fields.get(key) is not None
     }
     ids = columns[name]
@@ -285,4 +303,29 @@ def _ready(fields: dict[str, Any], name: str) -> Ready:
         masks.append([label != -100 for label in labels])
     kept = [at for at, real in enumerate(columns.get("attention_mask", [1] * len(ids))) if real]
     trained = [all(mask[at] for mask in masks) for at in kept]
-    return Ready([ids[at] for at in kept], None if all(trained[1:]) else trained)
+    documents = _document_numbers(fields, columns.get("position_ids", range(len(ids))))
+    starts = [0, *(n for n, (a, b) in enumerate(pairwise(kept), 1) if documents[a] != documents[b])]
+    spans = list(pairwise([*starts, len(kept)]))
+    whole = all(all(trained[start + 1 : end]) for start, end in spans)
+    return Ready([ids[at] for at in kept], None if whole else trained, [end - start for start, end in spans])
+
+
+def _document_numbers(fields: dict[str, Any], positions: Sequence[int]) -> list[int]:
+    """For each token. A document starts where its position does not follow, or where `seq_lengths` say."""
+    if fields.get("seq_lengths") is None:
+        counted: Sequence[int] = range(len(positions))
+    else:
+        counted = positions_of(_list(fields["seq_lengths"], "seq_lengths"), len(positions))
+    starts = (
+        now - last != 1 or not at for (last, now), at in zip(pairwise(positions), counted[1:], strict=True)
+    )
+    return list(accumulate(starts, initial=0))
+
+
+def positions_of(lengths: list[Any], total: int) -> list[int]:
+    """The `position_ids` that TRL's `seq_lengths` stand for."""
+    if not all(type(length) is int and length >= 0 for length in lengths) or sum(lengths) != total:
+        raise BadRecord(
+            f'"seq_lengths" must be lengths that add up to the {total} of input_ids, not {brief(lengths)}'
+        )
+    return [at for length in lengths for at in range(length)]

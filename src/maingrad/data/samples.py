@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from maingrad.data.cache import Cache, Entry, digest
 from maingrad.data.collate import IGNORED
+from maingrad.data.formats import Formats, Ready
 from maingrad.data.options import DataOptions
 from maingrad.data.packing import TooLong, build_index
 from maingrad.data.readers import Reader
@@ -131,16 +132,18 @@ def load_samples(
     options: DataOptions | None = None,
     *,
     progress: bool = False,
+    held_out: Names = (),
 ) -> TokenSamples:
     """The samples of these files, folders, patterns or hub data sets, tokenised unless the cache has them.
 
     Every rank may call it at once, with no process group: of those that share the cache's folder, one does
-    the work and the others wait. `progress` shows a bar on standard error.
+    the work and the others wait. `progress` shows a bar on standard error. Files that `held_out` names too
+    are left out, unless there are no others.
     """
     if max_length < 2:
         raise MaingradError(f"max_length must be at least 2, not {max_length}")
     options = options or DataOptions()
-    found, cache, encoder = find_sources(sources), Cache(options), Encoder(tokenizer, options)
+    found, cache, encoder = find_sources(sources, held_out), Cache(options), Encoder(tokenizer, options)
     entries = tokenise(found.sources, encoder, tokenizer, options, cache, progress)
     key = [[entry.path.name for entry in entries], [entry.footer["digest"] for entry in entries]]
     try:
@@ -170,11 +173,17 @@ def load_samples(
 
 
 def _place(sources: list[Source], options: DataOptions, number: int) -> str:
-    """Where a record is. The cache keeps no lines, so this reads the data again."""
+    """Where a document is. The cache keeps no lines, so this reads the data again."""
+    formats = Formats(options)
+
+    def documents(record: Record) -> int:
+        _, example = formats.read(record.fields)
+        return len(example.lengths) if isinstance(example, Ready) else 1
+
     places = (
         item.place if isinstance(item, Record) else source.name
         for source in sources
         for item in Reader(source, options)
-        if isinstance(item, Record) or item.last
+        for _ in range(documents(item) if isinstance(item, Record) else item.last)
     )
     return next(islice(places, number - 1, None), f"record {number:,}")

@@ -64,7 +64,7 @@ def check_sources(sources: Names) -> None:
     find_sources(sources)
 
 
-def find_sources(names: Names) -> Found:
+def find_sources(names: Names, held_out: Names = ()) -> Found:
     listed = [names] if isinstance(names, str | os.PathLike) else names
     found = Found() if listed else Found([Source("pydoc_data.topics", "builtin")])
     for name in listed:
@@ -72,7 +72,22 @@ def find_sources(names: Names) -> Found:
             _add(os.path.expanduser(name), found)
         except OSError as error:
             raise MaingradError(f"cannot read data file {error.filename or name}: {error.strerror}") from None
+    if held_out:
+        _leave_out(find_sources(held_out).sources, found)
     return found
+
+
+def _leave_out(held_out: list[Source], found: Found) -> None:
+    paths = {os.path.realpath(source.name) for source in held_out}
+    both = [source.name for source in found.sources if os.path.realpath(source.name) in paths]
+    if not both:
+        return
+    listed = ", ".join(both[:3]) + ", ..." * (len(both) > 3)
+    if rest := [source for source in found.sources if os.path.realpath(source.name) not in paths]:
+        found.sources = rest
+        found.notes.insert(0, f"left out {len(both)} file(s) that are evaluated on ({listed})")
+    else:
+        found.notes.insert(0, "all of it is evaluated on too")
 
 
 def _add(name: str, found: Found) -> None:

@@ -6,6 +6,7 @@ and what differs between the two texts is that answer.
 
 import re
 from bisect import bisect_left
+from datetime import datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,17 @@ _ANSWER = {"role": "assistant", "content": _MARK}
 _QUESTION = {"role": "user", "content": "?"}
 # OpenAI's older files end each completion with it, whatever the model.
 _OLD_END = "<|endoftext|>"
+# With the real date, the tokens would change under a resumed run. A macro, because transformers hands a
+# template only plain data, never a function.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}"
+    "{{ '' if loop.first else '%' }}{{ part"
+    + "".join(
+        f" | replace('%{code}', '{datetime(2024, 7, 26).strftime('%' + code)}')"
+        for code in (*"aAbBcCdDeFGhHIjmMprRSTuUVwWxXyYzZ", "-d", "-m", "-H", "-I", "-M")
+    )
+    + " }}{% endfor %}{% endmacro %}\n"
+)
 _PLAIN = r"""
 {%- if tools %}{{ '### Tools\n' }}{% for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}{% endif %}
 {%- for message in messages %}
@@ -139,6 +151,8 @@ class Template:
             template = (
                 template.get("tool_use") if tools and "tool_use" in template else template.get("default")
             )
+        if template and "strftime_now" in template:
+            template = _FIXED_CLOCK + template
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=template, add_generation_prompt=prompt, tokenize=False

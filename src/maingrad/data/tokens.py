@@ -67,8 +67,11 @@ class Encoder:
                 arrays.append(self._encode(item))
             except BadRecord as error:
                 raise MaingradError(f"{place}: {error}") from None
-            running = isinstance(item, Text | Piece) or (isinstance(item, Ready) and item.trained is None)
-            parts.append((len(arrays[-1]), not isinstance(item, Piece) or item.last, running))
+            if isinstance(item, Ready):
+                parts += [(length, True, item.trained is None) for length in item.lengths]
+            else:
+                running = isinstance(item, Text | Piece)
+                parts.append((len(arrays[-1]), not isinstance(item, Piece) or item.last, running))
         chats = any(isinstance(item, Chat) for _, item in items)
         return Encoded(np.concatenate(arrays), parts, self._template.notes if chats else set())
 

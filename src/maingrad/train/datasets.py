@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import json
-import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 from torch import nn
 
 from maingrad.data import (
@@ -18,11 +18,14 @@ from maingrad.data import (
     DataOptions,
     Samples,
     TokenSamples,
+    eval_batches,
     hold_out,
     load_samples,
     needs_document_mask,
 )
 from maingrad.data.cache import Cache
+from maingrad.data.collate import IGNORED
+from maingrad.data.formats import BadRecord, positions_of
 from maingrad.errors import MaingradError
 from maingrad.models.skeleton import is_peft_model
 from maingrad.models.structure import auxiliary_coefficient
@@ -30,6 +33,8 @@ from maingrad.train.arguments import TrainingArguments
 from maingrad.train.model import sample_length, text_config
 
 Collate = Callable[[list[Any]], Any]
+# How many samples are looked at for one with a prompt.
+_SEARCHED = 256
 
 
 @dataclass(frozen=True)
@@ -43,10 +48,17 @@ class Data:
 
 
 def read_samples(
-    sources: Sequence[str], arguments: TrainingArguments, model: nn.Module, tokenizer: Any, *, progress: bool
+    sources: Sequence[str],
+    arguments: TrainingArguments,
+    model: nn.Module,
+    tokenizer: Any,
+    *,
+    progress: bool,
+    evaluation: bool = False,
 ) -> TokenSamples:
     length = sample_length(model, arguments.max_length)
-    samples = load_samples(sources, tokenizer, length, arguments, progress=progress)
+    held_out = () if evaluation else arguments.eval_data
+    samples = load_samples(sources, tokenizer, length, arguments, progress=progress, held_out=held_out)
     highest, vocabulary = samples.counts.highest_id, getattr(text_config(model), "vocab_size", None)
     if vocabulary is not None and highest >= vocabulary:
         raise MaingradError(
@@ -85,7 +97,7 @@ class DataPreparer:
         train: Samples = whole
         evaluation = None if eval_dataset is None else self.samples(eval_dataset)
         if arguments.eval_data:
-            evaluation = self._read(arguments.eval_data)
+            evaluation = self._read(arguments.eval_data, evaluation=True)
         source = "train_dataset" if train_dataset is not None else ", ".join(arguments.data)
         rows = {"data": _described(source or "pydoc_data.topics", whole)}
         if evaluation is not None:
@@ -102,8 +114,9 @@ class DataPreparer:
             "packing", self._collate is None, "the default collator, which keeps documents apart"
         )
         fingerprint = whole.fingerprint if isinstance(whole, TokenSamples) else None
+        parts = [whole] if evaluation is None else [whole, evaluation]
         return Data(
-            train, evaluation, self._collate or self._collator(train, pad_token_id), fingerprint, rows
+            train, evaluation, self._collate or self._collator(parts, pad_token_id), fingerprint, rows
         )
 
     def samples(self, dataset: Any) -> Samples:
@@ -128,16 +141,25 @@ class DataPreparer:
         if self._collate is None and self._causal and not first.keys() & (self._inputs | {"input_ids"}):
             return self._read([self._written(dataset)])
         wanted = self._inputs | {"labels", "label", "label_ids", "completion_mask", "assistant_masks"}
+        if self._causal:
+            # Whether or not forward names them, they say where packed documents start.
+            wanted.add("position_ids")
+            if "input_ids" in first and "seq_lengths" in first and "position_ids" not in first:
+                samples = _WithPositions(samples)
         unused = first.keys() - wanted
-        return _Without(dataset, unused) if unused and first.keys() & self._inputs else samples
+        return _Without(samples, unused) if unused and first.keys() & self._inputs else samples
 
-    def _read(self, sources: Sequence[str]) -> TokenSamples:
+    def _read(self, sources: Sequence[str], *, evaluation: bool = False) -> TokenSamples:
         if not self._causal:
             raise MaingradError(
                 "text files give samples for a causal language model only: for this one, pass a train_dataset"
             )
         tokenizer = self._tokenizer()
-        samples = read_samples(sources, self._arguments, self._model, tokenizer, progress=self._progress)
+        samples = read_samples(
+            sources, self._arguments, self._model, tokenizer, progress=self._progress, evaluation=evaluation
+        )
+        if self._collate is not None:
+            _check_labels_kept(samples, self._collate)
         if samples.chat_template is not None:
             # The exported tokenizer must lay a chat out as the model has learnt it.
             tokenizer.chat_template = samples.chat_template
@@ -166,10 +188,14 @@ class DataPreparer:
             raise MaingradError(f"cannot write to data_cache_dir {folder}: {error.strerror}") from None
         return str(path)
 
-    def _collator(self, train: Samples, pad_token_id: int | None) -> Collator:
-        config, first = text_config(self._model), train[0]
+    def _collator(self, parts: list[Samples], pad_token_id: int | None) -> Collator:
+        config, firsts = text_config(self._model), [samples[0] for samples in parts]
         length = sample_length(self._model, self._arguments.max_length)
-        packed = self._causal and isinstance(first, Mapping) and "position_ids" in first
+        packed = self._causal and any(
+            isinstance(first, Mapping) and "position_ids" in first for first in firsts
+        )
+        # The user's own samples are not cut to max_length.
+        cut = isinstance(parts[0], TokenSamples)
         # A router's balancing loss is the one thing in a causal model that would see the padding.
         masked = bool(auxiliary_coefficient(self._model)) or not self._causal
         return Collator(
@@ -179,8 +205,52 @@ class DataPreparer:
             attention_mask=masked and "attention_mask" in self._inputs,
             document_mask=packed and needs_document_mask(self._model, length),
             # Nearly full rows then all have one shape, which one CUDA graph serves.
-            pad_to_multiple_of=math.gcd(length, 128) if self._few_shapes and self._causal else 1,
+            pad_to_multiple_of=128 if self._few_shapes and self._causal else 1,
+            max_length=length if cut else getattr(config, "max_position_embeddings", None),
+            causal=self._causal,
         )
+
+
+def _check_labels_kept(samples: TokenSamples, collate: Collate) -> None:
+    """Refuse a collator that makes its own labels of the ids, and so would train on the prompts."""
+    count = min(len(samples), _SEARCHED)
+    spread = (samples[at * len(samples) // count] for at in range(count))
+    sample = next((sample for sample in spread if (sample["labels"][1:] == IGNORED).any()), None)
+    if sample is None:
+        return
+    ids, ignored = sample["input_ids"].clone(), sample["labels"][1:] == IGNORED
+    [[batch]] = eval_batches([sample], collate, micro_batch_size=1, dp_rank=0, dp_size=1)
+    pair = (batch.get("input_ids"), batch.get("labels")) if isinstance(batch, Mapping) else batch
+    if not isinstance(pair, tuple | list) or len(pair) != 2 or not all(map(torch.is_tensor, pair)):
+        return
+    inputs, labels = (part.flatten().cpu() for part in pair)
+    # The collator may pad on either side.
+    for start in range(min(len(inputs), len(labels)) - len(ids) + 1):
+        end = start + len(ids)
+        if (inputs[start:end] == ids).all() and (labels[start + 1 : end] == ids[1:])[ignored].any():
+            raise MaingradError(
+                f"the data_collator ({getattr(collate, '__name__', type(collate).__name__)}) replaces the "
+                "samples' labels, so the prompts would be trained on. Leave it out, pass one that keeps "
+                "them (DataCollatorForSeq2Seq does), or set assistant_only_loss=False"
+            )
+
+
+class _WithPositions:
+    """A data set that TRL has packed, with the `position_ids` that its `seq_lengths` stand for."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = dict(self._dataset[index])
+        lengths = torch.as_tensor(sample["seq_lengths"]).flatten().tolist()
+        try:
+            return sample | {"position_ids": positions_of(lengths, len(sample["input_ids"]))}
+        except BadRecord as error:
+            raise MaingradError(f"sample {index}: {error}") from None
 
 
 class _Without:

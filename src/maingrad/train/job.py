@@ -1,13 +1,15 @@
 """Everything that a run needs, made and checked before any weight is loaded or any file written."""
 
-import sys
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
 from maingrad.checkpoint.adapters import Adapters
+from maingrad.data.cache import Cache
 from maingrad.errors import MaingradError
 from maingrad.models.skeleton import is_peft_model
 from maingrad.optim.groups import as_list, check_optimizers
@@ -18,6 +20,16 @@ from maingrad.train.losses import LossFn, MetricsFn, choose_objective
 from maingrad.train.model import load_model, load_tokenizer
 from maingrad.train.optimizer import Schedule, build_optimizers
 from maingrad.train.throughput import FlopCounter
+
+
+def _check_cache_folder(arguments: TrainingArguments) -> None:
+    # Tokenising comes first, and the run would then find its folder in use.
+    cache = Cache(arguments).folder
+    if Path(os.path.realpath(cache)).is_relative_to(os.path.realpath(arguments.output_dir)):
+        raise MaingradError(
+            f"the token cache, {cache}, is inside output_dir {arguments.output_dir}, which may hold only "
+            "what the run exports and saves. Name a folder outside it with --data_cache_dir"
+        )
 
 
 class Job:
@@ -37,6 +49,8 @@ class Job:
         progress: bool,
         few_shapes: bool,
     ) -> None:
+        if arguments.data_cache_dir or train_dataset is None:
+            _check_cache_folder(arguments)
         self._arguments, self.tokenizer = arguments, tokenizer
         self.usual_micro_batch = 8 if model is None and arguments.model_name_or_path is None else 1
         self.model, self.weights = self._model(model)
@@ -52,7 +66,7 @@ class Job:
             self._need_tokenizer,
             collate,
             causal=self.objective.causal,
-            progress=progress and not arguments.disable_tqdm and sys.stderr.isatty(),
+            progress=progress and not arguments.disable_tqdm,
             few_shapes=few_shapes,
         )
         if arguments.tokenizer_name_or_path:
