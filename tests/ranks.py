@@ -1,6 +1,7 @@
 """Runs a function on real gloo ranks, forked from a server that has already imported everything."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -26,6 +27,7 @@ PRELOAD = [
 
 
 def _main(rank, world, folder, timeout, function, args, kwargs):
+    gc.freeze()  # a collection would otherwise touch, and so copy, every page of the server's
     faulthandler.enable()
     faulthandler.dump_traceback_later(timeout - 2)  # shows where a rank hangs
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -44,6 +46,16 @@ def _main(rank, world, folder, timeout, function, args, kwargs):
         os._exit(1)
     Path(folder, f"{rank}.result").write_bytes(pickle.dumps(result))
     os._exit(0)
+
+
+def close_groups():
+    """Between cases. The thread of each group that an engine made wakes a hundred times a second."""
+    if dist.is_initialized():
+        dist.barrier()
+        for group in list(dist.distributed_c10d._world.pg_map):
+            if group is not dist.group.WORLD:
+                dist.destroy_process_group(group)
+        gc.collect()
 
 
 def run_ranks(world, function, *args, timeout=120, **kwargs):

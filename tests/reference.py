@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 import pytest
 import torch
 import zoo
-from ranks import run_ranks
+from ranks import close_groups, run_ranks
 
 import maingrad
 
@@ -91,6 +91,7 @@ def _record_all(cases):
     for case in cases:
         try:
             records.append(record(case))
+            close_groups()
         except Exception as error:
             raise AssertionError(f"in {case}") from error
     return records

@@ -1,7 +1,9 @@
 """What the user's own code may do to the model, its gradients and the optimizer."""
 
 import copy
+import gc
 import io
+import weakref
 from dataclasses import replace
 from functools import partial
 
@@ -143,6 +145,16 @@ def _s4():
 
 def test_s4_two_engines_share_nothing():
     run_ranks(2, _s4)
+
+
+def test_an_engine_that_is_dropped_is_freed():
+    engine = Case().using(precision="bf16").engine()
+    engine.train_step(zoo.token_batches(0))
+    held = [weakref.ref(engine._store.buckets[0]), weakref.ref(engine.model.lm_head.weight)]
+    del engine
+    gc.collect()
+    gc.collect()  # the first runs the finaliser that still holds the buckets
+    assert [reference() for reference in held] == [None, None]
 
 
 def frozen_embeddings():

@@ -1,5 +1,6 @@
 """Takes every gradient into its bucket, and says when a bucket has them all."""
 
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -36,7 +37,7 @@ class MainGrad(Sink):
         parameter.grad_dtype = torch.float32
         parameter.__getstate__ = dict(vars(parameter)).copy  # a pickle would take the whole bucket along
         parameter.main_grad = ShardedGradient.like(parameter) if self._view is None else self._view
-        self._hook = parameter.register_post_accumulate_grad_hook(self._arrive)
+        self._hook = self._add_hook()
 
     @property
     def open(self) -> bool:
@@ -67,13 +68,23 @@ class MainGrad(Sink):
     def within(self, whole: torch.Tensor) -> torch.Tensor:
         return whole[self.slot.offset : self.slot.stop].view(self._shape)
 
+    def _add_hook(self) -> Any:
+        # Weakly: the garbage collector cannot see a cycle through this kind of hook, and would free nothing.
+        arrive = weakref.WeakMethod(self._arrive)
+
+        def hook(parameter: torch.Tensor) -> None:
+            if (method := arrive()) is not None:
+                method(parameter)
+
+        return self.parameter.register_post_accumulate_grad_hook(hook)
+
     def find_hooks(self) -> None:
         hooks = self.parameter._post_accumulate_grad_hooks
         self.hooked = bool(self.parameter._backward_hooks) or len(hooks) > 1
         if len(hooks) > 1 and next(reversed(hooks)) != self._hook.id:
             # Ours takes the gradient away, so the user's must come first.
             self._hook.remove()
-            self._hook = self.parameter.register_post_accumulate_grad_hook(self._arrive)
+            self._hook = self._add_hook()
 
     def lend(self) -> None:
         """Shows the gradient as ``.grad`` while the user's code runs, so that what it does there is seen."""
