@@ -21,8 +21,10 @@ from splitting import (
     small,
     with_lora,
 )
+from test_attention import varlen_by_hand
 
 import maingrad
+from maingrad.kernels import attention
 
 
 def test_families_with_padding_and_packed_documents():
@@ -85,6 +87,57 @@ def test_compiled_between_the_collectives():
     records, graphs = run_ranks(4, _compiled, timeout=300)[0]
     assert graphs > 0
     assert_matches(COMPILED, records)
+
+
+def _squares_saved():
+    engine, (batch,), shapes = lm().using(cp=2).engine(), zoo.token_batches(0, lengths=(14,)), []
+    batch["attention_mask"] = (torch.arange(14) < torch.tensor([[14], [9]])).long()
+    batch["labels"][1, 9:] = -100
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (shapes.append(t.shape[-2:]), t)[1], lambda t: t):
+        engine.accumulate([batch])
+    assert shapes
+    return shapes.count((14, 14))
+
+
+def _host_masks(cases):
+    squares, calls, found = _squares_saved(), [], []
+    attention.has_varlen = attention.fits_varlen = lambda *_: True
+    attention.varlen.varlen_attn = lambda *a, **k: (calls.append(1), varlen_by_hand(*a, **k))[1]
+    for case in cases:
+        found.append(record(case))
+        assert calls
+        calls.clear()
+    return squares, found
+
+
+def test_right_padding_saves_no_mask_and_documents_take_the_variable_length_route():
+    cases = [lm().using(recompute=True), lm("mistral", num_key_value_heads=1), lm("gemma3_text"), lm("gpt2")]
+    cases = [replace(case, batches=padded_and_packed).using(cp=2) for case in cases]
+    squares, found = run_ranks(2, _host_masks, cases)[1]
+    assert squares == 0
+    for case, records in zip(cases, found, strict=True):
+        assert_matches(case, records)
+
+
+def _different_batches():
+    same = zoo.token_batches(0, lengths=(5, 4))
+    for options in ({"tp": 2}, {"cp": 2}, {"pp": 2}):
+        engine = lm().using(**options).engine()
+        # As on a GPU, the values are out of sight once the batch has been moved.
+        move, engine._objective._move = engine._objective._move, lambda tensor: tensor.to("meta")
+        other = [same[0] | {"input_ids": same[0]["input_ids"].roll(engine.rank)}]
+        with pytest.raises(maingrad.MaingradError, match="different micro-batches"):
+            engine.evaluate(other)
+        engine._objective._move = move
+        with pytest.raises(maingrad.MaingradError, match="different micro-batches"):
+            engine.evaluate(same[: 1 + engine.rank])
+        assert engine.evaluate([dict(sorted(same[0].items(), reverse=bool(engine.rank)))]).count
+        with pytest.raises(maingrad.MaingradError, match="different micro-batches"):
+            engine.train_step(other)
+
+
+def test_ranks_of_a_replica_that_get_different_batches_are_refused():
+    run_ranks(2, _different_batches)
 
 
 def _losses():

@@ -179,6 +179,18 @@ def test_an_encoder_and_a_decoder_with_relative_biases():
     check(2, case.using(pp=2, pp_schedule="interleaved", pp_chunks=2, pp_shared=shared))
 
 
+def bart():
+    torch.manual_seed(0)
+    shape = {"d_model": 16, "decoder_ffn_dim": 16, "decoder_layers": 2, "decoder_attention_heads": 2}
+    config = transformers.BartConfig(vocab_size=zoo.VOCABULARY, dropout=0.0, use_cache=False, **shape)
+    return transformers.BartForCausalLM(config)
+
+
+def test_a_norm_that_is_declared_after_the_blocks_and_runs_before_them():
+    batches = partial(zoo.token_batches, lengths=(6, 4))
+    check(2, Case({"pp": 2}, bart, batches, zoo.next_token_loss, steps=1))
+
+
 def message(action):
     with pytest.raises(MaingradError) as caught:
         action()
@@ -291,6 +303,7 @@ def test_cuts_count_the_head():
     [
         ({"pp": 4}, "at least 4 blocks, and the model has 3"),
         ({"pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2}, "pp=2 x pp_chunks=2 needs at least 4"),
+        ({"pp": 2, "pp_schedule": "interleaved"}, "would be 1f1b: set pp_chunks=2"),
         ({"pp": 2, "pp_cuts": [1, 2]}, r"1 rising number\(s\) from 1 to 2, such as \[1\]"),
         ({"pp": 2, "pp_cuts": [3]}, "from 1 to 2"),
         ({"pp": 2, "pp_cuts": [0]}, "from 1 to 2"),

@@ -86,6 +86,8 @@ def draw(seed):
     offload, tp, pp = chance.random() < 0.25, sizes["tp"] > 1, sizes["pp"] > 1
     schedule = sometimes(pp, "gpipe", "1f1b", "interleaved", "zero_bubble")
     chunks = sometimes(schedule == "interleaved", 1, 2, 2)
+    if schedule == "interleaved" and chunks != 2:
+        schedule = "1f1b"
     cuts = sizes["pp"] * (chunks or 1) - 1
     peers, fp16 = left * sizes["cp"], precision == "fp16"
     strategy = sizes | {

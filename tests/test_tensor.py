@@ -82,6 +82,30 @@ def test_frozen_weights_checkpointing_masks_and_a_loss_fn():
     check(2, *(case.using(tp=2, sequence_parallel=both) for case in cases for both in BOTH))
 
 
+class InPlace(nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.up_proj, self.down_proj = network.up_proj, network.down_proj
+
+    def forward(self, x):
+        x *= 2
+        return self.down_proj(self.up_proj(x).tanh())
+
+
+def steered_and_in_place():
+    model = small()
+    trunk = model.model
+    trunk.steer = nn.Linear(32, 32)
+    trunk.layers[0].register_forward_hook(lambda _, args, output: output + trunk.steer(output))
+    trunk.layers[1].mlp = InPlace(trunk.layers[1].mlp)
+    return model
+
+
+def test_a_layer_between_blocks_and_an_input_changed_in_place():
+    case = replace(lm(), model=steered_and_in_place)
+    check(2, case.using(tp=2, sequence_parallel=True, tp_plan={"*.steer": "replicated_with_grad_allreduce"}))
+
+
 def test_lora():
     pytest.importorskip("peft")
     cases = [replace(lm(), model=partial(with_lora, family)) for family in ("qwen2", "phi3")]

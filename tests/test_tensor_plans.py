@@ -83,6 +83,25 @@ def normed_between():
     return nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8))
 
 
+def fused_gate():
+    model = small("stablelm")
+    for layer in model.model.layers:
+        layer.mlp = nn.ModuleDict({"up_proj": nn.Linear(32, 48), "down_proj": nn.Linear(24, 32)})
+    return model
+
+
+def steered(*, bare=False, trainable=True):
+    model = small()
+    steer = nn.Parameter(torch.ones(32)) if bare else nn.Linear(32, 32)
+    model.model.steer = steer.requires_grad_(trainable)
+    return model
+
+
+def inputs_for_each_layer():
+    sizes = {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 4}
+    return small("gemma4_text", head_dim=8, global_head_dim=8, **sizes)
+
+
 SEQUENCE = {"tp": 2, "sequence_parallel": True}
 REFUSALS = [
     (nine_heads, {"tp": 2}, "model.layers.0.self_attn, which has 9 heads: use 1, 3 or 9"),
@@ -105,6 +124,14 @@ REFUSALS = [
     (partial(small, "cohere", use_qk_norm=True), {"tp": 2}, "q_norm.weight lies beside"),
     (partial(small, "bloom"), {"cp": 2}, "attention interface"),
     (batch_norm_in_a_block, {"cp": 2}, "model.layers.1.input_layernorm is a BatchNorm1d"),
+    (
+        fused_gate,
+        {"tp": 2, "tp_plan": ["*.up_proj=colwise", "*.down_proj=rowwise"]},
+        "up_proj=packed_colwise",
+    ),
+    (steered, SEQUENCE, "add 'model.steer=replicated_with_grad_allreduce'"),
+    (partial(steered, bare=True), SEQUENCE, "where model.steer is used. Put it in a module"),
+    (inputs_for_each_layer, {"cp": 2}, "hidden_size_per_layer_input"),
     (zoo.mlp, {"tp": 2}, "tp finds no layers to split in Sequential"),
     (zoo.mlp, {"cp": 2}, "it needs a transformers model"),
     (zoo.mlp, {"tp": 4, "tp_plan": ["4=colwise_gather_output"]}, "4, which has 3 features"),
@@ -124,6 +151,24 @@ def test_a_users_plan_overrides_an_unknown_style():
     assert {spec.name.split(".")[3] for spec in specs if spec.split and spec.block is not None} == {
         "self_attn"
     }
+
+
+def test_usual_names_do_not_split_a_fused_gate():
+    def split(**options):
+        specs = draw(fused_gate, tp=2, **options).specs
+        return {spec.name.split(".")[3] for spec in specs if spec.split and spec.block is not None}
+
+    assert split() == {"self_attn"}
+    assert split(tp_plan=["*.up_proj=packed_colwise", "*.down_proj=rowwise"]) == {"self_attn", "mlp"}
+
+
+def test_a_parameter_between_the_blocks_may_be_frozen_or_have_a_style():
+    def summed(build, *tp_plan):
+        specs = draw(build, tp_plan=tp_plan, **SEQUENCE).specs
+        return {"tp" in spec.sum_over for spec in specs if "steer" in spec.name}
+
+    assert summed(steered, "*.steer=replicated_with_grad_allreduce") == {True}
+    assert summed(steered, "*.steer=replicated") == summed(partial(steered, trainable=False)) == {False}
 
 
 def test_dora_is_refused():

@@ -105,7 +105,8 @@ class Engine:
             max_skipped_steps=strategy.max_skipped_steps,
         )
         self._splitter = Splitter(model, blueprint.splits, blueprint.specs, blueprint.mesh, world, strategy)
-        self._objective = Objective(blueprint.plan, loss_fn, world.device, self._splitter)
+        digests = blueprint.mesh.size > blueprint.mesh.dp
+        self._objective = Objective(blueprint.plan, loss_fn, world.device, self._splitter, digests=digests)
         self._executor = self._transform(seed)
         if world.device.type == "cuda" and compiles(strategy, world.device):
             self._executor.graphs = self._graphs(CudaRecorder(world.device))
@@ -151,8 +152,7 @@ class Engine:
         wrap_blocks(model, plan, self.strategy, store, pipeline.chunks)
         self._splitter.cut_at_entry()
         guard_state_dict(model, store)
-        if blueprint.mesh.cp == 1:
-            self._objective.annotate = install_host_masks(model, plan)
+        self._objective.annotate = install_host_masks(model, plan)
         return Executor(
             model,
             plan,

@@ -127,6 +127,11 @@ class Strategy:
                     f"{name}={getattr(self, name)!r} would have no effect: it needs {remedy}. "
                     f"Set that, or leave {name} out"
                 )
+        if interleaved and self.pp_chunks == 1:
+            raise MaingradError(
+                "pp_schedule='interleaved' with one chunk on each stage would be 1f1b: set pp_chunks=2 or "
+                "more, or leave pp_schedule out"
+            )
         if self.initial_loss_scale < self.min_loss_scale:
             raise MaingradError(
                 f"initial_loss_scale={self.initial_loss_scale} is below min_loss_scale={self.min_loss_scale}"

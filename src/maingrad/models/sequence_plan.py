@@ -9,13 +9,13 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.models.tensor_plan import Heads
-from maingrad.models.tensor_styles import is_attention, names_used
+from maingrad.models.tensor_styles import REPLICATED, SUMMED, is_attention, names_used, pattern_for
 from maingrad.parallel.model_plan import ModelPlan, inside
 from maingrad.parallel.split_plan import SplitPlan, Stack
 from maingrad.plan.splits import divisors
 from maingrad.strategy import Strategy
 
-_FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm")
+FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm")
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 _ACROSS_POSITIONS = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase, nn.RNNBase, nn.GroupNorm)
 
@@ -39,6 +39,8 @@ def plan_sequence(model: nn.Module, plan: ModelPlan, splits: SplitPlan, strategy
     for kind in getattr(trunk.config, "layer_types", None) or ():
         if kind not in _ATTENTION_LAYERS:
             refuse(f"the model has layers of type {kind}")
+    if getattr(trunk.config, "hidden_size_per_layer_input", 0):
+        refuse("each block takes a second input for every token (hidden_size_per_layer_input)")
 
     attentions = []
     for block in plan.blocks:
@@ -63,13 +65,34 @@ def plan_sequence(model: nn.Module, plan: ModelPlan, splits: SplitPlan, strategy
             _check_heads(key, attention, splits, strategy)
     # A norm without parameters may be in use before the blocks too.
     weighted = [key for key, child in trunk.named_children() if next(child.parameters(), None) is not None]
-    norms = [f"{name}.{key}".lstrip(".") for key in weighted if key in _FINAL_NORMS]
+    norms = [f"{name}.{key}".lstrip(".") for key in weighted if key in FINAL_NORMS]
     stack = Stack(name, plan.blocks, norms[0] if len(norms) == 1 else plan.blocks[-1], tuple(attentions))
     if not strategy.sequence_parallel:
         return replace(splits, stack=stack)
     if reason := _why_not_gathered(splits, plan.blocks, attentions):
         refuse(reason)
+    _check_trunk(trunk, name, [*plan.blocks, *norms, *splits.styled, *filter(None, [plan.head])])
     return replace(splits, stack=stack, summed=(*splits.summed, *plan.blocks, stack.last))
+
+
+def _check_trunk(trunk: nn.Module, prefix: str, known: Sequence[str]) -> None:
+    """A parameter that is used between the blocks sees one slice, and only a forward would show that."""
+    embeddings = [
+        f"{prefix}.{key}".lstrip(".")
+        for key, child in trunk.named_children()
+        if any(isinstance(module, nn.Embedding) for module in child.modules())
+    ]
+    for name, parameter in trunk.named_parameters(prefix):
+        if parameter.requires_grad and not any(inside(name, module) for module in (*known, *embeddings)):
+            owner = name.rpartition(".")[0]
+            first, pattern = "", pattern_for(owner)
+            if owner == prefix:
+                first, pattern = "Put it in a module of its own, NAME. ", "NAME"
+            raise MaingradError(
+                f"sequence_parallel cannot tell where {name} is used. {first}If it acts on each token alone "
+                f"between the blocks, add '{pattern}={SUMMED}' to tp_plan; if before them or after the "
+                f"final norm, add '{pattern}={REPLICATED}'. Or use tp alone"
+            )
 
 
 def _takes_keywords(module: nn.Module, *names: str) -> bool:

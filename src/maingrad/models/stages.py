@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from maingrad.errors import MaingradError
+from maingrad.models.sequence_plan import FINAL_NORMS
 from maingrad.models.skeleton import is_transformers_model
 from maingrad.parallel.model_plan import ModelPlan, inside, matching
 from maingrad.plan.schedule import Pipe
@@ -101,8 +102,8 @@ def _places(model: nn.Module, plan: ModelPlan) -> Iterator[tuple[str, set[int]]]
             users = {final}
         elif head is not None and isinstance(module, nn.Embedding):
             users = {0}
-        elif plan.core is not None and passed == final and path not in ("", plan.core):
-            users = {final}  # transformers declares a model's last layers after its blocks
+        elif plan.core is not None and passed == final and set(path.split(".")) & set(FINAL_NORMS):
+            users = {final}
         else:
             users = {0, max(passed, 0), final}
         for key, _ in module.named_parameters(recurse=False, remove_duplicate=False):

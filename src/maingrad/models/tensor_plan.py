@@ -73,7 +73,7 @@ def plan_tensor(
         raise MaingradError("tp_plan leaves nothing to split: give some layers another style, or set tp=1")
     _check_pairs(model, styles)
     summed = tuple(name for name, style in styles.items() if style == style_of.SUMMED)
-    return SplitPlan(planner.layers, regions, planner.splits, summed)
+    return SplitPlan(planner.layers, regions, planner.splits, summed, tuple(styles))
 
 
 class _Planner:
@@ -98,6 +98,8 @@ class _Planner:
         if heads is not None:
             self._check_heads(name, heads, members)
         linears = {member: self._add_linear(member, style, heads) for member, style in members.items()}
+        if heads is None:
+            self._check_widths(members, linears)
         # An adapter's own layers get inputs of their own, and so does a layer that works in FP32.
         columns = [
             names[0]
@@ -108,6 +110,22 @@ class _Planner:
         alike = rows <= 1 and splits_heads + rows > 0 and len({self._features(c)[0] for c in columns}) == 1
         region = Region(tuple(name for names in linears.values() for name in names), tuple(columns) * alike)
         return region if heads is None else self._with_fewer_heads(region, module, heads)
+
+    def _check_widths(self, members: Mapping[str, str], linears: Mapping[str, Sequence[str]]) -> None:
+        """Else the ranks' outputs are not the inputs that they hold of the row, though the shapes may fit."""
+        rows = [member for member, style in members.items() if style == style_of.ROW]
+        if len(rows) != 1:
+            return
+        inputs = self._features(linears[rows[0]][0])[0]
+        for member, style in members.items():
+            outputs = self._features(linears[member][0])[1]
+            if style == "colwise" and outputs != inputs and member.rpartition(".")[2] not in _KEYS_AND_VALUES:
+                raise MaingradError(
+                    f"{member} is colwise, but has {outputs} outputs where {rows[0]} takes {inputs}. If it "
+                    f"holds gate and up in one weight, add '{pattern_for(member)}=packed_colwise' to "
+                    "tp_plan; if queries, keys and values, qkv_colwise. To split nothing there, add "
+                    f"'{pattern_for(_parent(member)) or '*'}=replicated'"
+                )
 
     def _check_heads(self, name: str, heads: Heads, members: Mapping[str, str]) -> None:
         tp = self._tp

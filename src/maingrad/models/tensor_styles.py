@@ -141,6 +141,12 @@ def _of_family(prefix: str, base: Any) -> dict[str, str]:
     return {f"{prefix}.{name}".lstrip("."): style for name, style in (found or dict(_usual(base))).items()}
 
 
+def _is_fused(network: nn.Module, names: Sequence[str]) -> bool:
+    """Whether a column is wider than the row. How such a weight is ordered is the user's to say."""
+    *columns, row = (network.get_submodule(name) for name in names)
+    return any(getattr(one, "out_features", None) != getattr(row, "in_features", None) for one in columns)
+
+
 def _usual(base: nn.Module) -> Iterator[tuple[str, str]]:
     for name, module in base.named_modules():
         if next(module.parameters(recurse=False), None) is not None:
@@ -150,5 +156,5 @@ def _usual(base: nn.Module) -> Iterator[tuple[str, str]]:
         for names in _USUAL_NETWORKS + _USUAL_ATTENTIONS * (
             is_attention(module) and hasattr(module, "head_dim")
         ):
-            if layers == set(names):
+            if layers == set(names) and not (names in _USUAL_NETWORKS and _is_fused(module, names)):
                 yield from ((f"{name}.{key}", ROW if key == names[-1] else "colwise") for key in names)

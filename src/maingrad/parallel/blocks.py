@@ -31,7 +31,8 @@ def wrap_blocks(
 ) -> None:
     """From the inside out. Communication and seeding stay outside of what is recomputed."""
     again = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
-    compiler = Compiler() if compiles(strategy, store.world.device) else None
+    communicates = strategy.tp * strategy.cp > 1
+    compiler = Compiler(communicates=communicates) if compiles(strategy, store.world.device) else None
     if compiler is not None and not plan.blocks:
         fall_back("torch.compile", "it finds no blocks in this model; name them with Strategy(blocks=...)")
     for block, name in enumerate(plan.blocks):

@@ -2,12 +2,19 @@
 
 import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import fx, nn
-from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.exc import (
+    RestartAnalysis,
+    SkipFrame,
+    TorchDynamoException,
+    exceptions_allowed_to_be_fallback,
+)
 
+from maingrad.errors import MaingradError
 from maingrad.kernels.merged import merge_projections
 from maingrad.parallel.wrap import Wrapper, as_function
 from maingrad.strategy import Strategy
@@ -19,24 +26,44 @@ def compiles(strategy: Strategy, device: torch.device) -> bool:
 
 def fall_back(path: str, reason: object) -> None:
     """The one line that says why a faster path is not taken."""
-    line = next((line for line in str(reason).splitlines() if line.strip()), type(reason).__name__)
-    warnings.warn(f"maingrad runs without {path}: {line.strip()}", stacklevel=1)
+    warnings.warn(f"maingrad runs without {path}: {_first_line(reason)}", stacklevel=1)
 
 
-def backend(module: fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
-    if merge_projections(module.graph):
-        module.recompile()
-    # Backward is compiled now too, while a failure can still be answered by running the block uncompiled.
-    with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        compiled: Callable[..., Any] = torch._dynamo.lookup_backend("inductor")(module, inputs)
-    return compiled
+def _first_line(reason: object) -> str:
+    return next((line.strip() for line in str(reason).splitlines() if line.strip()), type(reason).__name__)
 
 
 class Compiler:
     """Shared by a model's blocks, so that one failure is reported, and paid for, once."""
 
-    def __init__(self) -> None:
-        self.working = True
+    def __init__(self, *, communicates: bool) -> None:
+        self.communicates = communicates
+        """Whether there are collectives within a block."""
+        self.traces = True
+        self.failure: BaseException | None = None
+
+
+# With a backend of its own, each engine would compile the same block again.
+_COMPILER: ContextVar[Compiler] = ContextVar("the running block's compiler")
+
+
+def backend(module: fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+    """A graph that cannot be compiled runs as it was traced, so no part of the block runs twice."""
+    compiler = _COMPILER.get()
+    if compiler.failure is not None:
+        return module.forward
+    if merge_projections(module.graph):
+        module.recompile()
+    try:
+        # Backward is compiled now too, while a failure can still be answered.
+        with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+            compiled: Callable[..., Any] = torch._dynamo.lookup_backend("inductor")(module, inputs)
+    except (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback):
+        raise  # these tell torch.compile to trace in another way
+    except Exception as error:
+        compiler.failure = getattr(error, "inner_exception", error)
+        return module.forward
+    return compiled
 
 
 class Compiled(Wrapper):
@@ -51,13 +78,24 @@ class Compiled(Wrapper):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Generation, which runs without gradients, changes shapes at every token.
-        if not self._compiler.working or not (torch.is_grad_enabled() or self._module.training):
+        compiler = self._compiler
+        if not compiler.traces or not (torch.is_grad_enabled() or self._module.training):
             return self.__wrapped__(*args, **kwargs)
+        worked, token = compiler.failure is None, _COMPILER.set(compiler)
         try:
-            return self._compiled(*args, **kwargs)
+            result = self._compiled(*args, **kwargs)
         except TorchDynamoException as error:
+            if compiler.communicates:
+                # Its collectives may have begun, and a second run would meet the other ranks' later ones.
+                raise MaingradError(
+                    f"torch.compile cannot trace {type(self._module).__name__}: {_first_line(error)}. "
+                    "Under tp and cp a block cannot start again uncompiled: use compile=False"
+                ) from error
             # A mistake in the model or the batch is raised here, as itself.
             result = self.__wrapped__(*args, **kwargs)
-            self._compiler.working = False
-            fall_back("torch.compile", getattr(error, "inner_exception", error))
-            return result
+            compiler.traces, compiler.failure = False, getattr(error, "inner_exception", error)
+        finally:
+            _COMPILER.reset(token)
+        if worked and compiler.failure is not None:
+            fall_back("torch.compile", compiler.failure)
+        return result

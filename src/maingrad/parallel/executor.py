@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from maingrad.parallel.objective import Loss, MicroBatch, Objective
 from maingrad.parallel.pipeline import OneStage
 from maingrad.parallel.precision import Precision, cast
 from maingrad.parallel.rng import keyed
+from maingrad.parallel.same_batches import SameBatches
 from maingrad.parallel.wrap import Wrapper
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.schedule import Action
@@ -52,6 +54,7 @@ class Executor:
         self._scale = torch.ones((), dtype=torch.float32, device=precision.device)
         self._scale_value = 1.0
         self._phase = store.world.phases
+        self._same = SameBatches(mesh, store.world)
         self.restart()
         if plan.core is not None:
             _WithDefaults(model.get_submodule(plan.core), plan, self)
@@ -65,7 +68,7 @@ class Executor:
     def train(self, batches: Sequence[MicroBatch], *, last: bool) -> None:
         tally = self._stepper.tally
         if self.graphs is None:
-            self._run(batches, tally, train=True, last=last)
+            self._run(batches, tally, train=True, last=last, longest=self._longest(batches))
             return
         # No collective can start from within a graph, so the backward that hides the reduction is not one.
         alone = batches[:-1] if last and self._store.sequencer.overlaps else batches
@@ -83,8 +86,10 @@ class Executor:
         self._run(batches[len(alone) :], tally, train=True, last=last)
 
     def evaluate(self, batches: Iterable[MicroBatch], tally: Tally) -> None:
-        for window in self.pipeline.windows(batches):
-            self._run(window, tally, train=False, last=False)
+        remaining = iter(batches)
+        # The empty window at the end is compared too: another rank may have more.
+        while longest := self._longest(window := list(islice(remaining, self.pipeline.window))):
+            self._run(window, tally, train=False, last=False, longest=longest)
 
     def backward(self, loss: Loss, *, last: bool) -> None:
         """Of a loss that the user's loop computed."""
@@ -95,10 +100,16 @@ class Executor:
         self._backward(loss, Action(Pass.LAST_BACKWARD if last else Pass.BACKWARD, 0))
         self._stepper.tally.add(loss.root, loss.count)
 
-    def _run(self, batches: Sequence[MicroBatch], tally: Tally, *, train: bool, last: bool) -> None:
+    def _longest(self, batches: Sequence[MicroBatch]) -> int:
+        return self._same.longest([batch.digest for batch in batches])
+
+    def _run(
+        self, batches: Sequence[MicroBatch], tally: Tally, *, train: bool, last: bool, longest: int = 0
+    ) -> None:
+        longest = longest or len(batches)
         losses: dict[tuple[int, int], Loss | None] = {}
         with torch.set_grad_enabled(train):
-            for action in self.pipeline.passes(batches, train=train, last=last):
+            for action in self.pipeline.passes(batches, longest, train=train, last=last):
                 place = action.micro_batch, action.chunk
                 if action.kind is Pass.FORWARD:
                     losses[place] = self._forward(batches[action.micro_batch], tally, action)

@@ -15,6 +15,7 @@ from maingrad.errors import MaingradError
 from maingrad.kernels.cross_entropy import IGNORED, head_loss
 from maingrad.parallel.head import DeferredLogits
 from maingrad.parallel.model_plan import ModelPlan
+from maingrad.parallel.same_batches import digest_of
 
 Count = float | torch.Tensor
 LossFunction = Callable[[Any, Any], tuple[torch.Tensor, Count]]
@@ -32,6 +33,8 @@ class MicroBatch:
     count: Count = 0
     highest: int = 0
     """The largest label, where looking cost no wait for a GPU."""
+    digest: int = 0
+    """Of the batch as it was on the host, where a replica has several ranks that must agree on it."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,15 @@ class SplitRanks(Protocol):
 
 class Objective:
     def __init__(
-        self, plan: ModelPlan, loss_fn: LossFunction | None, device: torch.device, ranks: SplitRanks
+        self,
+        plan: ModelPlan,
+        loss_fn: LossFunction | None,
+        device: torch.device,
+        ranks: SplitRanks,
+        *,
+        digests: bool,
     ) -> None:
+        self._digests = digests
         self.loss_fn, self._plan, self._device = loss_fn, plan, device
         self._context, self._check_loss = ranks.context, ranks.check_loss
         self.annotate: Annotate | None = None
@@ -71,10 +81,11 @@ class Objective:
         highest = 0
         if self.loss_fn is None:
             labels, count, highest = self._targets(labels, kwargs.pop("shift_labels", None))
+        digest = digest_of((args, sorted(kwargs.items()), labels)) if self._digests else 0
         if self.annotate is not None and not args:
             kwargs = self.annotate(kwargs, labels if self.loss_fn is None else None)
         args, kwargs, labels = tree_map_only(torch.Tensor, self._move, (args, kwargs, labels))
-        return MicroBatch(args, kwargs, labels, count, highest)
+        return MicroBatch(args, kwargs, labels, count, highest, digest)
 
     def loss(self, output: Any, batch: MicroBatch, total: torch.Tensor) -> Loss:
         """`total` is the float64 sum that the fused loss adds to."""

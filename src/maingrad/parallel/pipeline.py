@@ -1,10 +1,8 @@
 """Feeds the executor the passes of this rank's schedule, and moves what the stages hand each other."""
 
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import torch
@@ -16,7 +14,6 @@ from maingrad.errors import MaingradError
 from maingrad.parallel.model_plan import ModelPlan, inside
 from maingrad.parallel.objective import MicroBatch
 from maingrad.parallel.pipeline_chunks import CALLED_DIRECTLY, Chunks, Form, Handover, state_buffers
-from maingrad.parallel.pipeline_origins import tensors_in
 from maingrad.parallel.replicas import persistent_buffers
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.schedule import Action, Transfer, plan_schedule
@@ -25,22 +22,24 @@ from maingrad.state.store import Store
 
 # Micro-batches for each stage in one forward-only schedule: it idles for less than a seventeenth.
 _EVALUATED_TOGETHER = 16
-_COMPARED_ELEMENTS = 1024
 
 
 class OneStage:
     """What the executor asks of a pipeline, answered for a rank that has the whole model."""
 
     chunks: Chunks | None = None
+    window = 1
+    """An evaluation of any length is cut into schedules of this many micro-batches."""
 
-    def passes(self, batches: Sequence[MicroBatch], *, train: bool, last: bool) -> Iterator[Action]:
-        """The passes that there is something to compute in, each once its input has arrived."""
+    def passes(
+        self, batches: Sequence[MicroBatch], longest: int, *, train: bool, last: bool
+    ) -> Iterator[Action]:
+        """The passes that there is something to compute in, each once its input has arrived.
+
+        `longest` is the most micro-batches of any replica that keeps step with this one.
+        """
         steps = plan_schedule(len(batches), train=train, last=last)
         return (step for step in steps if isinstance(step, Action))
-
-    def windows(self, batches: Iterable[MicroBatch]) -> Iterator[list[MicroBatch]]:
-        """Cuts an evaluation of any length into schedules."""
-        return ([batch] for batch in batches)
 
     def turn(self, action: Action) -> AbstractContextManager[None]:
         """Around the model's part in a pass. Only the chunk that has the loss gets to the body's end."""
@@ -93,7 +92,8 @@ class Pipeline(OneStage):
         self, model: nn.Module, plan: ModelPlan, stages: Stages, mesh: Mesh, store: Store, overlap: bool
     ) -> None:
         world = self._world = store.world
-        self._stages, self._pipe, self._mesh, self._store = stages, stages.pipe, mesh, store
+        self._stages, self._pipe, self._store = stages, stages.pipe, store
+        self.window = _EVALUATED_TOGETHER * mesh.pp
         self._stage = mesh.place(world.rank).pp
         self._hosts = world.group(mesh.along("pp"), "host")
         self._devices = world.group(mesh.along("pp"), "pipeline")
@@ -114,13 +114,15 @@ class Pipeline(OneStage):
             # To put the head's gradient off would keep the whole logits, which the fused loss never makes.
             sink.prompt = id(sink.parameter) in prompt
 
-    def passes(self, batches: Sequence[MicroBatch], *, train: bool, last: bool) -> Iterator[Action]:
+    def passes(
+        self, batches: Sequence[MicroBatch], longest: int, *, train: bool, last: bool
+    ) -> Iterator[Action]:
         self._flights, self._failure = {}, None
         if any(batch.kwargs.get(option) for batch in batches for option in self._stages.partial_outputs):
             self._failure = MaingradError(PARTIAL_OUTPUTS.format(", ".join(self._stages.partial_outputs)))
         self._stopped = self._failure is not None
         before = [buffer.clone() for buffer in self._buffers_around()]
-        for step in self._schedule(self._longest(batches), train, last):
+        for step in self._schedule(longest, train, last):
             real = step.micro_batch < len(batches)
             if isinstance(step, Transfer):
                 if real:
@@ -144,14 +146,6 @@ class Pipeline(OneStage):
         for at, (then, now) in enumerate(zip(before, self._buffers_around(), strict=True)):
             self._writes[at] |= (then != now).any()
         self._finish()
-
-    def windows(self, batches: Iterable[MicroBatch]) -> Iterator[list[MicroBatch]]:
-        remaining = iter(batches)
-        while True:
-            window = list(islice(remaining, _EVALUATED_TOGETHER * self._pipe.stages))
-            if not self._world.host.maximum(torch.tensor([len(window)], device="cpu")):
-                return
-            yield window
 
     @contextmanager
     def turn(self, action: Action) -> Iterator[None]:
@@ -202,21 +196,6 @@ class Pipeline(OneStage):
             steps = plan_schedule(count, train=train, last=last, pipe=self._pipe, stage=self._stage)
             self._schedules[count, train, last] = steps
         return self._schedules[count, train, last]
-
-    def _longest(self, batches: Sequence[MicroBatch]) -> int:
-        """The most micro-batches of any replica. Stages that were given different ones are refused."""
-        pipelines = self._mesh.size // self._mesh.pp
-        facts = torch.tensor([len(batches), _fingerprint(batches)], device="cpu")
-        table = torch.full((pipelines, 2, 2), -(2**62), device="cpu")
-        table[self._world.rank % pipelines] = torch.stack([facts, -facts])
-        with self._world.phases("waiting"):
-            table = self._world.host.maximum(table)
-        if (table[:, 0] != -table[:, 1]).any():
-            raise MaingradError(
-                "the pipeline stages of one replica were given different micro-batches. Each needs them all, "
-                "whole: divide the data by engine.dp_rank and engine.dp_size, and seed what is random in it"
-            )
-        return int(table[:, 0, 0].max())
 
     def _transfer(self, transfer: Transfer, train: bool) -> None:
         send, micro_batch, source, target = transfer
@@ -321,17 +300,3 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return ctx.gradients.pop(ctx.place).to(ctx.device), None, None
-
-
-def _fingerprint(batches: Sequence[MicroBatch]) -> int:
-    """Of what is known without waiting for a GPU."""
-    digest = 0
-    for batch in batches:
-        counted = None if isinstance(batch.count, torch.Tensor) else (batch.count, batch.highest)
-        digest = zlib.crc32(repr(counted).encode(), digest)
-        for tensor in tensors_in((batch.args, sorted(batch.kwargs.items()), batch.labels)):
-            digest = zlib.crc32(repr(tensor.shape).encode(), digest)
-            if tensor.is_cpu and tensor.layout is torch.strided:
-                sample = tensor.detach().flatten()[:_COMPARED_ELEMENTS].double()
-                digest = zlib.crc32(sample.numpy().tobytes(), digest)
-    return digest

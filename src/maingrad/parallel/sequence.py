@@ -216,7 +216,8 @@ class _Gathering(_OnSlices):
         cut = Cut.evenly(group, -2, part.shape[-2] * group.size) if slices is None else slices.sequence
         if slicer.context.size == 1:
             kwargs.pop(KEYWORD, None)
-        self._scope.gathered = gathered = Gathered(cut.join(part, partial=True), part, cut)
+        gathered = Gathered(cut.join(part, partial=True), part, cut)
+        self._scope.take(gathered)
         return self._changed(args, kwargs, {self._names[0]: gathered.whole})
 
 

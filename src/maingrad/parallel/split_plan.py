@@ -71,6 +71,8 @@ class SplitPlan:
     """By the name of the parameter."""
     summed: tuple[str, ...] = ()
     """Modules whose whole parameters see only a part of the activations on each tensor-parallel rank."""
+    styled: tuple[str, ...] = ()
+    """All modules that have a tensor-parallel style."""
     stack: Stack | None = None
 
     def apply_to(self, specs: Sequence[ParamSpec]) -> list[ParamSpec]:

@@ -24,6 +24,7 @@ class Scope(Wrapper):
         self.together: list[Column] = []
         self.gathered: Gathered | None = None
         """The region's input, while sequence parallel runs it. Gradients within it are then partial."""
+        self._gathered_version = 0
         self._waiting: list[Column] = []
         self._ready: dict[Column, tuple[torch.Tensor, int, torch.Tensor]] = {}
 
@@ -35,6 +36,9 @@ class Scope(Wrapper):
         finally:
             self._waiting, self._ready = [], {}
 
+    def take(self, gathered: Gathered) -> None:
+        self.gathered, self._gathered_version = gathered, _version(gathered.whole)
+
     def output(self, column: "Column", input: torch.Tensor) -> torch.Tensor:
         """The first column to be called works for those to come, which check that the input is the same."""
         given, version, result = self._ready.pop(column, (None, 0, input))
@@ -42,7 +46,10 @@ class Scope(Wrapper):
         self._waiting = [other for other in self._waiting if other is not column]
         if given is input and version == _version(input):
             return result
-        if self.gathered is not None and input is not self.gathered.whole:
+        # Backward gathers the slices again, and would miss what was done to the whole in place.
+        if self.gathered is not None and (
+            input is not self.gathered.whole or _version(input) != self._gathered_version
+        ):
             local: torch.Tensor = column.__wrapped__(input)
             return local
         widen = column.fused.widens()

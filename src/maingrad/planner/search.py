@@ -163,9 +163,8 @@ class Search:
         names = list(dict.fromkeys(name for name, _ in (_SCHEDULES if pp > 1 else _SCHEDULES[:1])))
         for name in self._values("pp_schedule", names):
             usual = [chunks for one, chunks in _SCHEDULES if one == name and pp * chunks <= depth]
-            for chunks in self._values(
-                "pp_chunks", usual or [1] * (name != "interleaved" or "pp_schedule" in self._fixed)
-            ):
+            least = [2] * ("pp_schedule" in self._fixed) if name == "interleaved" else [1]
+            for chunks in self._values("pp_chunks", usual or least):
                 yield {"pp_schedule": name, "pp_chunks": chunks}
 
     def _candidates(self) -> Iterator[Candidate]:
