@@ -1,6 +1,8 @@
 """Joining the job, and making groups within it."""
 
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -8,6 +10,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
+from torch.distributed.rendezvous import rendezvous
 
 from maingrad.comm.group import Group, Traffic
 from maingrad.comm.phases import Phases
@@ -80,8 +84,38 @@ def join(device: str | torch.device | None = None, timeout: float | None = None)
         missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
         if missing:
             raise MaingradError(f"WORLD_SIZE is set but {missing[0]} is not: start the ranks with torchrun")
-        dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo", timeout=limit)
+        _start("nccl" if chosen.type == "cuda" else "gloo", limit)
     return World(chosen, limit)
+
+
+def _start(backend: str, limit: timedelta | None) -> None:
+    if os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
+        dist.init_process_group(backend, timeout=limit)
+        return
+    # torchrun keeps its store when it restarts the ranks, and with it the addresses of the dead ones.
+    options: dict[str, Any] = {} if limit is None else {"timeout": limit}
+    store, rank, size = next(rendezvous("env://", **options))
+    fresh = PrefixStore(_name_attempt(store, rank, size), store)
+    dist.init_process_group(backend, timeout=limit, store=fresh, rank=rank, world_size=size)
+
+
+def _name_attempt(store: Store, rank: int, size: int) -> str:
+    """A new name, from rank 0. torchrun's count of restarts won't do: each machine keeps its own."""
+    if rank:
+        name: str = store.get(f"maingrad/answer/{store.add('maingrad/asked', 1)}").decode()
+        store.add(f"{name}/told", 1)
+        return name
+    name, answered = f"maingrad/{uuid.uuid4().hex}", 0
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]
+    while (told := store.add(f"{name}/told", 0)) < size - 1:
+        if time.monotonic() > deadline:
+            raise MaingradError(f"only {told + 1} of {size} ranks joined the job within the timeout")
+        asked = store.add("maingrad/asked", 0)
+        for ticket in range(answered + 1, asked + 1):
+            store.set(f"maingrad/answer/{ticket}", name)
+        answered = asked
+        time.sleep(0.02)
+    return name
 
 
 def leave() -> None:
