@@ -391,3 +391,16 @@ def test_any_value_of_any_key_is_taken_or_refused_in_words(load, content, paddle
         assert any(key in str(error) for key in OWN + list(content))
     else:
         assert arguments.max_steps is None or arguments.max_steps >= 1
+
+
+@pytest.mark.parametrize("foreign", [{}, {"bf16": True}])
+def test_max_steps_of_minus_one_leaves_the_length_to_the_epochs(load, foreign):
+    arguments = load({"max_steps": 100, "num_train_epochs": 3} | foreign, "--max_steps -1")[0]
+    assert arguments.total_steps(10) == 30
+
+
+def test_warmup_steps_below_one_are_a_share(load):
+    assert resolve("--warmup_steps", "0.1")[0].total_warmup_steps(95) == 10
+    assert load({"warmup_steps": 0.25, "bf16": True})[0].total_warmup_steps(8) == 2
+    with pytest.raises(MaingradError, match="a share below 1 or a whole number"):
+        resolve("--warmup_steps", "1.5")

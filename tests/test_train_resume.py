@@ -91,7 +91,7 @@ def test_c1_a_run_stopped_inside_its_second_epoch_resumes_bit_for_bit(arguments,
     job = (stop_and_resume, replace(arguments, logging_steps=2, **options), strategy)
     assert (run_ranks(2, *job) if ranks == 2 else [job[0](*job[1:])]) == [(143, 9)] * ranks
     out = arguments.output_dir
-    assert checkpoints(out) == [5]
+    assert checkpoints(out) == [5, 9]
     assert results(out) == results(f"{out}-whole")
     assert weights(out) == weights(f"{out}-whole")
 

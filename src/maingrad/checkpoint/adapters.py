@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,12 +11,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.checkpoint.export import export_configs, write_pretrained
+from maingrad.checkpoint.export import ADAPTER_CONFIG, export_configs, write_pretrained
 from maingrad.errors import MaingradError
 from maingrad.models.conversion import Named
+from maingrad.models.files import INDEX, WEIGHTS
 from maingrad.models.skeleton import is_peft_model, skeleton
 
 _WRAPPING = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
+_WHOLE_MODEL = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+
+
+def check_adapter_folder(folder: Path) -> None:
+    """``from_pretrained`` would take a model that is there for the adapters' base."""
+    for name in _WHOLE_MODEL:
+        if os.path.lexists(folder / name):
+            raise MaingradError(
+                f"Cannot write the adapters to {folder}: it holds a whole model ({name}), which they would "
+                "be loaded on top of. Name another folder, or merge the adapters."
+            )
 
 
 def plain_name(name: str) -> str:
@@ -56,6 +67,7 @@ class Adapters:
         self, folder: Path, tensors: Iterable[Named], buffers: Mapping[str, torch.Tensor], dtype: Any
     ) -> None:
         """A folder that ``PeftModel.from_pretrained`` loads."""
+        check_adapter_folder(folder)
         ends = [self._model.get_input_embeddings(), self._model.get_output_embeddings()]
         # PEFT saves these too if the vocabulary has grown, or they are adapted.
         embeddings = {id(parameter) for end in ends if end is not None for parameter in end.parameters()}
@@ -76,10 +88,7 @@ class Adapters:
                 self._model.save_pretrained(staging, state_dict=state | dict(buffers))
                 # An empty model card, which must not replace a README of the user's.
                 Path(staging, "README.md").unlink(missing_ok=True)
-                for path in sorted(Path(staging).iterdir(), reverse=True):
-                    if path.is_dir():
-                        shutil.rmtree(folder / path.name, ignore_errors=True)
-                    path.replace(folder / path.name)
+                _move_in(Path(staging), folder)
         except OSError as error:
             raise MaingradError(
                 f"Cannot write the adapters to {folder}: {error.strerror or error}."
@@ -141,6 +150,22 @@ class Adapters:
                     layer.merge()
                     layer = layer.base_layer
                 yield from ((f"{path}.{key}", value.data) for key, value in layer.named_parameters())
+
+
+def _move_in(staging: Path, folder: Path) -> None:
+    """A named adapter has a folder of its own. Only the files that PEFT wrote are replaced."""
+    for named in (folder / path.name for path in staging.iterdir() if path.is_dir()):
+        free = not os.path.lexists(named) or (named.is_dir() and not any(named.iterdir()))
+        if not free and not (named / ADAPTER_CONFIG).is_file():
+            raise MaingradError(
+                f"Cannot write the adapter {named.name} to {named}: that holds something else. "
+                "Name another folder."
+            )
+    # The config goes first, and so marks the folder as an adapter's even if we are killed.
+    for path in sorted(filter(Path.is_file, staging.rglob("*"))):
+        target = folder / path.relative_to(staging)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        path.replace(target)
 
 
 def _dtype(dtype: Any, name: str) -> torch.dtype:

@@ -24,6 +24,8 @@ from maingrad.models.skeleton import is_transformers_model
 _SHARD = re.compile(r"model-\d{5,}-of-\d{5,}\.safetensors")
 _GENERATION_CONFIG = "generation_config.json"
 _STAGING = ".export.partial"
+ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_FILES = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 
 
 def export_configs(model: nn.Module) -> tuple[Any, Any]:
@@ -152,6 +154,10 @@ def _write_text(path: Path, text: str) -> str:
 
 def _publish(staging: Path, files: list[str]) -> None:
     folder = staging.parent
+    for file in _ADAPTER_FILES:
+        # from_pretrained would add them to the new weights. They go first, so that no reader finds both.
+        with _writing(folder / file):
+            (folder / file).unlink(missing_ok=True)
     if INDEX in files:
         # New shards may take the old ones' names: with the old index gone, no reader can load a mix.
         with _writing(folder / INDEX):

@@ -104,7 +104,7 @@ class Staging:
 
 def list_checkpoints(directory: str | os.PathLike[str]) -> list[Path]:
     """The whole ``checkpoint-STEP`` folders in `directory`, by rising step. It reads only their indices."""
-    return [path for path, problem in _survey(Path(directory)) if problem is None]
+    return [path for path, problem in _survey(_expanded(directory)) if problem is None]
 
 
 def newest_checkpoint(directory: str | os.PathLike[str]) -> Path | None:
@@ -114,7 +114,7 @@ def newest_checkpoint(directory: str | os.PathLike[str]) -> Path | None:
     throw the run away. It raises too rather than pass over one that is unreadable or of a newer format.
     """
     passed: list[CheckpointError] = []
-    for path, problem in _survey(Path(directory), newest_first=True):
+    for path, problem in _survey(_expanded(directory), newest_first=True):
         if problem is None:
             for error in passed:
                 warnings.warn(f"{error}. Going back to {path}", stacklevel=2)
@@ -136,7 +136,7 @@ def prune_checkpoints(
     """
     if keep is not None and keep < 1:
         raise CheckpointError(f"at least one checkpoint must be kept, not {keep}")
-    directory, spared = Path(directory), {Path(path).resolve() for path in protect}
+    directory, spared = _expanded(directory), {_expanded(path).resolve() for path in protect}
     with _deleting(directory):
         for path in directory.iterdir() if directory.is_dir() else ():
             if (
@@ -152,6 +152,10 @@ def prune_checkpoints(
         with _deleting(path):
             _delete(path)
     return old
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))
 
 
 def _delete(folder: Path) -> None:

@@ -22,6 +22,7 @@ from maingrad.plan.layout import aligned
 from maingrad.state.offload import host_zeros
 
 Contents = tuple[Iterable[Part], Mapping[str, Any]]
+_WRITER = "maingrad save"
 
 
 class Saver:
@@ -109,6 +110,16 @@ class Saver:
         return [part for part in parts if part.lent] + copies
 
 
+def await_writers(timeout: float | None) -> None:
+    """Waits for this process's background saves, after an error that the other ranks may not have met.
+
+    It asks nothing of their main threads: a writer talks only to the other writers, which have all started.
+    """
+    for thread in threading.enumerate():
+        if thread.name == _WRITER:
+            thread.join(timeout)
+
+
 class _Save:
     """Every rank writes its file; then the first joins the ranks' indices, and commits."""
 
@@ -138,7 +149,7 @@ class _Save:
     def start(self) -> None:
         weakref.finalize(self, _last_words, self._folder, self._failures, self._group.rank)
         # Not a daemon: a program that ends finishes its save first.
-        self._thread = threading.Thread(target=self._run_behind, name="maingrad save", daemon=False)
+        self._thread = threading.Thread(target=self._run_behind, name=_WRITER, daemon=False)
         self._thread.start()
 
     def join(self) -> None:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +20,17 @@ from maingrad.errors import CheckpointError, MaingradError
 from maingrad.models.conversion import Named
 from maingrad.models.skeleton import is_peft_model
 from maingrad.plan.spec import ParamSpec
+
+# The keys of a config that leave the meaning of its weights alone.
+_INCIDENTAL = re.compile(
+    r"""^_ | name_or_path | model_name | version | dtype | ^transformers | ^architectures$ | ^auto_map$
+    | use_cache | _implementation$ | ^gradient_checkpointing$ | ^pretraining_tp$ | ^chunk_size_feed_forward$
+    | ^output_ | ^return_dict | token_ids?$ | suppress_tokens$ | ^tokenizer_class$ | ^task_specific_params$
+    | dropout | pdrop | layerdrop | drop_path | drop_rate | jitter | loss_coef | ^initializer_ | init_std$
+    | ^max_\w*(position|length|seq_len) | ^(n_positions|n_ctx|seq_length|model_max_length|context_length)$
+    | ^(id2label|label2id|problem_type|finetuning_task)$""",
+    re.VERBOSE,
+)
 
 
 class Source:
@@ -53,6 +65,21 @@ class Source:
         if text and ours and (theirs := json.loads(text).get("model_type")) and theirs != ours:
             raise CheckpointError(f"{checkpoint.index_path} is of another model: a {theirs}, not a {ours}")
 
+    def check_same_config(self, checkpoint: Checkpoint) -> None:
+        """Other head counts or another activation leave the shapes as they are."""
+        texts = checkpoint.values["model"]["config"], self._described_configs["config"]
+        if not all(texts):
+            return
+        theirs, ours = map(json.loads, texts)
+        same_release = theirs.get("transformers_version") == ours.get("transformers_version")
+        for key, saved, own in _differences(theirs, ours):
+            # One release of transformers fills in a value that another leaves null.
+            if same_release or None not in (saved, own):
+                raise CheckpointError(
+                    f"{checkpoint.index_path} is of another model: its config has {key}={saved!r}, "
+                    f"and this one {own!r}"
+                )
+
     def write(
         self,
         directory: str | os.PathLike[str],
@@ -63,6 +90,7 @@ class Source:
         merge_adapters: bool,
         max_shard_bytes: int | None = None,
     ) -> None:
+        directory = os.path.expanduser(directory)
         if self._adapters is not None:
             self._adapters.write(directory, tensors, buffers, dtype or self.dtypes, merge=merge_adapters)
             return
@@ -93,3 +121,15 @@ class Source:
             "generation_config": generation and generation.to_json_string(keys_to_pop=["compile_config"]),
             "adapters": encode(self._adapter_configs, "the adapter's config", keep),
         }
+
+
+def _differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """On the keys that both have: releases of transformers add and drop some."""
+    for key in sorted(theirs.keys() & ours.keys()):
+        saved, own = theirs[key], ours[key]
+        if _INCIDENTAL.search(key) or saved == own:
+            continue
+        if isinstance(saved, dict) and isinstance(own, dict):
+            yield from ((f"{key}.{inner}", a, b) for inner, a, b in _differences(saved, own))
+        else:
+            yield key, saved, own

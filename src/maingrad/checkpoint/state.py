@@ -82,6 +82,7 @@ class EngineState:
             with damage(checkpoint.index_path):
                 self._source.check_same_kind(checkpoint)
                 check_parameters(checkpoint, {spec.name: spec.shape for spec in store.specs})
+                self._source.check_same_config(checkpoint)
                 loads = [self._buffers.prepare(checkpoint)]
                 if not weights_only:
                     loads += [self._optimizers.prepare(checkpoint), self._prepare_progress(checkpoint)]

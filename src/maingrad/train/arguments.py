@@ -117,7 +117,14 @@ class ScheduleOptions:
         "how the rate decays after the warm-up",
         synonyms={"constant_with_warmup": "constant", "cosine_with_min_lr": "cosine"},
     )
-    warmup_steps: int | None = option(None, "steps over which the rate rises from 0", NOT_NEGATIVE)
+    warmup_steps: int | float | None = option(
+        None,
+        "steps over which the rate rises from 0; below 1, a share of the steps",
+        (
+            "zero, a share below 1 or a whole number",
+            lambda value: value >= 0 and (value < 1 or value % 1 == 0),
+        ),
+    )
     warmup_ratio: float | None = option(None, "or that share of the steps (default: 1 in 20)", FRACTION)
     warmup_type: Literal["linear", "log"] = option("linear", "how it rises; log is DeepSpeed's default")
     min_learning_rate: float = option(0.0, "the rate at which the decay ends", NOT_NEGATIVE)
@@ -251,8 +258,10 @@ class TrainingArguments(
     def total_warmup_steps(self, total_steps: int) -> int:
         if self.warmup_ratio is not None:
             return _share(self.warmup_ratio, total_steps)
+        if self.warmup_steps is not None and self.warmup_steps < 1:
+            return _share(self.warmup_steps, total_steps)
         # Rounded down: a warm-up's first step has rate 0, which a very short run cannot spare.
-        return total_steps // 20 if self.warmup_steps is None else self.warmup_steps
+        return total_steps // 20 if self.warmup_steps is None else int(self.warmup_steps)
 
 
 def _share(fraction: float, steps: int) -> int:

@@ -1,7 +1,7 @@
 """Evaluates each sample once, and keeps track of the best step."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from maingrad.comm.world import World
@@ -46,18 +46,37 @@ def evaluate(
     }
 
 
-def track_best(state: TrainerState, metrics: Mapping[str, float], arguments: TrainingArguments) -> None:
-    """Updates the best step so far, and says in `state` whether patience has run out."""
-    name = "eval_" + arguments.metric_for_best_model.removeprefix("eval_")
-    diverged = metrics["eval_loss"] == NOT_FINITE
-    if name not in metrics and not diverged:
-        known = ", ".join(key.removeprefix("eval_") for key in metrics if key != "eval_count")
+def foreseen_metrics(objective: Objective) -> list[str] | None:
+    """The names that `evaluate` will give, where that is known beforehand."""
+    more = [] if objective.scorer is None else objective.scorer.names
+    if more is None:
+        return None
+    return [f"eval_{name}" for name in ["loss", *["perplexity"] * objective.perplexity, *more, "count"]]
+
+
+def criterion(arguments: TrainingArguments) -> tuple[str, bool]:
+    """The metric that picks the best step, and whether greater is better."""
+    name, greater = (
+        "eval_" + arguments.metric_for_best_model.removeprefix("eval_"),
+        arguments.greater_is_better,
+    )
+    return name, not name.endswith(("loss", "perplexity")) if greater is None else greater
+
+
+def check_criterion(names: Collection[str], arguments: TrainingArguments) -> None:
+    if criterion(arguments)[0] not in names:
+        known = ", ".join(name.removeprefix("eval_") for name in names if name != "eval_count")
         raise MaingradError(
             f"metric_for_best_model is {arguments.metric_for_best_model}, but there are: {known}"
         )
-    greater = arguments.greater_is_better
-    if greater is None:
-        greater = not name.endswith(("loss", "perplexity"))
+
+
+def track_best(state: TrainerState, metrics: Mapping[str, float], arguments: TrainingArguments) -> None:
+    """Updates the best step so far, and says in `state` whether patience has run out."""
+    name, greater = criterion(arguments)
+    diverged = metrics["eval_loss"] == NOT_FINITE
+    if not diverged:
+        check_criterion(metrics, arguments)
     value = math.nan if diverged else metrics[name]
     gain = math.inf if state.best_metric is None else (value - state.best_metric) * (1 if greater else -1)
     if not math.isfinite(value):

@@ -7,16 +7,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, astuple, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from maingrad.checkpoint.adapters import check_adapter_folder
+from maingrad.checkpoint.saver import await_writers
 from maingrad.comm.world import World
 from maingrad.data import SampleOrder, StepBatches
-from maingrad.errors import DivergenceError
+from maingrad.errors import DivergenceError, MaingradError
+from maingrad.models.skeleton import is_peft_model
 from maingrad.parallel.precision import DTYPES, Precision
 from maingrad.train.callbacks import Callback, Control
-from maingrad.train.evaluation import track_best
+from maingrad.train.evaluation import check_criterion, foreseen_metrics, track_best
 from maingrad.train.job import Job
 from maingrad.train.metrics import Meter, Step
 from maingrad.train.output import METRICS, OutputFolder
@@ -48,6 +52,12 @@ class Loop:
         with world.together():
             if trainer.is_main:
                 self._output.reserve()
+                if is_peft_model(job.model) and not job.merges:
+                    check_adapter_folder(Path(args.output_dir))
+        # A callback, on any rank, may add metrics.
+        adds_metrics = any(world.exchange(self._overridden("on_evaluate")))
+        if not adds_metrics and (names := foreseen_metrics(job.objective)) is not None:
+            check_criterion(names, args)
         found = self._checkpoints.find()
 
         if found and args.global_batch_size:
@@ -82,15 +92,19 @@ class Loop:
         )
         dtype = DTYPES[Precision.of(trainer.strategy, engine.device).name]
         own_peak = args.peak_tflops * 1e12 if args.peak_tflops else peak_flops(engine.device, dtype)
-        splits = any(
-            type(one).on_optimizer_begin is not Callback.on_optimizer_begin for one in trainer.callbacks
-        )
+        splits = self._overridden("on_optimizer_begin")
         # A user may give callbacks to one rank only, and all must still make the same calls.
         ranks = world.exchange((own_peak, splits, len(trainer.callbacks)))
         self._peak_flops, self._splits_step, self._any_callbacks = map(sum, zip(*ranks, strict=True))
         self._interruption = Interruption()
         self._signal = self._memory = 0
         self._open(rows)
+
+    def _overridden(self, event: str) -> bool:
+        plain = getattr(Callback, event)
+        return any(
+            getattr(getattr(one, event), "__func__", None) is not plain for one in self._trainer.callbacks
+        )
 
     def _open(self, rows: dict[str, str]) -> None:
         trainer, state = self._trainer, self._state
@@ -127,6 +141,10 @@ class Loop:
         except DivergenceError:
             # It is raised on every rank, so the checkpoint to go back to can still be finished.
             self._checkpoints.finish()
+            raise
+        except MaingradError:
+            # This rank may be alone with it. To leave the job now would cut the other ranks' writers off.
+            await_writers(self._args.timeout)
             raise
 
         self._watch.enter("finishing the last save")
@@ -179,7 +197,7 @@ class Loop:
         self._display.on_step(step)
 
     def _after_step(self) -> None:
-        trainer, state, args = self._trainer, self._state, self._args
+        state, args = self._state, self._args
         number, epoch_over = state.global_step, self._order.position % self._order.size == 0
 
         def due(every: int | str | None) -> bool:
@@ -201,13 +219,17 @@ class Loop:
         saves = asked.should_save or (args.load_best_model_at_end and state.best_step == number)
         if logs and self._any_callbacks:
             saves |= self._agree(keep_requests=True).should_save
-        if saves or self._signal or due(args.save_steps):
-            with self._phase("save", f"step {number} (saving)"):
-                if trainer.is_main:
-                    self._output.sync()
-                self._checkpoints.save(self._progress)
+        # Without one of the last step, the next `auto` run would go back, and replace the finished model.
+        if saves or self._signal or due(args.save_steps) or (self._over and self._checkpoints.any_saved()):
+            self._save()
         else:
             self._checkpoints.finish(wait=False)
+
+    def _save(self) -> None:
+        with self._phase("save", f"step {self._state.global_step} (saving)"):
+            if self._trainer.is_main:
+                self._output.sync()
+            self._checkpoints.save(self._progress)
 
     def _agree(self, *, keep_requests: bool = False) -> Control:
         """Makes any rank's request, or signal, every rank's. It is the one exchange that a step adds."""
@@ -227,8 +249,19 @@ class Loop:
         if self._any_callbacks:
             # A callback may have added to them on one rank only, and all must take the same decisions.
             scores = self._world.exchange({name: float(value) for name, value in scores.items()})[0]
-        track_best(self._state, scores, self._args)
-        return {name: value for name, value in scores.items() if math.isfinite(value)}
+        finite = {name: value for name, value in scores.items() if math.isfinite(value)}
+        try:
+            track_best(self._state, scores, self._args)
+        except MaingradError as error:
+            # All ranks have the same scores, so all are here.
+            self._log(finite)
+            self._save()
+            self._checkpoints.finish()
+            raise MaingradError(
+                f"{error}. The run is saved in {self._checkpoints.path(self._state.global_step)}: "
+                "name one of those, and go on with --resume_from_checkpoint auto"
+            ) from None
+        return finite
 
     def _log(self, scores: dict[str, float]) -> None:
         state, engine, seconds = self._state, self._engine, self._meter.seconds

@@ -32,6 +32,13 @@ class Scorer:
                 self.sums[name] = self.sums.get(name, 0.0) + float(value)
         return loss, count
 
+    @property
+    def names(self) -> list[str] | None:
+        """Of its metrics, or None if only running the user's function can tell."""
+        if self._compute_metrics is None:
+            return []
+        return ["accuracy"] if self._compute_metrics is _accuracy else None
+
     @staticmethod
     def means(sums_of_ranks: list[dict[str | None, float]]) -> dict[str, float]:
         """Ranks that see the same output add the same to a metric and to the count, which cancels."""

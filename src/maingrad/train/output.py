@@ -36,6 +36,19 @@ def read_run(folder: str | Path) -> dict[str, Any] | None:
     return run if isinstance(run, dict) and "maingrad" in run else None
 
 
+def refuse_foreign(checkpoint: Path) -> None:
+    """Hugging Face's and PaddleNLP's Trainers name their checkpoints as we do."""
+    if os.path.isfile(checkpoint / "trainer_state.json") and not _is_ours(checkpoint):
+        raise MaingradError(
+            f"{checkpoint} is another trainer's checkpoint, which maingrad cannot resume or write beside. "
+            f"To start from its weights, give it as --model {checkpoint}, with a new output_dir"
+        )
+
+
+def _is_ours(checkpoint: Path) -> bool:
+    return any(checkpoint.glob("maingrad-*.safetensors"))
+
+
 def check_output_dir(folder: str, *, resume: bool = False) -> None:
     """Refuse a folder that cannot be written, is in use, or holds what this run may not touch."""
     with OutputFolder(folder, resume=resume) as output:
@@ -123,8 +136,11 @@ class OutputFolder:
             if path.name != _RUN_PARTIAL and not (path.name == METRICS and path.stat().st_size == 0)
         )
         run, saved = read_run(self._path), [name for name in names if CHECKPOINT.fullmatch(name)]
+        for name in sorted(saved, key=lambda name: int(name.partition("-")[2]), reverse=True):
+            refuse_foreign(self._path / name)
         finished = run is not None and run.get("finished") and not saved
-        if not names or (self._resume and not finished and (run is not None or names == saved)):
+        copied = names == saved and all(_is_ours(self._path / name) for name in saved)
+        if not names or (self._resume and not finished and (run is not None or copied)):
             return
         listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
         remedy = "Name a new or empty folder"

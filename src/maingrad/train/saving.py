@@ -8,22 +8,28 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
 
 from maingrad.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint, prune_checkpoints
+from maingrad.checkpoint.index import INDEX, damage
 from maingrad.comm.world import World
 from maingrad.data import SampleOrder
 from maingrad.errors import DamagedCheckpointError, MaingradError
 from maingrad.train.arguments import OptimizerOptions, ScheduleOptions
-from maingrad.train.callbacks import Callback
+from maingrad.train.callbacks import Callback, TrainerState
+from maingrad.train.evaluation import criterion
 from maingrad.train.job import Job
 from maingrad.train.metrics import Meter, Sums
 from maingrad.train.model import save_companions
-from maingrad.train.output import read_run, writing
+from maingrad.train.output import read_run, refuse_foreign, writing
 
 if TYPE_CHECKING:
     from maingrad.train.trainer import Trainer
 
+T = TypeVar("T")
+
+# Of what `Progress` saves. docs/checkpoints.md describes it, and every later release must read it.
+_VERSION = 1
 # A resumed run follows its own values of these, and says so if they are not the checkpoint's.
 _MAY_CHANGE = [
     *(option.name for group in (OptimizerOptions, ScheduleOptions) for option in fields(group)),
@@ -43,7 +49,10 @@ class Progress:
             json.dumps(callbacks)
         except (TypeError, ValueError) as error:
             raise MaingradError(f"a callback's state_dict must hold JSON values: {error}") from None
+        metric, greater = criterion(self._trainer.args)
         return {
+            "version": _VERSION,
+            "best_by": {"metric": metric, "greater_is_better": greater},
             "state": asdict(self._trainer.state),
             "order": self._order.state_dict(),
             "data": self._job.data.fingerprint,
@@ -52,32 +61,46 @@ class Progress:
             "options": {name: getattr(self._trainer.args, name) for name in _MAY_CHANGE},
         }
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> list[str]:
-        """Returns what differs from the run that saved it."""
+    def load_state_dict(self, saved: Mapping[str, Any], index: Path) -> list[str]:
+        """Returns what differs from the run that saved it, in `index`."""
         args, state = self._trainer.args, self._trainer.state
-        batch = saved["state"]["global_batch_size"]
+        with damage(index):
+            if saved["version"] > _VERSION:
+                raise MaingradError(
+                    f"its trainer state has version {saved['version']}, and this release reads up to "
+                    f"{_VERSION}. Upgrade maingrad"
+                )
+            reached, sums = _typed(TrainerState, saved["state"]), _typed(Sums, saved["unlogged"])
+            order = {name: saved["order"][name] for name in self._order.state_dict()}
+            best_by = saved["best_by"]["metric"], saved["best_by"]["greater_is_better"]
+            data, options, callbacks = saved["data"], dict(saved["options"]), dict(saved["callbacks"])
+            batch, position = reached.global_batch_size, order["position"]
+            if batch < 1 or type(position) is not int or min(position, reached.global_step) < 0:
+                raise ValueError(f"step {reached.global_step} of {batch} samples, at sample {position!r}")
         if args.global_batch_size not in (None, batch):
             raise MaingradError(
                 f"its steps have {batch} samples, not global_batch_size={args.global_batch_size}. "
                 "Leave that out"
             )
-        self._order.load_state_dict(saved["order"])
-        if saved["data"] != self._job.data.fingerprint:
+        self._order.load_state_dict(order)
+        if data != self._job.data.fingerprint:
             raise MaingradError("it was trained on other samples. Resume with the same data and tokenizer")
         changes = [f"its {batch} samples a step are kept"] * (batch != state.global_batch_size)
         changes += [
-            f"{name} was {value}"
-            for name, value in saved["options"].items()
-            if getattr(args, name, value) != value
+            f"{name} was {value}" for name, value in options.items() if getattr(args, name, value) != value
         ]
-        vars(state).update(saved["state"])
+        vars(state).update(vars(reached))
+        if best_by != criterion(args) and (state.best_step is not None or state.evaluations_without_gain):
+            way = "highest" if best_by[1] else "lowest"
+            changes.append(f"its best step was that of the {way} {best_by[0]}, so the search starts anew")
+            state.best_step, state.best_metric, state.evaluations_without_gain = None, None, 0
         # A run that a callback stopped may go on; one whose patience is still used up may not.
         state.stopped_early = state.evaluations_without_gain >= (args.early_stopping_patience or math.inf)
         self._order.global_batch_size = batch
-        self._meter.sums = Sums(**saved["unlogged"])
+        self._meter.sums = sums
         for name, callback in self._callbacks().items():
-            if name in saved["callbacks"]:
-                callback.load_state_dict(saved["callbacks"][name])
+            if name in callbacks:
+                callback.load_state_dict(callbacks[name])
         return changes
 
     def _callbacks(self) -> dict[str, Callback]:
@@ -89,6 +112,16 @@ class Progress:
             seen[kind] += 1
             named[f"{kind} {seen[kind]}"] = callback
         return named
+
+
+def _typed(kind: type[T], saved: Mapping[str, Any]) -> T:
+    """The dataclass of these values. It raises what `damage` takes."""
+    hints = get_type_hints(kind)
+    for name, hint in hints.items():
+        value = saved[name]
+        if not isinstance(value, hint) and not (type(value) is int and isinstance(0.0, hint)):
+            raise TypeError(f"its {name} is {value!r}")
+    return kind(**{name: saved[name] for name in hints})
 
 
 class Checkpoints:
@@ -115,8 +148,15 @@ class Checkpoints:
         choices: list[Path] = self._world.exchange(found)[0]
         return choices
 
+    def any_saved(self) -> bool:
+        """Whether the run's folder holds a checkpoint, or soon will."""
+        with self._world.together():
+            held = self._trainer.is_main and bool(self._pending or list_checkpoints(self._folder))
+        return bool(self._world.exchange(held)[0])
+
     def _named(self, asked: str) -> Path:
         path = Path(asked)
+        refuse_foreign(path)
         if inside := list_checkpoints(path):
             raise MaingradError(f"{path} is no checkpoint, but holds some: name one, such as {inside[-1]}")
         Checkpoint(path)
@@ -146,7 +186,7 @@ class Checkpoints:
             if not isinstance(extra, Mapping) or "trainer" not in extra:
                 raise MaingradError(f"{path} was saved by an Engine alone, and has no place in the data")
             try:
-                notes += progress.load_state_dict(extra["trainer"])
+                notes += progress.load_state_dict(extra["trainer"], path / INDEX)
             except MaingradError as error:
                 raise MaingradError(f"cannot resume from {path}: {error}") from None
         self._resumed_in, state = path.parent, self._trainer.state

@@ -1,5 +1,6 @@
 """Trainer: puts a job on an engine, and runs it."""
 
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -15,6 +16,7 @@ from maingrad.data import eval_batches
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
 from maingrad.parallel.compile import compiles
+from maingrad.parallel.replicas import agree
 from maingrad.plan.mesh import Mesh
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import TrainingArguments
@@ -29,6 +31,12 @@ from maingrad.train.metrics import Step
 from maingrad.train.model import save_companions
 from maingrad.train.output import writing
 from maingrad.train.watch import Watch
+
+# The arguments that decide which samples a step has, and when the ranks meet.
+_SAME_ON_ALL_RANKS = """seed shuffle dataloader_drop_last per_device_train_batch_size
+    gradient_accumulation_steps global_batch_size per_device_eval_batch_size max_steps num_train_epochs
+    logging_steps eval_steps save_steps metric_for_best_model greater_is_better load_best_model_at_end
+    early_stopping_patience early_stopping_threshold"""
 
 
 class Trainer:
@@ -102,8 +110,23 @@ class Trainer:
                     few_shapes=compiles(self.strategy, world.device),
                 )
                 job.add_optimizers(optimizer, scheduler, lambda: self.state.max_steps)
+            self._compare_ranks()
         self.model, self.tokenizer = job.model, job.tokenizer
         self.optimizers, self.schedulers = job.optimizers, job.schedulers
+
+    def _compare_ranks(self) -> None:
+        data = self._job.data
+        facts = {
+            "training samples": len(data.train),
+            "evaluation samples": None if data.evaluation is None else len(data.evaluation),
+            "the training data's fingerprint": data.fingerprint,
+            "the evaluation data's fingerprint": getattr(data.evaluation, "fingerprint", None),
+            **{name: getattr(self.args, name) for name in _SAME_ON_ALL_RANKS.split()},
+        }
+        try:
+            agree(self._world, [f"{name} = {value}" for name, value in facts.items()])
+        except MaingradError as error:
+            raise MaingradError(f"{error}, and give each the same arguments and the whole data") from None
 
     @cached_property
     def engine(self) -> Engine:
@@ -159,7 +182,7 @@ class Trainer:
 
     def save_model(self, folder: str | Path | None = None) -> None:
         """Export the model as it is now, with its tokenizer, by default to `args.output_dir`."""
-        folder = self.args.output_dir if folder is None else folder
+        folder = self.args.output_dir if folder is None else os.path.expanduser(folder)
         with self._watch.guard():
             self.engine.export(folder, merge_adapters=self._job.merges)
             with self._world.together(), writing(folder):

@@ -3,17 +3,25 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from dataclasses import fields
 from typing import Any
 
 from maingrad.cli.config.files import Entry, Text
 from maingrad.cli.flags import read_value, suggestion
 from maingrad.errors import MaingradError
-from maingrad.train.arguments import RIVALS
+from maingrad.train.arguments import RIVALS, TrainingArguments
 from maingrad.train.options import is_list
 
 # A setting comes from another engine's default, a file or a flag. The later beats the earlier.
 DEFAULT, FILE, FLAG = range(3)
 _RIVALS = {a: b for pair in RIVALS for a, b in (pair, pair[::-1])}
+# Other trainers' words for "not set", such as max_steps=-1.
+_UNSET = [
+    (option.name, word)
+    for option in fields(TrainingArguments)
+    for word, meaning in option.metadata.get("synonyms", {}).items()
+    if meaning is None
+]
 _USUAL_LENGTH = 1024
 
 
@@ -61,6 +69,8 @@ class Settings:
     def put(self, name: str, value: Any, strength: int, source: str) -> bool:
         """Set an option, unless something stronger has set it or its rival. Says whether it did."""
         rival = _RIVALS.get(name, "")
+        if (name, value) in _UNSET or (rival, self.get(rival)) in _UNSET:
+            rival = ""
         if max(self.strength(name), self.strength(rival)) > strength:
             return False
         if self.strength(name) == strength != DEFAULT and self.get(name) != value:
