@@ -1,7 +1,6 @@
 """Train or fine-tune a causal language model."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 
 from maingrad.cli import config, launch
@@ -90,6 +89,6 @@ def _preview(arguments: TrainingArguments, count: int) -> int:
 
     model, weights = load_model(arguments, arguments.max_length)
     tokenizer = load_tokenizer(arguments, model, pretrained=weights is not None)
-    samples = read_samples(arguments.data, arguments, model, tokenizer, progress=sys.stderr.isatty())
+    samples = read_samples(arguments.data, arguments, model, tokenizer, progress=True)
     Console(soft_wrap=True).print(preview(samples, tokenizer, count))
     return 0
