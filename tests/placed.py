@@ -201,10 +201,6 @@ def worst(found, wanted):
     return max(((found[name] - wanted[name]).norm() / wanted[name].norm()).item() for name in wanted)
 
 
-def distance(found, wanted):
-    return sum((found[name] - wanted[name]).square().sum() for name in wanted).sqrt()
-
-
 def judge(case, outcome):
     exact = reference = in_pytorch(case.optimizer)
     bound = 1e-5
@@ -217,9 +213,7 @@ def judge(case, outcome):
         # Activations round differently, so the error against fp32 is held to that of one 16-bit process.
         bound = 1.5 * worst(reference.gradients, exact.gradients)
         assert worst(outcome.gradients, exact.gradients) <= bound, case
-        assert distance(outcome.weights, exact.weights) <= 1.5 * distance(reference.weights, exact.weights), (
-            case
-        )
+        assert worst(outcome.weights, exact.weights) <= 1.5 * worst(reference.weights, exact.weights), case
     else:
         assert worst(outcome.gradients, reference.gradients) <= bound, case
         assert worst(outcome.weights, reference.weights) <= bound, case

@@ -13,7 +13,6 @@ PRECISIONS = [("fp32", "O2"), ("bf16", "O2"), ("bf16", "O1"), ("fp16", "O2"), ("
 DATA, TENSOR, PIPELINE, ALL = (1, 2, 1), (1, 1, 2), (2, 1, 1), (2, 2, 2)
 EXAMPLE = Path(__file__).parents[1] / "examples" / "semi_automatic.py"
 UNCOMPILED = {"compile": False}
-JUST_OUTSIDE = Case(ALL, "bf16", "O2", stage=1)
 
 
 def check(world, cases):
@@ -36,15 +35,7 @@ def test_data_tensor_and_pipeline_in_every_precision():
 
 
 def test_two_by_two_by_two():
-    check(8, [case for case in every_precision(ALL) if case != JUST_OUTSIDE])
-
-
-@pytest.mark.xfail(
-    reason="its worst gradient is off by 1.7e-2, a little over 1.5 times one process's 1.1e-2",
-    raises=AssertionError,
-)
-def test_two_by_two_by_two_in_eager_bf16():
-    check(8, [JUST_OUTSIDE])
+    check(8, every_precision(ALL))
 
 
 def test_options():

@@ -142,6 +142,64 @@ def a_compiled_graph_sums_the_uses_of_a_weight_in_fp32(folder):
     assert whole(layer.weight.grad).item() == 771
 
 
+class Split(nn.Module):
+    """Both ways, one rank's term is 257, which bf16 lacks, and the other's is 1. One rank has all `idle`."""
+
+    def __init__(self, fetch):
+        super().__init__()
+
+        def split(values, dim):
+            return auto.shard_tensor(nn.Parameter(torch.tensor(values)), both(), [Shard(dim)])
+
+        self.up, self.down = split([[256.0], [1.0], [1.0], [0.0]], 0), split([[1.0] * 4], 1)
+        self.idle, self.fetch = nn.ParameterList([split([[1.0]], 0), split([[1.0]], 1)]), fetch
+
+    def forward(self, x):
+        for weight in (self.up, self.down, *self.idle):
+            x = F.linear(x, self.fetch(weight))
+        return x
+
+
+@on(2)
+def the_terms_of_a_split_product_are_summed_in_fp32(folder):
+    fetches = (lambda weight: weight, torch.clone)
+    wanted = [torch.ones(4, 1), torch.tensor([[256.0, 1, 1, 0]]), *torch.full((2, 1, 1), 258.0)]
+    for fetch, level in itertools.product(fetches, ("O1", "O2")):
+        layer = Split(fetch)
+        auto.decorate(layer, sgd(layer), "bf16", amp_level=level)
+        y = layer(x := auto.shard_tensor(torch.ones(1, 1, requires_grad=True), both(), []))
+        y.sum().backward()
+        assert (y.dtype, whole(y).item(), whole(x.grad).item()) == (torch.bfloat16, 258, 258)
+        assert_close(list(auto.full_gradients(layer).values()), wanted, rtol=0, atol=0)
+    for fetch in fetches:  # a rank with an empty shard must compile the same collectives
+        layer, strategy = Split(fetch), Strategy(precision="bf16")
+        static = auto.to_static(layer, None, lambda y, _: y.sum(), sgd(layer), strategy, backend="aot_eager")
+        assert static(auto.shard_tensor([[1.0]], both(), []), None) == 258
+        assert_close(list(auto.full_gradients(layer).values()), wanted, rtol=0, atol=0)
+
+
+@on(2)
+def a_mean_is_over_all_ranks_rows(folder):
+    labels, shares = torch.tensor([0, -100, -100, 1, 3]), rows(5, seed=2).softmax(-1)
+    for loss, target, options in [
+        (F.cross_entropy, labels, {"weight": torch.arange(1.0, 5), "label_smoothing": 0.1}),
+        (F.nll_loss, labels, {"weight": torch.arange(1.0, 5)}),
+        (F.cross_entropy, shares, {}),
+        (F.mse_loss, shares, {}),
+        (nn.SmoothL1Loss(beta=0.5), shares, {}),
+        (F.huber_loss, shares, {}),
+        (F.soft_margin_loss, shares, {}),
+        (nn.BCEWithLogitsLoss(torch.arange(1.0, 5)), shares, {}),
+        (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y), shares, {}),
+    ]:
+        plain = rows(5).requires_grad_()
+        x, y = (auto.shard_tensor(tensor, both(), [Shard(0)]) for tensor in (plain, target))
+        found, wanted = loss(x, y, **options), loss(plain, target, **options)
+        found.backward()
+        wanted.backward()
+        assert_close((whole(found), whole(x.grad)), (wanted, plain.grad))
+
+
 @on(4)
 def reshard_keeps_values_and_gradients(folder):
     grid = ProcessMesh([[0, 1], [2, 3]], ["x", "y"])

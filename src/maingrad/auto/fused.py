@@ -8,11 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from maingrad.auto.fabric import fabric
-from maingrad.auto.placements import Placements, addend, extent, local_part, own_box, settled, wrap
+from maingrad.auto.placements import Placements, addend, extent, local_part, own_box, settled, summed, wrap
+from maingrad.auto.terms import project_terms
 from maingrad.kernels.linear import look_up, project
+from maingrad.kernels.matmul import HALF_TYPES
 from maingrad.kernels.sink import Sink
 
 Reference = Sink | torch.Tensor | None
@@ -29,7 +32,12 @@ def linear(
     features: int,
     widen: bool,
 ) -> Any:
-    """`weight` and `bias` are this rank's parts, and `features` is the whole weight's number of rows."""
+    """`weight` and `bias` are this rank's parts, and `features` is the whole weight's number of rows.
+
+    A weight that is in no bucket comes as a DTensor, and its gradient goes through autograd.
+    """
+    if isinstance(weight, DTensor):
+        weight = _enter(weight, summed(weight.placements), None)
     leaves = [weight] if bias is None else [weight, bias]
     if bias is not None and isinstance(bias_reference, torch.Tensor):
         bias = _use(bias.float(), bias_reference, None, True)
@@ -47,20 +55,30 @@ def linear(
         *(rules.get(split, (kept,) * 3) for split, kept in zip(splits, rows, strict=True)), strict=True
     )
     shape = (*inputs.shape[:-1], features)
-    local = _enter(inputs if inputs.placements == wanted else inputs.redistribute(mesh, wanted), returned)
+    dtype = product_dtype(weight)
+    sums_input, sums_output = (_rounded_after(placements, mesh, dtype) for placements in (returned, made))
+    placed = inputs if inputs.placements == wanted else inputs.redistribute(mesh, wanted)
+    local = _enter(placed, returned, sums_input)
     at = mesh.get_coordinate()
     if at is None or not weight.numel():
-        dtype = _product_dtype(weight)
-        result = _tie(local.new_zeros(extent(own_box(shape, mesh, made)), dtype=dtype), local, *leaves)
-        return _leave(result, inputs, made, shape)
+        lengths = extent(own_box(shape, mesh, made))
+        # By a product, because the compiler moves a collective of mere constants into the other pass.
+        zeros = (
+            local.new_zeros(lengths) if at is None else local @ local.new_zeros(local.shape[-1], lengths[-1])
+        )
+        zeros = zeros.to(torch.float32 if sums_output else dtype)
+        return _leave(_tie(zeros, local, *leaves), inputs, made, shape, sums_output)
     if not _first(made, at, Partial()):
         bias = None
     if not _first(made, at, Replicate()):
         weight, bias, reference = weight.detach(), _detached(bias), None
-    result = project(local, weight, bias, reference, False, widen)
+    if sums_input or sums_output:
+        result = project_terms(local, weight, bias, reference, dtype, widen, sums_output is not None)
+    else:
+        result = project(local, weight, bias, reference, False, widen)
     if weight is not leaves[0] or (bias is None and len(leaves) > 1):
         result = _tie(result, *leaves)
-    return _leave(result, inputs, made, shape)
+    return _leave(result, inputs, made, shape, sums_output)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -86,9 +104,13 @@ def embedding(
     rules = {0: Partial(), 1: Shard(ids.ndim)}
     made = tuple(rules.get(split, kept) for split, kept in zip(splits, wanted, strict=True))
     local, at = local_part(ids, wanted), mesh.get_coordinate()
+    # This sum is exact, but while it is pending each rank would round its term of whatever is added to it.
+    sums = _rounded_after(made, mesh, weight.dtype)
     if at is None or not weight.numel():
-        result = _tie(weight.new_zeros(extent(own_box(shape, mesh, made))), weight)
-        return _leave(result, ids, made, shape)
+        zeros = weight.new_zeros(extent(own_box(shape, mesh, made)))
+        if at is not None:
+            zeros = zeros.masked_fill(local[..., None] < 0, 0)  # no mere constant, as in `linear`
+        return _leave(_tie(zeros, weight), ids, made, shape, sums)
     foreign = None
     if 0 in splits:
         (start, stop), _ = own_box(whole, mesh, _placements(splits))
@@ -99,7 +121,9 @@ def embedding(
         result = look_up(local, weight, reference, padding)
     else:
         result = _tie(look_up(local, weight.detach(), None, padding), weight)
-    return _leave(result if foreign is None else result.masked_fill(foreign[..., None], 0), ids, made, shape)
+    if foreign is not None:
+        result = result.masked_fill(foreign[..., None], 0)
+    return _leave(result, ids, made, shape, sums)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -128,33 +152,58 @@ def _detached(bias: torch.Tensor | None) -> torch.Tensor | None:
     return None if bias is None else bias.detach()
 
 
-def _product_dtype(weight: torch.Tensor) -> torch.dtype:
+def _rounded_after(placements: Placements, mesh: DeviceMesh, dtype: torch.dtype) -> torch.dtype | None:
+    """The 16-bit dtype, if a sum over several ranks is pending. Such a sum is made at once, then rounded."""
+    pending = any(one == Partial() and size > 1 for one, size in zip(placements, mesh.shape, strict=True))
+    return dtype if pending and dtype in HALF_TYPES else None
+
+
+def _wrap_sum(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Placements, shape: Any, dtype: torch.dtype | None
+) -> DTensor:
+    """Without a `dtype` to round it to, the sum stays pending."""
+    if dtype is None:
+        return wrap(local, mesh, placements, shape)
+    if mesh.get_coordinate() is not None:
+        local = local_part(wrap(local, mesh, placements, shape), settled(placements))
+    return wrap(local.to(dtype), mesh, settled(placements), shape)
+
+
+def product_dtype(weight: torch.Tensor) -> torch.dtype:
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 class _Enter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor, returned: Placements) -> torch.Tensor:
-        ctx.layout = tensor.device_mesh, returned, tensor.shape
-        return local_part(tensor)
+    def forward(ctx: Any, tensor: DTensor, returned: Placements, sums: torch.dtype | None) -> torch.Tensor:
+        ctx.layout = tensor.device_mesh, returned, tensor.shape, sums
+        # Autograd gives a gradient the dtype of its tensor.
+        return local_part(tensor) if sums is None else local_part(tensor).float()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return wrap(gradient, *ctx.layout), None
+        return _wrap_sum(gradient, *ctx.layout), None, None
 
 
 class _Leave(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: torch.Tensor, like: DTensor, placements: Placements, shape: Any) -> DTensor:
+    def forward(
+        ctx: Any,
+        local: torch.Tensor,
+        like: DTensor,
+        placements: Placements,
+        shape: Any,
+        sums: torch.dtype | None,
+    ) -> DTensor:
         ctx.placements, ctx.shape = settled(placements), local.shape
-        return wrap(local.detach(), like.device_mesh, placements, shape)
+        return _wrap_sum(local.detach(), like.device_mesh, placements, shape, sums)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if not isinstance(gradient, DTensor) or gradient.device_mesh.get_coordinate() is None:
-            return torch.zeros(ctx.shape, dtype=gradient.dtype, device=gradient.device), None, None, None
-        return local_part(gradient, ctx.placements), None, None, None
+            return torch.zeros(ctx.shape, dtype=gradient.dtype, device=gradient.device), *[None] * 4
+        return local_part(gradient, ctx.placements), *[None] * 4
 
 
 class _Tie(torch.autograd.Function):

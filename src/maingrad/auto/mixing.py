@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._pytree import tree_map_only
 
@@ -16,6 +16,7 @@ from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.placements import local_part, wrap
 from maingrad.auto.transfer import move
 from maingrad.errors import MaingradError
+from maingrad.kernels.matmul import HALF_TYPES
 from maingrad.state.guards import WITHOUT_VALUES, unguarded
 
 Function = Callable[..., Any]
@@ -32,6 +33,8 @@ _LOSS_ARGUMENTS = (
     "reduction",
     "label_smoothing",
 )
+_WEIGHTED_LOSSES = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
+_ELEMENT_LOSSES = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss, *_WEIGHTED_LOSSES)
 _NO_OPERATIONS = WITHOUT_VALUES | {
     *(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad),
     torch.Tensor.data.__set__,  # type: ignore[attr-defined]
@@ -172,16 +175,35 @@ def _mixed(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         kwargs = {key: _lifted(value, like) for key, value in kwargs.items()}
     if func is F.cross_entropy or func is F.nll_loss:
         return _class_loss(func, {**dict(zip(_LOSS_ARGUMENTS, args, strict=False)), **kwargs})
+    if any(func is other for other in _ELEMENT_LOSSES):
+        return _element_loss(func, args, kwargs)
     return func(*args, **kwargs)
 
 
-def _class_loss(func: Function, given: dict[str, Any]) -> Any:
+def _takes_mean(given: dict[str, Any]) -> bool:
     """DTensor's mean averages the ranks' means, which is wrong where they have unequally many targets."""
-    unset = all(given.get(key) is None for key in ("weight", "size_average", "reduce"))
-    if not unset or given.get("reduction", "mean") != "mean" or given["target"].is_floating_point():
+    unset = all(given.get(key) is None for key in ("size_average", "reduce"))
+    return unset and given.get("reduction", "mean") == "mean"
+
+
+def _element_loss(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # The others put their weights into a mean that they make themselves, by plain operations.
+    weighted = any(func is other for other in _WEIGHTED_LOSSES)
+    if not _takes_mean(kwargs) or len(args) > 2 + weighted or not (weighted or kwargs.get("weight") is None):
+        return func(*args, **kwargs)
+    losses = func(*args, **{**kwargs, "reduction": "none"})
+    return losses.float().sum() / losses.numel()
+
+
+def _class_loss(func: Function, given: dict[str, Any]) -> Any:
+    if not _takes_mean(given) or given["target"].is_floating_point():
         return func(**given)
     losses = func(**{**given, "reduction": "none"})
-    count = (given["target"] != given.get("ignore_index", -100)).sum().float()
+    target, weight, ignored = given["target"], given.get("weight"), given.get("ignore_index", -100)
+    counted = target != ignored
+    if weight is not None:
+        counted = F.embedding(target * counted, weight.float()[:, None]).squeeze(-1) * counted
+    count = counted.sum().float()
     return losses.float().sum() / count.redistribute(placements=[Replicate()] * len(count.placements))
 
 
@@ -217,19 +239,33 @@ def _linear(
 ) -> Any:
     leaf, extra = Leaf.of(weight), Leaf.of(bias)
     input = _lifted(input, like)
-    if leaf is None or not leaf.fuses or weight.ndim != 2:
+    if leaf is not None and leaf.fuses and weight.ndim == 2:
+        splits, widen = _splits(leaf, like), leaf.widen
+        part, reference = _local(leaf, weight), _reference(leaf, weight)
+    elif splits := _splits_in_16_bits(weight):
+        part, reference, widen = weight, None, not weight.is_cuda
+    else:
         return F.linear(input, _lifted(weight, like), _lifted(bias, like))
     if input.shape[-1] != weight.shape[1]:
-        raise MaingradError(f"{leaf.name} takes {weight.shape[1]} features, and got {input.shape[-1]}")
-    splits, own_bias, bias_reference = _splits(leaf, like), None, None
+        name = "a linear layer" if leaf is None else leaf.name
+        raise MaingradError(f"{name} takes {weight.shape[1]} features, and got {input.shape[-1]}")
+    own_bias, bias_reference = None, None
     with_rows = tuple(0 if split == 0 else -1 for split in splits)
     if bias is not None and extra is not None and extra.fuses and _splits(extra, like) == with_rows:
         own_bias, bias_reference, bias = _local(extra, bias), _reference(extra, bias), None
-    reference = _reference(leaf, weight)
-    result = fused.linear(
-        input, _local(leaf, weight), own_bias, reference, bias_reference, splits, weight.shape[0], leaf.widen
-    )
+    result = fused.linear(input, part, own_bias, reference, bias_reference, splits, weight.shape[0], widen)
     return result if bias is None else result + _lifted(bias, like).to(result.dtype)
+
+
+def _splits_in_16_bits(weight: torch.Tensor) -> tuple[int, ...]:
+    """Empty, unless DTensor's own product with this matrix would make a sum over ranks in 16 bits."""
+    if not isinstance(weight, DTensor) or weight.ndim != 2 or fused.product_dtype(weight) not in HALF_TYPES:
+        return ()
+    if not all(one in (Shard(0), Shard(1), Replicate()) for one in weight.placements):
+        return ()
+    splits = tuple(one.dim if isinstance(one, Shard) else -1 for one in weight.placements)
+    divided = any(split >= 0 and weight.device_mesh.size(axis) > 1 for axis, split in enumerate(splits))
+    return splits if divided else ()
 
 
 def _embedding(

@@ -257,6 +257,7 @@ def _merged(training: Training, given: Strategy | None) -> Strategy:
         "recompute",
         "overlap",
         "bucket_mb",
+        "max_skipped_steps",
     )
     if odd := [name for name in fixed if getattr(new, name) != getattr(old, name)]:
         training.check_open(f"a strategy with {odd[0]}={getattr(new, odd[0])}")
