@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from contenders import CONTENDERS, WITHOUT_FP32_GRADIENTS
 from launch import on_ranks
+from torch.multiprocessing.spawn import ProcessException
 from workloads import WORKLOADS
 
 WARM_UP = 2
@@ -76,7 +77,7 @@ def compare(key, workload, arguments):
             trace = arguments.profile and str(arguments.profile / f"{key}-{name}.json")
             try:
                 result = run(measure, name, arguments.steps, trace)
-            except torch.multiprocessing.ProcessException as error:
+            except ProcessException as error:
                 notes[name] = "failed: " + str(error).strip().splitlines()[-1][:100]
                 continue
             result["seconds"] += results.get(name, {}).get("seconds", [])

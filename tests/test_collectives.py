@@ -126,6 +126,8 @@ for order in (sorted, set):
 assert results[0] == results[1]
 engine = maingrad.Engine(model := nn.Linear(999, 999), torch.optim.AdamW(model.parameters()),
                          maingrad.Strategy(zero=1), loss_fn=lambda y, _: (y.sum(), 1), device="cpu")
+with torch.profiler.profile():  # which must survive messages that are still in flight when it stops
+    engine.train_step([(torch.ones(999), None)])
 engine.train_step([(torch.ones(999), None)])  # and leave while the weights are being gathered
 """
 
@@ -134,7 +136,8 @@ def test_h4_the_hash_seed_changes_nothing(tmp_path):
     ranks = [
         subprocess.Popen(
             [sys.executable, "-c", HASHED, tmp_path / "store", str(rank)],
-            env=os.environ | {"PYTHONHASHSEED": str(rank + 1), "OMP_NUM_THREADS": "1"},
+            env=os.environ
+            | {"PYTHONHASHSEED": str(rank + 1), "OMP_NUM_THREADS": "1", "MALLOC_PERTURB_": "165"},
         )
         for rank in range(2)
     ]

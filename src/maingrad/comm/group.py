@@ -1,7 +1,8 @@
 """Collectives over one group of ranks, each by the fastest route that its backend has."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -142,8 +143,10 @@ class Group:
 
     def _post(self, sends: dict[int, torch.Tensor], receives: dict[int, torch.Tensor]) -> list[Any]:
         group = self._group
-        posted = [dist.irecv(t, group=group, group_src=peer) for peer, t in receives.items() if t.numel()]
-        return posted + [dist.isend(t, group=group, group_dst=peer) for peer, t in sends.items() if t.numel()]
+        with _unprofiled() if self._gloo and torch.autograd.profiler._is_profiler_enabled else nullcontext():
+            posted = [dist.irecv(t, group=group, group_src=peer) for peer, t in receives.items() if t.numel()]
+            posted += [dist.isend(t, group=group, group_dst=peer) for peer, t in sends.items() if t.numel()]
+        return posted
 
     @staticmethod
     def _by_owner(parts: list[torch.Tensor], start: Callable[[torch.Tensor, int], Any]) -> Work:
@@ -152,3 +155,13 @@ class Group:
 
 def _even(parts: list[torch.Tensor]) -> bool:
     return len({part.numel() for part in parts}) == 1
+
+
+@contextmanager
+def _unprofiled() -> Iterator[None]:
+    """torch's profiler corrupts its own memory over gloo messages that stay in flight, and crashes later."""
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
