@@ -2,7 +2,7 @@
 
     python benchmarks/curves.py --steps 1000 --chart docs/curves.svg
 
-All four start from the same weights, and see the same samples in the same order.
+All four start from the same weights, and see the same samples in the same order. It needs matplotlib.
 """
 
 import argparse

@@ -28,13 +28,19 @@ def padded_batches(step):
     return batches
 
 
+def unpacked_batches(step):
+    return padded_batches(step)[:2]
+
+
 def test_families():
     families = ["qwen3", "gpt2", "gpt_neox", "gemma2", "gemma3_text", "granite", "cohere", "mixtral"]
     models = [partial(zoo.causal_lm, family) for family in families]
     # OPT declares its last layers before its blocks, and Bloom's blocks return tuples.
-    models.append(partial(zoo.causal_lm, "opt", ffn_dim=48, word_embed_proj_dim=16, dropout=0.0))
+    opt = partial(zoo.causal_lm, "opt", ffn_dim=48, word_embed_proj_dim=16, dropout=0.0)
     models.append(partial(zoo.causal_lm, "bloom"))
     cases = [Case(model=model, batches=padded_batches, steps=1).using(pp=3) for model in models]
+    # In transformers 5.17 plain OPT lets packed documents see each other, so it is no reference for them.
+    cases.append(Case(model=opt, batches=unpacked_batches, steps=1).using(pp=3))
     check(3, *cases, cases[7].using(recompute=True, precision="bf16", pp_schedule="zero_bubble"))
 
 
