@@ -13,8 +13,8 @@ from maingrad.comm.p2p import Post
 from maingrad.errors import MaingradError
 from maingrad.parallel.model_plan import ModelPlan, inside
 from maingrad.parallel.objective import MicroBatch
-from maingrad.parallel.pipeline_chunks import CALLED_DIRECTLY, Chunks, Form, Handover, state_buffers
-from maingrad.parallel.replicas import persistent_buffers
+from maingrad.parallel.pipeline_chunks import CALLED_DIRECTLY, Chunks, Form, Handover
+from maingrad.parallel.replicas import persistent_buffers, state_buffers
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.schedule import Action, Transfer, plan_schedule
 from maingrad.plan.stages import PARTIAL_OUTPUTS, Stages

@@ -17,6 +17,7 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.parallel.pipeline_origins import Origin, Origins, tensors_in
+from maingrad.parallel.replicas import state_buffers
 from maingrad.parallel.wrap import Wrapper
 from maingrad.plan.spec import ParamSpec
 from maingrad.plan.stages import Stages
@@ -307,12 +308,6 @@ class _Unpickler(pickle.Unpickler):
         tensor = make(form.shape, dtype=form.dtype, device="cpu" if form.on_host else self._device)
         self._turn.origins.mark(tensor, self._origin)
         return tensor
-
-
-def state_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """A module's own buffers that belong in a state dict."""
-    own = module.named_buffers(recurse=False)
-    return {key: buffer for key, buffer in own if key not in module._non_persistent_buffers_set}
 
 
 def _place(tensor: torch.Tensor, tensors: list[torch.Tensor]) -> int:

@@ -81,11 +81,16 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
         )
 
 
+def state_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
+    """A module's own buffers that belong in a state dict."""
+    own = module.named_buffers(recurse=False)
+    return {key: buffer for key, buffer in own if key not in module._non_persistent_buffers_set}
+
+
 def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """The buffers that belong in a state dict."""
     return {
         f"{path}.{key}".lstrip("."): buffer
         for path, module in model.named_modules()
-        for key, buffer in module.named_buffers(recurse=False)
-        if key not in module._non_persistent_buffers_set
+        for key, buffer in state_buffers(module).items()
     }
