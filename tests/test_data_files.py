@@ -316,6 +316,7 @@ def test_a_hub_data_set_and_one_saved_to_disk(tmp_path, monkeypatch):
         {"separator": "ab"},
         {"record_format": "chat"},
         {"dataset_num_proc": 0},
+        {"packing": "false"},
         {"record_format": "messages", "dataset_text_field": "body"},
     ],
 )

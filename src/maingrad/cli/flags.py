@@ -6,10 +6,10 @@ import sys
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import Field, fields
 from functools import partial
-from typing import Any, NoReturn, TypeVar, get_type_hints
+from typing import Any, NoReturn, TextIO, TypeVar, get_type_hints
 
 from maingrad.errors import MaingradError
-from maingrad.train.options import is_list, kinds, wanted
+from maingrad.options import is_list, kinds, wanted
 
 T = TypeVar("T")
 
@@ -43,10 +43,11 @@ class Parser(argparse.ArgumentParser):
         return known + equals + value if known in self._option_string_actions else word
 
 
-def say(text: str) -> None:
+def say(text: str, stream: TextIO | None = None) -> None:
     """Prints the user's own text, also where the locale cannot encode it."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    stream = stream or sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from maingrad.train.options import COUNT, POSITIVE, check_options, option
+from maingrad.options import COUNT, POSITIVE, check_options, option
 
 GIB = 2**30
 # The CUDA context, NCCL's buffers and the allocator's gaps take the rest.

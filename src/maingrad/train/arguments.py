@@ -7,7 +7,7 @@ from typing import Literal
 
 from maingrad.data.options import DataOptions
 from maingrad.errors import MaingradError
-from maingrad.train.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, check_options, option
+from maingrad.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, option
 
 RIVALS = (
     ("max_steps", "num_train_epochs"),
@@ -203,7 +203,6 @@ class TrainingArguments(
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_options(self)
         for first, second in RIVALS:
             if self.given(first) and self.given(second):
                 raise MaingradError(f"{first} and {second} set the same thing: give only one")

@@ -9,8 +9,8 @@ from typing import Any
 from maingrad.cli.config.files import Entry, Text
 from maingrad.cli.flags import read_value, suggestion
 from maingrad.errors import MaingradError
+from maingrad.options import is_list
 from maingrad.train.arguments import RIVALS, TrainingArguments
-from maingrad.train.options import is_list
 
 # A setting comes from another engine's default, a file or a flag. The later beats the earlier.
 DEFAULT, FILE, FLAG = range(3)
