@@ -67,6 +67,7 @@ zero: 2
         YAML,
         YAML.replace("\n", "\r\n").encode("utf-8-sig"),
         YAML.encode("utf-16"),
+        YAML.encode("utf-16-le"),
         YAML.replace(": ", ":\xa0"),
         '{\n\t"model": "007", "output_dir": "no", "learning_rate": 0.00002, "max_steps": 1000.0, "zero": 2,\n'
         '\t"data": ["a.txt", "b.txt"], "keep_fp32": ["*.norm"], "packing": 1.0, "eval_data": null}',

@@ -1,8 +1,10 @@
 """write_pretrained writes what save_pretrained would, from a stream."""
 
+import errno
 import json
 import os
 import resource
+import stat
 
 import pytest
 import torch
@@ -115,3 +117,13 @@ def test_a_failed_write_names_the_file_and_leaves_the_last_export(tmp_path):
     assert contents(tmp_path) == before
     with pytest.raises(MaingradError, match=r"Cannot write .*inside: Not a directory"):
         write_pretrained(tmp_path / "model.safetensors" / "inside", filled(2))
+
+
+def test_a_file_system_that_cannot_sync_a_folder_takes_an_export(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    write_pretrained(tmp_path, [("w", torch.ones(2))])
+    assert stored(tmp_path)["w"].tolist() == [1, 1]

@@ -105,7 +105,7 @@ def _adapters(checkpoint: Checkpoint, config: Any, saved: Mapping[str, Any]) -> 
     try:
         import peft
     except ImportError:
-        raise MaingradError(f"{checkpoint.folder} is of a PEFT model: pip install 'maingrad[lora]'") from None
+        raise MaingradError(f"{checkpoint.folder} is of a PEFT model: pip install peft") from None
     architecture = config and config.architectures and getattr(transformers, config.architectures[0], None)
     remedy = "Load it into an Engine, and use engine.export"
     if not architecture:

@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
+from maingrad.checkpoint.folder import sync
 from maingrad.errors import MaingradError
 from maingrad.models.conversion import Named, to_checkpoint
 from maingrad.models.files import CONFIG, INDEX, WEIGHTS
@@ -117,7 +118,7 @@ def _write_weights(staging: Path, tensors: Iterable[Named], max_shard_bytes: int
             save_file(shard, paths[-1], metadata={"format": "pt"})
             # safetensors makes files that only their owner can read; the folder shows what the umask allows.
             paths[-1].chmod(staging.stat().st_mode & 0o666)
-            _sync(paths[-1])
+            sync(paths[-1])
         shard.clear()
 
     for name, tensor in tensors:
@@ -148,7 +149,7 @@ def _write_weights(staging: Path, tensors: Iterable[Named], max_shard_bytes: int
 def _write_text(path: Path, text: str) -> str:
     with _writing(path):
         path.write_text(text, encoding="utf-8")
-        _sync(path)
+        sync(path)
     return path.name
 
 
@@ -169,15 +170,7 @@ def _publish(staging: Path, files: list[str]) -> None:
         for path in list(folder.iterdir()):
             if path.name not in files and (path.name in (WEIGHTS, INDEX) or _SHARD.fullmatch(path.name)):
                 path.unlink()
-        _sync(folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        sync(folder)
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 import argparse
 import os
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from maingrad.cli import launch
+from maingrad.cli.flags import say
 from maingrad.errors import MaingradError
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
@@ -70,7 +70,7 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
     )
     lacks = not any("tokenizer" in file for file in files) and (folder / "config.json").exists()
     note = ". The checkpoint has no tokenizer: name one with --tokenizer" * lacks
-    print(f"Wrote {folder}{note}".encode(errors="backslashreplace").decode())
+    say(f"Wrote {folder}{note}")
     return 0
 
 
@@ -82,11 +82,8 @@ def _size(text: str) -> int:
 
 
 def _tokenizer_files(name: str) -> dict[str, bytes]:
-    from maingrad.train.arguments import ModelOptions
-    from maingrad.train.model import load_tokenizer
+    from maingrad.train.arguments import TrainingArguments
+    from maingrad.train.model import companion_files, load_tokenizer
 
-    tokenizer = load_tokenizer(ModelOptions(tokenizer_name_or_path=name), None, pretrained=True)
-    with tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
-        tokenizer.save_pretrained(folder)
-        paths = filter(Path.is_file, Path(folder).rglob("*"))
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+    tokenizer = load_tokenizer(TrainingArguments(tokenizer_name_or_path=name), None, pretrained=True)
+    return companion_files(None, tokenizer)

@@ -1,6 +1,7 @@
 """Train or fine-tune a causal language model."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 from maingrad.cli import config, launch
@@ -52,12 +53,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
-    resolved = config.resolve(flags, [TrainingArguments, Strategy])
-    if resolved.notes and launch.is_first():
-        say(resolved.notes)
-    arguments = from_flags(TrainingArguments, resolved.values)
+    arguments, given = config.read_options(flags, notes_to=sys.stdout)
     # What is given may be only part of a layout.
-    strategy = None if flags.layout else from_flags(Strategy, resolved.values)
+    strategy = None if flags.layout else from_flags(Strategy, given)
     if not launch.is_rank():
         # The ranks check these too, but only after the seconds that it takes to import torch.
         check_sources([*arguments.data, *arguments.eval_data])
@@ -70,7 +68,7 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
         from maingrad.planner.command import choose_layout, memory_advice
         from maingrad.train.trainer import Trainer
 
-        job = (arguments, strategy) if strategy else choose_layout(arguments, resolved.values, say)
+        job = (arguments, strategy) if strategy else choose_layout(arguments, given, say)
         with memory_advice(*job):
             Trainer(None, *job).train()
         return 0

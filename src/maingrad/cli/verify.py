@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import fields
 
@@ -49,12 +48,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
-    resolved = config.resolve(flags, [TrainingArguments, Strategy])
-    if resolved.notes and launch.is_first():
-        print(resolved.notes, file=sys.stderr, flush=True)
-    used = set().union(*_GROUPS.values())
-    arguments = from_flags(TrainingArguments, {k: v for k, v in resolved.values.items() if k in used})
-    strategy = from_flags(Strategy, resolved.values)
+    arguments, given = config.read_options(flags, set().union(*_GROUPS.values()))
+    strategy = from_flags(Strategy, given)
     if not launch.is_rank():
         check_sources(arguments.data)
 

@@ -2,6 +2,7 @@
 
 import json
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +33,11 @@ def brief(value: object) -> str:
     )
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:121])
     return text if len(text) <= 120 else text[:117] + "..."
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Names for a message."""
+    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
 
 
 def record_of(value: object, path: str, line: int, place: str) -> Record:

@@ -19,7 +19,7 @@ from maingrad.data.formats import Formats, Ready
 from maingrad.data.options import DataOptions
 from maingrad.data.packing import TooLong, build_index
 from maingrad.data.readers import Reader
-from maingrad.data.records import Record
+from maingrad.data.records import Record, first_few
 from maingrad.data.sources import Names, Source, find_sources
 from maingrad.data.tokenise import tokenise
 from maingrad.data.tokens import Encoder, ids_of
@@ -160,7 +160,7 @@ def load_samples(
         ) from None
     counts = Counter(index.footer["counts"])
     if not counts["samples"]:
-        where = ", ".join(source.name for source in found.sources[:3]) + ", ..." * (len(found.sources) > 3)
+        where = first_few([source.name for source in found.sources])
         if counts["too_long"]:
             raise MaingradError(
                 f"max_length={max_length} leaves no token to train on in {where}, whose records have up to "

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from maingrad.data.records import first_few
 from maingrad.errors import MaingradError
 
 Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -82,10 +83,9 @@ def _leave_out(held_out: list[Source], found: Found) -> None:
     both = [source.name for source in found.sources if os.path.realpath(source.name) in paths]
     if not both:
         return
-    listed = ", ".join(both[:3]) + ", ..." * (len(both) > 3)
     if rest := [source for source in found.sources if os.path.realpath(source.name) not in paths]:
         found.sources = rest
-        found.notes.insert(0, f"left out {len(both)} file(s) that are evaluated on ({listed})")
+        found.notes.insert(0, f"left out {len(both)} file(s) that are evaluated on ({first_few(both)})")
     else:
         found.notes.insert(0, "all of it is evaluated on too")
 
@@ -98,8 +98,7 @@ def _add(name: str, found: Found) -> None:
     elif _is_hub_name(name):
         if find_spec("datasets") is None:
             raise MaingradError(
-                f"{name} does not exist here. To read it from the Hugging Face hub: "
-                "pip install 'maingrad[hub]'"
+                f"{name} does not exist here. To read it from the Hugging Face hub: pip install datasets"
             )
         found.sources.append(Source(name.removeprefix(_HUB_PREFIX), "hub"))
     elif "://" in name:
@@ -155,7 +154,7 @@ def _add_folder(folder: str, found: Found) -> None:
         for name in sorted(name for name in files if not name.startswith((".", "~$"))):
             wanted = suffix_of(name) in FORMATS and not _ABOUT_THE_DATA.fullmatch(name)
             (data if wanted else others).append(os.path.join(root, name))
-    listed = ", ".join(os.path.relpath(path, folder) for path in others[:3]) + ", ..." * (len(others) > 3)
+    listed = first_few([os.path.relpath(path, folder) for path in others])
     if not data:
         advice = f" Name others, such as {listed}, by a pattern" if others else ""
         raise MaingradError(f"the folder {folder} holds no data file ({' '.join(FORMATS)}).{advice}")

@@ -27,10 +27,9 @@ from maingrad.data.cache import Cache
 from maingrad.data.collate import IGNORED
 from maingrad.data.formats import BadRecord, positions_of
 from maingrad.errors import MaingradError
-from maingrad.models.skeleton import is_peft_model
 from maingrad.models.structure import auxiliary_coefficient
 from maingrad.train.arguments import TrainingArguments
-from maingrad.train.model import sample_length, text_config
+from maingrad.train.model import sample_length, text_config, without_adapters
 
 Collate = Callable[[list[Any]], Any]
 # How many samples are looked at for one with a prompt.
@@ -86,8 +85,7 @@ class DataPreparer:
         self._arguments, self._model, self._collate = arguments, model, collate
         self._few_shapes = few_shapes
         self._tokenizer, self._causal, self._progress = cache(tokenizer), causal, progress
-        core = model.get_base_model() if is_peft_model(model) else model
-        self._inputs = set(inspect.signature(core.forward).parameters)
+        self._inputs = set(inspect.signature(without_adapters(model).forward).parameters)
 
     def prepare(self, train_dataset: Any, eval_dataset: Any, pad_token_id: int | None) -> Data:
         arguments = self._arguments

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from maingrad.data.collate import IGNORED
 from maingrad.errors import MaingradError
-from maingrad.models.skeleton import is_peft_model, is_transformers_model
+from maingrad.models.skeleton import is_transformers_model
+from maingrad.train.model import without_adapters
 
 LossFn = Callable[[Any, Any], tuple[torch.Tensor, Any]]
 MetricsFn = Callable[[Any, Any], Mapping[str, Any]]
 
-_IGNORED = -100
 _LABELLING = ("Classification", "ForMaskedLM", "ForMultipleChoice")
 
 
@@ -60,7 +61,7 @@ class Objective:
 
 def choose_objective(model: Any, loss_fn: LossFn | None, compute_metrics: MetricsFn | None) -> Objective:
     """The user's loss, else the one that a Hugging Face model would compute for itself."""
-    core = model.get_base_model() if is_peft_model(model) else model
+    core = without_adapters(model)
     known = is_transformers_model(core)
     causal = known and core.can_generate() and not core.config.is_encoder_decoder
     if loss_fn is not None:
@@ -97,11 +98,11 @@ def _one_label(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, torch.T
             f"{labels.dtype} of shape {list(labels.shape)}. Set the config's problem_type, or pass loss_fn"
         )
     loss = functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum")
-    return loss, (labels != _IGNORED).sum()
+    return loss, (labels != IGNORED).sum()
 
 
 def _next_token(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    return _one_label(output, functional.pad(labels[..., 1:], (0, 1), value=_IGNORED))
+    return _one_label(output, functional.pad(labels[..., 1:], (0, 1), value=IGNORED))
 
 
 def _squared_error(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -1,8 +1,10 @@
 """From a name or folder to a model without storage, its tokenizer and the place of its weights."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,10 +72,23 @@ def save_companions(folder: str | os.PathLike[str], model: Any, tokenizer: Any) 
     """What a `from_pretrained` folder needs beside the weights: the tokenizer, and the model's own code."""
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    core = model.get_base_model() if is_peft_model(model) else model
+    core = without_adapters(model)
     for part in (core, getattr(core, "config", None)):
         if type(part).__module__.startswith("transformers_modules."):
             custom_object_save(part, folder)
+
+
+def companion_files(model: Any, tokenizer: Any) -> dict[str, bytes]:
+    """What `save_companions` writes, by name."""
+    with tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
+        save_companions(folder, model, tokenizer)
+        files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+
+
+def without_adapters(model: Any) -> Any:
+    """The model that PEFT has wrapped, or any other as it is."""
+    return model.get_base_model() if is_peft_model(model) else model
 
 
 def text_config(model: Any) -> Any:

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from maingrad.data.records import first_few
 from maingrad.errors import MaingradError
 
 METRICS = "metrics.jsonl"
@@ -142,7 +143,7 @@ class OutputFolder:
         copied = names == saved and all(_is_ours(self._path / name) for name in saved)
         if not names or (self._resume and not finished and (run is not None or copied)):
             return
-        listed = ", ".join(names[:3]) + (", ..." if len(names) > 3 else "")
+        listed = first_few(names)
         remedy = "Name a new or empty folder"
         if run is not None and saved:
             remedy += ", or go on with --resume_from_checkpoint auto"

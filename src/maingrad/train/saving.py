@@ -2,7 +2,6 @@
 
 import json
 import math
-import tempfile
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, fields
@@ -20,7 +19,7 @@ from maingrad.train.callbacks import Callback, TrainerState
 from maingrad.train.evaluation import criterion
 from maingrad.train.job import Job
 from maingrad.train.metrics import Meter, Sums
-from maingrad.train.model import save_companions
+from maingrad.train.model import companion_files
 from maingrad.train.output import read_run, refuse_foreign, writing
 
 if TYPE_CHECKING:
@@ -238,7 +237,5 @@ class Checkpoints:
         """The tokenizer's files and the like, which `maingrad export` then needs no other source for."""
         if not self._trainer.is_main:
             return {}
-        with writing(self._folder), tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
-            save_companions(folder, self._trainer.model, self._trainer.tokenizer)
-            files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
-            return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+        with writing(self._folder):
+            return companion_files(self._trainer.model, self._trainer.tokenizer)

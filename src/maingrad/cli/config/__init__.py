@@ -2,16 +2,21 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, get_type_hints
+from typing import Any, TextIO, get_type_hints
 
+from maingrad.cli import launch
 from maingrad.cli.config import deepspeed, foreign_keys, trainers
 from maingrad.cli.config.files import Entry, Text, read_config
 from maingrad.cli.config.translation import FILE, FLAG, Settings, Translation, place, read_entry
+from maingrad.cli.flags import from_flags, say
 from maingrad.errors import MaingradError
+from maingrad.strategy import Strategy
+from maingrad.train.arguments import TrainingArguments
 
-__all__ = ["Resolved", "add_flags", "resolve"]
+__all__ = ["Resolved", "add_flags", "read_options", "resolve"]
 
 _DEEPSPEED_MARKS = {"zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size"}
 
@@ -34,6 +39,20 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--deepspeed", metavar="FILE", help='a DeepSpeed JSON, "auto" included')
     for key in sorted(foreign_keys.KEYS):
         group.add_argument(f"--{key}", nargs="*", help=argparse.SUPPRESS)
+
+
+def read_options(
+    flags: argparse.Namespace, only: Collection[str] | None = None, *, notes_to: TextIO | None = None
+) -> tuple[TrainingArguments, dict[str, Any]]:
+    """A command's arguments, of which it may use `only` some, and every option that was set.
+
+    What became of another trainer's keys is said once, on `notes_to` or else on standard error.
+    """
+    resolved = resolve(flags, [TrainingArguments, Strategy])
+    if resolved.notes and launch.is_first():
+        say(resolved.notes, notes_to or sys.stderr)
+    used = {name: value for name, value in resolved.values.items() if only is None or name in only}
+    return from_flags(TrainingArguments, used), resolved.values
 
 
 def resolve(flags: argparse.Namespace, options: Sequence[type[Any]]) -> Resolved:

@@ -3,7 +3,6 @@
 So `2e-5` is a number where one is wanted, and `007` or `no` stay as written where text is.
 """
 
-import codecs
 import json
 import os
 import re
@@ -13,16 +12,12 @@ from typing import Any
 
 import yaml
 
+from maingrad.data.charsets import by_its_start
 from maingrad.errors import MaingradError
 
 _MAX_BYTES = 2**20
 _MAX_DEPTH = 8
 _MAX_VALUES = 10_000
-# UTF-32's marks begin with UTF-16's, so they come first.
-_MARKS = {
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-}
 # Text that is copied from a web page may have a no-break space after a key.
 _PASTED_SPACE = re.compile(r"^( *[\w-]+:)\xa0+", re.MULTILINE)
 
@@ -58,14 +53,13 @@ def _read_text(path: str) -> str:
         raise MaingradError(f"cannot read config {path}: {error.strerror}") from None
     if len(raw) > _MAX_BYTES:
         raise MaingradError(f"{path} is larger than 1 MiB, so it is no config. Data goes to --data")
-    encoding = next((name for name, marks in _MARKS.items() if raw.startswith(marks)), "utf-8-sig")
     try:
-        text = raw.decode(encoding)
+        text = raw.decode(by_its_start(raw) or "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise MaingradError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8") from None
     if "\0" in text:
-        raise MaingradError(f"{path} is binary, or UTF-16 without a byte-order mark. Save the file as UTF-8")
+        raise MaingradError(f"{path} is binary or damaged. Save the file as UTF-8")
     return text
 
 
