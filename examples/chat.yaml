@@ -1,7 +1,7 @@
-# maingrad train --config examples/chat.yaml [--data YOUR_FILE]
+# From the repository's folder: maingrad train --config examples/chat.yaml [--data YOUR_FILE]
 model: HuggingFaceTB/SmolLM2-135M-Instruct
-# data/identity.json of LLaMA-Factory: 91 Alpaca records that tell a model who it is.
-data: identity.json
+# Sixteen made-up chats that give the model a name.
+data: examples/chats.jsonl
 output_dir: build/chat
 num_train_epochs: 2
 learning_rate: 2e-4

@@ -309,9 +309,10 @@ def test_the_classifier_example_runs_on_a_small_file(tmp_path, monkeypatch):
     assert AutoModelForSequenceClassification.from_pretrained("out").config.id2label == {0: "007", 1: "NA"}
 
 
-def test_the_chat_example_runs_on_a_small_model(tmp_path):
-    tiny = tiny_run(tmp_path)
-    flags = ["--model", tiny.model_name_or_path, "--data", *tiny.data, "--output_dir", tiny.output_dir]
+def test_the_chat_example_runs_on_a_small_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(EXAMPLES.parent)
+    tiny = tiny_run(tmp_path, max_position_embeddings=128)
+    flags = ["--model", tiny.model_name_or_path, "--output_dir", tiny.output_dir]
     flags += ["--data_cache_dir", tiny.data_cache_dir, "--device", "cpu"]
-    assert main(["train", "--config", str(EXAMPLES / "chat.yaml"), *flags]) == 0
-    assert column(tiny.output_dir, "learning_rate") == [2e-4, 1e-4]
+    assert main(["train", "--config", "examples/chat.yaml", *flags]) == 0
+    assert column(tiny.output_dir, "learning_rate") == pytest.approx([2e-4, 1.5e-4, 1e-4, 5e-5])
