@@ -200,6 +200,11 @@ def test_less_memory_or_a_slower_network_changes_the_choice(plan):
     assert re.search(r"^1  .*--global_batch_size 8 --max_length 1024$", plan("--top 1"), re.M)
 
 
+def test_the_flags_to_paste_have_the_adapters_that_the_figures_assume(plan):
+    adapters = "--lora_rank 4 --lora_target_modules q_proj v_proj"
+    assert adapters in plan(f"--json --top 1 {adapters}")["layouts"][0]["flags"]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -285,3 +290,14 @@ def test_an_out_of_memory_error_ends_with_flags_that_train(tmp_path, capsys):
 
     with patch.object(Engine, "train_step", side_effect=RuntimeError("other")), pytest.raises(RuntimeError):
         main([*flags, "--output_dir", str(tmp_path / "third")])
+
+
+def test_after_layout_auto_the_advice_is_a_whole_layout_that_is_not_searched_again(tmp_path, capsys):
+    flags = [*train_flags(tiny_run(tmp_path)), "--max_steps", "1", "--precision", "fp32"]
+    auto = ["--layout", "auto", "--gradient_accumulation_steps", "4"]
+    with patch.object(Engine, "train_step", lambda *_: torch.empty(2**60, dtype=torch.uint8)):
+        assert main([*flags, *auto]) == 2
+    start, _, advice = capsys.readouterr().err.rpartition(" with ")
+    assert start.endswith("run again, without --layout and --gradient_accumulation_steps,")
+    assert re.search(r"--per_device_train_batch_size \d .*--global_batch_size 4$", advice.strip())
+    assert main([*flags, *shlex.split(advice), "--output_dir", str(tmp_path / "again")]) == 0

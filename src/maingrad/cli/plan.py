@@ -1,7 +1,6 @@
 """List the layouts that fit a model on some number of devices, best first."""
 
 import argparse
-import sys
 from collections.abc import Sequence
 from dataclasses import fields
 
@@ -37,17 +36,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
     if not launch.is_first():
         return 0
-    resolved = config.resolve(flags, [TrainingArguments, Strategy])
-    if resolved.notes:
-        print(resolved.notes, file=sys.stderr, flush=True)
-    used = (*_MODEL, *_STEP, "device")
-    arguments = from_flags(TrainingArguments, {k: v for k, v in resolved.values.items() if k in used})
+    arguments, given = config.read_options(flags, (*_MODEL, *_STEP, "device"))
     from_flags(Hardware, flags)  # refuses a bad figure before torch is imported
     figures = {one.name: getattr(flags, one.name) for one in fields(Hardware) if one.name in flags}
 
     from maingrad.planner.command import plan
     from maingrad.planner.display import as_json, as_text
 
-    found = plan(arguments, resolved.values | figures, flags.world_size, flags.top)
+    found = plan(arguments, given | figures, flags.world_size, flags.top)
     say((as_json if flags.json else as_text)(found, arguments.model_name_or_path or "small Llama"))
     return 0

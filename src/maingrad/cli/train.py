@@ -69,7 +69,7 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
         from maingrad.train.trainer import Trainer
 
         job = (arguments, strategy) if strategy else choose_layout(arguments, given, say)
-        with memory_advice(*job):
+        with memory_advice(*job, chosen_from=given if flags.layout else None):
             Trainer(None, *job).train()
         return 0
 

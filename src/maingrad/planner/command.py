@@ -1,8 +1,8 @@
 """From the arguments of `maingrad train` to a plan."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,8 @@ class Plan:
     estimator: Estimator
     parameters: int
     layouts: list[Estimate]
+    assumed: dict[str, Any]
+    """The options beside the layout that were given, and without which the figures would not hold."""
 
 
 def plan(arguments: TrainingArguments, given: Mapping[str, Any], world_size: int, count: int) -> Plan:
@@ -43,7 +45,9 @@ def plan(arguments: TrainingArguments, given: Mapping[str, Any], world_size: int
     batch = arguments.given("global_batch_size", "gradient_accumulation_steps")
     samples = _samples(arguments, world_size) if batch else None
     estimator, parameters = make_estimator(arguments, given, world_size, samples, device, hardware)
-    return Plan(estimator, parameters, Search(estimator, _fixed(arguments, given, device)).best(count))
+    layouts = Search(estimator, _fixed(arguments, given, device)).best(count)
+    assumed = arguments.given("lora_rank", "lora_target_modules", "optim")
+    return Plan(estimator, parameters, layouts, {name: getattr(arguments, name) for name in assumed})
 
 
 def choose_layout(
@@ -68,30 +72,42 @@ def choose_layout(
     return replace(arguments, gradient_accumulation_steps=None, **batch), best.strategy
 
 
+def memory_advice(
+    arguments: TrainingArguments, strategy: Strategy, *, chosen_from: Collection[str] | None = None
+) -> AbstractContextManager[None]:
+    """Ends an out-of-memory error with the nearest layout that fits. It needs no other rank.
+
+    `chosen_from` has the options that the user gave, if the layout is `choose_layout`'s.
+    """
+
+    def advice() -> str:
+        try:
+            return _nearest(arguments, strategy, chosen_from)
+        except MaingradError as refusal:
+            return f"The planner has no advice: {refusal}"
+
+    return if_out_of_memory(advice)
+
+
 @contextmanager
-def memory_advice(arguments: TrainingArguments, strategy: Strategy) -> Iterator[None]:
-    """Ends an out-of-memory error with the nearest layout that fits. It needs no other rank."""
+def if_out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "can't allocate memory" not in str(
-            error
-        ):
+        on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+        if not (on_host or isinstance(error, torch.OutOfMemoryError)):
             raise
         said = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
-        try:
-            advice = _nearest(arguments, strategy)
-        except MaingradError as refusal:
-            advice = f"The planner has no advice: {refusal}"
         where = f"rank {os.environ.get('RANK', 0)} ran out of memory" + f" ({said})" * bool(said)
-        raise MaingradError(f"{where}. {advice}") from error
+        raise MaingradError(f"{where}. {advice()}") from error
 
 
-def _nearest(arguments: TrainingArguments, strategy: Strategy) -> str:
+def _nearest(arguments: TrainingArguments, strategy: Strategy, chosen_from: Collection[str] | None) -> str:
     cuda = arguments.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
-    rows, samples = arguments.batch_sizes(Mesh.of(strategy, world_size).dp, _usual_rows(arguments))
+    replicas = Mesh.of(strategy, world_size).dp
+    rows, samples = arguments.batch_sizes(replicas, _usual_rows(arguments))
     settings = asdict(strategy) | {ROWS: rows, "precision": Precision.of(strategy, device).name}
     hardware = _hardware_of(device)
     estimator, _ = make_estimator(arguments, settings, world_size, samples, device, hardware)
@@ -102,7 +118,13 @@ def _nearest(arguments: TrainingArguments, strategy: Strategy) -> str:
     theirs = asdict(best.strategy) | {ROWS: best.run.rows}
     changes = {name: theirs[name] for name in SEARCHED if theirs[name] != near[name]}
     dropped = [name for name, value in changes.items() if value is None]
-    if best.run.rows * best.run.mesh.dp != rows * Mesh.of(strategy, world_size).dp:
+    if chosen_from is not None:
+        # A second search would spend what these changes save, on a larger micro-batch.
+        changes = {name: value for name, value in best.settings.items() if name in SEARCHED} | changes
+        changes["global_batch_size"] = samples
+        given = [name for name in (*dropped, "gradient_accumulation_steps") if name in chosen_from]
+        dropped = ["layout", *given]
+    elif best.run.rows * best.run.mesh.dp != rows * replicas:
         changes["global_batch_size"] = samples
         dropped += arguments.given("gradient_accumulation_steps")
     without = f", without --{' and --'.join(dropped)}," * bool(dropped)

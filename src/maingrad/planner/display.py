@@ -70,7 +70,7 @@ def _batch(plan: Plan) -> dict[str, int]:
 
 
 def _flags(plan: Plan, layout: Estimate) -> str:
-    return as_flags(layout.settings | _batch(plan))
+    return as_flags(layout.settings | plan.assumed | _batch(plan))
 
 
 def _figure(value: float) -> str:

@@ -22,6 +22,9 @@ from maingrad.planner.stages import Sketch, exact_stage, shape_of
 from maingrad.planner.timing import step_seconds
 from maingrad.strategy import Strategy
 
+SKETCHED = ("tp", "tp_plan", "keep_fp32", "blocks")
+"""The options that a sketch depends on."""
+
 
 class Workload(NamedTuple):
     world_size: int
@@ -56,7 +59,7 @@ class Estimate:
 def as_flags(settings: Mapping[str, Any]) -> str:
     words: list[Any] = []
     for name, value in settings.items():
-        values = value if isinstance(value, tuple) else [] if value is True else [value]
+        values = value if isinstance(value, tuple | list) else [] if value is True else [value]
         words += [f"--no_{name}"] if value is False else [f"--{name}", *values]
     return shlex.join(map(str, words))
 
@@ -88,8 +91,7 @@ class Estimator:
 
     def sketch(self, strategy: Strategy) -> Sketch:
         if strategy.tp not in self._sketches:
-            kept = ("tp", "tp_plan", "keep_fp32", "blocks")
-            blueprint = self._blueprint(Strategy(**{name: getattr(strategy, name) for name in kept}))
+            blueprint = self._blueprint(Strategy(**{name: getattr(strategy, name) for name in SKETCHED}))
             shape = shape_of(self._model, blueprint, self.precision.device)
             self._sketches[strategy.tp] = Sketch(blueprint), shape
         return self._sketches[strategy.tp][0]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from maingrad.errors import MaingradError
 from maingrad.plan.memory import Memory, state_memory, with_activations
 from maingrad.plan.schedule import Pipe
-from maingrad.planner.estimate import Estimate, Estimator, as_flags
+from maingrad.planner.estimate import SKETCHED, Estimate, Estimator, as_flags
 from maingrad.planner.hardware import GIB
 from maingrad.planner.stages import rough_idle
 from maingrad.planner.timing import step_seconds
@@ -114,7 +114,7 @@ class Search:
         raise MaingradError(
             f"no layout fits on {world} rank(s) with {self._limit / GIB:.3g} GiB to use on each. The "
             f"smallest, {as_flags(least.settings)}, needs {least.memory.total / GIB:.3g} GiB"
-            f"{host * bool(least.memory.host)}. Use more ranks, a lower --max_length or --lora_rank"
+            f"{host * bool(least.memory.host)}. Use more ranks, a lower --max_length, or LoRA"
         )
 
     def _changes(self, candidate: Candidate) -> int:
@@ -132,14 +132,10 @@ class Search:
     def _meshes(self) -> Iterator[Settings]:
         world, length, _ = self._estimator.workload
         sizes = [size for size in range(1, world + 1) if world % size == 0]
+        kept = {name: self._fixed[name] for name in SKETCHED if name in self._fixed}
         for tp in self._values("tp", [n for n in sizes if n <= self._estimator.hardware.ranks_per_node]):
             try:
-                kept = {
-                    name: self._fixed[name]
-                    for name in ("tp_plan", "keep_fp32", "blocks")
-                    if name in self._fixed
-                }
-                depth = self._estimator.sketch(Strategy(tp=tp, **kept)).depth
+                depth = self._estimator.sketch(Strategy(**kept | {"tp": tp})).depth
             except MaingradError as error:
                 self._refusals.setdefault(_Cause.TP, error)
                 continue
@@ -221,9 +217,10 @@ class Search:
                         open_sizes.remove(run.rows)
                         break
 
-    def _size(self, memory: Memory) -> float:
-        """As a multiple of what there is."""
-        return max(memory.total / self._limit, memory.host / (self._estimator.hardware.host_memory_gb * GIB))
+    def _size(self, memory: Memory) -> tuple[float, int]:
+        """As a multiple of what there is. Where the host's memory decides that, the device's breaks ties."""
+        host = memory.host / (self._estimator.hardware.host_memory_gb * GIB)
+        return max(memory.total / self._limit, host), memory.total
 
 
 def _strategy(settings: Settings) -> Strategy:
