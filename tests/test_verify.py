@@ -1,6 +1,7 @@
 """verify passes right layouts, and catches each fault that is planted in the engine."""
 
 import json
+import re
 import subprocess
 import sys
 from functools import partial
@@ -21,9 +22,20 @@ from maingrad.kernels import linear
 from maingrad.models import blueprint
 from maingrad.optim.stepper import Stepper
 from maingrad.parallel.executor import Executor
+from maingrad.verification.plain import Plain
+from maingrad.verification.watched import Watched
 
 STEPS = [zoo.token_batches(step, lengths=(9, 5, 12, 7)) for step in range(2)]
 tied = partial(zoo.causal_lm, tie_word_embeddings=True, num_hidden_layers=2)
+
+
+def ill_conditioned():
+    """Its attention is so sharp that plain fp32 is about 1e-4 from float64."""
+    model = tied()
+    for layer in model.model.layers:
+        layer.self_attn.q_proj.weight.data *= 16
+        layer.self_attn.k_proj.weight.data *= 16
+    return model
 
 
 def failures(report):
@@ -80,11 +92,11 @@ def norm_counted_twice():
     return patch.object(Stepper, "_sum_of_squares", faulty)
 
 
-def on_ranks(cases):
+def on_ranks(cases, model=tied):
     found = []
     for strategy, fault, _ in cases:
         with fault() if fault else patch.dict({}):
-            found.append(maingrad.verify(tied(), Strategy(**strategy), STEPS, device="cpu"))
+            found.append(maingrad.verify(model(), Strategy(**strategy), STEPS, device="cpu"))
     return found
 
 
@@ -103,11 +115,85 @@ def test_on_two_ranks_each_layout_passes_until_a_fault_is_planted():
     assert [report.to_json() for report in first] == [report.to_json() for report in second]
     for (strategy, fault, caught_by), report in zip(cases, first, strict=True):
         assert caught_by in failures(report) if fault else not failures(report), f"{strategy}\n{report}"
+        assert "float64" not in str(report)
         assert "model.embed_tokens.weight" in report.fused
         assert {"model.norm.weight", "model.layers.0.input_layernorm.weight"} <= set(report.through_autograd)
         assert sum("_proj" in name for name in report.fused) == 14
     gradients = next(check for check in first[-2].checks if check.name == "gradients")
     assert [name for name, error in gradients.errors.items() if error > 1e-6] == ["model.embed_tokens.weight"]
+
+
+def test_where_fp32_cannot_reach_its_bound_float64_passes_a_sound_layout_and_no_fault():
+    cases = [
+        ({"precision": "fp32", "tp": 2}, None, None),
+        ({"precision": "fp32", "zero": 3}, dropped_micro_batch, "gradients, float64"),
+        ({"precision": "fp32"}, reduction_in_16_bits, "gradients, float64"),
+        ({"precision": "fp32", "pp": 2}, missing_tied_sum, "gradients, float64"),
+        ({"precision": "fp32", "tp": 2}, norm_counted_twice, "clipping norm"),
+    ]
+    reports, _ = run_ranks(2, on_ranks, cases, ill_conditioned, timeout=600)
+    for (strategy, fault, caught_by), report in zip(cases, reports, strict=True):
+        assert caught_by in failures(report) if fault else not failures(report), f"{strategy}\n{report}"
+        assert report.notes[0].startswith("The float64 yardstick was used"), f"{strategy}\n{report}"
+    checks = {check.name: check for check in reports[0].checks}
+    yardstick = checks["gradients, float64"]
+    assert checks["gradients"].bound == 1e-5 < yardstick.bound < 1e-3
+    assert f"{yardstick.bound / 3:.1e}, and this layout by {yardstick.error:.1e}" in reports[0].notes[0]
+
+
+def test_a_small_fault_keeps_the_fp32_bound_wherever_fp32_can_reach_it():
+    def off_by_5e_5(model, name):
+        observe = Watched.observe
+
+        def faulty(*arguments, **keywords):
+            seen = observe(*arguments, **keywords)
+            seen.sums[name] *= 1 + 5e-5
+            return seen
+
+        with patch.object(Watched, "observe", faulty):
+            return maingrad.verify(model, Strategy(precision="fp32"), STEPS[:1], device="cpu")
+
+    report = off_by_5e_5(tied(), "model.layers.0.self_attn.q_proj.weight")
+    assert failures(report) == {"gradients"} and not report.notes
+    # This tensor is well conditioned, though the model's worst would allow more than its error.
+    assert "gradients" in failures(off_by_5e_5(ill_conditioned(), "model.norm.weight"))
+    with patch.object(Plain, "in_float64", side_effect=RuntimeError("no such kernel")):
+        report = off_by_5e_5(tied(), "model.norm.weight")
+    assert "gradients" in failures(report) and report.notes[0].endswith("float64: no such kernel")
+
+
+@pytest.mark.parametrize(("family", "attention"), [("llama", "eager"), ("mixtral", "sdpa")])
+def test_the_float64_reference_never_rounds_to_fp32(family, attention):
+    """Rounding to FP32 on the way puts a difference quotient with this step off by several percent."""
+    plain = Plain(zoo.causal_lm(family, attn=attention, num_hidden_layers=1), None).in_float64()
+    gradients = plain.run(STEPS[0][:1]).gradients
+    weights = {name: value.clone() for name, value in plain.weights().items()}
+    losses = []
+    for step in (1e-7, -1e-7):
+        plain.load({name: value + step * gradients[name] for name, value in weights.items()})
+        losses.append(plain.run(STEPS[0][:1]).loss)
+    slope = sum(float(gradient.square().sum()) for gradient in gradients.values())
+    assert (losses[0] - losses[1]) / 2e-7 == pytest.approx(slope, rel=1e-7)
+
+
+DBRX = {
+    "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
+    "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "moe_top_k": 2, "moe_loss_weight": 0.1},
+    "d_model": 32,
+}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("jetmoe", {"kv_channels": 8, "num_local_experts": 4, "aux_loss_coef": 0.1}), ("dbrx", DBRX)],
+)
+def test_the_reference_adds_the_balancing_loss_that_transformers_does(family, settings):
+    model, batch = zoo.causal_lm(family, num_hidden_layers=1, **settings), STEPS[0][0]
+    report = maingrad.verify(model, Strategy(precision="fp32"), [[batch]], device="cpu")
+    assert report, str(report)
+    own = model(**batch, output_router_logits=True, use_cache=False)
+    assert own.aux_loss > 1
+    assert Plain(model, None).run([batch]).loss == pytest.approx(own.loss.item(), rel=1e-6)
 
 
 def test_a_kernel_that_is_wrong_on_every_layout_is_caught_by_plain_pytorch():
@@ -155,6 +241,26 @@ def test_a_bound_that_is_too_wide_to_show_anything_is_pointed_out():
     assert "shows little" in maingrad.verify(model, strategy, STEPS[:1], device="cpu").notes[0]
 
 
+def test_the_report_says_when_16_bits_sent_a_token_to_another_expert_and_only_then():
+    def report(gap):
+        """Only the last two experts compete, for the second place. With a tiny gap, bf16 has them tied."""
+        model = zoo.causal_lm("mixtral", num_hidden_layers=1, num_local_experts=3)
+        model.model.embed_tokens.weight.data[:, 0] = 1
+        router = model.model.layers[0].mlp.gate.weight.data.zero_()
+        router[:, 0] = torch.tensor([1, 0.5, 0.5 + gap])
+        return maingrad.verify(model, Strategy(precision="bf16"), STEPS[:1], device="cpu")
+
+    # Whichever expert wins a tie, one of the two signs has the other win in fp32.
+    notes = [note for gap in (1e-5, -1e-5) for note in report(gap).notes if "expert" in note]
+    assert (
+        len(notes) == 1 and "sent 66 token(s) of a layer to other experts, and plain bf16 sent 66" in notes[0]
+    )
+    add = linear.add_product
+    with patch.object(linear, "add_product", lambda target, left, right: add(target, left * 1.5, right)):
+        faulty = report(0.25)
+    assert failures(faulty) == {"one process"} and "expert" not in " ".join(faulty.notes)
+
+
 class Noisy(nn.Linear):
     def forward(self, inputs):
         return super().forward(inputs + torch.randn_like(inputs))
@@ -191,6 +297,12 @@ def test_command_with_a_cut_down_pretrained_model_lora_and_the_users_data(tmp_pa
     assert {"clipping norm": None}.items() <= {
         c["name"]: c["error"] for c in checks if not c["passed"]
     }.items()
+
+    assert main([*flags, "--layers", "1", "--learning_rate", "0"]) == 0
+    assert json.loads(capsys.readouterr().out)["notes"][0].startswith("No weight moved")
+    with patch.object(Plain, "run", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)):
+        assert main(flags) == 2
+    assert re.search("ran out of memory.*--layers", capsys.readouterr().err)
 
     for more, message in [
         (["--layers", "4"], "num_hidden_layers=3"),

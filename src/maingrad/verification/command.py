@@ -13,6 +13,7 @@ from maingrad.data import DataOptions, SampleOrder, StepBatches
 from maingrad.errors import MaingradError
 from maingrad.models.meta import empty_weights
 from maingrad.plan.mesh import Mesh
+from maingrad.planner.command import if_out_of_memory
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.datasets import DataPreparer
@@ -24,6 +25,11 @@ from maingrad.verification.report import Report
 from maingrad.verification.run import LEARNING_RATE, STEPS, verify
 from maingrad.verification.subject import random_steps, usual_micro_batches
 
+_TOO_LARGE = (
+    "verify keeps whole copies of the model beside the layout: check fewer layers with --layers, or use a "
+    "lower --max_length"
+)
+
 
 def verify_arguments(
     arguments: TrainingArguments, strategy: Strategy, steps: int | None, layers: int | None
@@ -33,7 +39,7 @@ def verify_arguments(
     if world.rank:
         transformers.logging.set_verbosity_error()
     rate = LEARNING_RATE if arguments.learning_rate is None else arguments.learning_rate
-    with watch.guard(), warnings.catch_warnings():
+    with if_out_of_memory(lambda: _TOO_LARGE), watch.guard(), warnings.catch_warnings():
         watch.enter("preparing the model and the data")
         with world.together():
             mesh = Mesh.of(strategy, world.size)

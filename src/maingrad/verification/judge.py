@@ -6,23 +6,33 @@ layout's own gradients. So Adam hides no error, and none is carried into the nex
 
 import copy
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from maingrad.errors import MaingradError
+from maingrad.parallel.compile import compiles
 from maingrad.parallel.precision import Precision
 from maingrad.strategy import Strategy
-from maingrad.verification.plain import LossFn, Outcome, Plain, Tensors
+from maingrad.verification.plain import LossFn, Plain, Tensors
 from maingrad.verification.report import Check
+from maingrad.verification.routing import experts, rerouted, watch_choices
 from maingrad.verification.watched import Alone, Observation
 
 _FP32, _SAME_PRODUCTS, _MARGIN = 1e-5, 1e-6, 1.5
+# Under a bound above this, a wrong gradient could pass.
+_TELLING = 0.25
 # Below this share of the whole norm, what FP32 finds of a gradient is the rounding of a true zero.
 _ZERO = 1e-6
+# Where FP32 cannot reach its bound, a layout may be this many times as far from float64 as plain FP32 is.
+_FP32_MARGIN = 3
+# Two results that are each this far from float64 can miss the bound against each other.
+_OUT_OF_REACH = _FP32 / 2
+# A tensor that plain FP32 gets this well keeps the bound, since the margin would allow it no more.
+_WITHIN_REACH = _FP32 / (1 + _FP32_MARGIN)
 _NUMERIC = (
     "precision",
     "amp_level",
@@ -55,6 +65,10 @@ class Judge:
         self._name, self._apart = precision.name, rounds_differently(strategy)
         self._worst: dict[str, Errors] = defaultdict(dict)
         self._moved = self._lost = 0
+        self._no_float64: str | None = None
+        self._rerouted: Counter[str] = Counter()
+        # A hook would make the one process compile other code than the layout does.
+        self._may_watch = not compiles(strategy, precision.device)
         trained = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}
         for parameter in plain.parameters.values():
             parameter.requires_grad_(parameter.requires_grad and id(parameter) in trained)
@@ -75,7 +89,8 @@ class Judge:
     def step(self, batches: Sequence[Any], before: Tensors, seen: Observation, after: Tensors) -> None:
         self._plain.load(before)
         in_bf16 = _RunningSum()
-        exact, found = self._plain.run(batches, watch=in_bf16.add), seen.outcome()
+        with watch_choices(self._plain.model) as choices:
+            exact, found = self._plain.run(batches, watch=in_bf16.add), seen.outcome()
         scales = _scales(exact.gradients, found.gradients)
         if not exact.count:
             raise MaingradError("a step's micro-batches have no target, so there is no gradient to compare")
@@ -90,24 +105,52 @@ class Judge:
         if self._half is not None:
             plain, engine = self._half
             plain.load(before)
-            self._note("plain", _errors(plain.run(batches, seen.scale).gradients, exact.gradients, scales))
-            alone = engine.run(before, batches, seen.scale)
+            with (
+                watch_choices(plain.model) as theirs,
+                watch_choices(engine.model, watch=self._may_watch) as ours,
+            ):
+                rounded, alone = plain.run(batches, seen.scale), engine.run(before, batches, seen.scale)
+            self._note("plain", _errors(rounded.gradients, exact.gradients, scales))
             self._note("one process", _errors(alone.gradients, exact.gradients, scales))
+            if ours:
+                self._rerouted.update(ours=rerouted(ours, choices), theirs=rerouted(theirs, choices))
             expected = exact if self._apart else alone
-        self._note("gradients", _errors(found.gradients, expected.gradients, scales))
+        self._note("targets", _error(found.count, exact.count))
+        self._note("loss", _error(found.loss, expected.loss))
+        self._note("clipping norm", _error(seen.result.grad_norm, _total(found.gradients)))
         if seen.unreduced is not None:
             self._note("reduction", _errors(found.gradients, seen.unreduced, scales))
-        self._note_scalars(seen, found, expected, exact)
+        errors = _gradient_errors(found.gradients, seen.result.grad_norm, expected.gradients, scales)
+        if self._half is None and any(error > _FP32 for error in errors.values()):
+            errors = self._appeal(batches, errors, found.gradients, seen.result.grad_norm, exact.gradients)
+        self._note_gradients("", errors)
         self._update(seen, exact.gradients, before, after)
 
-    def _note_scalars(self, seen: Observation, found: Outcome, expected: Outcome, exact: Outcome) -> None:
-        for name, ours, theirs in (
-            ("targets", found.count, exact.count),
-            ("loss", found.loss, expected.loss),
-            ("gradient norm", seen.result.grad_norm, _total(expected.gradients)),
-            ("clipping norm", seen.result.grad_norm, _total(found.gradients)),
-        ):
-            self._note(name, {"": abs(ours - theirs) / (abs(theirs) or 1)})
+    def _appeal(
+        self, batches: Sequence[Any], errors: Errors, found: Tensors, norm: float, plain: Tensors
+    ) -> Errors:
+        """Judges against float64 the misses that FP32's own rounding can explain, and returns the rest."""
+        try:
+            true = self._plain.in_float64().run(batches).gradients
+        except RuntimeError as error:  # no float64 kernel, or no room
+            self._no_float64 = str(error).partition("\n")[0]
+            return errors
+        scales = _scales(true, found)
+        own = _errors(plain, true, scales)
+        if not max(own.values()) > _OUT_OF_REACH:
+            return errors
+        # The norm has no error of its own: it is as far off as the tensors allow.
+        moved = [key for key, error in errors.items() if error > _FP32 and own.get(key, 1) > _WITHIN_REACH]
+        if moved:
+            ours = _gradient_errors(found, norm, true, scales)
+            self._note("plain fp32", own)
+            self._note("missed", {key: errors[key] for key in moved})
+            self._note_gradients(", float64", {key: ours[key] for key in moved})
+        return {key: error for key, error in errors.items() if key not in moved}
+
+    def _note_gradients(self, suffix: str, errors: Errors) -> None:
+        for key, error in errors.items():
+            self._note(("gradients" if key else "gradient norm") + suffix, {key: error})
 
     def _update(self, seen: Observation, used: Iterable[str], before: Tensors, after: Tensors) -> None:
         # One division, by the norm that was checked above: Muon would magnify a last bit of the gradient.
@@ -133,17 +176,25 @@ class Judge:
         against, bound = fp32, _FP32
         if self._half is not None and self._apart:
             against = f"{fp32}; the bound is {_MARGIN} x the worst tensor of one process"
-            bound = _MARGIN * max(self._worst["one process"].values())
+            bound = _MARGIN * self._most("one process")
         elif self._half is not None:
             against, bound = single, _SAME_PRODUCTS
         rows = [
             ("initial weights", "the model as given", 0.0),
             ("targets", "plain PyTorch's count", _SAME_PRODUCTS),
             *((name, against, bound) for name in ("loss", "gradient norm", "gradients")),
+            *(
+                (
+                    f"{name}, float64",
+                    f"plain PyTorch in float64; the bound is {_FP32_MARGIN} x the worst tensor of plain fp32",
+                    _FP32_MARGIN * self._most("plain fp32"),
+                )
+                for name in ("gradient norm", "gradients")
+            ),
             (
                 "one process",
                 f"{fp32}; the bound is {_MARGIN} x the worst tensor of plain {self._name}",
-                _MARGIN * max(self._worst.get("plain", {}).values(), default=0),
+                _MARGIN * self._most("plain"),
             ),
             ("reduction", "the FP32 sum of the ranks' gradients", _SAME_PRODUCTS),
             ("clipping norm", "the norm of the layout's own gradients", _FP32),
@@ -151,12 +202,54 @@ class Judge:
         ]
         return [Check(*row, self.worst(row[0])) for row in rows if row[0] in self._worst]
 
+    def notes(self) -> Iterator[str]:
+        if missed := self._worst.get("missed"):
+            what = [f"{len(missed.keys() - {''})} tensor(s)", *["the gradient norm"] * ("" in missed)]
+            yield (
+                f"The float64 yardstick was used: {' and '.join(what)} missed {_FP32:g} against plain fp32, "
+                f"by up to {self._most('missed'):.1e}, where fp32 cannot reach that. Against float64, plain "
+                f"fp32 is itself off by up to {self._most('plain fp32'):.1e}, and this layout by "
+                f"{self._most('gradients, float64', 'gradient norm, float64'):.1e}."
+            )
+        if self._no_float64 is not None:
+            yield (
+                f"Whether fp32 can reach {_FP32:g} on this model is not known, since it does not run in "
+                f"float64: {self._no_float64}"
+            )
+
+        if not self._moved:
+            yield "No weight moved, so the update was not put to the test: is the learning rate too low?"
+        checks = self.checks()
+        if (loosest := max(check.bound for check in checks)) > _TELLING:
+            yield (
+                f"A bound of {loosest:.2g} shows little: this model amplifies rounding on these batches, "
+                "even in one process. Try one step or a lower learning rate"
+                + (", and verify the layout in fp32 too." if self._half else ".")
+            )
+        if self._half is not None and experts(self._plain.model):
+            yield from self._routing_notes({check.name for check in checks if not check.passed})
+
+    def _routing_notes(self, failed: set[str]) -> Iterator[str]:
+        if self._rerouted.total():
+            yield (
+                f"The routing differed from fp32's: maingrad in {self._name} sent {self._rerouted['ours']} "
+                f"token(s) of a layer to other experts, and plain {self._name} sent "
+                f"{self._rerouted['theirs']}. A last bit can do that. The {_MARGIN} x bounds then compare "
+                "such jumps, and can fail a sound layout or pass a wrong one: verify it in fp32 too."
+            )
+        # Where the routing was not watched, as it never is on the layout's own ranks.
+        elif ("one process" in failed and not self._rerouted) or ("gradients" in failed and self._apart):
+            yield "In 16 bits a last bit can send a token to another expert: verify this layout in fp32 too."
+
     def worst(self, name: str) -> Errors:
         return dict(sorted(self._worst[name].items(), key=lambda item: -item[1]))
 
     @property
     def lost_updates(self) -> float:
         return self._lost / (self._moved or 1)
+
+    def _most(self, *names: str) -> float:
+        return max((error for name in names for error in self._worst.get(name, {}).values()), default=0.0)
 
     def _note(self, name: str, errors: Errors) -> None:
         worst = self._worst[name]
@@ -194,6 +287,15 @@ def _scales(exact: Tensors, names: Iterable[str]) -> Errors:
     """What each tensor's error is divided by: its true norm, or the model's where that is zero."""
     norms, total = _norms(exact), _total(exact)
     return {name: norms[name] if norms.get(name, 0) > _ZERO * total else total for name in names}
+
+
+def _error(found: float, expected: float) -> Errors:
+    return {"": abs(found - expected) / (abs(expected) or 1)}
+
+
+def _gradient_errors(found: Tensors, norm: float, expected: Tensors, scales: Mapping[str, float]) -> Errors:
+    """By tensor, and under the key "" that of the `norm`."""
+    return _error(norm, _total(expected)) | _errors(found, expected, scales)
 
 
 def _errors(found: Tensors, expected: Tensors, scales: Mapping[str, float]) -> Errors:

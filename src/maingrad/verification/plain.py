@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from maingrad.errors import MaingradError
 
@@ -44,16 +44,18 @@ class Plain:
         self.model, self._loss_fn, self._dtype, self._autocast = model, loss_fn, dtype, autocast
         self.parameters = dict(model.named_parameters())
         self._device = next(model.parameters()).device
-        self._auxiliary = 0.0
-        for module in model.modules():
-            if hasattr(config := getattr(module, "config", None), "get_text_config"):
-                self._configure(config)
+        configs = _text_configs(model)
+        self._auxiliary = _balancing_weight(*configs[0]) if configs else 0.0
+        for _, config in configs:
+            config.use_cache = False  # with a cache, attention crosses packed documents
+            if self._auxiliary and hasattr(config, "output_router_logits"):
+                config.output_router_logits = True
 
-    def _configure(self, config: Any) -> None:
-        config = config.get_text_config()
-        config.use_cache = False  # with a cache, attention crosses packed documents
-        if hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", None):
-            config.output_router_logits, self._auxiliary = True, config.router_aux_loss_coef
+    def in_float64(self) -> "Plain":
+        model = copy.deepcopy(self.model).double()
+        for _, config in _text_configs(model):
+            config._experts_implementation = "eager"  # the grouped product has no float64 kernel
+        return Plain(model, self._loss_fn, torch.float64)
 
     def in_16_bits(self, dtype: torch.dtype, *, autocast: bool) -> "Plain":
         """Buffers and BatchNorm stay in FP32: rounding RoPE's frequencies would make a lax yardstick."""
@@ -91,9 +93,8 @@ class Plain:
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         sums: Tensors = {}
         total = count = 0.0
-        emulated = self._device.type == "cpu" and self._dtype != torch.float32
         for batch in batches:
-            with _RoundedOnce() if emulated else nullcontext():  # type: ignore[no-untyped-call]
+            with self._arithmetic():
                 loss, targets = self._loss(batch)
                 if loss.requires_grad:
                     (loss * scale).backward()
@@ -107,8 +108,16 @@ class Plain:
         overflow = self._dtype == torch.float16 and not all(g.isfinite().all() for g in sums.values())
         if overflow and scale > _LOWEST_SCALE:
             return self.run(batches, scale / 4)
-        means = {name: value.cpu().float() / ((count or 1) * scale) for name, value in sums.items()}
+        wide = torch.promote_types(self._dtype, torch.float32)
+        means = {name: value.to("cpu", wide) / ((count or 1) * scale) for name, value in sums.items()}
         return Outcome(total / count if count else math.nan, count, means)
+
+    def _arithmetic(self) -> AbstractContextManager[Any]:
+        if self._dtype == torch.float64:
+            return _NeverFP32()  # type: ignore[no-untyped-call]
+        if self._dtype.itemsize == 2 and self._device.type == "cpu":
+            return _RoundedOnce()  # type: ignore[no-untyped-call]
+        return nullcontext()
 
     def _loss(self, batch: Any) -> tuple[torch.Tensor, Any]:
         batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), _unwrapped(batch))
@@ -144,6 +153,37 @@ class _RoundedOnce(TorchDispatchMode):
         if func in (aten.mm.default, aten.addmm.default, aten.bmm.default) and args[0].itemsize == 2:
             return func(*_floats_as(torch.float32, args), **kwargs or {}).to(args[0].dtype)
         return func(*args, **kwargs or {})
+
+
+class _NeverFP32(TorchDispatchMode):
+    """transformers' norms, softmax and rotary angles ask for FP32 by name, whatever the model's dtype."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.is_view or func._schema.is_mutable:  # a copy would cut the tie to the original
+            return func(*args, **kwargs or {})
+        args, kwargs = tree_map(_widened, (args, kwargs or {}))
+        return tree_map(_widened, func(*args, **kwargs))
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, torch.Tensor) and value.dtype == torch.float32:
+        return value.double()
+    return torch.float64 if value is torch.float32 else value
+
+
+def _text_configs(model: nn.Module) -> list[tuple[nn.Module, Any]]:
+    """Of each module that has a transformers config, outermost first. PEFT's wrappers only lend one."""
+    found: list[tuple[nn.Module, Any]] = [(module, vars(module).get("config")) for module in model.modules()]
+    return [(module, one.get_text_config()) for module, one in found if hasattr(one, "get_text_config")]
+
+
+def _balancing_weight(model: nn.Module, config: Any) -> float:
+    """What the model's own loss multiplies ``aux_loss`` by. DBRX has it on the model alone."""
+    for owner in (model, config):
+        for name in ("router_aux_loss_coef", "aux_loss_coef"):
+            if getattr(owner, name, None) is not None:
+                return float(getattr(owner, name))
+    return 0.0
 
 
 def _unwrapped(batch: Any) -> Any:

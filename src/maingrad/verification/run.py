@@ -24,8 +24,7 @@ from maingrad.verification.watched import Watched
 STEPS = 3
 LEARNING_RATE = 1e-4
 """A wrong update stands out from the weights' rounding, and a pretrained model is not thrown off course."""
-# Bounds above the first come from measured rounding. Above the second, a wrong gradient could pass.
-_EXACT, _TELLING = 1e-5, 0.25
+_NO_DROPOUT = "Dropout was turned off: plain PyTorch would draw other masks."
 
 
 def verify(
@@ -103,23 +102,10 @@ def verify(
             *paths,
             judge.worst("bf16 accumulation"),
             judge.lost_updates,
-            list(_notes(model, judge.checks(), had_dropout)),
+            [*judge.notes(), *[_NO_DROPOUT] * had_dropout],
         )
     first: Report = world.exchange(report)[0]
     return first
-
-
-def _notes(model: nn.Module, checks: Sequence[Check], had_dropout: bool) -> Iterator[str]:
-    if had_dropout:
-        yield "Dropout was turned off: plain PyTorch would draw other masks."
-    if (loosest := max(check.bound for check in checks)) > _TELLING:
-        yield (
-            f"A bound of {loosest:.2g} shows little: this model amplifies rounding on these batches, even in "
-            "one process. Try one step or a lower learning rate, and verify the layout in fp32 too."
-        )
-    routed = any(name.endswith(".experts") for name, _ in model.named_modules())
-    if routed and any(not check.passed and check.bound > _EXACT for check in checks):
-        yield "In 16 bits a last bit can send a token to another expert: verify this layout in fp32 too."
 
 
 def _check(batches: Any, optimizer: Any) -> None:
