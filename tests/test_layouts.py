@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import zoo
-from reference import REGRESSION, Case, check
+from reference import REGRESSION, Case, assert_close, check, plain_gradients
 
 TIED = Case(model=partial(zoo.causal_lm, tie_word_embeddings=True)).using(bucket_mb=0.01)
 STAGES = (0, 1, 2, 3)
@@ -21,6 +21,13 @@ def test_families_alone(family):
 
 def test_a_balancing_loss_under_another_name():
     check(1, Case(model=partial(zoo.causal_lm, "jetmoe", kv_channels=8, num_local_experts=4), steps=1))
+
+
+def test_a_mixture_of_experts_that_was_cut_down_to_its_dense_layers():
+    model = partial(zoo.causal_lm, "qwen3_moe", mlp_only_layers=[0, 1, 2], router_aux_loss_coef=0.1)
+    engine, batches = Case(model=model).engine(), zoo.token_batches(0, lengths=(5,))
+    engine.accumulate(batches)
+    assert_close(engine.full_gradients(), plain_gradients(model(), batches, zoo.next_token_loss)[0], 1e-5)
 
 
 def test_one_rank_with_every_option():

@@ -9,7 +9,7 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.models.sequence_plan import FINAL_NORMS
-from maingrad.models.skeleton import is_transformers_model
+from maingrad.models.structure import find_routers
 from maingrad.parallel.model_plan import ModelPlan, inside, matching
 from maingrad.plan.schedule import Pipe
 from maingrad.plan.spec import ParamSpec
@@ -28,7 +28,12 @@ def plan_stages(
     _check(model, plan, strategy, pipe)
     places = dict(_places(model, plan))
     cuts = tuple(strategy.pp_cuts) or balanced_cuts(_costs(model, plan, places), pipe.chunks)
-    stages = Stages(pipe, cuts, dict(_routers(model, plan)), (_ATTENTIONS,) * (plan.core is not None))
+    routers = {
+        name: index
+        for name, index in (find_routers(model) or {}).items()
+        if any(inside(name, block) and name != block for block in plan.blocks)
+    }
+    stages = Stages(pipe, cuts, routers, (_ATTENTIONS,) * (plan.core is not None))
     shared = matching(model, "pp_shared", strategy.pp_shared)
     for name in shared:
         if any(inside(name, block) or inside(block, name) for block in plan.blocks):
@@ -131,20 +136,3 @@ def _costs(model: nn.Module, plan: ModelPlan, places: dict[str, set[int]]) -> li
             cost = parameter.numel() // len(parameter) * active if stacked_experts else parameter.numel()
             costs[max(places[name])] += cost
     return costs
-
-
-def _routers(model: nn.Module, plan: ModelPlan) -> Iterator[tuple[str, int]]:
-    """The modules whose outputs transformers collects for a mixture of experts' auxiliary loss."""
-    for path, owner in model.named_modules():
-        recorders = getattr(owner, "_can_record_outputs", None) if is_transformers_model(owner) else None
-        for key, value in (recorders or {}).items():
-            if "router" not in key:
-                continue
-            for recorder in value if isinstance(value, list) else [value]:
-                kind = getattr(recorder, "target_class", recorder)
-                suffix = recorder if isinstance(recorder, str) else getattr(recorder, "class_name", None)
-                for name, module in owner.named_modules(prefix=path):
-                    named = suffix is not None and name.endswith(suffix)
-                    matches = named or (isinstance(kind, type) and isinstance(module, kind))
-                    if matches and any(inside(name, block) and name != block for block in plan.blocks):
-                        yield name, getattr(recorder, "index", 1)

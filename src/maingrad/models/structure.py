@@ -62,8 +62,33 @@ def _is_conv1d(module: nn.Module) -> bool:
     return utilities is not None and type(module).forward is utilities.Conv1D.forward
 
 
+def find_routers(model: nn.Module) -> dict[str, int] | None:
+    """The modules whose outputs transformers collects for a mixture of experts' auxiliary loss, and which
+    output of each. None if the model declares no kind of router.
+    """
+    declared = [
+        (path, owner, recorder)
+        for path, owner in model.named_modules()
+        if is_transformers_model(owner)
+        for key, value in (getattr(owner, "_can_record_outputs", None) or {}).items()
+        if "router" in key
+        for recorder in (value if isinstance(value, list) else [value])
+    ]
+    routers = {}
+    for path, owner, recorder in declared:
+        kind = getattr(recorder, "target_class", recorder)
+        suffix = recorder if isinstance(recorder, str) else getattr(recorder, "class_name", None)
+        for name, module in owner.named_modules(prefix=path):
+            named = suffix is not None and name.endswith(suffix)
+            if named or (isinstance(kind, type) and isinstance(module, kind)):
+                routers[name] = getattr(recorder, "index", 1)
+    return routers if declared else None
+
+
 def auxiliary_coefficient(model: Any) -> float:
     """The weight of a mixture of experts' balancing loss, by any of the names that families give it."""
+    if find_routers(model) == {}:  # only dense layers, on which transformers' balancing loss would fail
+        return 0.0
     config = (
         model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
     )
