@@ -19,10 +19,11 @@ Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
 
 # The placements say all that these would.
 _LAYOUT = ("tp", "sequence_parallel", "cp", "pp_chunks", "zero_group")
-_OPTIONS = (
+BUILD_OPTIONS = (
     *("zero", "keep_whole", "offload", "offload_weights", "blocks"),
     *("recompute", "overlap", "bucket_mb", "max_skipped_steps"),
 )
+"""The fields of Strategy that `decorate` takes. They are fixed once the buckets are made."""
 
 
 def decorate(
@@ -42,8 +43,8 @@ def decorate(
         options: these fields of `Strategy`: zero, keep_whole, offload, offload_weights, blocks, recompute,
             overlap, bucket_mb and max_skipped_steps.
     """
-    if unknown := [name for name in options if name not in _OPTIONS]:
-        raise MaingradError(f"decorate has no option {unknown[0]}: it takes {', '.join(_OPTIONS)}")
+    if unknown := [name for name in options if name not in BUILD_OPTIONS]:
+        raise MaingradError(f"decorate has no option {unknown[0]}: it takes {', '.join(BUILD_OPTIONS)}")
     training = find(layer, optimizer)
     if training.layer is not None:
         raise MaingradError("this layer is already decorated")

@@ -1,6 +1,6 @@
 """Leaf: one of the user's parameters, and the plain local tensor that stands for it in the buckets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from maingrad.auto.fabric import fabric
 from maingrad.auto.mesh import ProcessMesh
-from maingrad.auto.placements import Placements, addend, box_of, local_part, settled, wrap
+from maingrad.auto.placements import Placements, addend, box_of, index_of, local_part, settled, wrap
 from maingrad.errors import MaingradError
 from maingrad.kernels.adamw import adopt_edits
 from maingrad.plan.regions import Box
@@ -89,3 +89,15 @@ class Leaf:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the parameter belongs to no bucket
+
+
+class OwnParts:
+    """A WeightSource that has only this rank's part of each parameter."""
+
+    def __init__(self, leaves: Sequence[Leaf], parts: Sequence[torch.Tensor], rank: int) -> None:
+        self.values = {leaf.name: part for leaf, part in zip(leaves, parts, strict=True)}
+        self._boxes = {leaf.name: leaf.box(rank) for leaf in leaves}
+
+    def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
+        box = tuple((part.start, part.stop) for part in index)
+        return self.values[name][index_of(box, self._boxes[name])]

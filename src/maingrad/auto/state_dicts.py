@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from maingrad.auto.leaf import Leaf
+from maingrad.auto.leaf import Leaf, OwnParts
 from maingrad.auto.placements import index_of, local_part
 from maingrad.auto.tensors import unshard_dtensor
 from maingrad.errors import MaingradError
@@ -55,10 +55,6 @@ def guard_state_dict(layer: nn.Module) -> None:
 class _Save(Wrapper):
     method = "_save_to_state_dict"
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self._module = module
-
     def __call__(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         own: dict[str, Any] = {}
         self.__wrapped__(own, prefix, True)
@@ -100,14 +96,6 @@ class _Load(Wrapper):
                 leaf.owner.store.weights.rest()
 
 
-class _Given:
-    def __init__(self, leaf: Leaf, local: torch.Tensor, rank: int) -> None:
-        self._local, self._box = local, leaf.box(rank)
-
-    def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
-        return self._local[index_of(tuple((part.start, part.stop) for part in index), self._box)]
-
-
 def _set_master(leaf: Leaf, value: torch.Tensor) -> None:
     training = leaf.owner
     training.build()
@@ -117,7 +105,7 @@ def _set_master(leaf: Leaf, value: torch.Tensor) -> None:
     else:
         local = unshard_dtensor(value.detach())[index_of(leaf.box(rank))]
     if (position := training.leaves.index(leaf)) in store.homes:
-        store.write(position, _Given(leaf, local.clone(), rank))
+        store.write(position, OwnParts([leaf], [local.clone()], rank))
         store.weights.rest()
         store.weights.publish_one(store.buckets.index(store.homes[position][0]))
         store.weights.await_all()

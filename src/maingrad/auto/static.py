@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 from torch.utils._pytree import tree_map_only
 
-from maingrad.auto.api import adopt, find
+from maingrad.auto.api import BUILD_OPTIONS, adopt, find
 from maingrad.auto.compiling import Compiler
 from maingrad.auto.fabric import Flow, fabric
 from maingrad.auto.loader import ShardDataloader
@@ -248,18 +248,7 @@ def _merged(training: Training, given: Strategy | None) -> Strategy:
             f"the layer was decorated as {training.precision.name} {old.amp_level}, and the strategy asks "
             "for other dtypes: leave one of them out"
         )
-    fixed = (
-        "zero",
-        "keep_whole",
-        "offload",
-        "offload_weights",
-        "blocks",
-        "recompute",
-        "overlap",
-        "bucket_mb",
-        "max_skipped_steps",
-    )
-    if odd := [name for name in fixed if getattr(new, name) != getattr(old, name)]:
+    if odd := [name for name in BUILD_OPTIONS if getattr(new, name) != getattr(old, name)]:
         training.check_open(f"a strategy with {odd[0]}={getattr(new, odd[0])}")
     return new
 

@@ -1,7 +1,7 @@
 """Training: assembles the engine's buckets, update and scaler for one layer and its optimizer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
@@ -14,10 +14,9 @@ from torch.distributed.tensor import DTensor
 from maingrad.auto.blocks import wrap_blocks
 from maingrad.auto.fabric import fabric, in_backward
 from maingrad.auto.layers import Scope, call_within
-from maingrad.auto.leaf import Leaf
+from maingrad.auto.leaf import Leaf, OwnParts
 from maingrad.auto.mixing import Mixing
 from maingrad.auto.passes import Passes
-from maingrad.auto.placements import index_of
 from maingrad.auto.sharding import Arrangement, ShardingStage
 from maingrad.auto.state_dicts import OptimizerState, guard_state_dict
 from maingrad.auto.tensors import unshard_dtensor
@@ -29,6 +28,7 @@ from maingrad.optim.groups import Membership, memberships
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import Stepper, StepResult, Tally
 from maingrad.parallel import replicas
+from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.precision import Precision, apply_precision, cast, fp32_modules
 from maingrad.parallel.specs import describe_parameters, members
 from maingrad.plan.spec import ParamSpec
@@ -137,7 +137,7 @@ class Training:
             replicas.facts(layer, optimizers, strategy, **{f"place of {k}": v for k, v in placed.items()}),
         )
 
-        source = _FirstMasters(self.leaves, world.rank)
+        source = OwnParts(self.leaves, [leaf.first_master() for leaf in self.leaves], world.rank)
         replicas.copy_from_first(world, (source.values[leaf.name] for leaf in self.leaves if leaf.plain))
         exact = {spec.name for spec in specs if spec.dtype in (source.values[spec.name].dtype, torch.float32)}
         buckets = arrangement.buckets(specs, exact)
@@ -268,7 +268,7 @@ class Training:
         return holder
 
     def _specs(
-        self, layer: nn.Module, plan: Any, groups: dict[str, Membership], size: int
+        self, layer: nn.Module, plan: ModelPlan, groups: dict[str, Membership], size: int
     ) -> list[ParamSpec]:
         strategy, specs = self.strategy, []
         described = describe_parameters(
@@ -343,17 +343,6 @@ class Training:
                 )
             if leaf.plain and leaf.summon is None and parameter.data_ptr() != leaf.local.data_ptr():
                 leaf.point(leaf.local.data.copy_(parameter.data))
-
-
-class _FirstMasters:
-    def __init__(self, leaves: Sequence[Leaf], rank: int) -> None:
-        self.values = {leaf.name: leaf.first_master() for leaf in leaves}
-        self._boxes = {leaf.name: leaf.box(rank) for leaf in leaves}
-
-    def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
-        return self.values[name][
-            index_of(tuple((part.start, part.stop) for part in index), self._boxes[name])
-        ]
 
 
 def _held(optimizer: torch.optim.Optimizer | None) -> list[Any]:

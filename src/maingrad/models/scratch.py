@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from maingrad.errors import MaingradError
-from maingrad.models.skeleton import is_transformers_model, listed, skeleton
+from maingrad.models.skeleton import is_transformers_model, lineage, listed, skeleton
 
 Rule = Callable[[], object]
 
@@ -74,9 +74,9 @@ class Initialiser:
         blank: Callable[[torch.Tensor], torch.Tensor],
         constructors: bool,
     ) -> dict[str, torch.Tensor]:
-        lineage = _lineage(path)
-        rules = [self._reset(ancestor) for ancestor in lineage]
-        overrides = [self._init_weights(ancestor) for ancestor in lineage]
+        ancestors = lineage(path)
+        rules = [self._reset(ancestor) for ancestor in ancestors]
+        overrides = [self._init_weights(ancestor) for ancestor in ancestors]
         if not constructors:
             rules = [None if override else rule for rule, override in zip(rules, overrides, strict=True)]
         # A wrapper's reset_parameters runs after the models inside it are built and initialised.
@@ -106,7 +106,7 @@ class Initialiser:
 
     def _init_weights(self, path: str) -> Rule | None:
         """``_init_weights(module)`` of the nearest model around it, as in transformers and timm."""
-        for ancestor in _lineage(path):
+        for ancestor in lineage(path):
             if method := _method(self._model.get_submodule(ancestor), "_init_weights", 1):
                 return partial(method, self._model.get_submodule(path))
         return None
@@ -159,12 +159,6 @@ class ScratchWeights:
                 "On the meta device that has no effect: move the code into a reset_parameters() method.",
                 stacklevel=3,
             )
-
-
-def _lineage(path: str) -> list[str]:
-    """The module and its ancestors, up to the root."""
-    parts = path.split(".") if path else []
-    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
 
 
 def _method(module: nn.Module, name: str, arguments: int) -> Callable[..., object] | None:

@@ -36,6 +36,12 @@ def skeleton(model: nn.Module) -> nn.Module:
         ) from error
 
 
+def lineage(path: str) -> list[str]:
+    """The module and its ancestors, up to the root."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
 def listed(names: Iterable[str], most: int = 5) -> str:
     """Names for a message."""
     names = list(names)

@@ -10,6 +10,7 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.models import tensor_styles as style_of
+from maingrad.models.skeleton import lineage
 from maingrad.models.tensor_styles import find_styles, is_plain_embedding, is_plain_linear, pattern_for
 from maingrad.parallel.model_plan import ModelPlan, inside
 from maingrad.parallel.split_plan import Borrowing, Layer, Region, SplitPlan
@@ -257,8 +258,8 @@ def _share(name: str, size: int, count: int, what: str) -> int:
 def _check_pairs(model: nn.Module, styles: Mapping[str, str]) -> None:
     """Columns must end in a row, and each parameter near them must be known to lie between them or not."""
     loose = {name: style for name, style in styles.items() if style in (*style_of.COLUMNS, style_of.ROW)}
-    holders = {ancestor for name in loose for ancestor in _ancestors(name)}
-    for holder in sorted(holders, key=lambda name: -len(_ancestors(name))):
+    holders = {ancestor for name in loose for ancestor in lineage(_parent(name))}
+    for holder in sorted(holders, key=lambda name: -len(lineage(name))):
         within = {name: style for name, style in loose.items() if inside(name, holder)}
         if len({style == style_of.ROW for style in within.values()}) == 2:
             _check_neighbours(model.get_submodule(holder), holder, styles)
@@ -276,7 +277,7 @@ def _check_neighbours(module: nn.Module, holder: str, styles: Mapping[str, str])
     between = False
     for key, _ in module.named_parameters():
         name = f"{holder}.{key}".lstrip(".")
-        style = next((styles[owner] for owner in _ancestors(name) if owner in styles), None)
+        style = next((styles[owner] for owner in lineage(_parent(name)) if owner in styles), None)
         if style in (*style_of.COLUMNS, style_of.ROW):
             between = style != style_of.ROW
         # Only a Sequential is sure to run in its declared order.
@@ -294,11 +295,6 @@ def _check_neighbours(module: nn.Module, holder: str, styles: Mapping[str, str])
 
 def _parent(name: str) -> str:
     return name.rpartition(".")[0]
-
-
-def _ancestors(name: str) -> list[str]:
-    """From the nearest to the root."""
-    return [_parent(name), *_ancestors(_parent(name))] if name else []
 
 
 def _number(owner: object, names: Sequence[str]) -> int | None:

@@ -16,7 +16,7 @@ from maingrad.kernels.norm import sum_of_squares
 from maingrad.optim.stepper import Stepper
 from maingrad.parallel.compile import fall_back
 from maingrad.parallel.objective import MicroBatch
-from maingrad.parallel.recompute import stateful_buffers
+from maingrad.parallel.replicas import persistent_buffers
 from maingrad.parallel.rng import watching_draws
 from maingrad.state.gradients import MainGrad
 from maingrad.state.store import Store
@@ -100,7 +100,7 @@ class Graphs:
         for key, batch in zip(keys, batches, strict=True):
             often = self._seen[key] >= max(2, self._seen.total() / _MOST_GRAPHS)
             if often and key is not None and key not in self._graphs and batch.count:
-                kept = [(buffer, buffer.clone()) for _, _, buffer in stateful_buffers(self._modules[0])]
+                kept = [(buffer, buffer.clone()) for buffer in persistent_buffers(self._modules[0]).values()]
                 self._capture(self._recorder, key, batch, run)
                 for buffer, value in kept:
                     buffer.copy_(value)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from maingrad.parallel.replicas import state_buffers
 from maingrad.parallel.rng import capturing
 from maingrad.parallel.wrap import Wrapper
 
@@ -40,16 +41,6 @@ class Recomputed(Wrapper):
         )
 
 
-def stateful_buffers(module: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor]]:
-    """The buffers that a forward may move, such as running statistics."""
-    return [
-        (owner, name, buffer)
-        for owner in module.modules()
-        for name, buffer in owner._buffers.items()
-        if buffer is not None and name not in owner._non_persistent_buffers_set
-    ]
-
-
 class BuffersAsNow:
     """Within it, a module has copies of the buffers that it had when this was made.
 
@@ -57,7 +48,11 @@ class BuffersAsNow:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._saved = [(owner, name, buffer.clone()) for owner, name, buffer in stateful_buffers(module)]
+        self._saved = [
+            (owner, name, buffer.clone())
+            for owner in module.modules()
+            for name, buffer in state_buffers(owner, aliases=True).items()
+        ]
         self._live: list[torch.Tensor | None] = []
 
     def __enter__(self) -> None:

@@ -81,9 +81,9 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
         )
 
 
-def state_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
-    """A module's own buffers that belong in a state dict."""
-    own = module.named_buffers(recurse=False)
+def state_buffers(module: nn.Module, *, aliases: bool = False) -> dict[str, torch.Tensor]:
+    """A module's own buffers that belong in a state dict; with `aliases`, each under all of its names."""
+    own = module.named_buffers(recurse=False, remove_duplicate=not aliases)
     return {key: buffer for key, buffer in own if key not in module._non_persistent_buffers_set}
 
 
