@@ -4,7 +4,7 @@
 front end takes each function here as one node: only its back end knows how a gradient will be placed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,12 +13,10 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from maingrad.auto.fabric import fabric
 from maingrad.auto.placements import Placements, addend, extent, local_part, own_box, settled, summed, wrap
-from maingrad.auto.terms import project_terms
-from maingrad.kernels.linear import look_up, project
+from maingrad.comm.autograd import apply
+from maingrad.kernels.linear import Reference, look_up, product_dtype, project, project_terms
 from maingrad.kernels.matmul import HALF_TYPES
 from maingrad.kernels.sink import Sink
-
-Reference = Sink | torch.Tensor | None
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -37,14 +35,14 @@ def linear(
     A weight that is in no bucket comes as a DTensor, and its gradient goes through autograd.
     """
     if isinstance(weight, DTensor):
-        weight = _enter(weight, summed(weight.placements), None)
+        weight = apply(_Enter, weight, summed(weight.placements), None)
     leaves = [weight] if bias is None else [weight, bias]
     if bias is not None and isinstance(bias_reference, torch.Tensor):
-        bias = _use(bias.float(), bias_reference, None, True)
+        bias = apply(_Use, bias.float(), bias_reference, None, True)
     if not isinstance(inputs, DTensor):
         if fabric().world.rank == 0:
             return project(inputs, weight, bias, reference, False, widen)
-        return _tie(project(inputs, weight.detach(), _detached(bias), None, False, widen), *leaves)
+        return apply(_Tie, project(inputs, weight.detach(), _detached(bias), None, False, widen), *leaves)
 
     mesh, last = inputs.device_mesh, inputs.ndim - 1
     columns = Shard(last)
@@ -58,7 +56,7 @@ def linear(
     dtype = product_dtype(weight)
     sums_input, sums_output = (_rounded_after(placements, mesh, dtype) for placements in (returned, made))
     placed = inputs if inputs.placements == wanted else inputs.redistribute(mesh, wanted)
-    local = _enter(placed, returned, sums_input)
+    local = apply(_Enter, placed, returned, sums_input)
     at = mesh.get_coordinate()
     if at is None or not weight.numel():
         lengths = extent(own_box(shape, mesh, made))
@@ -67,18 +65,20 @@ def linear(
             local.new_zeros(lengths) if at is None else local @ local.new_zeros(local.shape[-1], lengths[-1])
         )
         zeros = zeros.to(torch.float32 if sums_output else dtype)
-        return _leave(_tie(zeros, local, *leaves), inputs, made, shape, sums_output)
+        return apply(_Leave, apply(_Tie, zeros, local, *leaves), inputs, made, shape, sums_output)
     if not _first(made, at, Partial()):
         bias = None
     if not _first(made, at, Replicate()):
         weight, bias, reference = weight.detach(), _detached(bias), None
     if sums_input or sums_output:
-        result = project_terms(local, weight, bias, reference, dtype, widen, sums_output is not None)
+        result = project_terms(
+            local, weight, bias, reference, widen=widen, wide_output=sums_output is not None
+        )
     else:
         result = project(local, weight, bias, reference, False, widen)
     if weight is not leaves[0] or (bias is None and len(leaves) > 1):
-        result = _tie(result, *leaves)
-    return _leave(result, inputs, made, shape, sums_output)
+        result = apply(_Tie, result, *leaves)
+    return apply(_Leave, result, inputs, made, shape, sums_output)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -94,7 +94,7 @@ def embedding(
     if not isinstance(ids, DTensor):
         if fabric().world.rank == 0:
             return look_up(ids, weight, reference, padding)
-        return _tie(look_up(ids, weight.detach(), None, padding), weight)
+        return apply(_Tie, look_up(ids, weight.detach(), None, padding), weight)
 
     mesh, shape = ids.device_mesh, (*ids.shape, whole[1])
     wanted = [
@@ -110,7 +110,7 @@ def embedding(
         zeros = weight.new_zeros(extent(own_box(shape, mesh, made)))
         if at is not None:
             zeros = zeros.masked_fill(local[..., None] < 0, 0)  # no mere constant, as in `linear`
-        return _leave(_tie(zeros, weight), ids, made, shape, sums)
+        return apply(_Leave, apply(_Tie, zeros, weight), ids, made, shape, sums)
     foreign = None
     if 0 in splits:
         (start, stop), _ = own_box(whole, mesh, _placements(splits))
@@ -120,10 +120,10 @@ def embedding(
     if _first(made, at, Replicate()):
         result = look_up(local, weight, reference, padding)
     else:
-        result = _tie(look_up(local, weight.detach(), None, padding), weight)
+        result = apply(_Tie, look_up(local, weight.detach(), None, padding), weight)
     if foreign is not None:
         result = result.masked_fill(foreign[..., None], 0)
-    return _leave(result, ids, made, shape, sums)
+    return apply(_Leave, result, ids, made, shape, sums)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -136,7 +136,7 @@ def one_use(
 ) -> Any:
     """This rank's part as a tensor on the mesh of `like`. The gradient of this use is added by itself."""
     layout = None if like is None else (like.device_mesh, _placements(splits), tuple(shape))
-    return _use(weight, reference, layout, fabric().world.rank == 0)
+    return apply(_Use, weight, reference, layout, fabric().world.rank == 0)
 
 
 def _placements(splits: Sequence[int]) -> Placements:
@@ -167,11 +167,6 @@ def _wrap_sum(
     if mesh.get_coordinate() is not None:
         local = local_part(wrap(local, mesh, placements, shape), settled(placements))
     return wrap(local.to(dtype), mesh, settled(placements), shape)
-
-
-def product_dtype(weight: torch.Tensor) -> torch.dtype:
-    device = weight.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 class _Enter(torch.autograd.Function):
@@ -247,7 +242,3 @@ def _add_whole(handle: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
 
 
 _add_whole.register_fake(lambda handle, gradient: torch.empty_like(handle))
-_enter: Callable[..., torch.Tensor] = _Enter.apply
-_leave: Callable[..., torch.Tensor] = _Leave.apply
-_tie: Callable[..., torch.Tensor] = _Tie.apply
-_use: Callable[..., torch.Tensor] = _Use.apply

@@ -16,6 +16,7 @@ from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.placements import local_part, wrap
 from maingrad.auto.transfer import move
 from maingrad.errors import MaingradError
+from maingrad.kernels.linear import Reference, product_dtype
 from maingrad.kernels.matmul import HALF_TYPES
 from maingrad.state.guards import WITHOUT_VALUES, unguarded
 
@@ -259,7 +260,7 @@ def _linear(
 
 def _splits_in_16_bits(weight: torch.Tensor) -> tuple[int, ...]:
     """Empty, unless DTensor's own product with this matrix would make a sum over ranks in 16 bits."""
-    if not isinstance(weight, DTensor) or weight.ndim != 2 or fused.product_dtype(weight) not in HALF_TYPES:
+    if not isinstance(weight, DTensor) or weight.ndim != 2 or product_dtype(weight) not in HALF_TYPES:
         return ()
     if not all(one in (Shard(0), Shard(1), Replicate()) for one in weight.placements):
         return ()
@@ -298,7 +299,7 @@ def _local(leaf: Leaf, parameter: torch.Tensor) -> torch.Tensor:
     return leaf.local if parameter.requires_grad else leaf.local.detach()
 
 
-def _reference(leaf: Leaf, parameter: torch.Tensor) -> fused.Reference:
+def _reference(leaf: Leaf, parameter: torch.Tensor) -> Reference:
     if leaf.sink is None or not parameter.requires_grad:
         return None
     return leaf.sink.handle if torch.compiler.is_compiling() else leaf.sink

@@ -22,6 +22,7 @@ from maingrad.auto.placements import (
     with_partials,
     wrap,
 )
+from maingrad.comm.autograd import apply
 from maingrad.comm.group import Work
 from maingrad.errors import MaingradError
 
@@ -29,8 +30,7 @@ from maingrad.errors import MaingradError
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def move(tensor: torch.Tensor, mesh: DeviceMesh | None, placements: Placements = ()) -> Any:
     """Differentiable. A plain tensor is one that every rank has whole, and `mesh` None asks for one."""
-    apply: Any = _Move.apply
-    return apply(tensor, mesh, placements, torch.is_grad_enabled() and tensor.requires_grad)
+    return apply(_Move, tensor, mesh, placements, torch.is_grad_enabled() and tensor.requires_grad)
 
 
 class _Move(torch.autograd.Function):

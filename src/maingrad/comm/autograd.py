@@ -20,14 +20,13 @@ Pending = Callable[[], torch.Tensor]
 _Map = Callable[[torch.Tensor], torch.Tensor]
 
 
+def apply(function: Any, *arguments: Any) -> Any:
+    """Calls an autograd Function, whose own ``apply`` has no types."""
+    return function.apply(*arguments)
+
+
 class Collective(torch.autograd.Function):
     """A step of the autograd graph at which the ranks' parts meet."""
-
-    @classmethod
-    def run(cls, *arguments: Any) -> Any:
-        """`apply`, which torch leaves unannotated."""
-        apply: Callable[..., Any] = cls.apply
-        return apply(*arguments)
 
 
 @dataclass(frozen=True)
@@ -162,7 +161,7 @@ def all_to_all(group: Group, blocks: torch.Tensor) -> torch.Tensor:
 
 
 def _linear_map(tensor: torch.Tensor, forward: _Map, transposed: _Map) -> torch.Tensor:
-    result: torch.Tensor = _LinearMap.run(tensor, forward, transposed)
+    result: torch.Tensor = apply(_LinearMap, tensor, forward, transposed)
     return result
 
 

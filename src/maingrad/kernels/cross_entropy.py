@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from maingrad.comm.autograd import apply
 from maingrad.comm.group import Group
-from maingrad.kernels.function import apply
 from maingrad.kernels.linear import add_outer
 from maingrad.kernels.matmul import add_product, product, wide_product
 from maingrad.kernels.sink import Sink

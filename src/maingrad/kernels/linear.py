@@ -2,14 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-from maingrad.kernels.function import apply
-from maingrad.kernels.matmul import add_product, product
+from maingrad.comm.autograd import apply
+from maingrad.kernels.matmul import add_product, product, wide_product
 from maingrad.kernels.sink import Sink
+
+Reference = Sink | torch.Tensor | None
+"""Where a weight's gradient goes: into a sink, in compiled code by its handle; or else to autograd."""
 
 
 def linear(
@@ -31,14 +35,40 @@ def project(
     inputs: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor | None,
-    reference: Sink | torch.Tensor | None,
+    reference: Reference,
     transposed: bool,
     widen: bool,
 ) -> torch.Tensor:
     """One node of a compiled graph, so that `merge_projections` can find those that share an input."""
     with as_rows(inputs, weight) as rows:
-        result: torch.Tensor = apply(_Linear, rows, weight, bias, reference, transposed, widen)
+        how = _Product(rows.dtype, transposed, widen)
+        result: torch.Tensor = apply(_Linear, rows, weight, bias, reference, how)
     return result.view(*inputs.shape[:-1], result.shape[-1])
+
+
+def project_terms(
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    reference: Reference,
+    *,
+    widen: bool,
+    wide_output: bool,
+) -> torch.Tensor:
+    """This rank's term of a 16-bit ``F.linear`` whose sum runs over several ranks, and is rounded after that.
+
+    With `wide_output` the result is FP32. FP32 inputs get a gradient that was never rounded.
+    """
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    how = _Product(product_dtype(weight), False, widen, wide_output)
+    with torch.autocast(inputs.device.type, enabled=False):
+        result: torch.Tensor = apply(_Linear, rows, weight, bias, reference, how)
+    return result.view(*inputs.shape[:-1], result.shape[-1])
+
+
+def product_dtype(weight: torch.Tensor) -> torch.dtype:
+    device = weight.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
 @contextmanager
@@ -59,23 +89,41 @@ def embedding(
     return look_up(ids, weight, _reference(sink), -1 if padding is None else padding)
 
 
-def look_up(
-    ids: torch.Tensor, weight: torch.Tensor, reference: Sink | torch.Tensor | None, padding: int
-) -> torch.Tensor:
+def look_up(ids: torch.Tensor, weight: torch.Tensor, reference: Reference, padding: int) -> torch.Tensor:
     result: torch.Tensor = apply(_Embedding, ids, weight, reference, padding)
     return result
 
 
-def _reference(sink: Sink | None) -> Sink | torch.Tensor | None:
+def _reference(sink: Sink | None) -> Reference:
     if sink is None or sink.hooked:
         return None
     return sink.handle if torch.compiler.is_compiling() else sink
 
 
-def _save(ctx: Any, reference: Sink | torch.Tensor | None, *tensors: torch.Tensor) -> None:
+def _save(ctx: Any, reference: Reference, *tensors: torch.Tensor) -> None:
     handle = reference if isinstance(reference, torch.Tensor) else None
     ctx.sink = reference if handle is None else None
     ctx.save_for_backward(handle, *tensors)
+
+
+@dataclass(frozen=True)
+class _Product:
+    dtype: torch.dtype
+    """Of the factors."""
+    transposed: bool
+    widen: bool
+    wide_output: bool = False
+
+    def matrix(self, weight: torch.Tensor) -> torch.Tensor:
+        """As (in, out)."""
+        return weight.to(self.dtype) if self.transposed else weight.to(self.dtype).t()
+
+    def of(
+        self, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, *, wide: bool
+    ) -> torch.Tensor:
+        if not wide:
+            return product(left, right, bias, widen=self.widen)
+        return wide_product(left, right) if bias is None else wide_product(left, right) + bias
 
 
 class _Linear(torch.autograd.Function):
@@ -85,41 +133,41 @@ class _Linear(torch.autograd.Function):
         rows: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor | None,
-        reference: Sink | torch.Tensor | None,
-        transposed: bool,
-        widen: bool,
+        reference: Reference,
+        how: _Product,
     ) -> torch.Tensor:
+        ctx.how, ctx.wide_input = how, rows.dtype != how.dtype
+        rows, bias = rows.to(how.dtype), None if bias is None else bias.to(how.dtype)
         # Under autocast the weight is cast again in backward: a saved copy would outlive its release.
         _save(ctx, reference, weight, *([rows] if ctx.needs_input_grad[1] else []))
-        ctx.transposed, ctx.widen = transposed, widen
-        matrix = weight.to(rows.dtype)
-        bias = None if bias is None else bias.to(rows.dtype)
-        return product(rows, matrix if transposed else matrix.t(), bias, widen=widen)
+        return how.of(rows, how.matrix(weight), bias, wide=how.wide_output)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        how: _Product = ctx.how
         handle, weight, *rows = ctx.saved_tensors
+        upstream = upstream.to(how.dtype)
         d_rows = d_weight = d_bias = d_handle = None
         if ctx.needs_input_grad[0]:
-            matrix = weight.to(upstream.dtype)
-            d_rows = product(upstream, matrix.t() if ctx.transposed else matrix, widen=ctx.widen)
+            d_rows = how.of(upstream, how.matrix(weight).t(), None, wide=ctx.wide_input)
         if ctx.needs_input_grad[1]:
-            left, right = (rows[0], upstream) if ctx.transposed else (upstream, rows[0])
+            left, right = (rows[0], upstream) if how.transposed else (upstream, rows[0])
             if handle is not None:
                 d_handle = _add_outer_op(handle, left, right)
             elif ctx.sink is not None and ctx.sink.open:
                 add_outer(ctx.sink, left, right)
             else:
+                # Not `wide_product`, which on a GPU has no derivative for ``create_graph``.
                 d_weight = left.t().float() @ right.float()
         if ctx.needs_input_grad[2]:
             d_bias = upstream.sum(0, dtype=torch.float32)
-        return d_rows, d_weight, d_bias, d_handle, None, None
+        return d_rows, d_weight, d_bias, d_handle, None
 
 
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, ids: torch.Tensor, weight: torch.Tensor, reference: Sink | torch.Tensor | None, padding: int
+        ctx: Any, ids: torch.Tensor, weight: torch.Tensor, reference: Reference, padding: int
     ) -> torch.Tensor:
         _save(ctx, reference, ids)
         ctx.padding, ctx.shape = padding, weight.shape

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from maingrad.kernels.function import apply
+from maingrad.comm.autograd import apply
 from maingrad.kernels.linear import add_outer, as_rows, project
 from maingrad.kernels.matmul import add_product, product
 from maingrad.kernels.sink import Sink

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from maingrad.comm.autograd import Collective, Cut, Pending, start_sum
+from maingrad.comm.autograd import Collective, Cut, Pending, apply, start_sum
 from maingrad.comm.group import Group
-from maingrad.kernels.linear import add_outer
+from maingrad.kernels.linear import add_outer, product_dtype
 from maingrad.kernels.matmul import add_product, product, wide_product
 from maingrad.kernels.sink import Sink
 
@@ -57,13 +57,13 @@ def columns(
     is kept for backward, which gathers it again behind the products for the input's gradient.
     """
     source = inputs.part if isinstance(inputs, Gathered) else inputs
-    dtype = _compute_dtype(source, layers[0])
+    dtype = product_dtype(layers[0].weight)
     source = source.to(dtype)
     whole, cut = (inputs.whole, inputs.cut) if isinstance(inputs, Gathered) else (source, None)
     setup = _Setup(layers, group, cut, whole.shape, widen)
     parameters = [layer.weight for layer in layers] + [layer.bias for layer in layers]
     with torch.autocast(source.device.type, enabled=False):
-        results = _Columns.run(source, whole.detach().to(dtype), setup, *parameters)
+        results = apply(_Columns, source, whole.detach().to(dtype), setup, *parameters)
     return [result.view(*whole.shape[:-1], result.shape[-1]) for result in results]
 
 
@@ -125,10 +125,10 @@ class _Columns(Collective):
 
 def rows(inputs: torch.Tensor, layer: Part, group: Group, cut: Cut | None, *, widen: bool) -> torch.Tensor:
     """Applies a layer to this rank's input features, and sums over the ranks; with `cut`, for this slice."""
-    inputs = inputs.to(_compute_dtype(inputs, layer))
+    inputs = inputs.to(product_dtype(layer.weight))
     setup = _Setup([layer], group, cut, inputs.shape, widen)
     with torch.autocast(inputs.device.type, enabled=False):
-        result: torch.Tensor = _Rows.run(inputs, layer.weight, layer.bias, setup)
+        result: torch.Tensor = apply(_Rows, inputs, layer.weight, layer.bias, setup)
     return result
 
 
@@ -161,11 +161,6 @@ class _Rows(Collective):
         if ctx.needs_input_grad[2]:
             d_bias = _flat(upstream).sum(0, dtype=torch.float32)
         return d_inputs, d_weight, d_bias, None
-
-
-def _compute_dtype(inputs: torch.Tensor, layer: Part) -> torch.dtype:
-    device = inputs.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else layer.weight.dtype
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

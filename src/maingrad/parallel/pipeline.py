@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from maingrad.comm.autograd import apply
 from maingrad.comm.group import Work
 from maingrad.comm.p2p import Post
 from maingrad.errors import MaingradError
@@ -244,8 +245,7 @@ class Pipeline(OneStage):
         tensors = [t.cpu() if form.on_host else t for t, form in zip(flight.incoming, forms, strict=True)]
         flight.incoming = []
         tracked = [tensor for tensor, form in zip(tensors, forms, strict=True) if form.requires_grad]
-        arrive: Callable[..., Sequence[torch.Tensor]] = _Arrive.apply
-        attached = iter(arrive(self._anchor, tracked, flight.given_gradients) if tracked else ())
+        attached = iter(apply(_Arrive, self._anchor, tracked, flight.given_gradients) if tracked else ())
         return [next(attached) if form.requires_grad else t for t, form in zip(tensors, forms, strict=True)]
 
     def _detach(self, flight: _Flight, handover: Handover, tensors: list[torch.Tensor]) -> None:
@@ -254,8 +254,7 @@ class Pipeline(OneStage):
         flight.handed_forms = [Form.of(t)._replace(requires_grad=train and t.requires_grad) for t in tensors]
         flight.outgoing = [tensor.detach().to(self._world.device) for tensor in tensors]
         tracked = [tensor for tensor in tensors if train and tensor.requires_grad]
-        leave: Callable[..., torch.Tensor] = _Leave.apply
-        flight.ends = [leave(t, place, flight.handed_gradients) for place, t in enumerate(tracked)]
+        flight.ends = [apply(_Leave, t, place, flight.handed_gradients) for place, t in enumerate(tracked)]
 
     def _finish(self) -> None:
         self._flights = {}
