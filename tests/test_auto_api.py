@@ -155,7 +155,7 @@ class Split(nn.Module):
         self.idle, self.fetch = nn.ParameterList([split([[1.0]], 0), split([[1.0]], 1)]), fetch
 
     def forward(self, x):
-        for weight in (self.up, self.down, *self.idle):
+        for weight in (self.up, self.down, self.idle[0], self.idle[1]):  # torch 2.11 cannot trace *
             x = F.linear(x, self.fetch(weight))
         return x
 
@@ -176,6 +176,40 @@ def the_terms_of_a_split_product_are_summed_in_fp32(folder):
         static = auto.to_static(layer, None, lambda y, _: y.sum(), sgd(layer), strategy, backend="aot_eager")
         assert static(auto.shard_tensor([[1.0]], both(), []), None) == 258
         assert_close(list(auto.full_gradients(layer).values()), wanted, rtol=0, atol=0)
+
+
+def normed():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.GroupNorm(2, 6), nn.PReLU(6), nn.GroupNorm(3, 6, affine=False), nn.PReLU())
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+    return model
+
+
+@on(2)
+def group_norm_and_prelu_take_any_placement(folder):
+    plain, images = normed(), rows(3 * 6).view(3, 6, 2, 2).requires_grad_()
+    wanted = plain(images)
+    wanted.pow(3).sum().backward()
+    for mesh, placement in [
+        *((both(), one) for one in (Shard(0), Shard(1), Replicate())),
+        (both()[1], Shard(0)),
+    ]:
+        model = auto.shard_layer(normed(), mesh)
+        auto.decorate(model, sgd(model), "fp32")
+        found = model(x := auto.shard_tensor(images, mesh, [placement]))
+        found.pow(3).sum().backward()
+        assert_close((whole(found), whole(x.grad)), (wanted, images.grad))
+        assert placed.worst(auto.full_gradients(model), gradients(plain)) <= 1e-5
+    with refused("6 channels into 4 groups"):
+        F.group_norm(x, 4)
+    for level in ("O1", "O2"):  # the weights' sums stay pending, and so are made in FP32
+        model = auto.shard_layer(normed(), both())
+        auto.decorate(model, sgd(model), "bf16", amp_level=level)
+        found = model(auto.shard_tensor(images.detach(), both(), [Shard(0)]))
+        with CommDebugMode() as backward:
+            found.backward(found.detach())
+        assert (found.dtype, backward.get_total_counts()) == (torch.bfloat16, 0)
 
 
 @on(2)

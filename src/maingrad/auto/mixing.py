@@ -1,6 +1,6 @@
 """What is added to DTensor's rules: plain tensors count as replicated, and meshes must agree."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,28 +14,15 @@ from maingrad.auto import fused
 from maingrad.auto.leaf import Leaf
 from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.placements import local_part, wrap
+from maingrad.auto.rules import Function, on_placed
 from maingrad.auto.transfer import move
 from maingrad.errors import MaingradError
 from maingrad.kernels.linear import Reference, product_dtype
 from maingrad.kernels.matmul import HALF_TYPES
 from maingrad.state.guards import WITHOUT_VALUES, unguarded
 
-Function = Callable[..., Any]
-
 # These take a second tensor without computing with its values.
 _UNMIXED = (torch.Tensor.to, torch.Tensor.type_as, torch._has_compatible_shallow_copy_type)
-_LOSS_ARGUMENTS = (
-    "input",
-    "target",
-    "weight",
-    "size_average",
-    "ignore_index",
-    "reduce",
-    "reduction",
-    "label_smoothing",
-)
-_WEIGHTED_LOSSES = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
-_ELEMENT_LOSSES = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss, *_WEIGHTED_LOSSES)
 _NO_OPERATIONS = WITHOUT_VALUES | {
     *(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad),
     torch.Tensor.data.__set__,  # type: ignore[attr-defined]
@@ -174,38 +161,7 @@ def _mixed(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if len(placed) < len(tensors):
         args = tuple(_lifted(value, like) for value in args)
         kwargs = {key: _lifted(value, like) for key, value in kwargs.items()}
-    if func is F.cross_entropy or func is F.nll_loss:
-        return _class_loss(func, {**dict(zip(_LOSS_ARGUMENTS, args, strict=False)), **kwargs})
-    if any(func is other for other in _ELEMENT_LOSSES):
-        return _element_loss(func, args, kwargs)
-    return func(*args, **kwargs)
-
-
-def _takes_mean(given: dict[str, Any]) -> bool:
-    """DTensor's mean averages the ranks' means, which is wrong where they have unequally many targets."""
-    unset = all(given.get(key) is None for key in ("size_average", "reduce"))
-    return unset and given.get("reduction", "mean") == "mean"
-
-
-def _element_loss(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # The others put their weights into a mean that they make themselves, by plain operations.
-    weighted = any(func is other for other in _WEIGHTED_LOSSES)
-    if not _takes_mean(kwargs) or len(args) > 2 + weighted or not (weighted or kwargs.get("weight") is None):
-        return func(*args, **kwargs)
-    losses = func(*args, **{**kwargs, "reduction": "none"})
-    return losses.float().sum() / losses.numel()
-
-
-def _class_loss(func: Function, given: dict[str, Any]) -> Any:
-    if not _takes_mean(given) or given["target"].is_floating_point():
-        return func(**given)
-    losses = func(**{**given, "reduction": "none"})
-    target, weight, ignored = given["target"], given.get("weight"), given.get("ignore_index", -100)
-    counted = target != ignored
-    if weight is not None:
-        counted = F.embedding(target * counted, weight.float()[:, None]).squeeze(-1) * counted
-    count = counted.sum().float()
-    return losses.float().sum() / count.redistribute(placements=[Replicate()] * len(count.placements))
+    return on_placed(func, args, kwargs)
 
 
 def _tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[torch.Tensor]:

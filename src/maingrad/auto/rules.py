@@ -1,0 +1,99 @@
+"""Functions that DTensor gets wrong or cannot differentiate, written in operations that it gets right."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from maingrad.errors import MaingradError
+
+Function = Callable[..., Any]
+
+_LOSS_ARGUMENTS = (
+    "input",
+    "target",
+    "weight",
+    "size_average",
+    "ignore_index",
+    "reduce",
+    "reduction",
+    "label_smoothing",
+)
+_WEIGHTED_LOSSES = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
+_ELEMENT_LOSSES = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss, *_WEIGHTED_LOSSES)
+
+
+def on_placed(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls any function of torch on DTensors of one mesh."""
+    if func is F.cross_entropy or func is F.nll_loss:
+        return _class_loss(func, {**dict(zip(_LOSS_ARGUMENTS, args, strict=False)), **kwargs})
+    if any(func is other for other in _ELEMENT_LOSSES):
+        return _element_loss(func, args, kwargs)
+    if func is F.group_norm:
+        return _group_norm(*args, **kwargs)
+    if func is F.prelu:
+        return _prelu(*args, **kwargs)
+    return func(*args, **kwargs)
+
+
+def _takes_mean(given: dict[str, Any]) -> bool:
+    """DTensor's mean averages the ranks' means, which is wrong where they have unequally many targets."""
+    unset = all(given.get(key) is None for key in ("size_average", "reduce"))
+    return unset and given.get("reduction", "mean") == "mean"
+
+
+def _element_loss(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    # The others put their weights into a mean that they make themselves, by plain operations.
+    weighted = any(func is other for other in _WEIGHTED_LOSSES)
+    if not _takes_mean(kwargs) or len(args) > 2 + weighted or not (weighted or kwargs.get("weight") is None):
+        return func(*args, **kwargs)
+    losses = func(*args, **{**kwargs, "reduction": "none"})
+    return losses.float().sum() / losses.numel()
+
+
+def _class_loss(func: Function, given: dict[str, Any]) -> Any:
+    if not _takes_mean(given) or given["target"].is_floating_point():
+        return func(**given)
+    losses = func(**{**given, "reduction": "none"})
+    target, weight, ignored = given["target"], given.get("weight"), given.get("ignore_index", -100)
+    counted = target != ignored
+    if weight is not None:
+        counted = F.embedding(target * counted, weight.float()[:, None]).squeeze(-1) * counted
+    count = counted.sum().float()
+    return losses.float().sum() / count.redistribute(placements=[Replicate()] * len(count.placements))
+
+
+def _group_norm(
+    input: DTensor,
+    num_groups: int,
+    weight: torch.Tensor | None = None,
+    bias: torch.Tensor | None = None,
+    eps: float = 1e-5,
+) -> torch.Tensor:
+    """It works in FP32 and rounds once, as torch's kernel does."""
+    rows, channels = input.shape[:2]
+    if channels % num_groups:
+        raise MaingradError(f"group_norm cannot divide {channels} channels into {num_groups} groups")
+    # DTensor cannot regroup a dimension that is split.
+    by_rows = [one if one == Shard(0) else Replicate() for one in input.placements]
+    wide = input.redistribute(placements=by_rows).to(torch.promote_types(input.dtype, torch.float32))
+    groups = wide.reshape(rows, num_groups, math.prod(input.shape[1:]) // num_groups)
+    centred = groups - groups.mean(-1, keepdim=True)
+    result = (centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt()).reshape(input.shape)
+    if weight is not None:
+        result = result * _by_channel(weight, input)
+    if bias is not None:
+        result = result + _by_channel(bias, input)
+    return result if input.is_cuda and torch.is_autocast_enabled("cuda") else result.to(input.dtype)
+
+
+def _prelu(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    slope = weight.reshape(()) if weight.numel() == 1 else _by_channel(weight, input)
+    return torch.where(input > 0, input, (input * slope).to(input.dtype))
+
+
+def _by_channel(values: torch.Tensor, input: torch.Tensor) -> torch.Tensor:
+    return values.reshape(input.shape[1], *[1] * (input.ndim - 2))
