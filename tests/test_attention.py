@@ -1,5 +1,6 @@
 """Masks that are decided on the host give what transformers' own give."""
 
+import warnings
 from functools import partial
 from itertools import pairwise
 
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reference import Case, check
+from reference import Case, assert_close, check, errors, plain_gradients
 
 from maingrad.kernels import attention
 
@@ -38,7 +39,9 @@ def batches(step):
     return [plain, packed, right, left, trained_padding]
 
 
-def varlen_by_hand(query, key, value, bounds, _, *lengths, scale, window_size, enable_gqa=False):
+def varlen_by_hand(
+    query, key, value, bounds, _, *lengths, scale, window_size, enable_gqa=not attention._ASKS_FOR_GQA
+):
     """What torch documents for its variable-length kernel, which exists only on CUDA."""
     parts = []
     for start, stop in pairwise(bounds.tolist()):
@@ -57,12 +60,10 @@ def test_plain_packed_and_padded_batches(family):
 
 
 @pytest.mark.parametrize("family", MODELS)
-@pytest.mark.parametrize("grouped", [True, False])
-def test_the_variable_length_route(family, grouped, monkeypatch):
+def test_the_variable_length_route(family, monkeypatch):
     calls = []
     monkeypatch.setattr(attention, "has_varlen", lambda device: True)
     monkeypatch.setattr(attention, "fits_varlen", lambda *tensors: True)
-    monkeypatch.setattr(attention, "_HAS_GQA", grouped)
     monkeypatch.setattr(
         attention.varlen, "varlen_attn", lambda *a, **k: (calls.append(1), varlen_by_hand(*a, **k))[1]
     )
@@ -96,10 +97,35 @@ def test_dense_mask_is_block_diagonal(lengths, window):
 @pytest.mark.parametrize("window", [None, 5])
 def test_variable_length_kernel(window):
     torch.manual_seed(0)
-    query, key, value = (torch.randn(2, heads, 16, 64, device="cuda").bfloat16() for heads in (4, 2, 2))
+    narrow = [torch.randn(2, heads, 16, 64, device="cuda").bfloat16().requires_grad_() for heads in (4, 2, 2)]
+    wide = [part.detach().float().requires_grad_() for part in narrow]
     positions = torch.cat([torch.arange(7), torch.arange(9)]).expand(2, -1)
     documents = attention.Documents(attention.document_bounds(positions).cuda(), window)
-    wide = (part.float() for part in (query, key, value))
     exact = F.scaled_dot_product_attention(*wide, attention.dense_mask(documents, 2, 16), enable_gqa=True)
-    found = attention.varlen_attention(query, key, value, documents, None).transpose(1, 2)
+    found = attention.varlen_attention(*narrow, documents, None).transpose(1, 2)
     assert (found - exact).norm() / exact.norm() < 2**-7
+    upstream = torch.randn_like(found)
+    found.backward(upstream)
+    exact.backward(upstream.float())
+    for ours, theirs in zip(narrow, wide, strict=True):
+        assert (ours.grad - theirs.grad).norm() / theirs.grad.norm() < 2**-6
+
+
+@pytest.mark.gpu
+def test_packed_rows_are_captured():
+    def packed(step):
+        # Expanded, as users make them: the rows share their memory.
+        positions = torch.tensor([0, 1, 2, 0, 1, 2, 3, 4]).expand(2, -1)
+        return [batch | {"position_ids": positions} for batch in zoo.token_batches(step, lengths=(8,) * 4)]
+
+    torch._dynamo.reset()
+    engine = Case({"precision": "bf16", "compile": True}, device="cuda").engine()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "maingrad runs without")
+        engine.accumulate(packed(0))
+    assert engine._executor.graphs._graphs
+    exact = plain_gradients(zoo.causal_lm(), packed(0))[0]
+    on_the_host = Case({"precision": "bf16"}).engine()
+    on_the_host.accumulate(packed(0))
+    bound = 1.5 * max(errors(on_the_host.full_gradients(), exact).values())
+    assert_close(engine.full_gradients(), exact, bound)

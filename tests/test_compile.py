@@ -26,10 +26,10 @@ def _fresh_compiler():
     counters.clear()
 
 
-def without_code_generation():
+def without_code_generation(backend="aot_eager"):
     """Everything is still traced, forward and backward; only the slow C++ compiler is left out."""
     lookup = torch._dynamo.lookup_backend
-    return lambda name: lookup("aot_eager" if name == "inductor" else name)
+    return lambda name: lookup(backend if name == "inductor" else name)
 
 
 @pytest.fixture
@@ -61,6 +61,37 @@ def test_compiled_blocks_under_sharding_and_recomputation(traced):
     cases = [case.using(zero=3, recompute=True, bucket_mb=0.001), case.using(zero=1)]
     for case, records in zip(cases, run_ranks(2, _sharded, cases)[0], strict=True):
         assert_matches(case, records)
+
+
+def test_the_parts_of_a_merged_product_are_not_copied_for_backward(monkeypatch):
+    shapes = []
+    # This backend has Inductor's choice of what to save.
+    monkeypatch.setattr(
+        torch._dynamo, "lookup_backend", without_code_generation("aot_eager_decomp_partition")
+    )
+    engine = Case({"compile": True}, partial(zoo.causal_lm, num_hidden_layers=1)).engine()
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: (shapes.append(t.shape), t)[1], lambda t: t):
+        engine.accumulate(EVEN(0, lengths=(7,)))
+    # The product of gate and up, and the input of down.
+    assert [shape for shape in shapes if shape[-1:] in ((48,), (96,)) and shape[0] != 32] == [
+        (14, 96),
+        (14, 48),
+    ]
+
+
+def test_a_recomputation_takes_the_graph_of_its_forward(monkeypatch):
+    """Though a graph for all shapes, which saves other tensors, has been compiled in between."""
+    lookup = torch._dynamo.lookup_backend
+
+    def inductor(module, inputs):
+        for_all_shapes = not all(map(torch.is_tensor, inputs))
+        return lookup("eager" if for_all_shapes else "aot_eager")(module, inputs)
+
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda n: inductor if n == "inductor" else lookup(n))
+    engine, batches = REGRESSION.using(compile=True, recompute=True).engine(), zoo.vector_batches(0)[:2]
+    for loss in [zoo.squared_error(engine.model(inputs), labels) for inputs, labels in batches]:
+        engine.backward(*loss)
+    assert_close(engine.full_gradients(), plain_gradients(zoo.mlp(), batches, zoo.squared_error)[0], 1e-5)
 
 
 class Edits(nn.Module):

@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -141,10 +142,17 @@ def test_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("family", ["llama", "granite", "cohere", "gemma2"])
 def test_the_whole_logits_never_exist(family, monkeypatch):
-    rows, product = [], cross_entropy.product
-    monkeypatch.setattr(
-        cross_entropy, "product", lambda a, *b, **k: (rows.append(len(a)), product(a, *b, **k))[1]
-    )
+    rows, chunks, product = [], [], cross_entropy.product
+
+    def watched(left, right, *bias, widen):
+        result = product(left, right, *bias, widen=widen)
+        rows.append(len(left))
+        if result.shape[1] == zoo.VOCABULARY:
+            assert all(chunk() is None for chunk in chunks)
+            chunks.append(weakref.ref(result))
+        return result
+
+    monkeypatch.setattr(cross_entropy, "product", watched)
     Case(model=lambda: zoo.causal_lm(family)).engine().accumulate(
         zoo.token_batches(0, lengths=(200,), rows=3)
     )

@@ -10,7 +10,8 @@ from torch.nn.attention import varlen
 from maingrad.kernels.matmul import HALF_TYPES
 
 _FEWEST_BOUNDS = 64
-_HAS_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+# The kernel always takes fewer key heads than query heads. After torch 2.11 it wants to be told.
+_ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
 class Documents(NamedTuple):
@@ -52,12 +53,10 @@ def varlen_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, documents: Documents, scale: float | None
 ) -> torch.Tensor:
     """From (rows, heads, length, width) to (rows, length, heads, width), with no mask in memory."""
-    rows, heads, length, _ = query.shape
+    rows, _, length, _ = query.shape
     # Under autocast, rotary positions leave the query and the key in FP32.
     query, key, value = (part.to(value.dtype).transpose(1, 2).flatten(0, 1) for part in (query, key, value))
-    grouped: dict[str, Any] = {"enable_gqa": True} if _HAS_GQA else {}
-    if not grouped and key.shape[1] != heads:
-        key, value = (part.repeat_interleave(heads // part.shape[1], 1) for part in (key, value))
+    grouped: dict[str, Any] = {"enable_gqa": True} if _ASKS_FOR_GQA else {}
     window = (-1 if documents.window is None else documents.window - 1, 0)
     bounds = documents.bounds
     result = varlen.varlen_attn(

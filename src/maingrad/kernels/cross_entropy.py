@@ -94,13 +94,14 @@ def _run(
     statistics, differentiate = _kernels(hidden)
     size = chunk_rows(hidden.device, head.vocabulary // head.group.size)
     sums = []
-    for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
+
+    def chunk(rows: slice) -> None:
+        """A function, so that its logits are freed before the next chunk's are made."""
         logits = product(hidden[rows], weight.t(), bias, widen=head.widen)
         normaliser, chosen = _across(head.group, statistics(logits, columns[rows], transform))
-        total += ((normaliser - chosen) * counted[rows]).sum(dtype=torch.float64)
+        total.add_(((normaliser - chosen) * counted[rows]).sum(dtype=torch.float64))
         if upstream is None:
-            continue
+            return
         gradient = differentiate(logits, columns[rows], normaliser, counted[rows] * upstream, transform)
         if d_hidden is not None:
             d_hidden[rows] = (
@@ -112,7 +113,10 @@ def _run(
         elif needs[1] and sink is not None:
             add_outer(sink, gradient, hidden[rows])
         if d_bias is not None:
-            d_bias += gradient.sum(0, dtype=torch.float32)
+            d_bias.add_(gradient.sum(0, dtype=torch.float32))
+
+    for start in range(0, len(hidden), size):
+        chunk(slice(start, start + size))
     for work in sums:
         work.wait()
     return None if d_hidden is None else d_hidden.to(hidden.dtype), d_weight, d_bias

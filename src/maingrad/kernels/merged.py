@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -84,26 +84,28 @@ def project_together(
     widen: bool,
 ) -> list[torch.Tensor]:
     with as_rows(inputs, weights[0]) as rows:
-        result = apply(_Merged, rows, widen, len(weights), len(biases), *weights, *biases, *handles)
-    parts = result.view(*inputs.shape[:-1], -1).split([weight.shape[0] for weight in weights], -1)
-    # The model may view or change each as a tensor of its own. The compiler fuses these copies away.
-    return [part.clone(memory_format=torch.contiguous_format) for part in parts]
+        parts = apply(_Merged, rows, widen, len(weights), len(biases), *weights, *biases, *handles)
+    return [part.view(*inputs.shape[:-1], part.shape[1]) for part in parts]
 
 
 class _Merged(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, rows: torch.Tensor, widen: bool, count: int, biased: int, *tensors: torch.Tensor
-    ) -> torch.Tensor:
+    ) -> tuple[torch.Tensor, ...]:
         weights, biases, handles = tensors[:count], tensors[count : count + biased], tensors[count + biased :]
         ctx.save_for_backward(*weights, *handles, *([rows] if handles else []))
         ctx.widen, ctx.count, ctx.biased = widen, count, biased
         bias = torch.cat(biases).to(rows.dtype) if biases else None
-        result: torch.Tensor = _product_op(rows, list(weights), bias, True, widen)
-        return result
+        result = _product_op(rows, list(weights), bias, True, widen)
+        spans = pairwise(accumulate((weight.shape[0] for weight in weights), initial=0))
+        # The model may view or change each as a tensor of its own. The compiler fuses copies of slices away.
+        # After a `split`, which it does not repeat in backward, it would make the copies and keep those.
+        return tuple(result[:, slice(*span)].clone(memory_format=torch.contiguous_format) for span in spans)
 
     @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *parts: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        upstream = torch.cat(parts, 1)
         weights, rest = list(ctx.saved_tensors[: ctx.count]), ctx.saved_tensors[ctx.count :]
         sizes = [weight.shape[0] for weight in weights]
         d_rows = _product_op(upstream, weights, None, False, ctx.widen) if ctx.needs_input_grad[0] else None

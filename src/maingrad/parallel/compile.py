@@ -41,6 +41,9 @@ class Compiler:
         """Whether there are collectives within a block."""
         self.traces = True
         self.failure: BaseException | None = None
+        # A shape must keep its first graph once another fits it too: a recomputation has to save what its
+        # forward saved, and a pipeline runs other shapes in between. torch has only this global switch.
+        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
 # With a backend of its own, each engine would compile the same block again.

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -44,7 +45,9 @@ class CudaRecorder:
         torch.cuda.empty_cache()
         before, mode = torch.cuda.memory_reserved(), torch.cuda.get_sync_debug_mode()
         self._stream.wait_stream(torch.cuda.current_stream())
-        torch.cuda.set_sync_debug_mode("error")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("error")
         try:
             with torch.cuda.stream(self._stream):
                 run()
@@ -64,7 +67,9 @@ class CudaRecorder:
     def record(self, run: Callable[[], None]) -> Callable[[], None]:
         graph = torch.cuda.CUDAGraph()
         # Other threads, such as NCCL's watchdog and a prefetcher, go on calling CUDA.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        # A broken capture raises before it has left its stream.
+        with torch.cuda.stream(self._stream), capture:
             run()
         return graph.replay
 

@@ -112,10 +112,12 @@ class Objective:
             return Loss(loss.root * 0, 0)
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cpu and self._device.type == "cuda" and not tensor.requires_grad:
+        cuda = self._device.type == "cuda"
+        if cuda and tensor.is_cpu and not tensor.requires_grad and not tensor.is_pinned():
             # From pageable memory the copy would wait for all the work that is queued on the GPU.
-            tensor = tensor.pin_memory()
-        return tensor.to(self._device, non_blocking=self._device.type == "cuda")
+            # Pinning keeps the strides, and fails on those of an expanded tensor: a clone has no overlap.
+            tensor = (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()
+        return tensor.to(self._device, non_blocking=cuda)
 
     def _targets(self, labels: Any, shifted: Any) -> tuple[torch.Tensor, Count, int]:
         if self._plan.not_causal:
