@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
+from transformers import AttentionInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import maingrad
 
@@ -51,9 +53,19 @@ def _loop(workload, model, *, forward=None, around=lambda last: nullcontext(), a
     return step
 
 
+def _without_masks(model):
+    """transformers' own attention, under a name that has no mask code, so that it takes the causal kernel.
+
+    The mask code waits for the device in every forward, and within torch.compile it makes a dense mask.
+    """
+    AttentionInterface.register("causal", sdpa_attention_forward)
+    model.config._attn_implementation = "causal"
+    return model
+
+
 def _compile_blocks(workload, model):
     if workload.device == "cuda":
-        for block in model.model.layers:
+        for block in _without_masks(model).model.layers:
             block.compile()
     return model
 
@@ -65,8 +77,7 @@ def autocast(workload, model):
 
 
 def autocast_graphs(workload, model):
-    model.to(workload.device)
-    for parameter in model.parameters():
+    for parameter in _without_masks(model).to(workload.device).parameters():
         parameter.grad = torch.zeros_like(parameter)
 
     @torch.compile(mode="reduce-overhead")
@@ -102,8 +113,9 @@ def fsdp2(workload, model):
         mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=compute, reduce_dtype=torch.float32),
         offload_policy=fsdp.CPUOffloadPolicy() if options.get("offload") else fsdp.OffloadPolicy(),
     )
-    # Against ZeRO-3 it must shard as much; where memory is no object, it keeps its weights whole.
-    frugal = options.get("zero") == 3 or bool(options.get("offload"))
+    # Against ZeRO-3 it must shard as much. Otherwise its weights and gradients stay whole on the device
+    # through a step, as maingrad's do: under offload they then cross to the host once, not at each pass.
+    frugal = options.get("zero") == 3
     if options.get("recompute"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
     for block in _compile_blocks(workload, model).model.layers:
