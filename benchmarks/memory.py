@@ -71,11 +71,14 @@ def main():
     workload = replace(ON_A_CPU, config=config, rows=1, length=32, ranks=d, device=arguments.device)
     print(f"| {d} ranks | Formula | Kept | Peak of a step | Peak of loading |\n" + "|---" * 5 + "|")
     formulas = {0: 18, 1: 6 + 12 / d, 2: 2 + 16 / d, 3: 18 / d}
-    for name, stage in [*(("maingrad", stage) for stage in formulas), ("fsdp2", 3)]:
-        job = replace(workload, strategy={"precision": "bf16", "zero": stage, "compile": False})
+    rows = [(f"zero {stage}", "maingrad", {"zero": stage}, f"{size:.2f}") for stage, size in formulas.items()]
+    rows.insert(1, ("zero 0, compact masters", "maingrad", {"compact_masters": True}, "16.125"))
+    for title, name, options, formula in [*rows, ("FSDP2", "fsdp2", {"zero": 3}, "")]:
+        job = replace(
+            workload, strategy={"precision": "bf16", "compile": False, "compact_masters": False} | options
+        )
         ranks = on_ranks(d, job.device, measure, job, name, env=PLAIN_MALLOC)
         worst = " | ".join(f"{max(figures):.2f}" for figures in zip(*ranks, strict=True))
-        title, formula = (f"zero {stage}", f"{formulas[stage]:.2f}") if name == "maingrad" else (name, "")
         print(f"| {title} | {formula} | {worst} |", flush=True)
 
 

@@ -1,6 +1,6 @@
 """Tokens a second of maingrad and its peers, each in its own process, on the same model and data.
 
-    python benchmarks/throughput.py               # A B C D Q on a GPU; dp zero3 widened without one
+    python benchmarks/throughput.py               # A B C D Q on a GPU; the CPU's workloads without one
     python benchmarks/throughput.py A B --profile traces
 
 A contender whose losses are not finite, or part from the others', gets no speed.

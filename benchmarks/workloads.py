@@ -61,6 +61,8 @@ QWEN3 = llama(1024, 3072, 28, 16, 8, 151936) | {"model_type": "qwen3", "head_dim
 ON_A_CPU = Workload(
     "Llama, 30M parameters", llama(512, 1408, 8, 8, 4, 12288), 2, 128, (), micro_batches=2, device="cpu"
 )
+# With few tokens for each weight, the engine's own work shows, and not the matrix library's.
+SHORT = replace(ON_A_CPU, rows=1, length=32)
 WITHOUT_BF16 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -82,5 +84,7 @@ WORKLOADS = {
     "Q": Workload("Qwen3-0.6B's shape", QWEN3, 4, 2048, ON_A_GPU),
     "dp": replace(ON_A_CPU, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),
     "zero3": replace(ON_A_CPU, peers=("fsdp2",), ranks=2, strategy={"precision": "fp32", "zero": 3}),
+    "dp-short": replace(SHORT, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),
+    "zero3-short": replace(SHORT, peers=("fsdp2",), ranks=2, strategy={"precision": "fp32", "zero": 3}),
     "widened": replace(ON_A_CPU, peers=("maingrad-fp32",), env=WITHOUT_BF16),
 }

@@ -37,6 +37,7 @@ MORE_OPTIONS = {
     "zero_bubble": {"pp": 2, "pp_schedule": "zero_bubble"},
     "fp16": {"precision": "fp16"},
     "O1": {"amp_level": "O1"},
+    "compact_masters": {"compact_masters": True},
     "keep_fp32": {"keep_fp32": ["*Norm"]},
 }
 

@@ -19,6 +19,7 @@ from maingrad import Engine, Strategy
 from maingrad.kernels import cross_entropy
 from maingrad.kernels.adamw import AdamRange, AdamSettings, adamw
 from maingrad.kernels.cross_entropy import Head, Transform, head_loss
+from maingrad.kernels.masters import Remainder
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LAYERS = {
@@ -97,8 +98,27 @@ def _adamw(device):
             assert torch.equal(tensors.weight, master.to(dtype)) and not tensors.grad.any()
 
 
+def _compact_adamw(device):
+    """Against the same kernel on whole masters, bit for bit. A rate of 0 lets the ties stay."""
+    torch.manual_seed(0)
+    master = torch.randn(2112, device=device)
+    master.view(torch.int16)[:600:2] = -0x8000
+    whole = AdamRange(master, *(torch.zeros_like(master) for _ in range(3)), master.bfloat16())
+    compact = AdamRange(Remainder.zeros(2112, device), *(tensor.clone() for tensor in whole[1:]))
+    compact.master.split(master, compact.weight)
+    for step, rate, divisor in ((1, 0.0, 7), (2, 0.01, math.nan), (2, 0.01, 7), (3, 1e-5, 7)):
+        compact.grad.copy_(whole.grad.normal_())
+        for tensors in (whole, compact):
+            adamw(tensors, AdamSettings(rate, 0.8, 0.9, 1e-3, 0.1, step), master.new_tensor(divisor))
+        assert torch.equal(compact.master.join(compact.weight), master)
+        assert all(map(torch.equal, whole[1:], compact[1:]))
+    edited = compact.weight.normal_().index_fill_(0, torch.arange(500, device=device), 0).clone()
+    adamw(compact, AdamSettings(0.0, 0.8, 0.9, 1e-3, 0.1, 4), master.new_tensor(1))
+    assert torch.equal(compact.weight, edited)
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kernel", [_cross_entropy, _adamw])
+@pytest.mark.parametrize("kernel", [_cross_entropy, _adamw, _compact_adamw])
 def test_kernel(kernel, device):
     kernel(device)
 
@@ -109,6 +129,7 @@ def interpreted():
     assert cross_entropy._kernels(torch.ones(1))[0] is triton_cross_entropy.statistics
     _cross_entropy("cpu")
     _adamw("cpu")
+    _compact_adamw("cpu")
     check(1, Case(batches=lambda step: zoo.token_batches(step, lengths=(5, 3))))
 
 
@@ -125,12 +146,10 @@ def test_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     row = {"WIDTH": 128256, "CAPPED": True, "BLOCK": 8192}
+    adam = " *fp32" * 3 + " *bf16 *fp32 i32" + " fp32" * 7
     for kernel, types, constants in [
-        (
-            triton_adamw._adamw,
-            "*fp32 " * 4 + "*bf16 *fp32 i32" + " fp32" * 7,
-            {"HAS_WEIGHT": True, "BLOCK": 2048},
-        ),
+        (triton_adamw._adamw, "*fp32 *fp32" + adam, {"HAS_WEIGHT": True, "COMPACT": False, "BLOCK": 2048}),
+        (triton_adamw._adamw, "*i16 *u8" + adam, {"HAS_WEIGHT": True, "COMPACT": True, "BLOCK": 2048}),
         (triton_cross_entropy._statistics, "*bf16 *i64 *fp32 i32 fp32 fp32", row),
         (triton_cross_entropy._differentiate, "*bf16 *i64 *fp32 *fp32 fp32 fp32", row),
     ]:

@@ -64,7 +64,9 @@ def held(engine, optimizer):
     weights = size(tensor for bucket in buckets for tensor in (bucket.weight, bucket.weight_shard))
     gradients = size(bucket.grad_shard for bucket in buckets)
     moments = [value for state in optimizer.state.values() for key, value in state.items() if key != "step"]
-    state = size([*(bucket.master for bucket in buckets if bucket.trainable), *moments])
+    masters = [bucket.masters.held for bucket in buckets if bucket.trainable]
+    masters = [part for one in masters for part in ([one] if torch.is_tensor(one) else vars(one).values())]
+    state = size([*masters, *moments])
     if engine.strategy.offload_weights:
         away = sum(bucket.weight_shard.nbytes for bucket in buckets if bucket.layout.transient)
         return weights - away, gradients, 0, state + away
@@ -99,6 +101,7 @@ def test_state_and_traffic_equal_what_each_of_four_ranks_measures():
     cases += [
         (True, {"zero": 3, "zero_group": 2, "recompute": 0.5, "precision": "fp32"}),
         (False, {"zero": 3, "offload": True, "offload_weights": True}),
+        (False, {"zero": 1, "compact_masters": True, "keep_fp32": ["*Norm"]}),
         (True, {"zero": 1, "tp": 2, "offload": True, "recompute": True}),
         (False, {"tp": 4, "sequence_parallel": True, "recompute": 0.5}),
         (False, {"zero": 2, "cp": 4, "recompute": True}),

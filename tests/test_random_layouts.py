@@ -117,6 +117,8 @@ def draw(seed):
         "loss_scale_hysteresis": sometimes(0.3 * fp16, 2),
         "max_skipped_steps": sometimes(0.2, 1, 3),
     }
+    compacts = precision == "bf16" and not (offload or strategy["amp_level"])
+    strategy["compact_masters"] = bool(seed % 3) if compacts else None
     assert strategy.keys() == {option.name for option in fields(Strategy)}, "draw the new field too"
     frozen = sometimes(0.2, ("embed", "wte"), (".0.",), ("mlp", "norm"), otherwise=())
     chosen = {name: value for name, value in strategy.items() if value is not None}

@@ -29,6 +29,10 @@ class Strategy:
         "O2", "O2: 16-bit weights over FP32 masters; O1: FP32 weights under autocast", choices=("O1", "O2")
     )
     keep_fp32: Sequence[str] = _option((), "patterns of modules that compute in FP32, as BatchNorm does")
+    compact_masters: bool | Literal["auto"] = _option(
+        "auto",
+        "with bf16 and AdamW, keep only the bits of a master that its weight lacks; auto means on a GPU",
+    )
 
     zero: int = _option(
         0, "shard optimizer state (1), gradients too (2), weights too (3)", choices=(0, 1, 2, 3)
@@ -93,7 +97,7 @@ class Strategy:
         elif name == "recompute":
             valid = isinstance(value, bool) or (number and 0 <= value <= 1)
             wanted = "true, false or a fraction between 0 and 1"
-        elif name == "compile":
+        elif default == "auto":
             valid, wanted = isinstance(value, bool) or value == "auto", "true, false or auto"
         elif isinstance(default, bool):
             valid, wanted = isinstance(value, bool), "true or false"

@@ -98,8 +98,7 @@ def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
             load()
     for training in trainings:
         for bucket in training.store.buckets:
-            if bucket.master is not bucket.weight_shard:
-                bucket.weight_shard.copy_(bucket.master)
+            bucket.masters.keep(bucket.masters.values())
         training.store.publish_all()
 
 
@@ -174,7 +173,7 @@ def _parts(item: _Item, *, saving: bool) -> Iterator[Part]:
 def _master(leaf: Leaf) -> tuple[tuple[int, int], torch.Tensor]:
     bucket, slot = leaf.owner.store.homes[leaf.owner.leaves.index(leaf)]
     span, (start, stop) = slot.within(bucket.span)
-    return span, bucket.master[start:stop]
+    return span, bucket.masters.values(slice(start, stop))
 
 
 def _parameters(training: Training) -> Parameters:

@@ -11,7 +11,7 @@ from maingrad.auto.fabric import fabric
 from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.placements import Placements, addend, box_of, index_of, local_part, settled, wrap
 from maingrad.errors import MaingradError
-from maingrad.kernels.adamw import adopt_edits
+from maingrad.kernels.masters import adopt_edits
 from maingrad.plan.regions import Box
 from maingrad.state.gradients import MainGrad
 

@@ -62,7 +62,7 @@ class Parameters:
             return group_of(self._mesh.holding(like, shards), store.world.rank)
 
         for bucket in store.buckets:
-            ranks, length = holders(bucket.layout.like, bucket.peers.sharing.size), len(bucket.master)
+            ranks, length = holders(bucket.layout.like, bucket.peers.sharing.size), len(bucket.weight_shard)
             writers = max(1, min(len(ranks), length // _LEAST_SHARE))
             # Each bucket starts with another rank, so that small ones are spread too.
             turn = (ranks.index(store.world.rank) - bucket.layout.position) % len(ranks)
@@ -79,29 +79,38 @@ class Parameters:
             bucket.adopt_edits()
             for slot, _, where in bucket.pieces():
                 if slot.position in shares:
-                    name = PREFIX + slot.spec.name
-                    yield from shares[slot.position].parts(name, bucket.master[where], lent=_apart(bucket))
+                    values = bucket.masters.values(where)
+                    for part in shares[slot.position].parts(
+                        PREFIX + slot.spec.name, values, lent=_apart(bucket)
+                    ):
+                        # All the compact masters would not fit on the device at once.
+                        yield (
+                            part._replace(data=part.data.to("cpu", copy=True))
+                            if bucket.masters.compact
+                            else part
+                        )
         for spec in self._store.specs:
             if 0 in spec.shape:
                 yield Part.whole(PREFIX + spec.name, torch.empty(spec.shape, device="cpu"))
 
-    def wanted(self) -> Iterator[Part]:
+    def verify(self, checkpoint: Checkpoint) -> None:
         for bucket in self._store.buckets:
-            for slot, span, where in bucket.pieces():
-                yield from self.held(slot.spec, span).parts(PREFIX + slot.spec.name, bucket.master[where])
+            checkpoint.verify(self._wanted(bucket, bucket.masters.values()))
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Sets the shards. `Store.publish_all` then brings the other ranks'."""
         for bucket in self._store.buckets:
             bucket.await_weights()
             dtypes = {checkpoint.tensors[PREFIX + slot.spec.name].dtype for slot, _, _ in bucket.pieces()}
-            if bucket.master.dtype != torch.float32 and dtypes - {bucket.master.dtype}:
-                # A frozen 16-bit weight was its own master, and cannot hold these digits.
-                bucket.master = torch.zeros(len(bucket.master), dtype=torch.float32, device="cpu")
-        checkpoint.read(self.wanted())
-        for bucket in self._store.buckets:
-            if bucket.master is not bucket.weight_shard:
-                bucket.weight_shard.copy_(bucket.master)
+            if not bucket.masters.apart and dtypes - {bucket.masters.dtype}:
+                bucket.masters.widen("cpu")  # a frozen 16-bit weight cannot hold these digits
+            values = bucket.masters.values()
+            checkpoint.read(self._wanted(bucket, values))
+            bucket.masters.keep(values)
+
+    def _wanted(self, bucket: Bucket, values: torch.Tensor) -> Iterator[Part]:
+        for slot, span, where in bucket.pieces():
+            yield from self.held(slot.spec, span).parts(PREFIX + slot.spec.name, values[where])
 
 
 def check_parameters(checkpoint: Checkpoint, own: dict[str, tuple[int, ...]]) -> None:
@@ -129,4 +138,4 @@ def check_same(
 
 def _apart(bucket: Bucket) -> bool:
     """Whether the master lies on the host, where nothing but an update or a load writes it."""
-    return bucket.offloaded or (not bucket.trainable and bucket.master is not bucket.weight_shard)
+    return bucket.offloaded or (not bucket.trainable and bucket.masters.apart)

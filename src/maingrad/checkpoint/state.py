@@ -87,7 +87,7 @@ class EngineState:
                 if not weights_only:
                     loads += [self._optimizers.prepare(checkpoint), self._prepare_progress(checkpoint)]
                 dtypes, extra = source_dtypes(checkpoint), decode(checkpoint.values["extra"])
-            checkpoint.verify(self._parameters.wanted())
+            self._parameters.verify(checkpoint)
         if len(set(world.exchange(checkpoint.identity))) > 1:
             raise CheckpointError(
                 f"the ranks see different checkpoints at {directory}: all must load the same"

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from maingrad.kernels.masters import Remainder, adopt_edits
 from maingrad.kernels.triton_support import runs_triton
 
 # Small enough that the later steps of the host path find their operands in cache.
@@ -21,44 +22,60 @@ class AdamSettings(NamedTuple):
 
 
 class AdamRange(NamedTuple):
-    """Flat tensors of one length. `weight` is None where the model computes with the masters themselves."""
+    """Flat, of one length that 8 divides. `weight` is None where the model computes with the masters."""
 
-    master: torch.Tensor
+    master: torch.Tensor | Remainder
     grad: torch.Tensor
     exp_avg: torch.Tensor
     exp_avg_sq: torch.Tensor
     weight: torch.Tensor | None
 
     def part(self, start: int, stop: int) -> "AdamRange":
-        master, grad, exp_avg, exp_avg_sq = (tensor[start:stop] for tensor in self[:4])
+        grad, exp_avg, exp_avg_sq = (tensor[start:stop] for tensor in self[1:4])
         weight = None if self.weight is None else self.weight[start:stop]
-        return AdamRange(master, grad, exp_avg, exp_avg_sq, weight)
+        return AdamRange(self.master[start:stop], grad, exp_avg, exp_avg_sq, weight)
 
 
 def adamw(tensors: AdamRange, settings: AdamSettings, divisor: torch.Tensor) -> None:
     """Updates with ``grad / divisor``. A NaN divisor, read on the device, leaves everything as it is."""
-    if runs_triton(tensors.master):
+    if runs_triton(tensors.grad):
         from maingrad.kernels import triton_adamw
 
         triton_adamw.adamw(tensors, settings, divisor)
     elif not divisor.isnan():
         step = divisor.new_tensor(settings.step)
-        size = len(tensors.master) if tensors.master.is_cuda else _HOST_CHUNK * torch.get_num_threads()
-        for start in range(0, len(tensors.master), size):
+        size = len(tensors.grad) if tensors.grad.is_cuda else _HOST_CHUNK * torch.get_num_threads()
+        for start in range(0, len(tensors.grad), size):
             _adamw_by_torch(tensors.part(start, start + size), settings, step, divisor)
 
 
 def _adamw_by_torch(
     tensors: AdamRange, settings: AdamSettings, step: torch.Tensor, divisor: torch.Tensor
 ) -> None:
-    master, grad, exp_avg, exp_avg_sq, weight = tensors
-    if weight is not None:
+    master, weight = tensors.master, tensors.weight
+    if isinstance(master, Remainder):
+        assert weight is not None
+        master.split(_step(master.join(weight), tensors, settings, step, divisor), weight)
+    elif weight is not None:
         adopt_edits(master, weight)
+        weight.copy_(_step(master, tensors, settings, step, divisor))
+    else:
+        _step(master, tensors, settings, step, divisor)
+    tensors.grad.zero_()
+
+
+def _step(
+    master: torch.Tensor,
+    tensors: AdamRange,
+    settings: AdamSettings,
+    step: torch.Tensor,
+    divisor: torch.Tensor,
+) -> torch.Tensor:
     torch._fused_adamw_(
         [master],
-        [grad],
-        [exp_avg],
-        [exp_avg_sq],
+        [tensors.grad],
+        [tensors.exp_avg],
+        [tensors.exp_avg_sq],
         [],
         [step],
         lr=settings.lr,
@@ -70,18 +87,4 @@ def _adamw_by_torch(
         maximize=False,
         grad_scale=divisor,
     )
-    if weight is not None:
-        weight.copy_(master)
-    grad.zero_()
-
-
-def adopt_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
-    """A weight that is no longer the rounded image of its master was set by the user, and replaces it.
-
-    Nothing cheaper would notice: a write through ``parameter.data`` leaves no trace.
-    """
-    image = master.to(weight.dtype)
-    # Comparing wide words is several times faster on the host.
-    words = torch.int64 if len(master) % 4 == 0 else torch.int16
-    if master.is_cuda or not torch.equal(image.view(words), weight.view(words)):
-        torch.where(image == weight, master, weight, out=master)
+    return master

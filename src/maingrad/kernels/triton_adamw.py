@@ -7,6 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from maingrad.kernels.masters import Remainder
+
 if TYPE_CHECKING:
     from maingrad.kernels.adamw import AdamRange, AdamSettings
 
@@ -16,6 +18,7 @@ _BLOCK = 2048
 @triton.jit  # type: ignore[untyped-decorator]
 def _adamw(
     masters: tl.tensor,
+    rounded_up: tl.tensor,
     grads: tl.tensor,
     exp_avgs: tl.tensor,
     exp_avg_sqs: tl.tensor,
@@ -30,26 +33,44 @@ def _adamw(
     step_size: tl.tensor,
     correction: tl.tensor,
     HAS_WEIGHT: tl.constexpr,
+    COMPACT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    """With COMPACT, `masters` and `rounded_up` are the two parts of a `Remainder`."""
+    # Rows of 8, each with one byte of `rounded_up`.
+    row = tl.program_id(0).to(tl.int64) * (BLOCK // 8) + tl.arange(0, BLOCK // 8)
+    place = tl.arange(0, 8)[None, :]
+    at = row[:, None] * 8 + place
     scale = tl.load(divisor)
-    live = at < tl.where(scale == scale, count, 0)
-    master = tl.load(masters + at, mask=live, other=0.0)
+    live_rows = row < tl.where(scale == scale, count // 8, 0)
+    live = live_rows[:, None]
+    master = tl.load(masters + at, mask=live, other=0)
     if HAS_WEIGHT:
-        weight = tl.load(weights + at, mask=live, other=0.0).to(tl.float32)
-        master = tl.where(_rounded(master, weights).to(tl.float32) == weight, master, weight)
+        weight = tl.load(weights + at, mask=live, other=0.0)
+        if COMPACT:
+            up = (tl.load(rounded_up + row, mask=live_rows, other=0).to(tl.int32)[:, None] >> place) & 1
+            high = weight.to(tl.int16, bitcast=True).to(tl.int32) - up
+            master = ((high << 16) | (master.to(tl.int32) & 0xFFFF)).to(tl.float32, bitcast=True)
+        wide = weight.to(tl.float32)
+        master = tl.where(_rounded(master, weights).to(tl.float32) == wide, master, wide)
     grad = tl.load(grads + at, mask=live, other=0.0) / scale
     exp_avg = tl.load(exp_avgs + at, mask=live, other=0.0)
     exp_avg += rest1 * (grad - exp_avg)
     exp_avg_sq = beta2 * tl.load(exp_avg_sqs + at, mask=live, other=0.0) + rest2 * grad * grad
     master = master * shrink - step_size * exp_avg / (tl.sqrt(exp_avg_sq) / correction + eps)
-    tl.store(masters + at, master, mask=live)
     tl.store(exp_avgs + at, exp_avg, mask=live)
     tl.store(exp_avg_sqs + at, exp_avg_sq, mask=live)
     tl.store(grads + at, tl.zeros_like(grad), mask=live)
     if HAS_WEIGHT:
-        tl.store(weights + at, _rounded(master, weights), mask=live)
+        weight = _rounded(master, weights)
+        tl.store(weights + at, weight, mask=live)
+    if COMPACT:
+        bits = master.to(tl.int32, bitcast=True)
+        up = (weight.to(tl.int16, bitcast=True).to(tl.int32) != (bits >> 16)).to(tl.int32)
+        tl.store(masters + at, bits.to(tl.int16), mask=live)
+        tl.store(rounded_up + row, tl.sum(up << place, axis=1).to(tl.uint8), mask=live_rows)
+    else:
+        tl.store(masters + at, master, mask=live)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -65,11 +86,12 @@ def _rounded(master: tl.tensor, weights: tl.tensor) -> tl.tensor:
 
 
 def adamw(tensors: "AdamRange", settings: "AdamSettings", divisor: torch.Tensor) -> None:
-    count = len(tensors.master)
+    count, master = len(tensors.grad), tensors.master
     lr, beta1, beta2, eps, weight_decay, step = settings
     _adamw[(triton.cdiv(count, _BLOCK),)](
-        *tensors[:4],
-        tensors.master if tensors.weight is None else tensors.weight,
+        *((master.low, master.rounded_up) if isinstance(master, Remainder) else (master, master)),
+        *tensors[1:4],
+        master if tensors.weight is None else tensors.weight,
         divisor,
         count,
         shrink=1 - lr * weight_decay,
@@ -80,5 +102,6 @@ def adamw(tensors: "AdamRange", settings: "AdamSettings", divisor: torch.Tensor)
         step_size=lr / (1 - beta1**step),
         correction=math.sqrt(1 - beta2**step),
         HAS_WEIGHT=tensors.weight is not None,
+        COMPACT=isinstance(master, Remainder),
         BLOCK=_BLOCK,
     )

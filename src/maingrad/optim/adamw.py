@@ -43,7 +43,7 @@ class FusedAdamW:
         }
         self._steps = torch.zeros(len(pieces), dtype=torch.float32, device="cpu")
         self._states = [self._views(piece, step) for piece, step in zip(pieces, self._steps, strict=True)]
-        offloaded = [len(bucket.master) for bucket in self._first if bucket.offloaded]
+        offloaded = [len(bucket.weight_shard) for bucket in self._first if bucket.offloaded]
         self._staging = Staging(device, max(offloaded)) if offloaded else None
         self.adopt_state()
 
@@ -83,7 +83,7 @@ class FusedAdamW:
         if self._staging is None:
             for run in self._runs(used):
                 bucket, where = run.bucket, slice(run.start, run.stop)
-                weight = None if bucket.master is bucket.weight_shard else bucket.weight_shard[where]
+                weight = bucket.weight_shard[where] if bucket.masters.apart else None
                 self._update(run, divisor, bucket.grad_shard[where], weight)
         elif not (divisor := divisor.cpu()).isnan():
             self._staging.run(self._jobs(used, divisor, self._staging.size))
@@ -107,7 +107,7 @@ class FusedAdamW:
         exp_avg, exp_avg_sq = (
             flat[run.start - first : run.stop - first] for flat in self._moments[run.bucket]
         )
-        master = run.bucket.master[run.start : run.stop]
+        master = run.bucket.masters.held[run.start : run.stop]
         adamw(AdamRange(master, grad, exp_avg, exp_avg_sq, weight), run.settings, divisor)
 
     def _runs(self, used: Sequence[bool]) -> list[_Run]:
@@ -134,4 +134,4 @@ class FusedAdamW:
 def _zeros(bucket: Bucket, count: int) -> torch.Tensor:
     if bucket.offloaded:
         return host_zeros(count, torch.float32, pinned=bucket.weight.is_cuda)
-    return bucket.master.new_zeros(count)
+    return bucket.grad_shard.new_zeros(count)

@@ -8,6 +8,7 @@ import torch
 from torch import nn, optim
 
 from maingrad.errors import MaingradError
+from maingrad.optim.adamw import FusedAdamW
 
 _ELEMENTWISE = (
     *(optim.Adam, optim.AdamW, optim.SGD, optim.Adagrad, optim.Adadelta, optim.Adamax),
@@ -23,6 +24,8 @@ class Membership(NamedTuple):
     group: int
     """Numbered through all optimizers."""
     indivisible: bool
+    fused: bool
+    """Whether the fused AdamW updates it."""
 
 
 def as_list(value: Any) -> list[Any]:
@@ -57,7 +60,7 @@ def memberships(
             if (name := names[id(parameter)]) in found:
                 raise MaingradError(f"{name} is given to the optimizers twice: list each parameter once")
             # An optimizer that we do not know may look at rows, columns or norms.
-            found[name] = Membership(number, indivisible=kind not in _ELEMENTWISE)
+            found[name] = Membership(number, kind not in _ELEMENTWISE, FusedAdamW.fits(optimizer))
     found = {name: membership for name, membership in found.items() if named[name].requires_grad}
     if not found:
         raise MaingradError("nothing to train: every parameter of the optimizer has requires_grad=False")

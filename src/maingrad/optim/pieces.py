@@ -1,6 +1,8 @@
 """Points an optimizer at this rank's pieces of the masters."""
 
+import warnings
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from maingrad.errors import MaingradError
 from maingrad.plan.regions import regions
 from maingrad.plan.spec import ParamSpec, Span
 from maingrad.state.bucket import Bucket
+from maingrad.state.guards import guarded_class
 from maingrad.state.store import Store
 
 
@@ -55,10 +58,28 @@ def _piece(store: Store, position: int, group: int) -> Piece | None:
     span, (start, stop) = slot.within(bucket.span)
     if start == stop:
         return None
-    master = bucket.master[start:stop]
-    if stop - start == slot.numel:
-        master = master.view(slot.spec.local_shape(store.tp_rank))
-    return Piece(position, slot.spec, bucket, span, slice(start, stop), group, master.data)
+    where = slice(start, stop)
+    shape = slot.spec.local_shape(store.tp_rank) if stop - start == slot.numel else (stop - start,)
+    if bucket.masters.compact:
+        master = bucket.grad_shard.new_zeros(()).expand(shape).data
+        master.__class__ = guarded_class(partial(_widen, bucket, where))
+    else:
+        master = bucket.masters.values(where).view(shape).data
+    return Piece(position, slot.spec, bucket, span, where, group, master)
+
+
+def _widen(bucket: Bucket, where: slice, master: torch.Tensor) -> None:
+    """Compact masters are no tensor. Whoever uses the optimizer's stand-in for one gets a real one."""
+    if bucket.masters.compact:
+        warnings.warn(
+            "maingrad runs without compact masters: a tensor of the optimizer's param_groups was used, so "
+            "they now take 4 bytes for each parameter, not 2",
+            stacklevel=1,
+        )
+        bucket.await_weights()
+        bucket.masters.widen(bucket.weight.device)
+    master.__class__ = torch.Tensor
+    master.data = bucket.masters.values(where).view(master.shape)
 
 
 def _carried(key: str, value: Any, piece: Piece, group: dict[str, Any], tp_rank: int) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from maingrad.errors import MaingradError
-from maingrad.kernels.adamw import adopt_edits
 from maingrad.optim.adamw import FusedAdamW
 from maingrad.optim.pieces import point_at_masters
 from maingrad.state.store import Store
@@ -59,15 +58,13 @@ class Updater:
             self._fused = None
         for piece in pieces:
             bucket, master = piece.bucket, piece.master
-            if bucket.master is not bucket.weight_shard:
-                adopt_edits(master.view(-1), bucket.weight_shard[piece.where].to(master.device))
+            bucket.masters.adopt_edits(piece.where)
             master.grad = bucket.grad_shard[piece.where].div_(divisor).to(master.device).view(master.shape)
         self._own_step()
         for piece in pieces:
             bucket, piece.master.grad = piece.bucket, None
             bucket.grad_shard[piece.where].zero_()
-            if bucket.master is not bucket.weight_shard:
-                bucket.weight_shard[piece.where] = piece.master.view(-1)
+            bucket.masters.keep(piece.master.view(-1), piece.where)
 
     def _group_lengths(self) -> list[int]:
         return [len(group["params"]) for group in self.optimizer.param_groups]

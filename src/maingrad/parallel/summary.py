@@ -26,10 +26,11 @@ def describe(
         for value in state.values()
         if isinstance(value, torch.Tensor) and value.is_floating_point()
     ]
-    masters = [bucket.master.dtype for bucket in trained]
+    masters = [bucket.masters.dtype for bucket in trained]
     axes = [f"dp {mesh.dp}"] + [
         f"{axis} {size}" for axis in ("tp", "cp", "pp") if (size := getattr(mesh, axis)) > 1
     ]
+    compact = " (compact)" * any(bucket.masters.compact for bucket in trained)
     options = [f"zero {strategy.zero}"] * bool(strategy.zero) + ["recompute"] * bool(strategy.recompute)
     optimizers = [type(u.optimizer).__name__ + (" (fused)" if u.fused else "") for u in stepper.updaters]
     return {
@@ -41,7 +42,9 @@ def describe(
         "accumulation": f"{gradients} in {len(trained)} bucket(s)"
         + (shards if policy.shard_gradients else ""),
         "reduction": gradients if mesh.size > 1 else "none, on one rank",
-        "optimizer state": f"{_names(masters + states)} masters and {', '.join(optimizers)}{shards}{host}",
+        "optimizer state": f"{_names(masters + states)} masters{compact} and {', '.join(optimizers)}"
+        + shards
+        + host,
     }
 
 

@@ -8,6 +8,7 @@ from maingrad.plan.mesh import Mesh
 from maingrad.plan.policy import ShardPolicy
 
 _FP32 = 4
+_COMPACT_BITS = 17
 # One bucket collects gradients while two more are being scattered.
 _COLLECTORS = 3
 
@@ -134,7 +135,8 @@ def state_memory(stage: Stage, policy: ShardPolicy) -> Memory:
         if policy.offload_state:
             host += pile.buckets * (pile.shard + pile.moments) * _FP32
         else:
-            optimizer += pile.buckets * (pile.shard * (pile.itemsize != _FP32) + pile.moments) * _FP32
+            masters = pile.shard * _COMPACT_BITS // 8 if policy.compact_masters else pile.shard * _FP32
+            optimizer += pile.buckets * (masters * (pile.itemsize != _FP32) + pile.moments * _FP32)
     return Memory(weights, gradients, optimizer, 0, buffers + sum(sorted(collectors)[-_COLLECTORS:]), host)
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from maingrad.errors import MaingradError
 from maingrad.strategy import Strategy
 
@@ -14,9 +16,11 @@ class ShardPolicy:
     shard_weights: bool = False
     offload_state: bool = False
     offload_weights: bool = False
+    compact_masters: bool = False
+    """Whether a bf16 weight serves as the high half of its master."""
 
     @classmethod
-    def of(cls, strategy: Strategy, data_ranks: int) -> "ShardPolicy":
+    def of(cls, strategy: Strategy, data_ranks: int, *, compact_masters: bool = False) -> "ShardPolicy":
         """The policy for `data_ranks` ranks (dp x cp) that hold the same parameters."""
         shards = (strategy.zero_group or data_ranks) if strategy.zero else 1
         if data_ranks % shards:
@@ -31,4 +35,22 @@ class ShardPolicy:
             shard_weights=strategy.zero >= 3 and (shards > 1 or strategy.offload_weights),
             offload_state=strategy.offload,
             offload_weights=strategy.offload_weights,
+            compact_masters=compact_masters,
         )
+
+
+def compacts_masters(strategy: Strategy, weights: torch.dtype, *, fused: bool, gpu: bool) -> bool:
+    """`fused` says that the fused AdamW makes every update: no other optimizer can read such masters."""
+    needs = {
+        "precision=bf16 and amp_level=O2": weights == torch.bfloat16,
+        "masters on the device, without offload": not strategy.offload,
+        "torch's AdamW, without amsgrad, maximize or step hooks": fused,
+    }
+    lacking = [need for need, met in needs.items() if not met]
+    if strategy.compact_masters == "auto":
+        return gpu and not lacking  # on a CPU, joining and splitting them is not free
+    if strategy.compact_masters and lacking:
+        raise MaingradError(
+            f"compact_masters=True needs {lacking[0]}. Set that, or leave compact_masters out"
+        )
+    return strategy.compact_masters

@@ -7,10 +7,11 @@ from functools import partial
 import torch
 
 from maingrad.comm.group import Group, Work
-from maingrad.kernels.adamw import adopt_edits
+from maingrad.kernels.masters import Remainder
 from maingrad.plan.layout import BucketLayout, Slot
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.spec import Span
+from maingrad.state.masters import Masters
 from maingrad.state.offload import host_zeros
 
 
@@ -32,7 +33,7 @@ class Peers:
 
 
 class Bucket:
-    """`weight` and `grad` span the bucket; `weight_shard`, `master` and `grad_shard` span this rank's shard.
+    """`weight` and `grad` span the bucket; `weight_shard`, `masters` and `grad_shard` this rank's shard.
 
     Wherever the policy allows it, a shard is a view of the whole, and the master is the weight itself.
     """
@@ -61,12 +62,15 @@ class Bucket:
         self.release()
 
         self.offloaded = self.trainable and policy.offload_state
-        self.master = self.weight_shard
+        held: torch.Tensor | Remainder = self.weight_shard
         if self.offloaded or (not self.trainable and not exact):
             # A frozen weight's master only serves export and checkpoints, so it stays off the device.
-            self.master = host_zeros(length, torch.float32, pinned=self.offloaded and device.type == "cuda")
+            held = host_zeros(length, torch.float32, pinned=self.offloaded and device.type == "cuda")
+        elif self.trainable and dtype == torch.bfloat16 and policy.compact_masters:
+            held = Remainder.zeros(length, device)
         elif self.trainable and dtype != torch.float32:
-            self.master = torch.zeros(length, dtype=torch.float32, device=device)
+            held = torch.zeros(length, dtype=torch.float32, device=device)
+        self.masters = Masters(self.weight_shard, held)
 
         self._whole_gradient = not policy.shard_gradients
         self.grad: torch.Tensor | None = None
@@ -134,9 +138,9 @@ class Bucket:
 
     def adopt_edits(self) -> None:
         """Brings the masters up to date with weights that the user's code changed."""
-        if self.master is not self.weight_shard:
+        if self.masters.apart:
             self.await_weights()
-            adopt_edits(self.master, self.weight_shard.to(self.master.device))
+            self.masters.adopt_edits()
 
     def collector(self) -> torch.Tensor:
         """The whole FP32 buffer that gradients are added into now."""

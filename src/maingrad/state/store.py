@@ -101,10 +101,10 @@ class Store:
         bucket, slot = self.homes[position]
         span, (start, stop) = slot.within(bucket.span)
         bucket.await_weights()
+        values = bucket.masters.values(slice(start, stop))
         for region in regions(slot.spec, self.tp_rank, span):
-            region.view(bucket.master[start:stop]).copy_(source.read(slot.spec.name, region.index))
-        if bucket.master is not bucket.weight_shard:
-            bucket.weight_shard[start:stop] = bucket.master[start:stop]
+            region.view(values).copy_(source.read(slot.spec.name, region.index))
+        bucket.masters.keep(values, slice(start, stop))
 
     def publish_all(self) -> None:
         """After the shards were set from outside, frozen ones too."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
+from maingrad.plan.layout import Slot
 from maingrad.plan.regions import regions
 from maingrad.plan.spec import ParamSpec, Span
 from maingrad.state.bucket import Bucket
@@ -13,7 +14,8 @@ from maingrad.state.store import Store
 _AT_ONCE = 2**24
 
 Named = tuple[str, torch.Tensor]
-Ranges = Callable[[Bucket], Iterable[tuple[Span, torch.Tensor]]]
+Pieces = Callable[[Bucket, Slot], Iterable[tuple[Span, torch.Tensor]]]
+"""This rank's terms of a parameter: each a range of it, with its values."""
 
 
 def whole_parameters(store: Store) -> Iterator[Named]:
@@ -21,16 +23,28 @@ def whole_parameters(store: Store) -> Iterator[Named]:
     for bucket in store.buckets:
         bucket.adopt_edits()
     # Each element comes from one rank, and adding its bits to zeros keeps even a -0 or a NaN.
-    return _assemble(store, lambda bucket: [(bucket.span, bucket.master)] * bucket.peers.first, torch.int32)
+    return _assemble(store, _masters, torch.int32)
 
 
 def whole_gradients(store: Store) -> Iterator[Named]:
     """The sums of the gradients so far, over all ranks. The buckets stay as they are."""
     store.sequencer.await_gradients()
-    return _assemble(store, lambda bucket: bucket.partial_sums() if bucket.trainable else (), torch.float32)
+    return _assemble(store, _gradients, torch.float32)
 
 
-def _assemble(store: Store, ranges: Ranges, added_as: torch.dtype) -> Iterator[Named]:
+def _masters(bucket: Bucket, slot: Slot) -> Iterator[tuple[Span, torch.Tensor]]:
+    if bucket.peers.first:
+        span, where = slot.within(bucket.span)
+        yield span, bucket.masters.values(slice(*where))
+
+
+def _gradients(bucket: Bucket, slot: Slot) -> Iterator[tuple[Span, torch.Tensor]]:
+    for extent, values in bucket.partial_sums() if bucket.trainable else ():
+        span, where = slot.within(extent)
+        yield span, values[slice(*where)]
+
+
+def _assemble(store: Store, pieces: Pieces, added_as: torch.dtype) -> Iterator[Named]:
     world = store.world
     for positions in _batches(list(store.specs)):
         specs = [store.specs[position] for position in positions]
@@ -41,9 +55,8 @@ def _assemble(store: Store, ranges: Ranges, added_as: torch.dtype) -> Iterator[N
             if position not in store.homes:
                 continue
             bucket, slot = store.homes[position]
-            for extent, values in ranges(bucket):
-                span, (start, stop) = slot.within(extent)
-                piece = values[start:stop].to(world.device, torch.float32)
+            for span, values in pieces(bucket, slot):
+                piece = values.to(world.device, torch.float32)
                 for region in regions(slot.spec, store.tp_rank, span):
                     whole.view(added_as)[region.index] += region.view(piece).view(added_as)
         world.group(world.everyone).all_reduce(flat.view(added_as)).wait()

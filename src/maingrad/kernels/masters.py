@@ -1,0 +1,59 @@
+"""How a 16-bit weight stands to its FP32 master."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+def adopt_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
+    """A weight that is no longer the rounded image of its master was set by the user, and replaces it.
+
+    Nothing cheaper would notice: a write through ``parameter.data`` leaves no trace.
+    """
+    image = master.to(weight.dtype)
+    # Comparing wide words is several times faster on the host.
+    words = torch.int64 if len(master) % 4 == 0 else torch.int16
+    if master.is_cuda or not torch.equal(image.view(words), weight.view(words)):
+        torch.where(image == weight, master, weight, out=master)
+
+
+@dataclass(frozen=True)
+class Remainder:
+    """What bf16 weights lack of their masters. Lengths and offsets are multiples of 8.
+
+    A weight is the high half of its master, plus one if it was rounded up. The low half alone cannot tell
+    whether it was: a tie goes to the even neighbour, from either side.
+    """
+
+    low: torch.Tensor
+    """int16."""
+    rounded_up: torch.Tensor
+    """uint8, with a bit for each of 8 weights."""
+
+    @classmethod
+    def zeros(cls, count: int, device: torch.device) -> "Remainder":
+        low = torch.zeros(count, dtype=torch.int16, device=device)
+        return cls(low, low.new_zeros(count // 8, dtype=torch.uint8))
+
+    def __getitem__(self, where: slice) -> "Remainder":
+        start, stop, _ = where.indices(len(self.low))
+        return Remainder(self.low[start:stop], self.rounded_up[start // 8 : stop // 8])
+
+    def join(self, weight: torch.Tensor) -> torch.Tensor:
+        """The masters, as a new tensor."""
+        up = (self.rounded_up[:, None] >> self._places()) & 1
+        master = (
+            torch.stack([self.low, weight.view(torch.int16) - up.view(-1)], 1).view(-1).view(torch.float32)
+        )
+        adopt_edits(master, weight)  # the old remainder may not suit a new weight, as below a zero
+        return master
+
+    def split(self, master: torch.Tensor, weight: torch.Tensor) -> None:
+        """Sets itself and the weights from these masters."""
+        low, high = master.view(torch.int16).view(-1, 2).unbind(1)
+        self.low.copy_(low)
+        up = (weight.copy_(master).view(torch.int16) != high).view(torch.uint8)
+        torch.sum(up.view(-1, 8) << self._places(), 1, dtype=torch.uint8, out=self.rounded_up)
+
+    def _places(self) -> torch.Tensor:
+        return torch.arange(8, dtype=torch.uint8, device=self.low.device)

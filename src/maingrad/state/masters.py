@@ -1,0 +1,61 @@
+"""The FP32 masters of one shard, however they are held."""
+
+import torch
+
+from maingrad.kernels.masters import Remainder, adopt_edits
+from maingrad.plan.layout import aligned
+
+_ALL = slice(None)
+
+
+class Masters:
+    """They are the weights themselves, an FP32 tensor beside them, or a `Remainder` that completes them.
+
+    A slice of the shard starts at a multiple of the layout's alignment, as each piece of a parameter does.
+    """
+
+    def __init__(self, weights: torch.Tensor, held: torch.Tensor | Remainder) -> None:
+        self._weights, self.held = weights, held
+
+    @property
+    def apart(self) -> bool:
+        """Whether the weights are only a rounded image."""
+        return self.held is not self._weights
+
+    @property
+    def compact(self) -> bool:
+        return isinstance(self.held, Remainder)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.apart else self._weights.dtype
+
+    def values(self, where: slice = _ALL) -> torch.Tensor:
+        """A view, unless they are compact. After a change to it, call `keep`."""
+        if not isinstance(self.held, Remainder):
+            return self.held[where]
+        start, stop, _ = where.indices(len(self._weights))
+        padded = slice(start, aligned(stop))
+        return self.held[padded].join(self._weights[padded])[: stop - start]
+
+    def keep(self, values: torch.Tensor, where: slice = _ALL) -> None:
+        """Takes in what `values` gave for this slice, and rounds the weights from it."""
+        if isinstance(self.held, Remainder):
+            start, stop, _ = where.indices(len(self._weights))
+            padded = slice(start, aligned(stop))
+            values = (
+                values if padded.stop == stop else torch.nn.functional.pad(values, (0, padded.stop - stop))
+            )
+            self.held[padded].split(values, self._weights[padded])
+        elif self.apart:
+            self._weights[where] = values
+
+    def adopt_edits(self, where: slice = _ALL) -> None:
+        """Follows weights that the user's code changed. Compact masters do so by themselves."""
+        if self.apart and not isinstance(self.held, Remainder):
+            adopt_edits(self.held[where], self._weights[where].to(self.held.device))
+
+    def widen(self, device: torch.device | str) -> None:
+        """From now on they are an FP32 tensor."""
+        if self.compact or self.dtype != torch.float32:
+            self.held = self.values().to(device, torch.float32)
