@@ -190,14 +190,17 @@ def test_two_local_ranks_train_over_loopback_until_ctrl_c_and_one_goes_on(tmp_pa
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_rank_that_is_killed_ends_the_job_and_is_named(tmp_path):
+def test_a_rank_that_is_killed_ends_the_job_and_is_named(tmp_path, monkeypatch):
     ranks = []
+    # On the way: the ranks import what is installed, whatever lies in the user's folder.
+    monkeypatch.chdir(tmp_path)
+    Path("transformers.py").write_text("raise ImportError")
 
     def kill_the_second(pid):
         ranks.extend(children(pid))
         os.kill(ranks[1], signal.SIGKILL)
 
-    status, output = disturbed(["--max_steps", "9999", "--output_dir", str(tmp_path)], kill_the_second)
+    status, output = disturbed(["--max_steps", "9999", "--output_dir", "out"], kill_the_second)
     assert status == 1 and "Traceback" not in output, output
     assert re.fullmatch(
         r"maingrad: error: rank 1 was killed by SIGKILL in step \d+.*", output.splitlines()[-1]

@@ -140,9 +140,18 @@ def test_a_bad_config_is_named_with_its_cause(load, content, cause):
         load(content)
 
 
-def test_broken_json_gives_its_line(load):
-    with pytest.raises(MaingradError, match=r"c\.json, line 3: not valid JSON"):
-        load('{\n"seed": 1\n"zero": 2}', name="c.json")
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{\n"seed": 1\n"zero": 2}', r", line 3: not valid JSON"),
+        ('{\n// fixed\n"seed": 1}', r", line 2: not valid JSON \(JSON has no comments"),
+        ('{"seed": 1,}', r", line 1: not valid JSON \(a comma after the last item"),
+        ("\n", " is empty"),
+    ],
+)
+def test_broken_json_gives_its_line_and_cause(load, content, cause):
+    with pytest.raises(MaingradError, match=r"c\.json" + cause):
+        load(content, name="c.json")
 
 
 def test_a_paddlenlp_file_is_translated_and_says_how(load):

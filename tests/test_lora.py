@@ -9,6 +9,7 @@ from runs import FP32, column, text_loss, tiny_config, tiny_run, train
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from maingrad import MaingradError, Trainer, TrainingArguments
+from maingrad.cli import main
 
 IDS = torch.tensor([[1, 2, 3, 4, 5]])
 OPTIONS = {
@@ -111,3 +112,12 @@ def test_adapters_on_a_base_that_is_stored_nowhere_are_merged(tmp_path):
     trainer.train()
     logits = AutoModelForCausalLM.from_pretrained(tmp_path / "out")(IDS).logits
     torch.testing.assert_close(logits, trainer.model(IDS).logits)
+
+
+@pytest.mark.filterwarnings("error:The PEFT config")
+def test_the_adapters_of_a_checkpoint_still_name_their_base(tmp_path):
+    arguments = replace(tiny_run(tmp_path), save_steps=3, **OPTIONS)
+    train(arguments)
+    assert main(["export", f"{arguments.output_dir}/checkpoint-3", str(tmp_path / "again")]) == 0
+    ours, again = (AutoModelForCausalLM.from_pretrained(tmp_path / name) for name in ("out", "again"))
+    assert torch.equal(ours(IDS).logits, again(IDS).logits)

@@ -315,4 +315,4 @@ def test_the_chat_example_runs_on_a_small_model(tmp_path, monkeypatch):
     flags = ["--model", tiny.model_name_or_path, "--output_dir", tiny.output_dir]
     flags += ["--data_cache_dir", tiny.data_cache_dir, "--device", "cpu"]
     assert main(["train", "--config", "examples/chat.yaml", *flags]) == 0
-    assert column(tiny.output_dir, "learning_rate") == pytest.approx([2e-4, 1.5e-4, 1e-4, 5e-5])
+    assert column(tiny.output_dir, "learning_rate") == pytest.approx([2e-5 * n for n in range(10, 0, -1)])

@@ -117,14 +117,15 @@ def _adapters(checkpoint: Checkpoint, config: Any, saved: Mapping[str, Any]) -> 
             model = architecture._from_config(config, attn_implementation="eager")
             for name, settings in saved.items():
                 # The values come from the checkpoint, and some ways to draw them need the real weights.
-                plain = {key: True for key in settings if key == "init_lora_weights"}
+                # PEFT would warn that this model lacks the base's name.
+                plain = {"init_lora_weights": True, "base_model_name_or_path": None}
+                plain = {key: value for key, value in plain.items() if key in settings}
                 adapter = peft.PeftConfig.from_peft_type(**settings | plain)
                 if isinstance(model, peft.PeftModel):
                     model.add_adapter(name, adapter)
                 else:
                     model = peft.get_peft_model(model, adapter, adapter_name=name)
-                kept = (*plain, "base_model_name_or_path")
-                vars(model.peft_config[name]).update({key: settings[key] for key in kept if key in settings})
+                vars(model.peft_config[name]).update({key: settings[key] for key in plain})
     except Exception as error:  # PEFT raises many kinds.
         raise CheckpointError(
             f"cannot build the adapters of {checkpoint.folder}: {error}. {remedy}"

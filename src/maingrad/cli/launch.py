@@ -26,6 +26,9 @@ _OURS = "MAINGRAD_LAUNCHED"
 _LOST = 75
 # Its command's own status of 1, which must not look like a crash.
 _NEGATIVE = 76
+# `python -m` would let a file in the user's folder, say tokenize.py, shadow an installed module, and
+# PYTHONSAFEPATH needs Python 3.11.
+_RANK = "import sys; sys.path = [*filter(None, sys.path)]; from maingrad.cli import main; sys.exit(main())"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -99,8 +102,6 @@ def rank_environment(nproc: int) -> dict[str, str]:
     return {
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
-        # Or `python -m` lets a file in the user's folder, say tokenize.py, shadow an installed module.
-        "PYTHONSAFEPATH": "1",
         **{name: os.environ.get(name, threads) for name in ("OMP_NUM_THREADS", "RAYON_NUM_THREADS")},
     }
 
@@ -133,7 +134,7 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
         context = start_processes(
             "maingrad",
             sys.executable,
-            args=dict.fromkeys(range(nproc), ("-u", "-m", "maingrad", *argv)),
+            args=dict.fromkeys(range(nproc), ("-u", "-c", _RANK, *argv)),
             envs={rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)},
             logs_specs=DefaultLogsSpecs(log_dir=logs),
         )

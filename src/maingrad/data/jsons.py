@@ -46,7 +46,8 @@ def _checked(value: Any, text: str) -> Any:
     return value
 
 
-def _cause(error: Exception, column: int | None = None) -> str:
+def cause(error: Exception, column: int | None = None) -> str:
+    """Why a text is not JSON, with a name for the usual slips."""
     if not isinstance(error, json.JSONDecodeError):
         return _TOO_DEEP if isinstance(error, RecursionError) else str(error)
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos : error.pos + 20].lstrip()
@@ -64,7 +65,7 @@ def parse(text: str) -> Any:
     try:
         return _checked(_decoder().decode(text), text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(_cause(error)) from None
+        raise ValueError(cause(error)) from None
 
 
 def dumps(value: object) -> str:
@@ -79,7 +80,7 @@ def read_lines(blocks: Iterator[str], path: str, limit: int) -> Iterator[Record]
             try:
                 value = _checked(decoder.decode(line), line)
             except (ValueError, RecursionError) as error:
-                raise MaingradError(f"{place}: not valid JSON ({_cause(error)})") from None
+                raise MaingradError(f"{place}: not valid JSON ({cause(error)})") from None
             yield record_of(value, path, number, place)
 
 
@@ -150,9 +151,9 @@ class _Stream:
                         continue
                 self._move(error.pos)
                 begun = f", in the record that starts on line {line}" if line != self._line else ""
-                raise self._error(_cause(error, self._column) + begun) from None
+                raise self._error(cause(error, self._column) + begun) from None
             except (ValueError, RecursionError) as error:
-                raise self._error(_cause(error)) from None
+                raise self._error(cause(error)) from None
             self._move(end)
             return line, value
 
@@ -174,5 +175,5 @@ class _Stream:
             self._column += to - self._at
         self._at = to
 
-    def _error(self, cause: str) -> MaingradError:
-        return MaingradError(f"{self._path}, line {self._line}: not valid JSON ({cause})")
+    def _error(self, why: str) -> MaingradError:
+        return MaingradError(f"{self._path}, line {self._line}: not valid JSON ({why})")

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from maingrad.data.charsets import by_its_start
+from maingrad.data import charsets, jsons
 from maingrad.errors import MaingradError
 
 _MAX_BYTES = 2**20
@@ -35,7 +35,7 @@ class Entry:
 def read_config(path: str) -> dict[str, Text]:
     text = _read_text(path)
     try:
-        config = _Reader(path).parse(text)
+        config = _Reader(path).parse(text) if text.strip() else None
     except RecursionError:
         raise MaingradError(f"{path} is nested more than {_MAX_DEPTH} deep") from None
     if config is None:
@@ -54,7 +54,7 @@ def _read_text(path: str) -> str:
     if len(raw) > _MAX_BYTES:
         raise MaingradError(f"{path} is larger than 1 MiB, so it is no config. Data goes to --data")
     try:
-        text = raw.decode(by_its_start(raw) or "utf-8").removeprefix("\ufeff")
+        text = raw.decode(charsets.by_its_start(raw) or "utf-8").removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise MaingradError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8") from None
@@ -77,7 +77,7 @@ class _Reader:
             except json.JSONDecodeError as error:
                 if self._path.lower().endswith(".json"):
                     raise MaingradError(
-                        f"{self._path}, line {error.lineno}: not valid JSON ({error.msg})"
+                        f"{self._path}, line {error.lineno}: not valid JSON ({jsons.cause(error)})"
                     ) from None
         try:
             root = yaml.compose(_PASTED_SPACE.sub(r"\1 ", text), yaml.SafeLoader)
