@@ -1,6 +1,5 @@
 """Masks that are decided on the host give what transformers' own give."""
 
-import warnings
 from functools import partial
 from itertools import pairwise
 
@@ -112,6 +111,7 @@ def test_variable_length_kernel(window):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("error:maingrad runs without")
 def test_packed_rows_are_captured():
     def packed(step):
         # Expanded, as users make them: the rows share their memory.
@@ -120,9 +120,7 @@ def test_packed_rows_are_captured():
 
     torch._dynamo.reset()
     engine = Case({"precision": "bf16", "compile": True}, device="cuda").engine()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "maingrad runs without")
-        engine.accumulate(packed(0))
+    engine.accumulate(packed(0))
     assert engine._executor.graphs._graphs
     exact = plain_gradients(zoo.causal_lm(), packed(0))[0]
     on_the_host = Case({"precision": "bf16"}).engine()

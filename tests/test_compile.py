@@ -242,20 +242,22 @@ def test_what_a_graph_would_get_wrong_falls_back(case, faulty, reason):
         assert same_training(case, Rerun(faulty)) == faulty
 
 
-def test_a_hook_or_a_bad_label_is_not_replayed_over():
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_pre_hook"])
+def test_a_hook_or_a_bad_label_is_not_replayed_over(register):
     recorder, seen = Rerun(), []
     engine = with_graphs(Case(), recorder)
     engine.train_step(EVEN(0))
     replays, batch = recorder.replays, EVEN(1)[0]
     with pytest.raises(MaingradError, match="a label is 101"):
         engine.train_step([batch | {"labels": torch.full_like(batch["labels"], 101)}])
-    engine.model.model.norm.register_forward_hook(lambda *_: seen.append(1))
+    getattr(engine.model.model.norm, register)(lambda *_: seen.append(1))
     with pytest.warns(UserWarning, match="would not call the hooks"):
         engine.train_step(EVEN(1))
     assert (recorder.replays, len(seen)) == (replays, 4)
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("error:maingrad runs without")
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"offload": True}])
 def test_compiled_and_captured_on_a_gpu(options):
     case = Case({"compile": True, **options}, batches=EVEN, device="cuda", steps=3)

@@ -114,8 +114,7 @@ class Graphs:
     def replay(self, batch: MicroBatch) -> bool:
         """Adds the micro-batch's gradients and loss, if there is a graph for it."""
         graph = self._graphs.get(self._key(batch))
-        sinks = graph.used if graph is not None else ()
-        if graph is None or any(sink.bucket.sealed for sink in sinks):
+        if graph is None or any(sink.bucket.sealed for sink in graph.used):
             return False
         self._launch(graph, batch)
         return True
@@ -185,10 +184,13 @@ class Graphs:
             modules._global_forward_hooks,
             modules._global_forward_pre_hooks,
             modules._global_backward_hooks,
+            modules._global_backward_pre_hooks,
         ]
         hooked = any(hooks) or any(sink.hooked for sink in sinks)
-        for module in self._modules:
-            hooked |= bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+        hooked = hooked or any(
+            one._forward_hooks or one._forward_pre_hooks or one._backward_hooks or one._backward_pre_hooks
+            for one in self._modules
+        )
         if hooked:
             fall_back("CUDA graphs", "a graph would not call the hooks that are on the model now")
             return None
