@@ -224,6 +224,8 @@ def a_mean_is_over_all_ranks_rows(folder):
         (F.huber_loss, shares, {}),
         (F.soft_margin_loss, shares, {}),
         (nn.BCEWithLogitsLoss(torch.arange(1.0, 5)), shares, {}),
+        (nn.BCEWithLogitsLoss(reduction="sum", pos_weight=torch.arange(1.0, 5)), shares, {}),
+        (lambda x, y: nn.BCEWithLogitsLoss(reduction="none")(40 * x.relu(), y).square().sum(), shares, {}),
         (lambda x, y: F.binary_cross_entropy(x.sigmoid(), y), shares, {}),
     ]:
         plain = rows(5).requires_grad_()
@@ -232,6 +234,8 @@ def a_mean_is_over_all_ranks_rows(folder):
         found.backward()
         wanted.backward()
         assert_close((whole(found), whole(x.grad)), (wanted, plain.grad))
+    with refused("targets of the shape"):
+        F.binary_cross_entropy_with_logits(x, y[:, :1])
 
 
 @on(4)

@@ -132,6 +132,11 @@ def addend(gradient: DTensor, placements: Placements) -> torch.Tensor | None:
     return padded
 
 
+def widened(tensor: torch.Tensor) -> Any:
+    """In FP32, unless it is wider already."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def summed(placements: Sequence[Placement]) -> Placements:
     """The placements of a weight's addends."""
     return tuple(Partial() if placement.is_replicate() else placement for placement in placements)

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.nn._reduction import legacy_get_string
 
+from maingrad.auto.placements import widened
 from maingrad.errors import MaingradError
 
 Function = Callable[..., Any]
@@ -22,8 +24,7 @@ _LOSS_ARGUMENTS = (
     "reduction",
     "label_smoothing",
 )
-_WEIGHTED_LOSSES = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits)
-_ELEMENT_LOSSES = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss, *_WEIGHTED_LOSSES)
+_ELEMENT_LOSSES = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss, F.binary_cross_entropy)
 
 
 def on_placed(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -32,6 +33,8 @@ def on_placed(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return _class_loss(func, {**dict(zip(_LOSS_ARGUMENTS, args, strict=False)), **kwargs})
     if any(func is other for other in _ELEMENT_LOSSES):
         return _element_loss(func, args, kwargs)
+    if func is F.binary_cross_entropy_with_logits:
+        return _logit_loss(*args, **kwargs)
     if func is F.group_norm:
         return _group_norm(*args, **kwargs)
     if func is F.prelu:
@@ -47,7 +50,7 @@ def _takes_mean(given: dict[str, Any]) -> bool:
 
 def _element_loss(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # The others put their weights into a mean that they make themselves, by plain operations.
-    weighted = any(func is other for other in _WEIGHTED_LOSSES)
+    weighted = func is F.binary_cross_entropy
     if not _takes_mean(kwargs) or len(args) > 2 + weighted or not (weighted or kwargs.get("weight") is None):
         return func(*args, **kwargs)
     losses = func(*args, **{**kwargs, "reduction": "none"})
@@ -66,6 +69,32 @@ def _class_loss(func: Function, given: dict[str, Any]) -> Any:
     return losses.float().sum() / count.redistribute(placements=[Replicate()] * len(count.placements))
 
 
+def _logit_loss(
+    input: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None = None,
+    size_average: bool | None = None,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    pos_weight: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """In FP32, as under autocast. DTensor has no rule for it in torch 2.11."""
+    if size_average is not None or reduce is not None:
+        reduction = legacy_get_string(size_average, reduce)
+    if target.shape != input.shape or reduction not in ("none", "sum", "mean"):
+        raise MaingradError(
+            f"binary_cross_entropy_with_logits needs targets of the shape {list(input.shape)} and a "
+            f"reduction of none, sum or mean, not {list(target.shape)} and {reduction!r}"
+        )
+    logits, target = widened(input), widened(target)
+    positive = target if pos_weight is None else target * pos_weight
+    losses: torch.Tensor = positive * F.softplus(-logits) + (1 - target) * F.softplus(logits)
+    losses = losses if weight is None else losses * weight
+    if reduction == "none":
+        return losses
+    return losses.sum() / losses.numel() if reduction == "mean" else losses.sum()
+
+
 def _group_norm(
     input: DTensor,
     num_groups: int,
@@ -79,10 +108,11 @@ def _group_norm(
         raise MaingradError(f"group_norm cannot divide {channels} channels into {num_groups} groups")
     # DTensor cannot regroup a dimension that is split.
     by_rows = [one if one == Shard(0) else Replicate() for one in input.placements]
-    wide = input.redistribute(placements=by_rows).to(torch.promote_types(input.dtype, torch.float32))
+    wide = widened(input.redistribute(placements=by_rows))
     groups = wide.reshape(rows, num_groups, math.prod(input.shape[1:]) // num_groups)
     centred = groups - groups.mean(-1, keepdim=True)
-    result = (centred * (centred.square().mean(-1, keepdim=True) + eps).rsqrt()).reshape(input.shape)
+    variance = centred.square().mean(-1, keepdim=True)
+    result: torch.Tensor = (centred * (variance + eps).rsqrt()).reshape(input.shape)
     if weight is not None:
         result = result * _by_channel(weight, input)
     if bias is not None:

@@ -19,6 +19,7 @@ from maingrad.auto.placements import (
     own_box,
     settled,
     summed,
+    widened,
     with_partials,
     wrap,
 )
@@ -66,12 +67,12 @@ def _returned(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         gradient = cut(gradient, mesh, ctx.placements)
     if source is None:
         # It may lead to a plain weight, and no sum of weight gradients is made in 16 bits.
-        return _carried(_widened(gradient), fabric().everyone, (Replicate(),)).to(ctx.device)
+        return _carried(widened(gradient), fabric().everyone, (Replicate(),)).to(ctx.device)
     if source == mesh:
         return gradient
     if source.shape != mesh.shape:
         whole = (Replicate(),) * source.ndim
-        return wrap(_carried(_widened(gradient), source, whole), source, whole, shape)
+        return wrap(_carried(widened(gradient), source, whole), source, whole, shape)
     if not ctx.weight:
         return wrap(_carried(gradient, source, ctx.placements), source, ctx.placements, shape)
     part, pending = addend(gradient, ctx.placements), summed(ctx.placements)
@@ -79,10 +80,6 @@ def _returned(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         lengths = extent(own_box(shape, mesh, pending))
         part = torch.zeros(lengths, dtype=torch.float32, device=fabric().world.device)
     return wrap(_carried(wrap(part, mesh, pending, shape), source, pending), source, pending, shape)
-
-
-def _widened(gradient: DTensor) -> Any:
-    return gradient.to(torch.promote_types(gradient.dtype, torch.float32))
 
 
 def _received(tensor: DTensor, mesh: DeviceMesh, placements: Placements) -> torch.Tensor:
