@@ -18,7 +18,7 @@ from maingrad.strategy import Strategy
 Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
 
 # The placements say all that these would.
-_LAYOUT = ("tp", "sequence_parallel", "cp", "pp_chunks", "zero_group")
+_LAYOUT = ("tp", "sequence_parallel", "cp", "pp_chunks", "pp_cuts", "pp_shared", "zero_group")
 BUILD_OPTIONS = (
     *("zero", "keep_whole", "offload", "offload_weights", "blocks"),
     *("recompute", "overlap", "bucket_mb", "max_skipped_steps"),
@@ -129,6 +129,8 @@ def adopt(training: Training, layer: nn.Module, optimizer: Any, strategy: Strate
     defaults = {option.name: option.default for option in fields(Strategy)}
     if odd := [name for name in _LAYOUT if getattr(strategy, name) != defaults[name]]:
         raise MaingradError(f"{odd[0]} has no effect here: the placements and meshes are the layout")
+    if strategy.compact_masters is True:
+        raise MaingradError("compact_masters=True needs the Engine: here the masters are FP32 tensors")
     strategy = _with_stage(strategy, training.stage)
     if optimizer is not None and training.optimizer is None:
         training.check_open("the optimizer")
