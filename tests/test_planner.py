@@ -1,10 +1,12 @@
 """The plan's state and traffic are what real ranks measure, and its search finds what fits."""
 
+import gc
 import json
 import re
 import shlex
 from collections import Counter
 from functools import partial
+from itertools import accumulate
 from unittest.mock import patch
 
 import pytest
@@ -156,6 +158,32 @@ def test_a_blocks_activations_are_within_a_tenth_of_what_autograd_keeps(family):
     for parameter in model.parameters():
         kept.pop(parameter.untyped_storage().data_ptr(), None)
     assert estimate == pytest.approx(sum(kept.values()), rel=0.1)
+
+
+def planned_and_measured_peaks(cases):
+    found, ids = [], torch.zeros(1, 128, dtype=torch.long)
+    for settings in cases:
+        strategy = Strategy(precision="fp32", pp=2, **settings)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            with empty_weights():
+                model = zoo.causal_lm(hidden_size=64, intermediate_size=224, num_hidden_layers=6)
+            optimizer = zoo.adamw(model)
+            estimator = estimator_for(model, optimizer, strategy, Workload(2, 128, 3))
+            planned = estimator.estimate(strategy, 1).memory.total
+            engine = Engine(model, optimizer, strategy, device="cpu")
+            engine.train_step([{"input_ids": ids, "labels": ids}] * 3)
+        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        found.append((planned, max(accumulate(changes))))
+        del model, optimizer, estimator, engine
+        gc.collect()  # or the next profile would count this engine's memory as freed
+    return found
+
+
+def test_a_pipelines_peak_is_within_a_tenth_of_what_the_fuller_of_two_cpu_ranks_allocates():
+    cases = [{"pp_schedule": "1f1b"}, {"pp_schedule": "zero_bubble", "recompute": True}]
+    for first, second in zip(*run_ranks(2, planned_and_measured_peaks, cases, timeout=600), strict=True):
+        assert first[0] == pytest.approx(max(first[1], second[1]), rel=0.1)
 
 
 @pytest.fixture

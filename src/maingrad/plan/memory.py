@@ -69,6 +69,8 @@ class Stage(NamedTuple):
     """The most micro-batches whose activations it keeps at once."""
     gathered: int
     """The bytes of the largest block's transient buckets."""
+    put_off: float = 0
+    """The most micro-batches that wait for their weight gradients at once."""
 
 
 class Run(NamedTuple):
@@ -160,6 +162,9 @@ def with_activations(state: Memory, stage: Stage, run: Run) -> Memory:
     shape, block = run.shape, block_activations(run)
     stream = run.stream_tokens * shape.hidden * run.stream_itemsize
     kept = stage.in_flight * ((stage.blocks - stage.recomputed) * block + stage.recomputed * stream)
+    # What waits for its weight gradients holds both sides of every matrix, even in a recomputed block.
+    operands = run.tokens * (shape.matrices / shape.hidden + 4 * shape.hidden) * run.itemsize
+    kept += max(stage.put_off * stage.recomputed - 1, 0) * operands  # one is among the temporaries
     whole = run.rows * run.length * shape.hidden * run.itemsize
     # Backward makes the gradients of a block's widest tensors before it frees any, about half a block's.
     temporary = block / 2 + block * (stage.recomputed > 0)

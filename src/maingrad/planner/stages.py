@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from maingrad.plan.layout import BucketLayout, aligned
 from maingrad.plan.memory import Pile, Run, Shape, Stage
 from maingrad.plan.schedule import Pipe, Timed, peak_activations
 from maingrad.plan.splits import key_value_heads
-from maingrad.plan.tape import Op, plan_tape
+from maingrad.plan.tape import Op, Pass, plan_tape
 from maingrad.train.model import text_config
 
 
@@ -100,6 +101,9 @@ def exact_stage(
 
     depth = len(blueprint.plan.blocks)
     blocks = {block for block in range(depth) if blueprint.stages.chunk_of(block) % mesh.pp == stage}
+    waiting = accumulate(
+        (one.action.kind is Pass.INPUT_GRADIENTS) - one.action.kind.catches_up for one in passes
+    )
     return Stage(
         [pile._replace(buckets=count) for pile, count in piles.items()],
         blocks=len(blocks),
@@ -109,6 +113,7 @@ def exact_stage(
         last=stage == mesh.pp - 1,
         in_flight=peak_activations(pipe, 1 + max(one.action.micro_batch for one in passes), stage),
         gathered=max(gathered.values(), default=0),
+        put_off=max(waiting) / pipe.chunks_per_stage,
     )
 
 
