@@ -15,6 +15,8 @@ import transformers
 from launch import on_ranks
 
 import maingrad
+from maingrad.kernels.matmul import WidenProducts
+from maingrad.train.model import _small_llama
 
 ROWS, LENGTH, RATE = 8, 128, 1e-3
 RUNS = {
@@ -27,8 +29,7 @@ RUNS = {
 
 def train(how, steps):
     torch.manual_seed(0)
-    shape = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 4, "num_attention_heads": 4}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, use_cache=False, **shape))
+    model = transformers.LlamaForCausalLM(_small_llama(LENGTH))
     text = torch.tensor(list("\n".join(topics.values()).encode())).unfold(0, LENGTH, 1)
     starts = torch.randint(len(text), (steps, ROWS))
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, weight_decay=0.0)
@@ -44,7 +45,8 @@ def train(how, steps):
         parameter.data = parameter.data.to(how)
     losses = []
     for rows in starts:
-        loss = model(input_ids=text[rows], labels=text[rows]).loss
+        with WidenProducts(how):  # the same arithmetic as torch's bf16 products, which a CPU may only emulate
+            loss = model(input_ids=text[rows], labels=text[rows], use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
