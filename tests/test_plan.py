@@ -54,6 +54,13 @@ def test_every_element_has_one_aligned_place_and_one_owner(job):
             assert len(held) == 1 or not slot.spec.indivisible
 
 
+def test_gate_and_up_stay_side_by_side_in_an_mlp_that_is_too_large_for_one_bucket():
+    shapes = {"gate": (14336, 4096), "up": (14336, 4096), "down": (4096, 14336)}
+    specs = [ParamSpec(f"0.mlp.{name}.weight", shape, block=0) for name, shape in shapes.items()]
+    (gate, up), (down,) = (bucket.slots for bucket in plan_layout(specs, ShardPolicy(), bucket_mb=256))
+    assert gate.stop == up.offset and down.position == 2
+
+
 @seeded
 @given(jobs())
 def test_a_last_backward_reduces_each_bucket_once_in_the_order_of_a_flush(job):

@@ -58,6 +58,7 @@ def _adamw(
     exp_avg += rest1 * (grad - exp_avg)
     exp_avg_sq = beta2 * tl.load(exp_avg_sqs + at, mask=live, other=0.0) + rest2 * grad * grad
     master = master * shrink - step_size * exp_avg / (tl.sqrt(exp_avg_sq) / correction + eps)
+    tl.debug_barrier()  # another thread may store an element than the one that loaded it
     tl.store(exp_avgs + at, exp_avg, mask=live)
     tl.store(exp_avg_sqs + at, exp_avg_sq, mask=live)
     tl.store(grads + at, tl.zeros_like(grad), mask=live)
@@ -104,4 +105,5 @@ def adamw(tensors: "AdamRange", settings: "AdamSettings", divisor: torch.Tensor)
         HAS_WEIGHT=tensors.weight is not None,
         COMPACT=isinstance(master, Remainder),
         BLOCK=_BLOCK,
+        num_warps=8,
     )

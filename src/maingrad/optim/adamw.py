@@ -10,7 +10,7 @@ from maingrad.kernels.adamw import AdamRange, AdamSettings, adamw
 from maingrad.optim.pieces import Piece
 from maingrad.plan.layout import aligned
 from maingrad.state.bucket import Bucket
-from maingrad.state.offload import Job, Staging, host_zeros
+from maingrad.state.offload import Job, Staging
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -132,6 +132,4 @@ class FusedAdamW:
 
 
 def _zeros(bucket: Bucket, count: int) -> torch.Tensor:
-    if bucket.offloaded:
-        return host_zeros(count, torch.float32, pinned=bucket.weight.is_cuda)
-    return bucket.grad_shard.new_zeros(count)
+    return bucket.grad_shard.new_zeros(count, device="cpu" if bucket.offloaded else None)

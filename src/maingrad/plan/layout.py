@@ -123,10 +123,18 @@ def _units(slots: list[Slot], most: float) -> Iterator[list[Slot]]:
     def family(slot: Slot) -> Hashable:
         return slot.position if slot.spec.block is None else slot.spec.name.rsplit(".", 2)[0]
 
+    def fits(members: list[Slot]) -> bool:
+        return sum(slot.numel for slot in members) <= most
+
     for _, members in groupby(slots, key=family):
         siblings = list(members)
-        fits = sum(slot.numel for slot in siblings) <= most
-        yield from [siblings] if fits else ([slot] for slot in siblings)
+        if fits(siblings):
+            yield siblings
+            continue
+        # Of a family that is too large, at least those that can share an input.
+        for _, alike in groupby(siblings, key=lambda slot: slot.spec.shape[1:]):
+            run = list(alike)
+            yield from [run] if fits(run) else ([slot] for slot in run)
 
 
 def _pack(slots: list[Slot], start: int) -> tuple[list[Slot], int]:

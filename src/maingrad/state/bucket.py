@@ -65,7 +65,7 @@ class Bucket:
         held: torch.Tensor | Remainder = self.weight_shard
         if self.offloaded or (not self.trainable and not exact):
             # A frozen weight's master only serves export and checkpoints, so it stays off the device.
-            held = host_zeros(length, torch.float32, pinned=self.offloaded and device.type == "cuda")
+            held = torch.zeros(length, dtype=torch.float32, device="cpu")
         elif self.trainable and dtype == torch.bfloat16 and policy.compact_masters:
             held = Remainder.zeros(length, device)
         elif self.trainable and dtype != torch.float32:
