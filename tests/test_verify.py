@@ -196,6 +196,11 @@ def test_the_reference_adds_the_balancing_loss_that_transformers_does(family, se
     assert Plain(model, None).run([batch]).loss == pytest.approx(own.loss.item(), rel=1e-6)
 
 
+def test_a_mixture_of_experts_that_was_cut_down_to_its_dense_layers():
+    model = zoo.causal_lm("qwen3_moe", mlp_only_layers=[0, 1, 2], router_aux_loss_coef=0.1)
+    assert maingrad.verify(model, Strategy(precision="fp32"), [STEPS[0][:1]], device="cpu")
+
+
 def test_a_kernel_that_is_wrong_on_every_layout_is_caught_by_plain_pytorch():
     add = linear.add_product
     with patch.object(linear, "add_product", lambda target, left, right: add(target, left * 1.125, right)):

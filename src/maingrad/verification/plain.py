@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map, tree_map_only
 
 from maingrad.errors import MaingradError
+from maingrad.models.structure import find_routers
 
 Tensors = dict[str, torch.Tensor]
 LossFn = Callable[[Any, Any], tuple[torch.Tensor, Any]]
@@ -179,6 +180,8 @@ def _text_configs(model: nn.Module) -> list[tuple[nn.Module, Any]]:
 
 def _balancing_weight(model: nn.Module, config: Any) -> float:
     """What the model's own loss multiplies ``aux_loss`` by. DBRX has it on the model alone."""
+    if find_routers(model) == {}:  # cut down to dense layers, on which that loss would fail
+        return 0.0
     for owner in (model, config):
         for name in ("router_aux_loss_coef", "aux_loss_coef"):
             if getattr(owner, name, None) is not None:
