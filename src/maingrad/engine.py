@@ -1,6 +1,5 @@
 """Engine: applies the transforms in order, and has the public methods."""
 
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -17,7 +16,7 @@ from maingrad.models.blueprint import draw_blueprint
 from maingrad.models.splitting import Splitter
 from maingrad.models.structure import install_host_masks, why_no_graph
 from maingrad.models.weights import given_dtypes, open_weights
-from maingrad.optim.groups import as_list, check_optimizers, check_schedulers, memberships
+from maingrad.optim.groups import as_list, check_clipping, check_optimizers, check_schedulers, memberships
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import EvalResult, Stepper, StepResult, Tally, mean_loss
 from maingrad.parallel import replicas
@@ -389,10 +388,7 @@ class Engine:
 def _check_arguments(strategy: object, max_grad_norm: object, loss_fn: object, seed: object) -> None:
     if not isinstance(strategy, Strategy):
         raise MaingradError(f"strategy must be a maingrad.Strategy, not a {type(strategy).__name__}")
-    if max_grad_norm is not None and not (
-        isinstance(max_grad_norm, int | float) and 0 < max_grad_norm <= math.inf
-    ):
-        raise MaingradError(f"max_grad_norm must be a positive number or None, not {max_grad_norm!r}")
+    check_clipping(max_grad_norm)
     if loss_fn is not None and not callable(loss_fn):
         raise MaingradError(f"loss_fn must be a function, not a {type(loss_fn).__name__}")
     if not isinstance(seed, int):

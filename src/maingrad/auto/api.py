@@ -1,6 +1,5 @@
 """Turning a placed layer and a torch optimizer into 16-bit training with FP32 gradients."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, TypeVar
@@ -12,6 +11,7 @@ from maingrad.auto.layers import Layer
 from maingrad.auto.sharding import ShardingStage
 from maingrad.auto.training import Training
 from maingrad.errors import MaingradError
+from maingrad.optim.groups import check_clipping
 from maingrad.state.whole import whole_gradients, whole_parameters
 from maingrad.strategy import Strategy
 
@@ -48,7 +48,7 @@ def decorate(
     training = find(layer, optimizer)
     if training.layer is not None:
         raise MaingradError("this layer is already decorated")
-    _check_clipping(max_grad_norm)
+    check_clipping(max_grad_norm)
     options = {"zero": training.stage.zero, **options}
     adopt(
         training,
@@ -88,7 +88,7 @@ def shard_optimizer(
             "gradient_accumulation_steps must be a whole number of at least 1, "
             f"not {gradient_accumulation_steps!r}"
         )
-    _check_clipping(max_grad_norm)
+    check_clipping(max_grad_norm)
     strategy = _with_stage(training.strategy, shard_fn or training.stage)
     training.take_optimizer(optimizer)
     if shard_fn is not None:
@@ -164,8 +164,3 @@ def _built(layer: nn.Module) -> tuple[Training, dict[str, str]]:
     return training, {
         leaf.name: own[id(leaf.parameter)] for leaf in training.leaves if id(leaf.parameter) in own
     }
-
-
-def _check_clipping(norm: object) -> None:
-    if norm is not None and not (isinstance(norm, int | float) and 0 < norm <= math.inf):
-        raise MaingradError(f"max_grad_norm must be a positive number or None, not {norm!r}")

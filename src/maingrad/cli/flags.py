@@ -34,7 +34,10 @@ class Parser(argparse.ArgumentParser):
             word = unknown[0].partition("=")[0]
             if not word.startswith("-"):
                 self.error(f"unexpected argument {unknown[0]!r}")
-            self.error(f"unknown flag {word}{suggestion(word, self._option_string_actions)}")
+            shown = (
+                name for name, one in self._option_string_actions.items() if one.help != argparse.SUPPRESS
+            )
+            self.error(f"unknown flag {word}{suggestion(word, shown)}")
         return flags, unknown
 
     def _respell(self, word: str) -> str:

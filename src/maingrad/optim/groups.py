@@ -1,5 +1,6 @@
 """What the engine needs to know of the user's optimizers before it changes anything."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -35,6 +36,11 @@ def as_list(value: Any) -> list[Any]:
 def check_optimizers(optimizers: Sequence[Any]) -> None:
     if not optimizers or not all(isinstance(optimizer, optim.Optimizer) for optimizer in optimizers):
         raise MaingradError("optimizer must be a torch.optim.Optimizer, or a list of them")
+
+
+def check_clipping(norm: object) -> None:
+    if norm is not None and not (isinstance(norm, int | float) and 0 < norm <= math.inf):
+        raise MaingradError(f"max_grad_norm must be a positive number or None, not {norm!r}")
 
 
 def memberships(

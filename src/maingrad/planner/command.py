@@ -20,7 +20,7 @@ from maingrad.planner.search import ROWS, SEARCHED, Search
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.lora import add_adapters
-from maingrad.train.model import load_model, sample_length
+from maingrad.train.model import load_model, sample_length, usual_micro_batch
 from maingrad.train.optimizer import build_optimizers
 
 _SAMPLES_PER_RANK, _MOST_TOKENS = 8, 2**22
@@ -107,7 +107,7 @@ def _nearest(arguments: TrainingArguments, strategy: Strategy, chosen_from: Coll
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
     replicas = Mesh.of(strategy, world_size).dp
-    rows, samples = arguments.batch_sizes(replicas, _usual_rows(arguments))
+    rows, samples = arguments.batch_sizes(replicas, usual_micro_batch(arguments))
     settings = asdict(strategy) | {ROWS: rows, "precision": Precision.of(strategy, device).name}
     hardware = _hardware_of(device)
     estimator, _ = make_estimator(arguments, settings, world_size, samples, device, hardware)
@@ -175,13 +175,9 @@ def _not_on(device: torch.device) -> dict[str, Any]:
     return {"offload": False} if device.type == "cpu" else {}
 
 
-def _usual_rows(arguments: TrainingArguments) -> int:
-    return 8 if arguments.model_name_or_path is None else 1
-
-
 def _samples(arguments: TrainingArguments, world_size: int) -> int:
     """The step that the batch flags mean under plain data parallel: the layout must not change it."""
-    return arguments.batch_sizes(world_size, _usual_rows(arguments))[1]
+    return arguments.batch_sizes(world_size, usual_micro_batch(arguments))[1]
 
 
 def _hardware_of(device: torch.device) -> Hardware:

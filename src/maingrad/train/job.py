@@ -17,7 +17,7 @@ from maingrad.train.arguments import EvaluationOptions, OptimizerOptions, Schedu
 from maingrad.train.datasets import Collate, DataPreparer
 from maingrad.train.lora import add_adapters
 from maingrad.train.losses import LossFn, MetricsFn, choose_objective
-from maingrad.train.model import load_model, load_tokenizer
+from maingrad.train.model import load_model, load_tokenizer, usual_micro_batch
 from maingrad.train.optimizer import Schedule, build_optimizers
 from maingrad.train.throughput import FlopCounter
 
@@ -52,7 +52,7 @@ class Job:
         if arguments.data_cache_dir or train_dataset is None:
             _check_cache_folder(arguments)
         self._arguments, self.tokenizer = arguments, tokenizer
-        self.usual_micro_batch = 8 if model is None and arguments.model_name_or_path is None else 1
+        self.usual_micro_batch = usual_micro_batch(arguments, model)
         self.model, self.weights = self._model(model)
         name = self.weights or arguments.model_name_or_path or getattr(self.model, "name_or_path", None)
         loaded = model is not None and name and not any(p.is_meta for p in model.parameters())

@@ -107,6 +107,11 @@ def sample_length(model: Any, max_length: int | None) -> int:
     return max_length
 
 
+def usual_micro_batch(arguments: ModelOptions, given: object = None) -> int:
+    """Only the small default model is known to have room for several samples."""
+    return 8 if given is None and arguments.model_name_or_path is None else 1
+
+
 def _small_llama(context: int) -> PreTrainedConfig:
     # Four heads and four layers, so that it can show tensor, context and pipeline parallelism too.
     return LlamaConfig(
