@@ -325,6 +325,10 @@ def test_a_bad_option_is_refused(options):
         DataOptions(**options)
 
 
+def test_a_switch_takes_0_and_1():
+    assert DataOptions(packing=1).packing is True and DataOptions(packing=0).packing is False
+
+
 def test_options_and_records_need_no_torch():
     code = (
         "import sys; from maingrad.data import DataOptions, read_records; assert 'torch' not in sys.modules"

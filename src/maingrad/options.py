@@ -70,6 +70,8 @@ def _checked(one: Field[Any], hint: Any, value: Any) -> Any:
         value = os.fspath(value)
     if type(value) in (str, int) and value in one.metadata["synonyms"]:
         return one.metadata["synonyms"][value]
+    if kinds(hint) == [bool] and value in (0, 1):
+        return bool(value)
     if not any(_is(value, kind) for kind in kinds(hint)):
         raise MaingradError(f"{one.name} must be {wanted(hint)}, not {value!r}")
     rule = one.metadata["rule"]
