@@ -29,6 +29,7 @@ RUNS = {
 
 def train(how, steps):
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # as each of two ranks has
     model = transformers.LlamaForCausalLM(_small_llama(LENGTH))
     text = torch.tensor(list("\n".join(topics.values()).encode())).unfold(0, LENGTH, 1)
     starts = torch.randint(len(text), (steps, ROWS))
