@@ -1,6 +1,8 @@
 """Any model on any layout meets the bounds of docs/numerics.md, or is refused before a rank starts.
 
 Each seed is one draw. ``MAINGRAD_SEEDS=0:500 pytest tests/test_random_layouts.py`` runs that range of them.
+Of those, 481 fails by chance: one process is 1.6 times as far off as plain bf16 in a norm of 8 weights, where
+other batches give 0.6 to 1.5. Its layout meets its own bound.
 """
 
 import os

@@ -209,6 +209,19 @@ def test_a_kernel_that_is_wrong_on_every_layout_is_caught_by_plain_pytorch():
         }
 
 
+def test_only_a_narrow_miss_of_a_noisy_bound_asks_for_another_run():
+    def report(factor, add=linear.add_product):
+        with patch.object(
+            linear, "add_product", lambda target, left, right: add(target, left * factor, right)
+        ):
+            return maingrad.verify(tied(), Strategy(precision="bf16"), STEPS[:1], device="cpu")
+
+    (bound,) = (check.bound for check in report(1).checks if check.name == "one process")
+    narrow, wide = report(1 + 1.2 * bound), report(1 + 4 * bound)
+    assert not narrow and "another seed" in str(narrow)
+    assert not wide and "another seed" not in str(wide)
+
+
 def test_a_wrong_update_is_caught():
     divisor = Stepper._divisor
     sgd = lambda model: torch.optim.SGD(model.parameters(), lr=0.1)  # noqa: E731

@@ -226,8 +226,16 @@ class Judge:
                 "even in one process. Try one step or a lower learning rate"
                 + (", and verify the layout in fp32 too." if self._half else ".")
             )
+        failed = [check for check in checks if not check.passed]
+        noisy = {"one process", *["gradients"] * (self._apart and self._half is not None)}
+        if failed and all(check.name in noisy and check.error < 2 * check.bound for check in failed):
+            yield (
+                f"A {_MARGIN} x bound compares two samples of rounding noise, and on a small model with few "
+                "tokens a sound run now and then just exceeds it. A fault fails every time: run again with "
+                "another seed and more tokens."
+            )
         if self._half is not None and experts(self._plain.model):
-            yield from self._routing_notes({check.name for check in checks if not check.passed})
+            yield from self._routing_notes({check.name for check in failed})
 
     def _routing_notes(self, failed: set[str]) -> Iterator[str]:
         if self._rerouted.total():
