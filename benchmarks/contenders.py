@@ -133,6 +133,7 @@ def fsdp2(workload, model):
 CONTENDERS = {
     "maingrad": engine,
     "maingrad-fp32": partial(engine, precision="fp32"),
+    "maingrad-compact": partial(engine, compact_masters=True),
     "autocast": autocast,
     "autocast-graphs": autocast_graphs,
     "fsdp2": fsdp2,
@@ -140,3 +141,4 @@ CONTENDERS = {
     "plain-bf16": plain_bf16,
 }
 WITHOUT_FP32_GRADIENTS = {"plain-bf16"}
+OURS = {"maingrad", "maingrad-compact"}

@@ -74,9 +74,7 @@ def main():
     rows = [(f"zero {stage}", "maingrad", {"zero": stage}, f"{size:.2f}") for stage, size in formulas.items()]
     rows.insert(1, ("zero 0, compact masters", "maingrad", {"compact_masters": True}, "16.125"))
     for title, name, options, formula in [*rows, ("FSDP2", "fsdp2", {"zero": 3}, "")]:
-        job = replace(
-            workload, strategy={"precision": "bf16", "compile": False, "compact_masters": False} | options
-        )
+        job = replace(workload, strategy={"precision": "bf16", "compile": False} | options)
         ranks = on_ranks(d, job.device, measure, job, name, env=PLAIN_MALLOC)
         worst = " | ".join(f"{max(figures):.2f}" for figures in zip(*ranks, strict=True))
         print(f"| {title} | {formula} | {worst} |", flush=True)

@@ -9,13 +9,14 @@ A contender whose losses are not finite, or part from the others', gets no speed
 import argparse
 import math
 import statistics
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from contenders import CONTENDERS, WITHOUT_FP32_GRADIENTS
+from contenders import CONTENDERS, OURS, WITHOUT_FP32_GRADIENTS
 from launch import on_ranks
 from torch.multiprocessing.spawn import ProcessException
 from workloads import WORKLOADS
@@ -34,7 +35,8 @@ def timed(device, function, *arguments):
 def measure(workload, name, steps, trace):
     model = workload.model()
     flops = workload.flops_per_token(model)
-    step, losses, seconds = CONTENDERS[name](workload, model), [], []
+    step, setting_up = timed(workload.device, CONTENDERS[name], workload, model)
+    losses, seconds = [], []
     for number in range(WARM_UP + steps):
         if number == WARM_UP and workload.device == "cuda":
             torch.cuda.empty_cache()
@@ -52,7 +54,8 @@ def measure(workload, name, steps, trace):
         if dist.get_rank() == 0:
             profile.export_chrome_trace(trace)
             print(profile.key_averages().table(sort_by=f"self_{workload.device}_time_total", row_limit=20))
-    return {"losses": losses, "first": seconds[0], "seconds": seconds[WARM_UP:], "peak": peak, "flops": flops}
+    first = setting_up + seconds[0]
+    return {"losses": losses, "first": first, "seconds": seconds[WARM_UP:], "peak": peak, "flops": flops}
 
 
 def sustained_gemm(workload):
@@ -69,7 +72,9 @@ def sustained_gemm(workload):
 
 def compare(key, workload, arguments):
     def run(function, *rest):
-        return on_ranks(workload.ranks, workload.device, function, workload, *rest, env=workload.env)[0]
+        with tempfile.TemporaryDirectory() as cache:  # so that the first step pays for compiling
+            env = workload.env | {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+            return on_ranks(workload.ranks, workload.device, function, workload, *rest, env=env)[0]
 
     results, notes = {}, {}
     for _ in range(arguments.rounds):  # in turn, so that a machine that slows down slows all
@@ -83,10 +88,14 @@ def compare(key, workload, arguments):
             result["seconds"] += results.get(name, {}).get("seconds", [])
             results[name] = result
 
-    exact = [name for name in results if name != "maingrad" and name not in WITHOUT_FP32_GRADIENTS]
+    exact = [name for name in results if name not in OURS | WITHOUT_FP32_GRADIENTS]
     tolerance = 1e-4 if workload.strategy["precision"] == "fp32" else 5e-3
+    finite = (results[name]["losses"] for name in exact if all(map(math.isfinite, results[name]["losses"])))
+    expected = next(finite, None)
     for name, result in list(results.items()):
-        expected = results[exact[0]]["losses"] if exact else result["losses"]
+        if expected is None:
+            notes[name] = f"no exact peer to check these losses against: {result['losses']}"
+            continue
         # Without masters the weights move differently, so only the first loss can agree.
         pairs = list(zip(result["losses"], expected, strict=True))[
             : 1 if name in WITHOUT_FP32_GRADIENTS else None
@@ -98,7 +107,7 @@ def compare(key, workload, arguments):
     report(
         key, workload, {n: r for n, r in results.items() if n not in notes}, notes, exact, run(sustained_gemm)
     )
-    return "maingrad" not in notes
+    return OURS.isdisjoint(notes)
 
 
 def report(key, workload, results, notes, exact, gemm):

@@ -54,7 +54,7 @@ class Workload:
         return 6 * matrices + 6 * config.num_hidden_layers * width * self.length
 
 
-ON_A_GPU = ("autocast", "autocast-graphs", "fsdp2", "plain-bf16")
+ON_A_GPU = ("autocast", "autocast-graphs", "fsdp2", "plain-bf16", "maingrad-compact")
 LLAMA_1B, SMOL = llama(2048, 8192, 16, 32, 8, 128256), llama(576, 1536, 30, 9, 3, 49152)
 LLAMA_8B = llama(4096, 14336, 32, 32, 8, 128256) | {"tie_word_embeddings": False}
 QWEN3 = llama(1024, 3072, 28, 16, 8, 151936) | {"model_type": "qwen3", "head_dim": 128}

@@ -220,6 +220,14 @@ def test_graphs_take_the_frequent_shape_and_follow_the_loss_scale():
     assert same_training(case, Rerun()) == 1 + 3 * 4
 
 
+def even_with(step, **more):
+    return [batch | more for batch in EVEN(step)]
+
+
+def test_a_switch_in_the_batch_is_part_of_its_shape():
+    assert same_training(Case(batches=partial(even_with, use_cache=False)), Rerun()) == 1 + 3 * 4
+
+
 def _graphs_on_ranks():
     case = Case({"zero": 1}, batches=EVEN)
     return [same_training(case.using(overlap=overlap), Rerun()) for overlap in (True, False)]
@@ -235,6 +243,7 @@ def test_the_backward_that_hides_the_reduction_is_not_replayed():
         (Case(batches=EVEN), True, "did not repeat the loss"),
         (Case(model=partial(zoo.causal_lm, attention_dropout=1e-6), batches=EVEN), False, "dropout"),
         (Case(batches=EVEN, loss_fn=zoo.next_token_loss), False, "loss_fn"),
+        (Case(batches=partial(even_with, num_items_in_batch=7)), False, "a batch holds more"),
     ],
 )
 def test_what_a_graph_would_get_wrong_falls_back(case, faulty, reason):
@@ -262,6 +271,22 @@ def test_a_hook_or_a_bad_label_is_not_replayed_over(register):
 def test_compiled_and_captured_on_a_gpu(options):
     case = Case({"compile": True, **options}, batches=EVEN, device="cuda", steps=3)
     check(1, case)
-    engine = case.using(precision="bf16").engine()
-    engine.train_step(EVEN(0))
-    assert engine._executor.graphs._graphs
+    replayed, plain = (case.using(precision="bf16").engine() for _ in range(2))
+    plain._executor.graphs = None
+    for engine in (replayed, plain):
+        engine.accumulate(EVEN(0))
+    assert replayed._executor.graphs._graphs
+    assert_close(replayed.full_gradients(), plain.full_gradients(), 1e-6)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_an_overflow_within_a_graph_skips_the_step_and_leaves_nothing_behind(device):
+    case = Case({"precision": "fp16", "initial_loss_scale": 4, "compile": "auto"}, device=device)
+    engine = case.engine() if device == "cuda" else with_graphs(case, Rerun())
+    assert not engine.train_step(EVEN(0)).skipped and engine._executor.graphs._graphs
+    before, scaler = engine.full_parameters(), engine._stepper.scaler
+    scaler.scale = 2.0**30
+    assert engine.train_step(EVEN(1)).skipped
+    assert_close(engine.full_parameters(), before, 0)
+    scaler.scale = 4.0
+    assert not engine.train_step(EVEN(1)).skipped

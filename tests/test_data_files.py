@@ -325,8 +325,10 @@ def test_a_bad_option_is_refused(options):
         DataOptions(**options)
 
 
-def test_a_switch_takes_0_and_1():
-    assert DataOptions(packing=1).packing is True and DataOptions(packing=0).packing is False
+def test_options_take_the_loose_forms_of_their_values():
+    assert [DataOptions(packing=value).packing for value in (1, 0, None)] == [True, False, False]
+    assert DataOptions(column_names={"a": 1, "b": 2}.keys()).column_names == ("a", "b")
+    assert DataOptions(dataset_split=pytest.importorskip("datasets").Split.TEST).dataset_split == "test"
 
 
 def test_options_and_records_need_no_torch():

@@ -114,7 +114,7 @@ def _compact_adamw(device):
         assert all(map(torch.equal, whole[1:], compact[1:]))
     edited = compact.weight.normal_().index_fill_(0, torch.arange(500, device=device), 0).clone()
     adamw(compact, AdamSettings(0.0, 0.8, 0.9, 1e-3, 0.1, 4), master.new_tensor(1))
-    assert torch.equal(compact.weight, edited)
+    assert torch.equal(compact.weight, edited) and not compact.master.low[:500].any()
 
 
 @pytest.mark.parametrize("device", DEVICES)

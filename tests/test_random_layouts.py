@@ -20,7 +20,7 @@ from splitting import FAMILIES
 import maingrad
 from maingrad import Strategy
 
-SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:48").split(":")))
 TOGETHER = 24
 """Draws that start their ranks once."""
 MORE_FAMILIES = ["granite", "cohere", "mixtral"]

@@ -86,9 +86,7 @@ class Engine:
         same = {"precision": precision.name, "max_grad_norm": max_grad_norm, "seed": seed}
         replicas.agree(world, replicas.facts(model, optimizers, strategy, **same))
         groups = memberships(optimizers, dict(model.named_parameters()))
-        blueprint = self._blueprint = draw_blueprint(
-            model, groups, strategy, world.size, precision.weights, gpu=world.device.type == "cuda"
-        )
+        blueprint = self._blueprint = draw_blueprint(model, groups, strategy, world.size, precision.weights)
         self._place = blueprint.mesh.place(world.rank)
 
         self._source = Source.of(model)

@@ -29,9 +29,8 @@ class Strategy:
         "O2", "O2: 16-bit weights over FP32 masters; O1: FP32 weights under autocast", choices=("O1", "O2")
     )
     keep_fp32: Sequence[str] = _option((), "patterns of modules that compute in FP32, as BatchNorm does")
-    compact_masters: bool | Literal["auto"] = _option(
-        "auto",
-        "with bf16 and AdamW, keep only the bits of a master that its weight lacks; auto means on a GPU",
+    compact_masters: bool = _option(
+        False, "with bf16 and AdamW, keep only the bits of a master that its weight lacks"
     )
 
     zero: int = _option(
@@ -97,7 +96,7 @@ class Strategy:
         elif name == "recompute":
             valid = isinstance(value, bool) or (number and 0 <= value <= 1)
             wanted = "true, false or a fraction between 0 and 1"
-        elif default == "auto":
+        elif name == "compile":
             valid, wanted = isinstance(value, bool) or value == "auto", "true, false or auto"
         elif isinstance(default, bool):
             valid, wanted = isinstance(value, bool), "true or false"
@@ -115,6 +114,7 @@ class Strategy:
             ("zero_group", self.zero > 0, "zero 1, 2 or 3"),
             ("keep_whole", self.zero == 3, "zero=3"),
             ("offload_weights", self.zero == 3 and self.offload, "zero=3 and offload"),
+            ("compact_masters", not self.offload, "masters on the device, without offload"),
             ("sequence_parallel", self.tp > 1, "tp of 2 or more"),
             ("tp_plan", self.tp > 1, "tp of 2 or more"),
             ("pp_schedule", self.pp > 1, "pp of 2 or more"),

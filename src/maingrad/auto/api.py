@@ -129,7 +129,7 @@ def adopt(training: Training, layer: nn.Module, optimizer: Any, strategy: Strate
     defaults = {option.name: option.default for option in fields(Strategy)}
     if odd := [name for name in _LAYOUT if getattr(strategy, name) != defaults[name]]:
         raise MaingradError(f"{odd[0]} has no effect here: the placements and meshes are the layout")
-    if strategy.compact_masters is True:
+    if strategy.compact_masters:
         raise MaingradError("compact_masters=True needs the Engine: here the masters are FP32 tensors")
     strategy = _with_stage(strategy, training.stage)
     if optimizer is not None and training.optimizer is None:

@@ -9,6 +9,7 @@ from torch._subclasses.meta_utils import MetaConverter
 from torch.distributed.tensor import DTensor
 
 from maingrad.errors import MaingradError
+from maingrad.parallel.compile import prefer_oldest_graph
 
 # A model on several meshes brings the same few frames to the compiler under many placements.
 _LIMITS = {"recompile_limit": 1024, "accumulated_recompile_limit": 8192}
@@ -20,6 +21,7 @@ class Compiler:
             self._backend = torch._dynamo.lookup_backend(backend)
         except torch._dynamo.exc.InvalidBackend:
             raise MaingradError(f"torch.compile has no backend {backend!r}") from None
+        prefer_oldest_graph()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         # DTensor's rules are for fixed shapes.
@@ -29,7 +31,7 @@ class Compiler:
     @contextmanager
     def running() -> Iterator[None]:
         """Around a step, whose backward may run compiled blocks again."""
-        with torch._dynamo.config.patch(_LIMITS), _faking_absent_tensors(), _oldest_graph_first():
+        with torch._dynamo.config.patch(_LIMITS), _faking_absent_tensors():
             yield
 
     def _lower(self, module: torch.fx.GraphModule, examples: Any) -> Any:
@@ -44,17 +46,6 @@ class Compiler:
                 output.replace_input_with(node, copy)
         module.recompile()
         return self._backend(module, examples)
-
-
-@contextmanager
-def _oldest_graph_first() -> Iterator[None]:
-    """Several graphs may fit a block, and its second forward must take the one that its first took."""
-    frames: Any = torch._C._dynamo.eval_frame
-    frames._set_lru_cache(False)
-    try:
-        yield
-    finally:
-        frames._set_lru_cache(True)
 
 
 @contextmanager

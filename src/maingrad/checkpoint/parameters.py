@@ -95,7 +95,8 @@ class Parameters:
 
     def verify(self, checkpoint: Checkpoint) -> None:
         for bucket in self._store.buckets:
-            checkpoint.verify(self._wanted(bucket, bucket.masters.values()))
+            places = torch.empty_like(bucket.weight_shard, device="meta")
+            checkpoint.verify(self._wanted(bucket, places))
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Sets the shards. `Store.publish_all` then brings the other ranks'."""

@@ -1,7 +1,7 @@
 """How to read and prepare the data. It imports no torch, so the command line can read it."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -65,6 +65,7 @@ class DataOptions:
     overwrite_cache: bool = option(False, "tokenise again, even if the cache holds these files")
 
     def __post_init__(self) -> None:
+        self._take_loose_forms()
         check_options(self)
         if self.encoding is not None:
             try:
@@ -81,6 +82,16 @@ class DataOptions:
         if self.column_names and self.header_line is not None:
             raise MaingradError("column_names is for a table without a header: leave header_line out")
         self._check_fields()
+
+    def _take_loose_forms(self) -> None:
+        """Such as a data frame's columns, a ``datasets.Split``, and the None of a flag that was not given."""
+        if isinstance(self.column_names, Iterable) and not isinstance(self.column_names, str):
+            object.__setattr__(self, "column_names", tuple(self.column_names))
+        if self.dataset_split is not None:
+            object.__setattr__(self, "dataset_split", str(self.dataset_split))
+        for name in ("assistant_only_loss", "packing", "overwrite_cache"):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, False)
 
     def _check_fields(self) -> None:
         uses = {

@@ -45,8 +45,9 @@ class Remainder:
         master = (
             torch.stack([self.low, weight.view(torch.int16) - up.view(-1)], 1).view(-1).view(torch.float32)
         )
-        adopt_edits(master, weight)  # the old remainder may not suit a new weight, as below a zero
-        return master
+        adopt_edits(master, weight)  # the old remainder may not suit a new weight
+        # A weight that was pruned is exactly zero. Only masters of 2^-134 or less lose by that.
+        return torch.where(weight == 0, weight, master, out=master)
 
     def split(self, master: torch.Tensor, weight: torch.Tensor) -> None:
         """Sets itself and the weights from these masters."""

@@ -49,8 +49,9 @@ def _adamw(
         weight = tl.load(weights + at, mask=live, other=0.0)
         if COMPACT:
             up = (tl.load(rounded_up + row, mask=live_rows, other=0).to(tl.int32)[:, None] >> place) & 1
-            high = weight.to(tl.int16, bitcast=True).to(tl.int32) - up
-            master = ((high << 16) | (master.to(tl.int32) & 0xFFFF)).to(tl.float32, bitcast=True)
+            high = weight.to(tl.int16, bitcast=True).to(tl.int32)
+            joined = ((high - up) << 16) | (master.to(tl.int32) & 0xFFFF)
+            master = tl.where((high & 0x7FFF) == 0, high << 16, joined).to(tl.float32, bitcast=True)
         wide = weight.to(tl.float32)
         master = tl.where(_rounded(master, weights).to(tl.float32) == wide, master, wide)
     grad = tl.load(grads + at, mask=live, other=0.0) / scale

@@ -59,6 +59,7 @@ class HostMasks(Wrapper):
         """Adds what the host can tell of a batch. `targets` are the default loss's."""
         ids, mask, positions = (kwargs.get(key) for key in ("input_ids", "attention_mask", "position_ids"))
         others = kwargs.keys() - {"input_ids", "attention_mask", "position_ids"}
+        others -= {"use_cache"} if kwargs.get("use_cache") is False else set()
         if others or not isinstance(ids, torch.Tensor) or ids.dim() != 2:
             return kwargs
         if mask is not None:

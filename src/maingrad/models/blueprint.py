@@ -18,7 +18,7 @@ from maingrad.parallel.specs import describe_parameters
 from maingrad.parallel.split_plan import SplitPlan
 from maingrad.plan.layout import BucketLayout, plan_layout
 from maingrad.plan.mesh import Mesh
-from maingrad.plan.policy import ShardPolicy, compacts_masters
+from maingrad.plan.policy import ShardPolicy, check_compact_masters
 from maingrad.plan.spec import ParamSpec
 from maingrad.plan.stages import Stages
 from maingrad.strategy import Strategy
@@ -40,25 +40,17 @@ class Blueprint:
         return plan_layout(self.specs, self.policy, tp_rank=tp_rank, bucket_mb=self.strategy.bucket_mb)
 
 
-def choose_policy(
-    strategy: Strategy, groups: Mapping[str, Membership], mesh: Mesh, dtype: torch.dtype, *, gpu: bool
-) -> ShardPolicy:
-    compact = compacts_masters(strategy, dtype, fused=all(one.fused for one in groups.values()), gpu=gpu)
-    return ShardPolicy.of(strategy, mesh.dp * mesh.cp, compact_masters=compact)
-
-
 def draw_blueprint(
     model: nn.Module,
     groups: Mapping[str, Membership],
     strategy: Strategy,
     world_size: int,
     dtype: torch.dtype,
-    *,
-    gpu: bool = False,
 ) -> Blueprint:
     """Refuses what cannot work. `groups` has the parameters that are trained; `dtype` is the weights'."""
     mesh = Mesh.of(strategy, world_size)
-    policy = choose_policy(strategy, groups, mesh, dtype, gpu=gpu)
+    policy = ShardPolicy.of(strategy, mesh.dp * mesh.cp)
+    check_compact_masters(strategy, dtype, fused=all(one.fused for one in groups.values()))
     check_embeddings(model, world_size)
     plan = plan_model(model, strategy.blocks)
     if strategy.recompute and not plan.blocks:

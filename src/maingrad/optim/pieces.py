@@ -61,8 +61,10 @@ def _piece(store: Store, position: int, group: int) -> Piece | None:
     where = slice(start, stop)
     shape = slot.spec.local_shape(store.tp_rank) if stop - start == slot.numel else (stop - start,)
     if bucket.masters.compact:
-        master = bucket.grad_shard.new_zeros(()).expand(shape).data
-        master.__class__ = guarded_class(partial(_widen, bucket, where))
+        # NaN, for the few uses that no guard sees.
+        master = bucket.grad_shard.new_full((), torch.nan).expand(shape).data
+        guard = guarded_class(partial(_widen, bucket, where))
+        master.__class__ = type("Master", (guard,), {"__repr__": lambda _: f"<compact master {list(shape)}>"})
     else:
         master = bucket.masters.values(where).view(shape).data
     return Piece(position, slot.spec, bucket, span, where, group, master)

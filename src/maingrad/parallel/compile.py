@@ -29,6 +29,15 @@ def fall_back(path: str, reason: object) -> None:
     warnings.warn(f"maingrad runs without {path}: {_first_line(reason)}", stacklevel=1)
 
 
+def prefer_oldest_graph() -> None:
+    """A shape must keep its first graph once another fits it too.
+
+    A recomputation has to save what its forward saved, and a pipeline runs other shapes in between. torch has
+    only this switch for the whole process, so nothing may set it back.
+    """
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
 def _first_line(reason: object) -> str:
     return next((line.strip() for line in str(reason).splitlines() if line.strip()), type(reason).__name__)
 
@@ -41,9 +50,7 @@ class Compiler:
         """Whether there are collectives within a block."""
         self.traces = True
         self.failure: BaseException | None = None
-        # A shape must keep its first graph once another fits it too: a recomputation has to save what its
-        # forward saved, and a pipeline runs other shapes in between. torch has only this global switch.
-        torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+        prefer_oldest_graph()
 
 
 # With a backend of its own, each engine would compile the same block again.

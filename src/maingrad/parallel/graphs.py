@@ -202,14 +202,18 @@ class Graphs:
 
     def _key(self, batch: MicroBatch) -> Hashable:
         leaves, structure = _leaves(batch)
-        plain = all(not leaf.requires_grad if torch.is_tensor(leaf) else leaf is None for leaf in leaves)
-        if self._state is None or not plain:
+        if self._state is None:
             return None
-        return (
-            self._state,
-            str(structure),
-            tuple(leaf is not None and (leaf.shape, leaf.dtype) for leaf in leaves),
-        )
+        if not all(map(_is_fixed, leaves)):
+            fall_back("CUDA graphs", "a batch holds more than switches, text and tensors without gradients")
+            return None
+        forms = tuple((leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves)
+        return self._state, str(structure), forms
+
+
+def _is_fixed(leaf: object) -> bool:
+    """A number is not: it may be another in every batch, as a count is."""
+    return not leaf.requires_grad if isinstance(leaf, torch.Tensor) else isinstance(leaf, bool | str | None)
 
 
 def _leaves(batch: MicroBatch) -> tuple[list[Any], Any]:

@@ -20,7 +20,7 @@ class ShardPolicy:
     """Whether a bf16 weight serves as the high half of its master."""
 
     @classmethod
-    def of(cls, strategy: Strategy, data_ranks: int, *, compact_masters: bool = False) -> "ShardPolicy":
+    def of(cls, strategy: Strategy, data_ranks: int) -> "ShardPolicy":
         """The policy for `data_ranks` ranks (dp x cp) that hold the same parameters."""
         shards = (strategy.zero_group or data_ranks) if strategy.zero else 1
         if data_ranks % shards:
@@ -35,22 +35,16 @@ class ShardPolicy:
             shard_weights=strategy.zero >= 3 and (shards > 1 or strategy.offload_weights),
             offload_state=strategy.offload,
             offload_weights=strategy.offload_weights,
-            compact_masters=compact_masters,
+            compact_masters=strategy.compact_masters,
         )
 
 
-def compacts_masters(strategy: Strategy, weights: torch.dtype, *, fused: bool, gpu: bool) -> bool:
+def check_compact_masters(strategy: Strategy, weights: torch.dtype, *, fused: bool) -> None:
     """`fused` says that the fused AdamW makes every update: no other optimizer can read such masters."""
     needs = {
         "precision=bf16 and amp_level=O2": weights == torch.bfloat16,
-        "masters on the device, without offload": not strategy.offload,
         "torch's AdamW, without amsgrad, maximize or step hooks": fused,
     }
-    lacking = [need for need, met in needs.items() if not met]
-    if strategy.compact_masters == "auto":
-        return gpu and not lacking  # on a CPU, joining and splitting them is not free
-    if strategy.compact_masters and lacking:
-        raise MaingradError(
-            f"compact_masters=True needs {lacking[0]}. Set that, or leave compact_masters out"
-        )
-    return strategy.compact_masters
+    for need, met in needs.items():
+        if strategy.compact_masters and not met:
+            raise MaingradError(f"compact_masters=True needs {need}. Set that, or leave compact_masters out")

@@ -46,7 +46,7 @@ def plan(arguments: TrainingArguments, given: Mapping[str, Any], world_size: int
     samples = _samples(arguments, world_size) if batch else None
     estimator, parameters = make_estimator(arguments, given, world_size, samples, device, hardware)
     layouts = Search(estimator, _fixed(arguments, given, device)).best(count)
-    assumed = arguments.given("lora_rank", "lora_target_modules", "optim")
+    assumed = arguments.given("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "optim")
     return Plan(estimator, parameters, layouts, {name: getattr(arguments, name) for name in assumed})
 
 

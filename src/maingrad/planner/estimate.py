@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from maingrad.models.blueprint import Blueprint, choose_policy, draw_blueprint
+from maingrad.models.blueprint import Blueprint, draw_blueprint
 from maingrad.optim.groups import Membership
 from maingrad.parallel.compile import compiles
 from maingrad.parallel.precision import Precision
 from maingrad.plan.memory import Memory, Run, Shape, Stage, state_memory, with_activations
 from maingrad.plan.mesh import Mesh
+from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.schedule import Pipe, Timed, idle_share, timeline
 from maingrad.plan.traffic import Flow, activation_flows, state_flows
 from maingrad.planner.hardware import Hardware
@@ -101,9 +102,7 @@ class Estimator:
         return Run(
             self._sketches[strategy.tp][1],
             mesh,
-            choose_policy(
-                strategy, self._groups, mesh, precision.weights, gpu=precision.device.type == "cuda"
-            ),
+            ShardPolicy.of(strategy, mesh.dp * mesh.cp),
             strategy.sequence_parallel,
             compiles(strategy, precision.device),
             precision.compute.itemsize,
