@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+import transformers
 import zoo
 from splitting import FAMILIES, small, with_lora
 from test_layouts import muon_and_adamw
@@ -15,6 +16,7 @@ from maingrad.optim.groups import as_list, memberships
 
 PAGE = Path(__file__).parents[1] / "docs" / "composition.md"
 WORLD = 16
+VERSION = f"transformers {transformers.__version__.rsplit('.', 1)[0]}."
 
 # Each with what it needs in order to act.
 OPTIONS = {
@@ -118,7 +120,8 @@ On a Llama, with sizes of 2. A dash marks an option with itself, or with another
 
 ## Models and optimizers with options
 
-Families go by their `model_type`. The last five rows are on a Llama.
+Families go by their `model_type`. The last five rows are on a Llama. A family's plan for tp comes from its
+config, here that of {VERSION}
 
 {table(models)}
 

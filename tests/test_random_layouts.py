@@ -13,6 +13,7 @@ from dataclasses import dataclass, fields
 import composition
 import pytest
 import torch
+import transformers
 import zoo
 from ranks import run_ranks
 from splitting import FAMILIES
@@ -176,4 +177,7 @@ def test_most_of_the_usual_draws_run_and_they_cover_every_axis():
 
 
 def test_the_table_of_what_composes_is_current():
+    pinned = (composition.PAGE.parents[1] / "constraints.txt").read_text().split()
+    if f"transformers=={transformers.__version__}" not in pinned:
+        pytest.skip("the table is of the pinned transformers, whose plans for tp differ from others'")
     assert composition.PAGE.read_text() == composition.page(), "run python tests/composition.py"

@@ -191,6 +191,8 @@ def test_the_reference_adds_the_balancing_loss_that_transformers_does(family, se
     model, batch = zoo.causal_lm(family, num_hidden_layers=1, **settings), STEPS[0][0]
     report = maingrad.verify(model, Strategy(precision="fp32"), [[batch]], device="cpu")
     assert report, str(report)
+    if "router_logits" not in model.base_model._can_record_outputs:
+        pytest.skip(f"this transformers has no balancing loss for {family}")
     own = model(**batch, output_router_logits=True, use_cache=False)
     assert own.aux_loss > 1
     assert Plain(model, None).run([batch]).loss == pytest.approx(own.loss.item(), rel=1e-6)

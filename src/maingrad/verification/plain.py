@@ -51,6 +51,9 @@ class Plain:
             config.use_cache = False  # with a cache, attention crosses packed documents
             if self._auxiliary and hasattr(config, "output_router_logits"):
                 config.output_router_logits = True
+        # Older JetMoe reads only the keyword.
+        asks = self._auxiliary and getattr(getattr(model, "config", None), "output_router_logits", False)
+        self._keywords = {"output_router_logits": True} if asks else {}
 
     def in_float64(self) -> "Plain":
         model = copy.deepcopy(self.model).double()
@@ -130,7 +133,7 @@ class Plain:
         inputs = _floats_as(self._dtype, inputs)
         with torch.autocast(self._device.type, self._dtype if self._autocast else None, self._autocast):
             if isinstance(inputs, dict):
-                output = self.model(**inputs)
+                output = self.model(**self._keywords | inputs)
             else:
                 output = self.model(*inputs) if isinstance(inputs, tuple) else self.model(inputs)
         if self._loss_fn is not None:
