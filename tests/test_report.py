@@ -107,3 +107,11 @@ def test_a_mistake_is_named_and_nothing_is_overwritten(tmp_path, monkeypatch, ca
     assert main(["report", ".", *flags]) == 2
     assert re.search(cause, capsys.readouterr().err)
     assert [path.read_text() for path in tmp_path.iterdir()] == [content] * (content is not None)
+
+
+def test_a_broken_description_is_named_and_the_curves_are_still_drawn(tmp_path):
+    folder = write_run(tmp_path / "run", [record(1), record(2)])
+    (tmp_path / "run" / "run.json").write_text('{"maingrad": ')
+    with pytest.warns(UserWarning, match="run.json describes no run"):
+        assert main(["report", folder]) == 0
+    assert "<svg" in (tmp_path / "run" / "report.html").read_text()

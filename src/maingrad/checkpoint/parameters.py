@@ -79,16 +79,11 @@ class Parameters:
             bucket.adopt_edits()
             for slot, _, where in bucket.pieces():
                 if slot.position in shares:
-                    values = bucket.masters.values(where)
-                    for part in shares[slot.position].parts(
-                        PREFIX + slot.spec.name, values, lent=_apart(bucket)
-                    ):
-                        # All the compact masters would not fit on the device at once.
-                        yield (
-                            part._replace(data=part.data.to("cpu", copy=True))
-                            if bucket.masters.compact
-                            else part
-                        )
+                    name, values = PREFIX + slot.spec.name, bucket.masters.values(where)
+                    parts = shares[slot.position].parts(name, values, lent=_apart(bucket))
+                    if bucket.masters.compact:  # all of them put together would not fit on the device
+                        parts = [part._replace(data=part.data.to("cpu", copy=True)) for part in parts]
+                    yield from parts
         for spec in self._store.specs:
             if 0 in spec.shape:
                 yield Part.whole(PREFIX + spec.name, torch.empty(spec.shape, device="cpu"))

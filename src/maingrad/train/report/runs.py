@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 from maingrad.errors import MaingradError
 from maingrad.train.metrics import MAY_BE_NOT_FINITE, NOT_FINITE
-from maingrad.train.output import METRICS, read_run
+from maingrad.train.output import METRICS, RUN, read_run
 
 
 @dataclass
@@ -64,6 +65,8 @@ def _load(folder: str) -> Run:
         raise MaingradError(f"{file} has no logged step yet")
 
     about = read_run(file.parent) or {}
+    if not about and (described := file.parent / RUN).exists():
+        warnings.warn(f"{described} describes no run of maingrad, so the report has no set-up", stacklevel=1)
     summary, options = (
         part if isinstance(part := about.get(key), dict) else {} for key in ("summary", "options")
     )
