@@ -8,10 +8,9 @@ from maingrad.cli import config, launch
 from maingrad.cli.flags import add_fields, count, from_flags, say
 from maingrad.planner.hardware import Hardware
 from maingrad.strategy import Strategy
-from maingrad.train.arguments import TrainingArguments
+from maingrad.train.arguments import ADAPTER_OPTIONS, TrainingArguments
 
-_LORA = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
-_MODEL = ("model_name_or_path", "trust_remote_code", *_LORA, "optim")
+_MODEL = ("model_name_or_path", "trust_remote_code", *ADAPTER_OPTIONS, "optim")
 _STEP = ("max_length", "global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
 _HELP = {
     "model_name_or_path": "a Hugging Face name or folder; only its config is read (default: a small Llama)",

@@ -18,7 +18,7 @@ from maingrad.planner.estimate import Estimate, Estimator, Workload, as_flags
 from maingrad.planner.hardware import CPU, GIB, Hardware
 from maingrad.planner.search import ROWS, SEARCHED, Search
 from maingrad.strategy import Strategy
-from maingrad.train.arguments import TrainingArguments
+from maingrad.train.arguments import ADAPTER_OPTIONS, TrainingArguments
 from maingrad.train.lora import add_adapters
 from maingrad.train.model import load_model, sample_length, usual_micro_batch
 from maingrad.train.optimizer import build_optimizers
@@ -46,7 +46,7 @@ def plan(arguments: TrainingArguments, given: Mapping[str, Any], world_size: int
     samples = _samples(arguments, world_size) if batch else None
     estimator, parameters = make_estimator(arguments, given, world_size, samples, device, hardware)
     layouts = Search(estimator, _fixed(arguments, given, device)).best(count)
-    assumed = arguments.given("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "optim")
+    assumed = arguments.given(*ADAPTER_OPTIONS, "optim")
     return Plan(estimator, parameters, layouts, {name: getattr(arguments, name) for name in assumed})
 
 

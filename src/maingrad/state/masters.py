@@ -34,18 +34,15 @@ class Masters:
         """A view, unless they are compact. After a change to it, call `keep`."""
         if not isinstance(self.held, Remainder):
             return self.held[where]
-        start, stop, _ = where.indices(len(self._weights))
-        padded = slice(start, aligned(stop))
-        return self.held[padded].join(self._weights[padded])[: stop - start]
+        padded = self._padded(where)
+        return self.held[padded].join(self._weights[padded])[: len(self._weights[where])]
 
     def keep(self, values: torch.Tensor, where: slice = _ALL) -> None:
         """Takes in what `values` gave for this slice, and rounds the weights from it."""
         if isinstance(self.held, Remainder):
-            start, stop, _ = where.indices(len(self._weights))
-            padded = slice(start, aligned(stop))
-            values = (
-                values if padded.stop == stop else torch.nn.functional.pad(values, (0, padded.stop - stop))
-            )
+            padded = self._padded(where)
+            if gap := padded.stop - padded.start - len(values):
+                values = torch.nn.functional.pad(values, (0, gap))
             self.held[padded].split(values, self._weights[padded])
         elif self.apart:
             self._weights[where] = values
@@ -59,3 +56,8 @@ class Masters:
         """From now on they are an FP32 tensor."""
         if self.compact or self.dtype != torch.float32:
             self.held = self.values().to(device, torch.float32)
+
+    def _padded(self, where: slice) -> slice:
+        """With the zeros that follow it, since a remainder has one byte for several weights."""
+        start, stop, _ = where.indices(len(self._weights))
+        return slice(start, aligned(stop))

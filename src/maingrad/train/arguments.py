@@ -9,6 +9,7 @@ from maingrad.data.options import DataOptions
 from maingrad.errors import MaingradError
 from maingrad.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, option
 
+ADAPTER_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
 RIVALS = (
     ("max_steps", "num_train_epochs"),
     ("warmup_steps", "warmup_ratio"),

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from maingrad.cli.config import foreign_keys
 from maingrad.cli.config.translation import FLAG, Translation
 from maingrad.cli.flags import suggestion
+from maingrad.train.arguments import ADAPTER_OPTIONS
 
 _Interval = Literal["no", "steps", "epoch"]
 _PADDLE = "PaddleNLP's default"
@@ -139,7 +140,7 @@ def _switches(keys: Translation) -> None:
             keys.needless(key, "lora_rank turns LoRA on")
         elif on is not None:
             keys.needless(key, "it is off")
-            for name in ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules"):
+            for name in ADAPTER_OPTIONS:
                 keys.withdraw(name, f"{key} is off")
 
 
