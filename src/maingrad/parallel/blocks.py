@@ -28,8 +28,11 @@ class WithWeights(Wrapper):
 
 def wrap_blocks(
     model: nn.Module, plan: ModelPlan, strategy: Strategy, store: Store, chunks: Chunks | None
-) -> None:
-    """From the inside out. Communication and seeding stay outside of what is recomputed."""
+) -> Compiler | None:
+    """From the inside out. Communication and seeding stay outside of what is recomputed.
+
+    Returns the blocks' compiler, if the strategy asks for one.
+    """
     again = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
     communicates = strategy.tp * strategy.cp > 1
     compiler = Compiler(communicates=communicates) if compiles(strategy, store.world.device) else None
@@ -46,3 +49,4 @@ def wrap_blocks(
             Staged(module, block, chunks)
         # Another stage's block moves the keys on too, so that they do not depend on pp.
         KeyedBlock(module, block, store.world.device, lambda: store.sequencer.kind is not Pass.NOTHING)
+    return compiler
