@@ -52,6 +52,29 @@ class Group:
         self.size = dist.get_world_size(process_group) if process_group else 1
         self._gloo = process_group is not None and dist.get_backend(process_group) == "gloo"
 
+    def connect(self, device: torch.device, *, all_to_all: bool = False) -> None:
+        """Makes now what the first collective would. NCCL blocks for that, and takes memory of its own."""
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1, device=device), group=self._group, async_op=True).wait()
+        if self.size > 1 and all_to_all:
+            sent, arrived = torch.zeros(2, self.size, device=device)
+            dist.all_to_all_single(arrived, sent, group=self._group, async_op=True).wait()
+
+    def connect_neighbours(self, device: torch.device, *, ring: bool = False) -> None:
+        """Makes now, in both directions, the links that the first messages between neighbours would."""
+        links = range(self.size if ring and self.size > 2 else self.size - 1)
+        # Connecting blocks both ends, so all ranks keep one order. Even links first make it two rounds.
+        for first in (*links[::2], *links[1::2]):
+            ends = first, (first + 1) % self.size
+            for sender, receiver in (ends, ends[::-1]) if self.rank in ends else ():
+                word = torch.zeros(1, device=device)
+                posted = (
+                    self._post({receiver: word}, {})
+                    if self.rank == sender
+                    else self._post({}, {sender: word})
+                )
+                Work(posted).wait()
+
     def all_reduce(self, tensor: torch.Tensor) -> Work:
         """Sums in place."""
         if not self._starts("all_reduce", tensor):

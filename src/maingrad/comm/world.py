@@ -16,7 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 from maingrad.comm.group import Group, Traffic
 from maingrad.comm.phases import Phases
 from maingrad.errors import MaingradError
-from maingrad.plan.mesh import Partition, group_of
+from maingrad.plan.mesh import Partition
 
 
 class World:
@@ -31,28 +31,43 @@ class World:
         self.traffic = Traffic()
         self.phases = Phases(device)
         self._timeout = timeout
-        self._groups: dict[tuple[Partition, str], Group] = {}
+        self._groups: dict[tuple[Partition | None, str], Group] = {}
         self.everyone: Partition = (tuple(range(self.size)),)
         self.host = self.group(self.everyone, "host")
 
     def group(self, partition: Partition, purpose: str = "state") -> Group:
-        """This rank's group of a partition. All ranks ask for the same partitions in the same order.
+        """This rank's group of a partition, connected. All ranks ask for the same ones in the same order.
 
         Each purpose has its own queue of collectives. Groups for ``"host..."`` carry host tensors, so that
-        agreeing on something never waits for a GPU.
+        agreeing on something never waits for a GPU. Those for ``"to ..."`` are links, and only send.
         """
-        if (partition, purpose) not in self._groups:
-            backend = "nccl" if self.device.type == "cuda" and not purpose.startswith("host") else "gloo"
-            if self.size > 1 and dist.get_backend() == "fake":
-                backend = "fake"
-            made = {
+        # Steps ask for everyone, and a hash would read every rank.
+        key = (None if partition == self.everyone else partition, purpose)
+        if key not in self._groups:
+            self._groups[key] = self._make(partition, purpose)
+        return self._groups[key]
+
+    def link(self, sender: int, receiver: int) -> Group:
+        """The two ranks, with a queue for this direction. All ranks ask; the others get a group of one."""
+        return self.group(((min(sender, receiver), max(sender, receiver)),), f"to {receiver}")
+
+    def _make(self, partition: Partition, purpose: str) -> Group:
+        backend = "nccl" if self.device.type == "cuda" and not purpose.startswith("host") else "gloo"
+        if self.size > 1 and dist.get_backend() == "fake":
+            backend = "fake"
+        own = None
+        # torch names a group by counting, so it must be told of the others too. They connect to nothing.
+        for ranks in partition:
+            if len(ranks) > 1:
                 # A subgroup does not inherit the timeout.
-                ranks: dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
-                for ranks in partition
-                if len(ranks) > 1
-            }
-            self._groups[partition, purpose] = Group(made.get(group_of(partition, self.rank)), self.traffic)
-        return self._groups[partition, purpose]
+                made = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+                own = made if self.rank in ranks else own
+        group = Group(own, self.traffic)
+        if backend == "nccl" and purpose.startswith("to "):
+            group.connect_neighbours(self.device)
+        elif backend == "nccl":
+            group.connect(self.device, all_to_all=purpose == "activations")
+        return group
 
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's small Python value, in rank order."""
@@ -79,6 +94,8 @@ def join(device: str | torch.device | None = None, timeout: float | None = None)
     chosen = _choose_device(device)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
+        # NCCL would else connect each algorithm, and allocate its buffers, at the first message of its size.
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     limit = None if timeout is None else timedelta(seconds=timeout)
     if not _started() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]

@@ -98,6 +98,8 @@ class Pipeline(OneStage):
         self._stage = mesh.place(world.rank).pp
         self._hosts = world.group(mesh.along("pp"), "host")
         self._devices = world.group(mesh.along("pp"), "pipeline")
+        for group, device in ((self._hosts, torch.device("cpu")), (self._devices, world.device)):
+            group.connect_neighbours(device, ring=self._pipe.chunks_per_stage > 1)
         self._post = Post(self._hosts, self._devices, overlap=overlap)
         self.chunks = Chunks(model, plan.blocks, stages, store)
         self._schedules: dict[tuple[int, bool, bool], list[Action | Transfer]] = {}
