@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEMO := build/demo
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: setup demo lint test
+.PHONY: setup demo lint test test-all wheels
 
 setup: .venv/.installed
 
@@ -38,5 +39,14 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The simulated GPU is seen by a whole process, so the GPU tests have processes of their own.
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) -m "not gpu"
+	$(PYTEST) --gpu
+
+test-all: lint
+	$(PYTEST) --slow -m "not gpu"
+	$(PYTEST) --slow --gpu
+
+wheels: setup
+	$(BIN)/python scripts/gpu_check.py --gather-wheels

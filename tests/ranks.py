@@ -1,10 +1,11 @@
-"""Runs a function on real gloo ranks, forked from a server that has already imported everything."""
+"""Runs a function on real ranks, forked from a server that has already imported everything."""
 
 import faulthandler
 import gc
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -26,18 +27,22 @@ PRELOAD = [
 ]
 
 
-def _main(rank, world, folder, timeout, function, args, kwargs):
+def _main(rank, world, folder, timeout, backend, simulation, function, args, kwargs):
     gc.freeze()  # a collection would otherwise touch, and so copy, every page of the server's
     faulthandler.enable()
     faulthandler.dump_traceback_later(timeout - 2)  # shows where a rank hangs
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    if simulation:
+        vars(sys.modules["simcuda"].settings).update(simulation)
     torch.set_num_threads(1)
     # With more ranks than cores, a gloo thread that wakes would displace the one whose lock it then spins on.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     try:
         store = dist.FileStore(f"{folder}/store", world)
         dist.init_process_group(
-            "gloo", store=store, rank=rank, world_size=world, timeout=timedelta(minutes=2)
+            backend, store=store, rank=rank, world_size=world, timeout=timedelta(minutes=2)
         )
         result = function(*args, **kwargs)
         dist.barrier()
@@ -58,15 +63,14 @@ def close_groups():
         gc.collect()
 
 
-def run_ranks(world, function, *args, timeout=120, **kwargs):
+def run_ranks(world, function, *args, timeout=120, backend="gloo", **kwargs):
     """Call a module-level `function` on each of `world` ranks, and return their results in rank order."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
+    simulation = "simcuda" in sys.modules and vars(sys.modules["simcuda"].settings)
     with tempfile.TemporaryDirectory() as folder:
-        processes = [
-            context.Process(target=_main, args=(rank, world, folder, timeout, function, args, kwargs))
-            for rank in range(world)
-        ]
+        job = (world, folder, timeout, backend, simulation, function, args, kwargs)
+        processes = [context.Process(target=_main, args=(rank, *job)) for rank in range(world)]
         for process in processes:
             process.start()
         deadline = time.monotonic() + timeout

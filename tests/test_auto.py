@@ -61,7 +61,7 @@ def test_compiled():
     check(2, cases)
 
 
-@pytest.mark.skipif(not os.environ.get("MAINGRAD_SLOW_TESTS"), reason="compiles for minutes")
+@pytest.mark.slow
 @pytest.mark.parametrize(("world", "shape", "backend"), [(2, PIPELINE, "inductor"), (8, ALL, "aot_eager")])
 def test_compiled_at_length(world, shape, backend):
     check(world, [Case(shape, stage=1, static=True, backend=backend)])

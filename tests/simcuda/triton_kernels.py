@@ -1,0 +1,75 @@
+"""Every `triton.jit` kernel runs on the device through Triton's interpreter."""
+
+import functools
+import importlib
+
+import triton.language as tl
+from torch.utils import _pytree
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from maingrad.kernels.masters import Remainder
+from simcuda.launching import launch, plainly, tensors_in
+from simcuda.state import settings
+
+# Under `settings.host_kernels`: the launchers in `maingrad.kernels.triton_X` for which `X` has a twin.
+_TWINS = {"adamw": ["adamw"], "cross_entropy": ["statistics", "differentiate"]}
+
+
+class _InPlace(interpreter.GridExecutor):
+    """The stock executor copies whole storages there and back, over what a collective is writing."""
+
+    def _init_args_hst(self, args, kwargs):
+        return args, kwargs
+
+    def _restore_args_dev(self, *args):
+        pass
+
+
+@functools.cache
+def _rewritten(function):
+    return interpreter.InterpretedFunction(function).rewrite()
+
+
+def _interpret(kernel, grid, *args, **kwargs):
+    # Triton's own functions, such as `tl.sum`, reach the language through `tl.core`.
+    scope = interpreter._patch_lang(tl.standard.sum.fn)
+    try:
+        _InPlace(_rewritten(kernel.fn), kernel.arg_names, grid)(*args, **kwargs)
+    finally:
+        scope.restore()
+
+
+def _launch(name, function, args, kwargs):
+    """Which operands a kernel writes is not known, so it counts as writing them all."""
+    tensors = tensors_in((args, kwargs))
+    if not all(tensor.is_cuda for tensor in tensors):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+    return launch(f"triton {name}", function, args, kwargs, tensors)
+
+
+@plainly
+def _run(kernel, *args, grid, warmup, **kwargs):
+    _launch(kernel.fn.__name__, functools.partial(_interpret, kernel, grid), args, kwargs)
+
+
+def _with_twin(launcher, host, name):
+    @plainly
+    @functools.wraps(launcher)
+    def call(*args, **kwargs):
+        if settings.host_kernels:
+            return _launch(f"_{name}", getattr(host, name), args, kwargs)
+        return launcher(*args, **kwargs)
+
+    return call
+
+
+def install():
+    _pytree.register_dataclass(Remainder)  # so that `launch` finds its tensors
+    JITFunction.run = _run
+    JITFunction.__call__ = lambda kernel, *args, **kwargs: _rewritten(kernel.fn)(*args, **kwargs)
+    for module, names in _TWINS.items():
+        host = importlib.import_module(f"maingrad.kernels.{module}")
+        launchers = importlib.import_module(f"maingrad.kernels.triton_{module}")
+        for name in names:
+            setattr(launchers, name, _with_twin(getattr(launchers, name), host, name))
