@@ -1,7 +1,11 @@
-"""maingrad and its peers, each at its best settings. A contender makes a `step(batches) -> loss`."""
+"""maingrad and its peers, each at its best settings.
+
+A contender makes a `step(batches)`, whose result has a `loss` that the caller may read or leave.
+"""
 
 from contextlib import nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,11 +22,22 @@ ADAMW = {"lr": 1e-4, "weight_decay": 0.1}
 CLIP = 1.0
 
 
-def engine(workload, model, **changes):
-    strategy = maingrad.Strategy(**workload.strategy | changes)
-    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    engine = maingrad.Engine(model, optimizer, strategy, max_grad_norm=CLIP, device=workload.device)
-    return lambda batches: engine.train_step([{"input_ids": ids, "labels": ids} for ids in batches]).loss
+class Ours:
+    def __init__(self, workload, model, **changes):
+        strategy = maingrad.Strategy(**workload.strategy | changes)
+        optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+        self.engine = maingrad.Engine(model, optimizer, strategy, max_grad_norm=CLIP, device=workload.device)
+
+    def __call__(self, batches):
+        return self.engine.train_step([batch | {"labels": batch["input_ids"]} for batch in batches])
+
+
+class _Result(NamedTuple):
+    mean: torch.Tensor
+
+    @property
+    def loss(self):
+        return self.mean.item()
 
 
 def _loss(logits, ids):
@@ -34,38 +49,49 @@ def _loop(workload, model, *, forward=None, around=lambda last: nullcontext(), a
     device = workload.device
     optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
     criterion = torch.compile(_loss) if device == "cuda" else _loss
-    forward = forward or (lambda ids: criterion(model(input_ids=ids).logits, ids))
+    forward = forward or (lambda batch: criterion(model(**batch).logits, batch["input_ids"]))
 
     def step(batches):
         total = torch.zeros((), device=device)
-        for number, ids in enumerate(batches.to(device), 1):
+        for number, batch in enumerate(batches, 1):
+            if device == "cuda":
+                batch = {
+                    key: value.pin_memory().to(device, non_blocking=True) for key, value in batch.items()
+                }
             with around(number == len(batches)):
-                loss = forward(ids) / len(batches)
+                loss = forward(batch) / len(batches)
                 loss.backward()
             total += loss.detach()
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
         optimizer.step()
         # Gradients that a CUDA graph made would be overwritten by its next replay, so those are kept.
         optimizer.zero_grad(set_to_none=not accumulate)
-        dist.all_reduce(total)
-        return total.item() / workload.ranks
+        if workload.ranks > 1:
+            dist.all_reduce(total)
+        return _Result(total / workload.ranks)
 
     return step
 
 
-def _without_masks(model):
+def _without_masks(workload, model):
     """transformers' own attention, under a name that has no mask code, so that it takes the causal kernel.
 
     The mask code waits for the device in every forward, and within torch.compile it makes a dense mask.
+    Packed rows need it.
     """
-    AttentionInterface.register("causal", sdpa_attention_forward)
-    model.config._attn_implementation = "causal"
+    if not workload.packed:
+        AttentionInterface.register("causal", sdpa_attention_forward)
+        model.config._attn_implementation = "causal"
     return model
+
+
+def _blocks(model):
+    return [module for module in model.modules() if type(module).__name__ in model._no_split_modules]
 
 
 def _compile_blocks(workload, model):
     if workload.device == "cuda":
-        for block in _without_masks(model).model.layers:
+        for block in _blocks(_without_masks(workload, model)):
             block.compile()
     return model
 
@@ -77,17 +103,17 @@ def autocast(workload, model):
 
 
 def autocast_graphs(workload, model):
-    for parameter in _without_masks(model).to(workload.device).parameters():
+    for parameter in _without_masks(workload, model).to(workload.device).parameters():
         parameter.grad = torch.zeros_like(parameter)
 
     @torch.compile(mode="reduce-overhead")
-    def compiled(ids):
+    def compiled(batch):
         with torch.autocast(workload.device, torch.bfloat16):
-            return _loss(model(input_ids=ids).logits, ids)
+            return _loss(model(**batch).logits, batch["input_ids"])
 
-    def forward(ids):
+    def forward(batch):
         torch.compiler.cudagraph_mark_step_begin()
-        return compiled(ids)
+        return compiled(batch)
 
     return _loop(workload, model, forward=forward, accumulate=True)
 
@@ -118,7 +144,7 @@ def fsdp2(workload, model):
     frugal = options.get("zero") == 3
     if options.get("recompute"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    for block in _compile_blocks(workload, model).model.layers:
+    for block in _blocks(_compile_blocks(workload, model)):
         shard(block, reshard_after_forward=frugal)
     shard(model, reshard_after_forward=False)
 
@@ -131,9 +157,9 @@ def fsdp2(workload, model):
 
 
 CONTENDERS = {
-    "maingrad": engine,
-    "maingrad-fp32": partial(engine, precision="fp32"),
-    "maingrad-compact": partial(engine, compact_masters=True),
+    "maingrad": Ours,
+    "maingrad-fp32": partial(Ours, precision="fp32"),
+    "maingrad-compact": partial(Ours, compact_masters=True),
     "autocast": autocast,
     "autocast-graphs": autocast_graphs,
     "fsdp2": fsdp2,

@@ -48,7 +48,7 @@ def measure(workload, name):
         return sum(parameter.numel() for parameter in model.parameters()), CONTENDERS[name](workload, model)
 
     def train(step, number):
-        assert math.isfinite(step(workload.batches(number, dist.get_rank())))
+        assert math.isfinite(step(workload.batches(number, dist.get_rank())).loss)
 
     # A model of one layer loads the libraries and fills their caches.
     train(start(replace(workload, config=workload.config | {"num_hidden_layers": 1}))[1], 0)

@@ -1,6 +1,6 @@
 """Tokens a second of maingrad and its peers, each in its own process, on the same model and data.
 
-    python benchmarks/throughput.py               # A B C D Q on a GPU; the CPU's workloads without one
+    python benchmarks/throughput.py               # A B C D Q G on a GPU; the CPU's workloads without one
     python benchmarks/throughput.py A B --profile traces
 
 A contender whose losses are not finite, or part from the others', gets no speed.
@@ -43,7 +43,7 @@ def measure(workload, name, steps, trace):
             torch.cuda.reset_peak_memory_stats()
         batches = workload.batches(number, dist.get_rank())
         dist.barrier()
-        loss, took = timed(workload.device, step, batches)
+        loss, took = timed(workload.device, lambda batches: step(batches).loss, batches)
         losses.append(loss)
         seconds.append(took)
     # Reserved memory, because allocated memory leaves out the pool of a CUDA graph.

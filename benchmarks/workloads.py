@@ -29,6 +29,8 @@ class Workload:
     peers: tuple[str, ...]
     micro_batches: int = 8
     """For each rank and step."""
+    packed: bool = False
+    """Whether a row holds several documents, of 512 tokens on average."""
     ranks: int = 1
     device: str = "cuda"
     strategy: dict = field(default_factory=lambda: {"precision": "bf16"})
@@ -39,18 +41,24 @@ class Workload:
         config = transformers.AutoConfig.for_model(**self.config, use_cache=False)
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).train()
 
-    def batches(self, step: int, rank: int) -> torch.Tensor:
+    def batches(self, step: int, rank: int) -> list[dict[str, torch.Tensor]]:
         """Token ids from a skewed distribution, so that the loss falls, and a wrong update shows in it."""
         generator = torch.Generator().manual_seed(step * self.ranks + rank)
         draws = torch.rand(self.micro_batches, self.rows, self.length, generator=generator)
-        return (self.config["vocab_size"] ** draws).long() - 1
+        ids = (self.config["vocab_size"] ** draws).long() - 1
+        if not self.packed:
+            return [{"input_ids": rows} for rows in ids]
+        places = torch.arange(self.length)
+        starts = torch.rand(ids.shape, generator=generator) < 1 / 512
+        positions = places - (places * starts).cummax(-1).values
+        return [{"input_ids": rows, "position_ids": at} for rows, at in zip(ids, positions, strict=True)]
 
     def flops_per_token(self, model: torch.nn.Module) -> float:
         """Six for each weight in a matrix product, and causal attention. Recomputation does not count."""
         matrices = sum(p.numel() for p in model.parameters() if p.dim() > 1)
         config = model.config
         matrices -= 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
-        width = config.num_attention_heads * config.head_dim
+        width = config.num_attention_heads * config.head_dim if "head_dim" in config else config.hidden_size
         return 6 * matrices + 6 * config.num_hidden_layers * width * self.length
 
 
@@ -58,6 +66,7 @@ ON_A_GPU = ("autocast", "autocast-graphs", "fsdp2", "plain-bf16", "maingrad-comp
 LLAMA_1B, SMOL = llama(2048, 8192, 16, 32, 8, 128256), llama(576, 1536, 30, 9, 3, 49152)
 LLAMA_8B = llama(4096, 14336, 32, 32, 8, 128256) | {"tie_word_embeddings": False}
 QWEN3 = llama(1024, 3072, 28, 16, 8, 151936) | {"model_type": "qwen3", "head_dim": 128}
+GPT2 = {"model_type": "gpt2", "vocab_size": 50257}
 ON_A_CPU = Workload(
     "Llama, 30M parameters", llama(512, 1408, 8, 8, 4, 12288), 2, 128, (), micro_batches=2, device="cpu"
 )
@@ -82,6 +91,7 @@ WORKLOADS = {
         strategy={"precision": "bf16", "offload": True, "recompute": True},
     ),
     "Q": Workload("Qwen3-0.6B's shape", QWEN3, 4, 2048, ON_A_GPU),
+    "G": Workload("GPT-2, with its stock dropout", GPT2, 4, 1024, ON_A_GPU),
     "dp": replace(ON_A_CPU, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),
     "zero3": replace(ON_A_CPU, peers=("fsdp2",), ranks=2, strategy={"precision": "fp32", "zero": 3}),
     "dp-short": replace(SHORT, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),
