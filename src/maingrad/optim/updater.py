@@ -1,6 +1,7 @@
 """Runs one of the user's optimizers on the masters."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from maingrad.errors import MaingradError
 from maingrad.optim.adamw import FusedAdamW
 from maingrad.optim.pieces import point_at_masters
+from maingrad.optim.threads import host_threads
 from maingrad.state.store import Store
 
 
@@ -22,6 +24,7 @@ class Updater:
         self._fused = (
             FusedAdamW(optimizer, self.pieces, store.world.device) if FusedAdamW.fits(optimizer) else None
         )
+        self._threads = host_threads if any(piece.bucket.offloaded for piece in self.pieces) else nullcontext
         self._own_step: Callable[[], Any] = optimizer.step
         self._take_over_methods()
 
@@ -40,14 +43,16 @@ class Updater:
     def launch(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
         """Starts what needs no decision from the host: a NaN divisor makes the kernel do nothing."""
         if (fused := self.fused) is not None:
-            fused.update(used, divisor)
+            with self._threads():
+                fused.update(used, divisor)
 
     def complete(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
         """Once the step is known not to be skipped. The gradients are clear afterwards."""
         if (fused := self.fused) is not None:
             fused.count(used)
         else:
-            self._step_itself(used, divisor)
+            with self._threads():
+                self._step_itself(used, divisor)
         # A scheduler warns if it is stepped and this is not set.
         self.optimizer._opt_called = True  # type: ignore[attr-defined]
 
