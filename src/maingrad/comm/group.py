@@ -1,14 +1,24 @@
 """Collectives over one group of ranks, each by the fastest route that its backend has."""
 
+import operator
+import pickle
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from maingrad.comm.hops import Hop, plan_hops
+
+FULLY_CONNECTED = 8
+"""The largest gloo group in which every rank has a socket for every other."""
+
+_Value = TypeVar("_Value")
 
 
 @dataclass
@@ -45,18 +55,24 @@ class Group:
         self,
         process_group: "dist.ProcessGroup | None" = None,
         traffic: Traffic | None = None,
+        *,
+        host: bool = False,
     ) -> None:
-        self._group = process_group
+        """A `host` group carries small host tensors, for which latency counts and bandwidth does not."""
+        self._group, self._host = process_group, host
         self._traffic = traffic or Traffic()
         self.rank = dist.get_rank(process_group) if process_group else 0
         self.size = dist.get_world_size(process_group) if process_group else 1
         self._gloo = process_group is not None and dist.get_backend(process_group) == "gloo"
+        self._direct = self._gloo and self.size <= FULLY_CONNECTED
+        self._hops = plan_hops(self.rank, self.size)
 
     def connect(self, device: torch.device, *, all_to_all: bool = False) -> None:
         """Makes now what the first collective would. NCCL blocks for that, and takes memory of its own."""
-        if self.size > 1:
-            dist.all_reduce(torch.zeros(1, device=device), group=self._group, async_op=True).wait()
-        if self.size > 1 and all_to_all:
+        if self.size == 1 or self._direct:
+            return
+        self._sum(torch.zeros(1, device=device)).wait()
+        if all_to_all:
             sent, arrived = torch.zeros(2, self.size, device=device)
             dist.all_to_all_single(arrived, sent, group=self._group, async_op=True).wait()
 
@@ -77,9 +93,7 @@ class Group:
 
     def all_reduce(self, tensor: torch.Tensor) -> Work:
         """Sums in place."""
-        if not self._starts("all_reduce", tensor):
-            return Work()
-        return Work([dist.all_reduce(tensor, group=self._group, async_op=True)])
+        return self._sum(tensor) if self._starts("all_reduce", tensor) else Work()
 
     def broadcast(self, tensor: torch.Tensor, source: int = 0) -> Work:
         if not self._starts("broadcast", tensor):
@@ -88,37 +102,41 @@ class Group:
         return Work([dist.broadcast(raw, group=self._group, group_src=source, async_op=True)])
 
     def reduce_scatter(self, whole: torch.Tensor, bounds: Sequence[int]) -> Work:
-        """Leaves the sum of this rank's part of a flat tensor in its place. The other parts are spoilt."""
+        """Leaves the sum of this rank's part of a flat tensor in its place. The other parts are spoilt.
+
+        Part r is ``bounds[r]:bounds[r + 1]``. Even bounds that are a `range` are not even read.
+        """
         if not self._starts("reduce_scatter", whole):
             return Work()
-        parts = [whole[start:stop] for start, stop in pairwise(bounds)]
-        own = parts[self.rank]
-        if self._gloo:
-            # gloo's reduce-scatter is slower than its all-reduce; sends and a local sum are 2.5 times faster.
-            arrived = {peer: torch.empty_like(own) for peer in self._peers()}
-            sends = {peer: parts[peer] for peer in self._peers()}
+        own = whole[bounds[self.rank] : bounds[self.rank + 1]]
+        # gloo's reduce-scatter is slower than its all-reduce; sends and a local sum are 2.5 times faster.
+        if self._direct:
+            sends = self._parts_of_peers(whole, bounds)
+            arrived = {peer: torch.empty_like(own) for peer in sends}
             return Work(self._post(sends, arrived), lambda: [own.add_(part) for part in arrived.values()])
-        if _even(parts):
+        if self._gloo:
+            return self._sum(whole)
+        if _even(bounds):
             scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             return Work([scatter(own, whole, group=self._group, async_op=True)])
-        return self._by_owner(
-            parts, lambda part, owner: dist.reduce(part, group=self._group, group_dst=owner, async_op=True)
-        )
+        parts = _owned_parts(whole, bounds)
+        return Work([dist.reduce(part, group=self._group, group_dst=r, async_op=True) for r, part in parts])
 
     def all_gather(self, whole: torch.Tensor, bounds: Sequence[int]) -> Work:
         """Fills the other ranks' parts of a flat tensor that holds this rank's part in its place."""
         if not self._starts("all_gather", whole):
             return Work()
-        parts = [whole[start:stop] for start, stop in pairwise(bounds)]
-        own = parts[self.rank]
-        if self._gloo:
+        own = whole[bounds[self.rank] : bounds[self.rank + 1]]
+        if self._direct:
             # Three times faster than gloo's all-gather.
-            return Work(self._post(dict.fromkeys(self._peers(), own), {p: parts[p] for p in self._peers()}))
-        if _even(parts):
+            arrived = self._parts_of_peers(whole, bounds)
+            return Work(self._post(dict.fromkeys(arrived, own), arrived))
+        if _even(bounds):
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             return Work([gather(whole, own, group=self._group, async_op=True)])
-        return self._by_owner(
-            parts, lambda part, owner: dist.broadcast(part, group=self._group, group_src=owner, async_op=True)
+        parts = _owned_parts(whole, bounds)
+        return Work(
+            [dist.broadcast(part, group=self._group, group_src=r, async_op=True) for r, part in parts]
         )
 
     def send(self, tensor: torch.Tensor, peer: int) -> Work:
@@ -135,23 +153,51 @@ class Group:
         return Work([dist.all_to_all_single(arrived, sent, group=self._group, async_op=True)])
 
     def maximum(self, values: torch.Tensor) -> torch.Tensor:
-        """The elementwise maximum of small host tensors, in log2(size) hops; gloo's ring takes 2 x size."""
+        """The elementwise maximum of small host tensors."""
         self._starts("agreement", values)
-        distance = 1
-        while distance < self.size:
-            arrived = torch.empty_like(values)
-            ahead, behind = (self.rank + distance) % self.size, (self.rank - distance) % self.size
-            Work(self._post({ahead: values}, {behind: arrived})).wait()
-            values = torch.maximum(values, arrived)
-            distance *= 2
-        return values
+        return self._fold(values, torch.maximum, self._swap)
+
+    def fold(self, value: _Value, combine: Callable[[_Value, _Value], _Value]) -> _Value:
+        """All ranks' small Python values, combined in rank order. `combine` must be associative."""
+        return self._fold(value, combine, self._swap_pickled)
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's small Python value, in rank order."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
-        return values
+        """Every rank's small Python value, in rank order. Unlike a `fold`, it grows with the group."""
+        return self.fold([value], operator.add)
+
+    def _sum(self, tensor: torch.Tensor) -> Work:
+        if not self._host:
+            return Work([dist.all_reduce(tensor, group=self._group, async_op=True)])
+        tensor.copy_(self._fold(tensor, torch.add, self._swap))
+        return Work()
+
+    def _fold(
+        self,
+        value: _Value,
+        combine: Callable[[_Value, _Value], _Value],
+        swap: Callable[[_Value, Hop], _Value],
+    ) -> _Value:
+        """In log2(size) hops, where gloo's ring takes 2 x size. All ranks get the same bits."""
+        for hop in self._hops:
+            arrived = swap(value, hop)
+            if hop.whole:
+                value = arrived
+            elif hop.receives:
+                value = combine(value, arrived) if self.rank < hop.peer else combine(arrived, value)
+        return value
+
+    def _swap(self, sent: torch.Tensor, hop: Hop, length: int | None = None) -> torch.Tensor:
+        # A copy, so that on torch's fake group, which delivers nothing, every peer says what this rank does.
+        arrived = sent.clone() if length is None else sent.clone().resize_(length)
+        Work(
+            self._post({hop.peer: sent} if hop.sends else {}, {hop.peer: arrived} if hop.receives else {})
+        ).wait()
+        return arrived
+
+    def _swap_pickled(self, value: Any, hop: Hop) -> Any:
+        body = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+        length = int(self._swap(torch.tensor([len(body)], device="cpu"), hop))
+        return pickle.loads(self._swap(body, hop, length).numpy().tobytes())
 
     def _starts(self, name: str, tensor: torch.Tensor) -> bool:
         if self.size == 1:
@@ -161,8 +207,12 @@ class Group:
         self._traffic.add(name, tensor)
         return True
 
-    def _peers(self) -> list[int]:
-        return [peer for peer in range(self.size) if peer != self.rank]
+    def _parts_of_peers(self, whole: torch.Tensor, bounds: Sequence[int]) -> dict[int, torch.Tensor]:
+        return {
+            peer: whole[start:stop]
+            for peer, (start, stop) in enumerate(pairwise(bounds))
+            if peer != self.rank
+        }
 
     def _post(self, sends: dict[int, torch.Tensor], receives: dict[int, torch.Tensor]) -> list[Any]:
         group = self._group
@@ -171,13 +221,21 @@ class Group:
             posted += [dist.isend(t, group=group, group_dst=peer) for peer, t in sends.items() if t.numel()]
         return posted
 
-    @staticmethod
-    def _by_owner(parts: list[torch.Tensor], start: Callable[[torch.Tensor, int], Any]) -> Work:
-        return Work([start(part, owner) for owner, part in enumerate(parts) if part.numel()])
+
+def _even(bounds: Sequence[int]) -> bool:
+    if isinstance(bounds, range):
+        return True
+    # Of bounds with few owners it reads few: it stops at the first part that is not of the mean length.
+    return all((stop - start) * (len(bounds) - 1) == bounds[-1] for start, stop in pairwise(bounds))
 
 
-def _even(parts: list[torch.Tensor]) -> bool:
-    return len({part.numel() for part in parts}) == 1
+def _owned_parts(whole: torch.Tensor, bounds: Sequence[int]) -> Iterator[tuple[int, torch.Tensor]]:
+    """The ranks whose parts are not empty, with those. The other ranks cost nothing."""
+    start = 0
+    while start < bounds[-1]:
+        after = bisect_right(bounds, start)
+        yield after - 1, whole[start : bounds[after]]
+        start = bounds[after]
 
 
 @contextmanager

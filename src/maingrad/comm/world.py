@@ -6,17 +6,27 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from maingrad.comm.group import Group, Traffic
+from maingrad.comm.group import FULLY_CONNECTED, Group, Traffic
 from maingrad.comm.phases import Phases
 from maingrad.errors import MaingradError
 from maingrad.plan.mesh import Partition
+
+_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
+
+
+class Difference(NamedTuple):
+    """Rank 0's value, the lowest rank that has another, and that one."""
+
+    first: Any
+    rank: int
+    other: Any
 
 
 class World:
@@ -52,26 +62,42 @@ class World:
         return self.group(((min(sender, receiver), max(sender, receiver)),), f"to {receiver}")
 
     def _make(self, partition: Partition, purpose: str) -> Group:
-        backend = "nccl" if self.device.type == "cuda" and not purpose.startswith("host") else "gloo"
+        host = purpose.startswith("host")
+        device = torch.device("cpu") if host else self.device
+        backend = "nccl" if device.type == "cuda" else "gloo"
         if self.size > 1 and dist.get_backend() == "fake":
             backend = "fake"
         own = None
         # torch names a group by counting, so it must be told of the others too. They connect to nothing.
         for ranks in partition:
             if len(ranks) > 1:
-                # A subgroup does not inherit the timeout.
-                made = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+                with _few_sockets(len(ranks)):
+                    # A subgroup does not inherit the timeout.
+                    made = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
                 own = made if self.rank in ranks else own
-        group = Group(own, self.traffic)
-        if backend == "nccl" and purpose.startswith("to "):
-            group.connect_neighbours(self.device)
-        elif backend == "nccl":
-            group.connect(self.device, all_to_all=purpose == "activations")
+        group = Group(own, self.traffic, host=host)
+        if purpose.startswith("to "):
+            group.connect_neighbours(device)
+        else:
+            group.connect(device, all_to_all=purpose == "activations")
         return group
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's small Python value, in rank order."""
+        """Every rank's small Python value, in rank order. Unlike the next two, it grows with the job."""
         return self.host.exchange(value)
+
+    def first(self, value: Any) -> Any:
+        """Rank 0's small Python value."""
+        return self.host.fold(value, lambda lower, higher: lower)
+
+    def difference(self, value: Any) -> Difference | None:
+        """None if all ranks have equal values."""
+
+        def combine(lower: list[tuple[int, Any]], higher: list[tuple[int, Any]]) -> list[tuple[int, Any]]:
+            return [lower[0], *(entry for entry in lower + higher if entry[1] != lower[0][1])][:2]
+
+        (_, first), *odd = self.host.fold([(self.rank, value)], combine)
+        return Difference(first, *odd[0]) if odd else None
 
     def barrier(self) -> None:
         self.host.maximum(torch.zeros(1))
@@ -82,11 +108,13 @@ class World:
         try:
             yield
         except MaingradError as error:
-            self.exchange(error)
+            self._first_failure(error)
             raise
-        for failure in self.exchange(None):
-            if failure is not None:
-                raise failure
+        if (failure := self._first_failure(None)) is not None:
+            raise failure
+
+    def _first_failure(self, own: MaingradError | None) -> MaingradError | None:
+        return self.host.fold(own, lambda lower, higher: lower or higher)
 
 
 def join(device: str | torch.device | None = None, timeout: float | None = None) -> World:
@@ -101,8 +129,25 @@ def join(device: str | torch.device | None = None, timeout: float | None = None)
         missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
         if missing:
             raise MaingradError(f"WORLD_SIZE is set but {missing[0]} is not: start the ranks with torchrun")
-        _start("nccl" if chosen.type == "cuda" else "gloo", limit)
+        with _few_sockets(int(os.environ["WORLD_SIZE"])):
+            _start("nccl" if chosen.type == "cuda" else "gloo", limit)
     return World(chosen, limit)
+
+
+@contextmanager
+def _few_sockets(size: int) -> Iterator[None]:
+    """A large gloo group that is made within it connects only the pairs of ranks that talk.
+
+    torch takes that setting from the environment alone.
+    """
+    ours = size > FULLY_CONNECTED and _LAZY_GLOO not in os.environ
+    if ours:
+        os.environ[_LAZY_GLOO] = "1"
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ[_LAZY_GLOO]
 
 
 def _start(backend: str, limit: timedelta | None) -> None:

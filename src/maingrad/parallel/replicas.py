@@ -40,13 +40,11 @@ def facts(model: nn.Module, optimizers: Sequence[Any], strategy: Strategy, **arg
 
 
 def agree(world: World, lines: list[str]) -> None:
-    digests = world.exchange(hashlib.sha256("\n".join(lines).encode()).hexdigest())
-    odd = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)
-    if odd is not None:
-        everyone = world.exchange(lines if world.rank in (0, odd) else None)
-        ours, theirs = next(pair for pair in zip_longest(everyone[0], everyone[odd]) if pair[0] != pair[1])
+    digest = hashlib.sha256("\n".join(lines).encode()).hexdigest()
+    if world.difference(digest) and (odd := world.difference(lines)):
+        ours, theirs = next(pair for pair in zip_longest(odd.first, odd.other) if pair[0] != pair[1])
         raise MaingradError(
-            f"the ranks differ: rank 0 has [{ours or 'nothing more'}] where rank {odd} has "
+            f"the ranks differ: rank 0 has [{ours or 'nothing more'}] where rank {odd.rank} has "
             f"[{theirs or 'nothing more'}]. Build the same model, optimizer and Strategy on every rank"
         )
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from maingrad.comm.group import Group
 from maingrad.comm.world import World
 from maingrad.errors import MaingradError
 from maingrad.plan.mesh import Mesh
@@ -27,30 +28,28 @@ def digest_of(values: Any) -> int:
 
 
 class SameBatches:
-    """Pipelines keep step with each other, so all ranks compare at once. Other replicas run at their own
-    pace, and under ZeRO one may be waiting for another's collective: each compares by itself.
+    """Each replica compares by itself: they run at their own pace, and under ZeRO one may be waiting for
+    another's collective. Only pipelines keep step with each other, and so share what they found.
     """
 
     def __init__(self, mesh: Mesh, world: World) -> None:
         self._phase = world.phases
-        if mesh.pp > 1:
-            self._group, self._replicas, self._replica = world.host, mesh.dp, mesh.place(world.rank).dp
-        else:
-            self._group, self._replicas, self._replica = world.group(mesh.along("tp", "cp"), "host"), 1, 0
+        self._replica = world.group(mesh.along("pp", "cp", "tp"), "host")
+        self._in_step = world.host if mesh.pp > 1 and mesh.dp > 1 else Group()
 
     def longest(self, digests: Sequence[int]) -> int:
         """The most micro-batches of any replica that keeps step with this one."""
-        if self._group.size == 1:
+        if self._replica.size == 1:
             return len(digests)
         facts = torch.tensor([len(digests), zlib.crc32(repr(list(digests)).encode())], device="cpu")
-        table = torch.full((self._replicas, 2, 2), -(2**62), device="cpu")
-        table[self._replica] = torch.stack([facts, -facts])
         with self._phase("waiting"):
-            table = self._group.maximum(table)
-        if (table[:, 0] != -table[:, 1]).any():
+            highest, negated = self._replica.maximum(torch.stack([facts, -facts])).tolist()
+            found = torch.tensor([highest[0], highest != [-value for value in negated]], device="cpu")
+            longest, differ = self._in_step.maximum(found).tolist()
+        if differ:
             raise MaingradError(
                 "the tp, cp or pp ranks of one replica were given different micro-batches. Each needs them "
                 "all, whole: divide the data by engine.dp_rank and engine.dp_size, and seed what is random "
                 "in it"
             )
-        return int(table[:, 0, 0].max())
+        return int(longest)

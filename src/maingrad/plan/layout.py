@@ -41,8 +41,8 @@ class BucketLayout:
     """A flat buffer of parameters that agree in dtype, in where they live and in how they are summed."""
 
     slots: tuple[Slot, ...]
-    bounds: tuple[int, ...]
-    """Shard r is ``bounds[r]:bounds[r + 1]``."""
+    bounds: Sequence[int]
+    """Shard r is ``bounds[r]:bounds[r + 1]``. Even shards are a `range`, which is small on any number."""
     transient: bool
     """Whether the whole 16-bit weights exist only while they are in use."""
 
@@ -148,13 +148,13 @@ def _pack(slots: list[Slot], start: int) -> tuple[list[Slot], int]:
     return placed, start
 
 
-def _place_evenly(slots: list[Slot], shards: int) -> tuple[tuple[Slot, ...], tuple[int, ...]]:
+def _place_evenly(slots: list[Slot], shards: int) -> tuple[tuple[Slot, ...], Sequence[int]]:
     placed, size = _pack(slots, 0)
     shard = aligned(size, ALIGNMENT * shards) // shards
-    return tuple(placed), tuple(shard * rank for rank in range(shards + 1))
+    return tuple(placed), range(0, shard * shards + 1, shard) if shard else (0,) * (shards + 1)
 
 
-def _place_with_owners(slots: list[Slot], load: list[int]) -> tuple[tuple[Slot, ...], tuple[int, ...]]:
+def _place_with_owners(slots: list[Slot], load: list[int]) -> tuple[tuple[Slot, ...], Sequence[int]]:
     """Gives each parameter whole to the rank that owns least so far, largest first."""
     owned: list[list[Slot]] = [[] for _ in load]
     for slot in sorted(slots, key=lambda slot: -slot.numel):
@@ -162,5 +162,5 @@ def _place_with_owners(slots: list[Slot], load: list[int]) -> tuple[tuple[Slot, 
         owned[owner].append(slot)
         load[owner] += slot.numel
     bounds = tuple(accumulate((sum(aligned(slot.numel) for slot in own) for own in owned), initial=0))
-    placed = [slot for own, start in zip(owned, bounds, strict=False) for slot in _pack(own, start)[0]]
+    placed = [slot for own, start in zip(owned, bounds, strict=False) if own for slot in _pack(own, start)[0]]
     return tuple(placed), bounds

@@ -56,7 +56,9 @@ def choose_layout(
     """For this rank's job: the plan's first choice, which rank 0 says. All ranks call it."""
     world, chosen = join(arguments.device, arguments.timeout), None
     # The smallest device decides, and one rank searches.
-    hardware = min(world.exchange(_hardware_of(world.device)), key=lambda one: one.memory_gb)
+    hardware = world.host.fold(
+        _hardware_of(world.device), lambda *two: min(two, key=lambda one: one.memory_gb)
+    )
     samples = _samples(arguments, world.size)
     with world.together():
         if world.rank == 0:
@@ -65,7 +67,7 @@ def choose_layout(
                 arguments, {**given, **precision}, world.size, samples, world.device, hardware
             )
             chosen = Search(estimator, _fixed(arguments, given, world.device)).best(1)[0]
-    best: Estimate = world.exchange(chosen)[0]
+    best: Estimate = world.first(chosen)
     batch: dict[str, Any] = {ROWS: best.run.rows, "global_batch_size": samples}
     if world.rank == 0:
         say(f"--layout auto chose {as_flags(best.settings | batch)}")

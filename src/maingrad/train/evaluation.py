@@ -39,11 +39,15 @@ def evaluate(
     if objective.perplexity and math.isfinite(loss):
         metrics["perplexity"] = math.exp(min(loss, _LARGEST_LOSS))
     if scorer is not None:
-        metrics |= scorer.means(world.exchange(sums))
+        metrics |= scorer.means(world.host.fold(sums, _added))
     return {
         f"eval_{name}": value
         for name, value in (metrics | {"count": int(count) if count % 1 == 0 else count}).items()
     }
+
+
+def _added(one: dict[str | None, float], other: dict[str | None, float]) -> dict[str | None, float]:
+    return {name: one.get(name, 0.0) + other.get(name, 0.0) for name in one | other}
 
 
 def foreseen_metrics(objective: Objective) -> list[str] | None:

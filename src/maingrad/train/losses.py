@@ -1,6 +1,5 @@
 """The loss of a model that is not a causal language model, and the user's metrics beside it."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,14 +40,10 @@ class Scorer:
         return ["accuracy"] if self._compute_metrics is _accuracy else None
 
     @staticmethod
-    def means(sums_of_ranks: list[dict[str | None, float]]) -> dict[str, float]:
+    def means(totals: dict[str | None, float]) -> dict[str, float]:
         """Ranks that see the same output add the same to a metric and to the count, which cancels."""
-        totals: dict[str | None, float] = defaultdict(float)
-        for sums in sums_of_ranks:
-            for name, value in sums.items():
-                totals[name] += value
-        count = totals.pop(None, 0)
-        return {str(name): value / count for name, value in totals.items() if count}
+        count = totals.get(None, 0)
+        return {name: value / count for name, value in totals.items() if name is not None and count}
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ def verify(
             judge.lost_updates,
             [*judge.notes(), *[_NO_DROPOUT] * had_dropout],
         )
-    first: Report = world.exchange(report)[0]
+    first: Report = world.first(report)
     return first
 
 
