@@ -166,5 +166,3 @@ CONTENDERS = {
     "ddp": ddp,
     "plain-bf16": plain_bf16,
 }
-WITHOUT_FP32_GRADIENTS = {"plain-bf16"}
-OURS = {"maingrad", "maingrad-compact"}

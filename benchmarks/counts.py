@@ -41,7 +41,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from simcuda import hollow, syncs
 
 # isort: split
-from contenders import CONTENDERS, OURS
+from contenders import CONTENDERS
+from results import OURS
 from workloads import WORKLOADS
 
 CASES = {"plain": None, "packed": None, "dp": 0, "zero1": 1, "zero2": 2, "zero3": 3}

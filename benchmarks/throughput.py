@@ -7,8 +7,6 @@ A contender whose losses are not finite, or part from the others', gets no speed
 """
 
 import argparse
-import math
-import statistics
 import tempfile
 import time
 from dataclasses import replace
@@ -16,8 +14,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from contenders import CONTENDERS, OURS, WITHOUT_FP32_GRADIENTS
+from contenders import CONTENDERS
 from launch import on_ranks
+from results import OURS, faults, table
+from torch.autograd import DeviceType
 from torch.multiprocessing.spawn import ProcessException
 from workloads import WORKLOADS
 
@@ -32,8 +32,12 @@ def timed(device, function, *arguments):
     return result, time.perf_counter() - start
 
 
-def measure(workload, name, steps, trace):
-    model = workload.model()
+def measure(workload, name, steps, trace=None):
+    # A GPU draws the weights much faster. Each contender then starts as a user does, from the host.
+    with torch.device(workload.device):
+        model = workload.model()
+    model.cpu()
+    torch.cuda.empty_cache()
     flops = workload.flops_per_token(model)
     step, setting_up = timed(workload.device, CONTENDERS[name], workload, model)
     losses, seconds = [], []
@@ -48,20 +52,35 @@ def measure(workload, name, steps, trace):
         seconds.append(took)
     # Reserved memory, because allocated memory leaves out the pool of a CUDA graph.
     peak = torch.cuda.max_memory_reserved() if workload.device == "cuda" else None
-    if trace:
-        with torch.profiler.profile() as profile:
-            timed(workload.device, step, batches)
-        if dist.get_rank() == 0:
-            profile.export_chrome_trace(trace)
-            print(profile.key_averages().table(sort_by=f"self_{workload.device}_time_total", row_limit=20))
-    first = setting_up + seconds[0]
-    return {"losses": losses, "first": first, "seconds": seconds[WARM_UP:], "peak": peak, "flops": flops}
+    return {
+        "workload": str(workload),
+        "precision": workload.strategy["precision"],
+        "tokens": workload.rows * workload.length * workload.micro_batches * workload.ranks,
+        "flops": flops,
+        "losses": losses,
+        "first": setting_up + seconds[0],
+        "seconds": seconds[WARM_UP:],
+        "peak": peak,
+        "kernels": profile(workload, step, batches, trace) if trace else None,
+    }
 
 
-def sustained_gemm(workload):
+def profile(workload, step, batches, trace):
+    """Writes the trace of a step. Returns each kernel's milliseconds, calls and name, the longest first."""
+    with torch.profiler.profile() as profiler:
+        timed(workload.device, step, batches)
+    if dist.get_rank() == 0:
+        profiler.export_chrome_trace(trace)
+    events = profiler.key_averages()
+    kernels = [(e.self_device_time_total, e) for e in events if e.device_type == DeviceType.CUDA]
+    kernels = kernels or [(event.self_cpu_time_total, event) for event in events]
+    return sorted(([took / 1000, event.count, event.key[:120]] for took, event in kernels), reverse=True)
+
+
+def sustained_gemm(workload, size=None):
     """FLOP/s of one rank's large matrix products, once the device has had time to throttle."""
     dtype = torch.bfloat16 if workload.strategy["precision"] == "bf16" and not workload.env else torch.float32
-    size, repeats = (8192, 500) if workload.device == "cuda" else (1024, 50)
+    size, repeats = (size or 8192, 500) if workload.device == "cuda" else (size or 1024, 50)
     matrix, out = torch.randn(2, size, size, device=workload.device).to(dtype)
     runs = [
         timed(workload.device, lambda: [torch.mm(matrix, matrix, out=out) for _ in range(repeats)])
@@ -87,52 +106,14 @@ def compare(key, workload, arguments):
                 continue
             result["seconds"] += results.get(name, {}).get("seconds", [])
             results[name] = result
+            for milliseconds, calls, kernel in (result["kernels"] or [])[:20]:
+                print(f"{key}, {name}: {milliseconds:9.2f} ms {calls:6} x {kernel}")
 
-    exact = [name for name in results if name not in OURS | WITHOUT_FP32_GRADIENTS]
-    tolerance = 1e-4 if workload.strategy["precision"] == "fp32" else 5e-3
-    finite = (results[name]["losses"] for name in exact if all(map(math.isfinite, results[name]["losses"])))
-    expected = next(finite, None)
-    for name, result in list(results.items()):
-        if expected is None:
-            notes[name] = f"no exact peer to check these losses against: {result['losses']}"
-            continue
-        # Without masters the weights move differently, so only the first loss can agree.
-        pairs = list(zip(result["losses"], expected, strict=True))[
-            : 1 if name in WITHOUT_FP32_GRADIENTS else None
-        ]
-        if not all(map(math.isfinite, result["losses"])) or not all(
-            math.isclose(*p, rel_tol=tolerance) for p in pairs
-        ):
-            notes[name] = f"wrong losses: {result['losses']}"
-    report(
-        key, workload, {n: r for n, r in results.items() if n not in notes}, notes, exact, run(sustained_gemm)
-    )
-    return OURS.isdisjoint(notes)
-
-
-def report(key, workload, results, notes, exact, gemm):
-    tokens = workload.rows * workload.length * workload.micro_batches * workload.ranks
-    speeds = {name: tokens / statistics.median(result["seconds"]) for name, result in results.items()}
-    best = max((speeds[name] for name in exact if name in speeds), default=math.nan)
-    print(
-        f"\n{key}: {workload.title}, {workload.micro_batches} x {workload.rows} x {workload.length} tokens "
-        f"on {workload.ranks} rank(s), {workload.strategy}; sustained GEMM {gemm / 1e12:.3g} TFLOP/s a rank\n"
-    )
-    print("| | Tokens/s | To the best exact peer | Of the GEMM rate | Peak GiB | First step, s | Last loss |")
-    print("|---" * 7 + "|")
-    for name, result in results.items():
-        share = speeds[name] * result["flops"] / (gemm * workload.ranks)
-        peak = "" if result["peak"] is None else f"{result['peak'] / 2**30:.1f}"
-        cells = (
-            f"{speeds[name]:,.0f}",
-            f"{speeds[name] / best:.2f}",
-            f"{share:.0%}",
-            peak,
-            f"{result['first']:.1f}",
-        )
-        print(f"| {name} | {' | '.join(cells)} | {result['losses'][-1]:.4f} |")
-    for name, note in notes.items():
-        print(f"| {name} | {note} |", flush=True)
+    results = {name: result for name, result in results.items() if name not in notes}
+    gemm = run(sustained_gemm)
+    print(f"\n{key}: {workload}; sustained GEMM {gemm / 1e12:.3g} TFLOP/s a rank\n")
+    print(table(results, notes, gemm * workload.ranks), flush=True)
+    return (faults(results) | notes).keys().isdisjoint(OURS)
 
 
 def main():

@@ -36,6 +36,11 @@ class Workload:
     strategy: dict = field(default_factory=lambda: {"precision": "bf16"})
     env: dict = field(default_factory=dict)
 
+    def __str__(self):
+        tokens = f"{self.micro_batches} x {self.rows} x {self.length} tokens"
+        options = ", ".join(f"{name}={value}" for name, value in self.strategy.items())
+        return f"{self.title}, {tokens} on {self.ranks} rank(s), {options}"
+
     def model(self) -> torch.nn.Module:
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(**self.config, use_cache=False)

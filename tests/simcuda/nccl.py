@@ -81,7 +81,7 @@ def _for_gloo(options):
 
 
 def init_process_group(backend=None, *args, **options):
-    if backend not in (None, "nccl"):
+    if backend not in (None, "nccl", "cpu:gloo,cuda:nccl"):
         return _STOCK["init_process_group"](backend, *args, **options)
     _STOCK["init_process_group"]("gloo", *args, **_for_gloo(options))
     _made(dist.group.WORLD, "nccl", options.get("device_id") is not None)
@@ -204,6 +204,7 @@ def install():
     vars(dist).update({name: _collective(name) for name in _COLLECTIVES})
     vars(dist).update(init_process_group=init_process_group, new_group=new_group, get_backend=get_backend)
     vars(dist).update(P2POp=P2POp, batch_isend_irecv=batch_isend_irecv)
+    torch.cuda.nccl.version = lambda: (2, 28, 0)  # the profiler asks
     vars(device_mesh).update(init_process_group=init_process_group, new_group=new_group)
     for name in (
         "all_reduce",
