@@ -1,5 +1,6 @@
 """For the tests of checkpoints: engines with every kind of state, and that state as plain values."""
 
+import json
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -10,6 +11,7 @@ from reference import REGRESSION, Case
 from torch import nn
 
 import maingrad
+from maingrad.checkpoint.index import digest
 from maingrad.plan.regions import regions
 
 
@@ -122,3 +124,11 @@ def assert_same(found, expected, context=""):
             assert found[name].dtype == value.dtype and torch.equal(found[name], value), (name, context)
         else:
             assert found[name] == value, (name, context)
+
+
+def rewrite_index(folder, change):
+    """With a checksum that fits, as a faulty writer would leave it."""
+    content = json.loads((folder / "index.json").read_bytes())
+    del content["checksum"]
+    change(content)
+    (folder / "index.json").write_text(json.dumps(content | {"checksum": digest(content)}))

@@ -16,6 +16,7 @@ from test_layouts import muon_and_adamw
 
 from maingrad.checkpoint import Checkpoint, parameters
 from maingrad.checkpoint.datafile import OpenFile
+from maingrad.comm.group import Group
 
 
 def with_tensor_rate(model):
@@ -139,6 +140,8 @@ def running_means(folder, save):
     engine = build(ODD)
     if save:
         train(engine, ODD, [0])
+    Group.exchange = None  # Neither a save nor a load may use it: what it sends grows with the job.
+    if save:
         engine.save(folder)
     else:
         engine.load(folder)
@@ -149,8 +152,8 @@ def test_another_number_of_replicas_all_get_the_first_ones_buffers(tmp_path):
     saved = run_ranks(2, running_means, tmp_path, True)
     assert saved[0] != saved[1]
     assert run_ranks(3, running_means, tmp_path, False) == [saved[0]] * 3
-    copies = [name for name in Checkpoint(tmp_path).tensors if name.startswith("replica/")]
-    assert "replica/1/buffer/body.1.running_mean" in copies and "replica/1/buffer/mask" not in copies
+    copies = [name for name in Checkpoint(tmp_path).tensors if name.startswith("replicas/")]
+    assert "replicas/buffer/body.1.running_mean" in copies and "replicas/buffer/mask" not in copies
 
 
 @pytest.mark.gpu

@@ -103,7 +103,7 @@ def fail_on_one_rank(folder):
     train(engine, case, [0])  # It is raised once, and the engine is none the worse.
     with pytest.raises(CheckpointError, match=r"rank 1 does not see .* must name the same folder"):
         engine.save(folder / f"own-{engine.rank}")
-    assert os.listdir(folder) == ["saved"] and len(os.listdir(folder / "saved")) == 3
+    assert os.listdir(folder) == ["saved"] and len(os.listdir(folder / "saved")) == 4
 
     # What only one rank reads is damaged, and neither changes anything.
     engine.save(folder / "later")

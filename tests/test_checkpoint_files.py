@@ -14,6 +14,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import run_ranks
+from resuming import rewrite_index
 from safetensors.torch import load_file
 
 from maingrad.checkpoint import (
@@ -27,13 +28,13 @@ from maingrad.checkpoint import (
     reader,
 )
 from maingrad.checkpoint.folder import Staging
-from maingrad.checkpoint.index import DTYPES, Chunk, _digest, tiles
+from maingrad.checkpoint.index import DTYPES, measure
 from maingrad.checkpoint.optimizers import refuse
 from maingrad.checkpoint.values import decode, encode
 from maingrad.comm.world import join
 from maingrad.errors import CheckpointError, DamagedCheckpointError
 
-DATA = "maingrad-00000.safetensors"
+DATA, TABLE = "maingrad-00000.safetensors", "maingrad-table.bin"
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
 
 
@@ -54,14 +55,6 @@ def value_of(folder):
 
 def names(folder):
     return sorted(os.listdir(folder))
-
-
-def rewrite_index(folder, change):
-    """With a checksum that fits, as a faulty writer would leave it."""
-    content = json.loads((folder / "index.json").read_bytes())
-    del content["checksum"]
-    change(content)
-    (folder / "index.json").write_text(json.dumps(content | {"checksum": _digest(content)}))
 
 
 @st.composite
@@ -97,22 +90,23 @@ def test_any_rectangles_read_what_any_others_wrote(tmp_path_factory, shape, data
 @SEEDED
 @given(cut_up(((0, 3), (0, 4))), st.integers(0, 11), st.integers(-1, 1), st.integers(-1, 1))
 def test_a_cover_is_told_from_one_with_a_gap_or_an_overlap(boxes, moved, down, right):
-    chunks = [Chunk(0, (top, left), (low - top, end - left)) for (top, low), (left, end) in boxes]
-    chunk = chunks.pop(moved % len(chunks))
-    chunks.append(chunk._replace(offset=(chunk.offset[0] + down, chunk.offset[1] + right)))
+    chunks = [((top, left), (low - top, end - left)) for (top, low), (left, end) in boxes]
+    (top, left), shape = chunks.pop(moved % len(chunks))
+    chunks.append(((top + down, left + right), shape))
     cells = Counter(
         cell
-        for _, offset, shape in chunks
+        for offset, shape in chunks
         for cell in itertools.product(*(range(at, at + size) for at, size in zip(offset, shape, strict=True)))
     )
-    assert tiles((3, 4), chunks) == (cells == Counter(itertools.product(range(3), range(4))))
+    covers = sum(measure(*chunk) for chunk in chunks) % 2**64 == measure((0, 0), (3, 4))
+    assert covers == (cells == Counter(itertools.product(range(3), range(4))))
 
 
 def test_the_safetensors_library_reads_every_dtype_that_we_write(tmp_path):
     bits = torch.arange(48, dtype=torch.uint8)
     tensors = {name: (bits % 2 if name == "BOOL" else bits).view(dtype)[:3] for name, dtype in DTYPES.items()}
     folder = save(tmp_path / "saved", [Part.whole(name, tensor) for name, tensor in tensors.items()])
-    assert names(folder) == ["index.json", DATA]
+    assert names(folder) == ["index.json", DATA, TABLE]
     theirs, ours = load_file(folder / DATA), Checkpoint(folder)
     for name, tensor in tensors.items():
         for found in (theirs[f"{name}@0"], ours.tensor(name)):
@@ -136,10 +130,24 @@ def test_values_come_back_as_they_were():
 
 
 def test_parts_that_miss_or_repeat_an_element_are_not_committed(tmp_path):
-    for offsets in ([0], [0, 1], [0, 2, 2]):
+    for offsets in ([0], [2], [0, 1], [0, 2, 2]):
         with pytest.raises(CheckpointError, match="do not cover each of its elements once"):
             save(tmp_path / "saved", [Part("w", (4,), (at,), torch.ones(2)) for at in offsets])
+    for shape, offset, message in [
+        ((4,), (3,), r"a part of w at \[3\] reaches beyond the tensor"),
+        ((5,), (2,), r"w is saved both as \[4\] and as \[5\]"),
+        ((2,), (0,), r"w is saved both as \[4\] and as \[2\]"),
+    ]:
+        parts = [Part("w", (4,), (0,), torch.ones(2)), Part("w", shape, offset, torch.ones(2))]
+        with pytest.raises(CheckpointError, match=message):
+            save(tmp_path / "saved", parts)
     assert names(tmp_path) == []
+
+
+def test_a_tensor_has_the_dtype_that_holds_all_its_parts(tmp_path):
+    halves = torch.tensor([1.5], dtype=torch.bfloat16), torch.tensor([1 + 2**-20])
+    folder = save(tmp_path / "saved", [Part("w", (2,), (at,), half) for at, half in enumerate(halves)])
+    assert Checkpoint(folder).tensor("w").tolist() == [1.5, 1 + 2**-20]
 
 
 def test_no_changed_byte_goes_unnoticed(tmp_path):
@@ -167,12 +175,15 @@ def cut_short(path):
         (lambda at: (at / "index.json").write_text("[]"), "index.json is not the index of a maingrad"),
         (lambda at: shutil.copy(filled(at / "other", 2) / DATA, at), f"{DATA} was altered: bytes 0 to 256"),
         (lambda at: shutil.rmtree(at), "there is no checkpoint at"),
-        (lambda at: rewrite_index(at, lambda x: x.update(version=2)), "version 2, .* up to 1: upgrade"),
-        (lambda at: rewrite_index(at, lambda x: x["files"][0].update(name="../x")), "outside its folder"),
-        (lambda at: rewrite_index(at, lambda x: x["files"][0].update(name=f"{at}/{DATA}")), "outside its"),
-        (lambda at: rewrite_index(at, lambda x: x["files"][0].update(block=0)), "malformed"),
+        (lambda at: cut_short(at / TABLE), f"{TABLE} is truncated: it has 503 bytes, not 512"),
+        (lambda at: (at / TABLE).unlink(), f"{TABLE} is missing"),
+        (lambda at: shutil.copy(filled(at / "other", 2) / TABLE, at), f"{TABLE} was altered: bytes 0 to 512"),
+        (lambda at: rewrite_index(at, lambda x: x.update(version=3)), "version 3, .* up to 2: upgrade"),
+        (lambda at: rewrite_index(at, lambda x: x.update(generation="/../x")), "malformed: '/../x' is not"),
+        (lambda at: rewrite_index(at, lambda x: x.update(block=0)), "malformed"),
         (lambda at: rewrite_index(at, lambda x: x.pop("tensors")), "malformed: it lacks 'tensors'"),
-        (lambda at: rewrite_index(at, lambda x: x["tensors"]["w"]["chunks"].clear()), "do not cover"),
+        (lambda at: rewrite_index(at, lambda x: x["tensors"]["w"].update(chunks=[0, 0])), "do not cover"),
+        (lambda at: rewrite_index(at, lambda x: x["tensors"]["w"].update(chunks=[1, 1])), "not in the table"),
     ],
 )
 def test_damage_is_named(tmp_path, harm, message):
@@ -234,7 +245,7 @@ def kill_everywhere(root):
             assert [value_of(path) for path in sorted(run.glob("checkpoint-*"))] in ([1], [1, 2], [2])
             seen.append(value_of(newest_checkpoint(run)))
             work()  # The restarted job gets there again, and leaves nothing behind.
-            assert len(names(run)) == 1 and len(names(newest_checkpoint(run))) == 2
+            assert len(names(run)) == 1 and len(names(newest_checkpoint(run))) == 3
             if not died:
                 break
     return outcomes
@@ -250,15 +261,16 @@ def test_everything_is_on_the_disk_before_the_rename_and_the_rename_after_it(tmp
     monkeypatch.setattr(os, "fsync", lambda file: (events.append(os.fstat(file).st_ino), fsync(file)))
     monkeypatch.setattr(os, "rename", lambda *paths: (events.append("rename"), rename(*paths)))
     folder = filled(tmp_path / "saved")
-    inodes = [path.stat().st_ino for path in (folder / DATA, folder / "index.json", folder, tmp_path)]
-    assert events == [*inodes[:3], "rename", inodes[3]]
+    files = [folder / name for name in (DATA, TABLE, "index.json")]
+    inodes = [path.stat().st_ino for path in (*files, folder, tmp_path)]
+    assert events == [*inodes[:4], "rename", inodes[4]]
 
 
 def test_a_save_keeps_what_else_is_in_its_folder(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for value in (1, 2, 3):
         assert value_of(filled(tmp_path, value)) == value
-    assert names(tmp_path) == ["index.json", DATA, "notes.txt"]
+    assert names(tmp_path) == ["index.json", DATA, TABLE, "notes.txt"]
     with pytest.raises(CheckpointError, match=r"notes\.txt: it is not a folder"):
         filled(tmp_path / "notes.txt")
     (other := tmp_path / "site").mkdir()
@@ -303,6 +315,6 @@ def test_the_newest_is_never_a_silent_step_back(tmp_path):
     older = filled(tmp_path / "checkpoint-9")
     with pytest.warns(UserWarning, match=r"checkpoint-10.* is truncated"):
         assert newest_checkpoint(tmp_path) == older
-    rewrite_index(filled(tmp_path / "checkpoint-11"), lambda index: index.update(version=2))
-    with pytest.raises(CheckpointError, match="format version 2"):
+    rewrite_index(filled(tmp_path / "checkpoint-11"), lambda index: index.update(version=3))
+    with pytest.raises(CheckpointError, match="format version 3"):
         newest_checkpoint(tmp_path)

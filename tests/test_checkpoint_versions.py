@@ -1,21 +1,27 @@
 """Every release must open what every earlier one wrote. Never write the files of a version again.
 
-Two ranks of the first release wrote fixtures/checkpoint-v1 after two steps of `case`, under ZeRO 1 in fp16.
+Two ranks wrote each fixtures/checkpoint-vN after two steps of `case`, under ZeRO 1 in fp16.
 Beside it is what they had in memory then, and the logits of their model.
 """
 
+import shutil
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
+from ranks import run_ranks
 from reference import Case
-from resuming import build, state, train
+from resuming import build, rewrite_index, state, train
 from safetensors.torch import load_file
 
-from maingrad.checkpoint import Checkpoint
+from maingrad.checkpoint import Checkpoint, list_checkpoints
+from maingrad.checkpoint.index import VERSION
 from maingrad.cli import main
+from maingrad.errors import DamagedCheckpointError
 
-V1 = Path(__file__).parent / "fixtures" / "checkpoint-v1"
+FOLDERS = [Path(__file__).parent / "fixtures" / f"checkpoint-v{n}" for n in range(1, VERSION + 1)]
+each_version = pytest.mark.parametrize("saved", FOLDERS, ids=lambda folder: folder.name)
 IDS = torch.tensor([[3, 1, 4, 1, 5, 9, 2, 6]])
 EXTRA = {"position": (3, 14), 7: [float("inf"), "µ"]}
 
@@ -44,9 +50,10 @@ def case():
     return Case(strategy, model, lambda step: batches, optimizer=optimizer)
 
 
-def test_version_1_resumes():
-    engine, expected = build(case(), schedule, seed=0), load_file(V1.with_suffix(".safetensors"))
-    assert engine.load(V1) == EXTRA
+@each_version
+def test_every_version_resumes(saved):
+    engine, expected = build(case(), schedule, seed=0), load_file(saved.with_suffix(".safetensors"))
+    assert engine.load(saved) == EXTRA
     found = state(engine)
     logits = expected.pop("logits")
     torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
@@ -56,15 +63,58 @@ def test_version_1_resumes():
         (0.005, (0.8, 0.9)),
         (0.015, (0.8, 0.9)),
     ]
-    assert Checkpoint(V1).tensor("replica/1/buffer/seen").tolist() == [5, 1]
 
     torch.testing.assert_close(engine.model(IDS).logits.float(), logits, rtol=0.02, atol=0.02)
     assert not train(engine, case(), [2])[0].skipped
     assert state(engine)["groups"][0]["lr"] == 0.0025
 
 
-def test_version_1_exports(tmp_path):
-    assert main(["export", str(V1), str(tmp_path)]) == 0
+@each_version
+def test_every_version_exports(saved, tmp_path):
+    assert main(["export", str(saved), str(tmp_path)]) == 0
     logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits
-    torch.testing.assert_close(logits, load_file(V1.with_suffix(".safetensors"))["logits"])
+    torch.testing.assert_close(logits, load_file(saved.with_suffix(".safetensors"))["logits"])
     assert (tmp_path / "chat_template.jinja").read_text() == "{{ messages }}"
+
+
+def load_in_shards():
+    engine, found = build(case().using(zero=3), schedule, seed=0), []
+    for saved in FOLDERS:
+        engine.load(saved)
+        found.append((state(engine), engine.model.seen.tolist()))
+    return found
+
+
+def test_every_version_is_resharded_and_gives_each_replica_its_own_buffers():
+    for rank, loads in enumerate(run_ranks(2, load_in_shards)):
+        for saved, (found, seen) in zip(FOLDERS, loads, strict=True):
+            expected = load_file(saved.with_suffix(".safetensors"))
+            assert all(torch.equal(found[name], expected[name]) for name in expected.keys() - {"logits"})
+            assert seen == [5, rank]
+
+
+@each_version
+def test_every_version_is_listed_and_saved_over(saved, tmp_path):
+    folder, engine = shutil.copytree(saved, tmp_path / "checkpoint-2"), build(case(), schedule)
+    assert list_checkpoints(tmp_path) == [folder]
+    engine.save(folder, extra="new")
+    names = ["index.json", "maingrad-00000.1.safetensors", "maingrad-table.1.bin"]
+    assert sorted(path.name for path in folder.iterdir()) == names and engine.load(folder) == "new"
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda index: index["files"][0].update(name="../x"), "points outside its folder"),
+        (lambda index: index["files"][0].update(name="/x"), "points outside its folder"),
+        (lambda index: index["files"][0].update(block=0), "malformed"),
+        (lambda index: index["files"][1].update(size=9999), "00001.safetensors is truncated"),
+        (lambda index: index["files"][0].update(checksums="0" * 16), "00000.safetensors was altered"),
+        (lambda index: index["tensors"]["buffer/seen"]["chunks"].clear(), "do not cover"),
+        (lambda index: index["tensors"]["buffer/seen"].update(chunks=[[2, [0], [2]]]), "malformed"),
+    ],
+)
+def test_damage_to_version_1_is_named(tmp_path, harm, message):
+    rewrite_index(folder := shutil.copytree(FOLDERS[0], tmp_path / "saved"), harm)
+    with pytest.raises(DamagedCheckpointError, match=message):
+        Checkpoint(folder).tensor("buffer/seen")

@@ -15,6 +15,7 @@ import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from ranks import run_ranks
+from resuming import rewrite_index
 from runs import FP32, column, metrics, tiny_config, tiny_run, train
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -22,7 +23,6 @@ from transformers import AutoModelForCausalLM
 
 from maingrad import Callback, Engine, MaingradError, Trainer, TrainingArguments
 from maingrad.checkpoint import list_checkpoints, newest_checkpoint, prune_checkpoints, saver
-from maingrad.checkpoint.index import read_index
 
 V1 = Path(__file__).parent / "fixtures" / "trainer-v1"
 V1_OPTIONS = {"max_steps": 6, "global_batch_size": 2, "logging_steps": 2, "eval_steps": 2, "save_steps": 3}
@@ -217,9 +217,7 @@ def test_version_1_of_the_trainers_state_resumes(bare, tmp_path):
 )
 def test_a_trainer_state_that_cannot_be_read_gets_a_message(bare, tmp_path, spoil, cause):
     folder = shutil.copytree(V1, tmp_path / "saved")
-    index = read_index(folder)
-    spoil(index.values["extra"]["trainer"])
-    (folder / "index.json").write_bytes(index.to_bytes())
+    rewrite_index(folder, lambda index: spoil(index["values"]["extra"]["trainer"]))
     with pytest.raises(MaingradError, match=cause):
         run(replace(bare, resume_from_checkpoint=folder, **V1_OPTIONS))
 

@@ -44,7 +44,7 @@ def save_state_dict(state_dict: Mapping[str, Any], path: Folder) -> None:
     def contents() -> Contents:
         parts: list[Part] = [part for found in own.values() for part in found]
         values: dict[str, Any] = {}
-        shares = {training: _parameters(training).shares() for training in trainings}
+        shares = {training: Parameters(training.store).shares() for training in trainings}
         for bucket in (bucket for training in trainings for bucket in training.store.buckets):
             bucket.adopt_edits()
         for name, value, leaf, _ in items:
@@ -71,7 +71,7 @@ def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
     items, trainings = _prepared(state_dict)
     world = fabric().world
     with world.together():
-        checkpoint = Checkpoint(path)
+        checkpoint = Checkpoint(path, rank=world.rank, ranks=world.size)
         wanted: list[Part] = []
         loads: list[Callable[[], None]] = []
         with damage(checkpoint.index_path):
@@ -87,7 +87,7 @@ def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
                 else:
                     raise CheckpointError(f"{checkpoint.index_path} has no value {name}")
         checkpoint.verify(wanted)
-    if len(set(world.exchange(checkpoint.identity))) > 1:
+    if world.difference(checkpoint.identity):
         raise CheckpointError(f"the ranks see different checkpoints at {path}: all must load the same")
 
     for bucket in (bucket for training in trainings for bucket in training.store.buckets):
@@ -156,7 +156,7 @@ def _parts(item: _Item, *, saving: bool) -> Iterator[Part]:
         store = leaf.owner.store
         if (position := leaf.owner.leaves.index(leaf)) in store.homes:
             span, master = _master(leaf)
-            yield from _parameters(leaf.owner).held(store.specs[position], span).parts(name, master)
+            yield from Parameters(leaf.owner.store).held(store.specs[position], span).parts(name, master)
     elif not isinstance(tensor, DTensor):
         if not saving or fabric().world.rank == 0:
             yield Part.whole(name, tensor)
@@ -176,13 +176,8 @@ def _master(leaf: Leaf) -> tuple[tuple[int, int], torch.Tensor]:
     return span, bucket.masters.values(slice(start, stop))
 
 
-def _parameters(training: Training) -> Parameters:
-    holders: Any = training.arrangement
-    return Parameters(training.store, holders)
-
-
 def _optimizers(training: Training) -> Optimizers:
-    return Optimizers(training.stepper, training.store.specs, _parameters(training))
+    return Optimizers(training.stepper, training.store.specs, Parameters(training.store))
 
 
 class _Within(Checkpoint):

@@ -17,11 +17,12 @@ from maingrad.parallel.replicas import persistent_buffers
 from maingrad.plan.mesh import Mesh
 
 PREFIX = "buffer/"
+_STACKED = "replicas/buffer/"
 _EXTRA = "module/"
 
 
 class Buffers:
-    """The first replica's are saved, and another's where they differ from those.
+    """The first replica's are saved. One in which replicas differ is also saved for all of them, stacked.
 
     As many replicas as saved each get their own back. Any other number all get the first's.
     """
@@ -32,21 +33,20 @@ class Buffers:
         self._replicas, self._place = mesh.dp, mesh.place(world.rank)
 
     def differing(self) -> set[str]:
-        """Those of this rank's buffers that the first replica does not have alike. It communicates."""
-        if self._replicas == 1 or not persistent_buffers(self._model):
+        """The buffers that not all replicas have alike. It communicates."""
+        names = list(persistent_buffers(self._model))
+        if self._replicas == 1 or not names:
             return set()
         own = {name: _digest(buffer) for name, buffer in self._spoken_for().items()}
-        ranks = self._world.exchange(own if self._place.dp == 0 else {})
-        first = {name: digest for digests in ranks for name, digest in digests.items()}
-        return {name for name, digest in own.items() if digest != first.get(name)}
+        silent = [-(2**63)] * 2
+        digests = torch.tensor([[own[n], -own[n]] if n in own else silent for n in names], device="cpu")
+        extremes = self._world.host.maximum(digests).tolist()
+        return {name for name, (most, least) in zip(names, extremes, strict=True) if most != -least}
 
     def saved(self, differing: set[str]) -> tuple[list[Part], dict[str, Any]]:
-        replica = self._place.dp
-        parts = [
-            Part.whole(_name(name, replica), buffer)
-            for name, buffer in self._spoken_for().items()
-            if replica == 0 or name in differing
-        ]
+        replica, buffers = self._place.dp, self._spoken_for()
+        parts = [Part.whole(PREFIX + name, buffer) for name, buffer in buffers.items() if replica == 0]
+        parts += [self._in_stack(name, buffer) for name, buffer in buffers.items() if name in differing]
         values = {
             _EXTRA + path: encode(
                 module.get_extra_state(), f"the extra state of {path or 'the model'}", refuse
@@ -69,11 +69,14 @@ class Buffers:
         paths = [key.removeprefix(_EXTRA) for key in checkpoint.values if key.startswith(_EXTRA)]
         check_same(checkpoint, "extra state of", dict.fromkeys(paths, ()), dict.fromkeys(modules, ()))
         states = [(module, decode(checkpoint.values[_EXTRA + path])) for path, module in modules.items()]
-        replica = self._place.dp if checkpoint.values["engine"]["replicas"] == self._replicas else 0
-        wanted = [
-            Part.whole(own if (own := _name(name, replica)) in checkpoint.tensors else _name(name, 0), buffer)
-            for name, buffer in buffers.items()
-        ]
+        own = checkpoint.values["engine"]["replicas"] == self._replicas
+        wanted = []
+        for name, buffer in buffers.items():
+            # Version 1 has a tensor for each replica that differs from the first.
+            single = Part.whole(f"replica/{self._place.dp}/{PREFIX}{name}", buffer)
+            choices = [self._in_stack(name, buffer), single] if own else []
+            first = Part.whole(PREFIX + name, buffer)
+            wanted.append(next((part for part in choices if part.name in checkpoint.tensors), first))
         checkpoint.verify(wanted)
 
         def load() -> None:
@@ -82,6 +85,10 @@ class Buffers:
                 module.set_extra_state(state)
 
         return load
+
+    def _in_stack(self, name: str, buffer: torch.Tensor) -> Part:
+        offset = (self._place.dp, *(0,) * buffer.dim())
+        return Part(_STACKED + name, (self._replicas, *buffer.shape), offset, buffer.detach().unsqueeze(0))
 
     def _spoken_for(self) -> dict[str, torch.Tensor]:
         return {name: one for name, one in persistent_buffers(self._model).items() if self._speaks_for(name)}
@@ -102,10 +109,6 @@ def stored(checkpoint: Checkpoint) -> list[str]:
     return [name.removeprefix(PREFIX) for name in checkpoint.tensors if name.startswith(PREFIX)]
 
 
-def _name(name: str, replica: int) -> str:
-    return f"replica/{replica}/{PREFIX}{name}" if replica else PREFIX + name
-
-
-def _digest(buffer: torch.Tensor) -> str | None:
+def _digest(buffer: torch.Tensor) -> int:
     savable = buffer.layout == torch.strided and not buffer.is_meta
-    return checksum(raw(buffer.detach().contiguous().cpu())) if savable else None
+    return checksum(raw(buffer.detach().contiguous().cpu())) // 2 if savable else 0

@@ -7,19 +7,21 @@ import json
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import xxhash
 
 from maingrad.checkpoint.index import (
-    DIGITS,
     DTYPE_NAMES,
     DTYPES,
     DataFile,
     Part,
     Shape,
+    Stored,
+    check_size,
     checksum,
     chunk_key,
     damage,
@@ -51,13 +53,13 @@ def slabs(tensor: torch.Tensor) -> Iterator[tuple[slice, ...]]:
             yield tuple(slice(*span) for span in box)
 
 
-def write_file(path: Path, parts: Sequence[Part], block: int) -> DataFile:
-    """Returns once the file is on the disk."""
-    # Widest first, as the library does: every tensor is then aligned.
-    parts = sorted(parts, key=lambda part: -part.data.itemsize)
+def lay_out(parts: Sequence[Part]) -> tuple[bytes, list[int]]:
+    """A file's header, and the byte at which each part begins."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    size = 0
-    for part in parts:
+    starts, size = [0] * len(parts), 0
+    # Widest first, as the library does: every tensor is then aligned.
+    for at, part in sorted(enumerate(parts), key=lambda pair: -pair[1].data.itemsize):
+        starts[at] = size
         header[chunk_key(part.name, part.offset)] = {
             "dtype": DTYPE_NAMES[part.data.dtype],
             "shape": list(part.data.shape),
@@ -65,10 +67,16 @@ def write_file(path: Path, parts: Sequence[Part], block: int) -> DataFile:
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 64 + 64 - _LENGTH)
+    return len(text).to_bytes(_LENGTH, "little") + text, [_LENGTH + len(text) + start for start in starts]
+
+
+def write_file(path: Path, parts: Sequence[Part], block: int) -> tuple[DataFile, list[int]]:
+    """Returns once the file is on the disk, with the byte at which each part begins."""
+    header, starts = lay_out(parts)
 
     def pieces() -> Iterator[memoryview]:
-        yield memoryview(len(text).to_bytes(_LENGTH, "little") + text)
-        for part in parts:
+        yield memoryview(header)
+        for _, part in sorted(zip(starts, parts, strict=True), key=lambda pair: pair[0]):
             for index in slabs(part.data):
                 yield raw(part.data[index].contiguous().cpu())
 
@@ -81,7 +89,7 @@ def write_file(path: Path, parts: Sequence[Part], block: int) -> DataFile:
                 state.update(head)
                 written += file.write(head)
                 if written % block == 0:
-                    sums.append(state.hexdigest())
+                    sums.append(state.intdigest())
                     state.reset()
             if written - flushed >= 16 * BLOCK and hasattr(os, "posix_fadvise"):
                 # On Linux this starts the write-back, so the disk works while we copy and not only in fsync.
@@ -89,14 +97,7 @@ def write_file(path: Path, parts: Sequence[Part], block: int) -> DataFile:
                 flushed = written
         file.flush()
         os.fsync(file.fileno())
-    return DataFile(path.name, written, block, "".join(sums) + state.hexdigest() * (written % block > 0))
-
-
-class Stored(NamedTuple):
-    """A chunk within its file."""
-
-    start: int
-    dtype: torch.dtype
+    return DataFile(path.name, written, block, sums + [state.intdigest()] * (written % block > 0)), starts
 
 
 class OpenFile:
@@ -106,25 +107,29 @@ class OpenFile:
         self.path, self._file = folder / file.name, file
         self.verified: set[int] = set()
         """The blocks that matched their checksums."""
+        check_size(self.path, file.size)
+
+    @cached_property
+    def _header(self) -> tuple[Any, int]:
+        """What it says, and where it ends."""
         self.verify([(0, _LENGTH)])
         length = int.from_bytes(self._bytes(0, _LENGTH), "little")
-        with damage(self.path):
-            self._data = _LENGTH + length
-            self.verify([(0, self._data)])
-            self._header = json.loads(self._bytes(_LENGTH, length))
+        self.verify([(0, _LENGTH + length)])
+        return json.loads(self._bytes(_LENGTH, length)), _LENGTH + length
 
     def find(self, name: str, offset: Shape, shape: Shape) -> Stored:
         with damage(self.path):
-            found = self._header[chunk_key(name, offset)]
+            header, data = self._header
+            found = header[chunk_key(name, offset)]
             (start, stop), dtype = found["data_offsets"], DTYPES[found["dtype"]]
-            fits = 0 <= start <= stop <= self._file.size - self._data
+            fits = 0 <= start <= stop <= self._file.size - data
             if (
                 tuple(found["shape"]) != shape
                 or stop - start != math.prod(shape) * dtype.itemsize
                 or not fits
             ):
                 raise ValueError(f"its part of {name} is not what the index says")
-            return Stored(self._data + start, dtype)
+            return Stored(data + start, dtype)
 
     def verify(self, spans: Iterable[Span]) -> None:
         """Checks the blocks that these ranges of bytes touch."""
@@ -142,7 +147,7 @@ class OpenFile:
                 start = number * block
                 view = buffer[: min(block, size - start)]
                 self._fill(file.fileno(), view, start)
-                if checksum(view) != self._file.checksums[number * DIGITS : (number + 1) * DIGITS]:
+                if checksum(view) != self._file.checksums[number]:
                     raise DamagedCheckpointError(
                         f"{self.path} was altered: bytes {start} to {start + len(view)} do not match their "
                         "checksum"

@@ -10,16 +10,13 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from maingrad.checkpoint.index import DATA_FILE, INDEX, Index, parse_index, read_index, writing
+from maingrad.checkpoint.index import INDEX, OUR_FILE, writing
+from maingrad.checkpoint.versions import load_json, read_index
 from maingrad.errors import CheckpointError, DamagedCheckpointError
 
 _NUMBERED = re.compile(r"checkpoint-([0-9]+)")
 _LEFTOVER = re.compile(r"\.checkpoint-[0-9]+\.partial")
 _INNER = ".maingrad.partial"
-
-
-def data_file(rank: int, generation: int) -> str:
-    return f"maingrad-{rank:05d}{f'.{generation}' if generation else ''}.safetensors"
 
 
 def staging_folder(folder: Path, inside: bool) -> Path:
@@ -63,10 +60,11 @@ class Staging:
             for path in self.path.iterdir():  # left by a save that was killed
                 path.unlink()
 
-    def commit(self, index: Index) -> None:
+    def commit(self, index: bytes) -> None:
+        """Once all other files are on the disk."""
         folder, path = self._folder, self.path / INDEX
         with writing(path):
-            path.write_bytes(index.to_bytes())
+            path.write_bytes(index)
             sync(path)
         with writing(folder):
             if not self.inside:
@@ -74,12 +72,13 @@ class Staging:
                 self.path.rename(folder)
                 sync(folder.parent)
                 return
-            for file in index.files:
-                (self.path / file.name).rename(folder / file.name)
+            new = _our_files(self.path)
+            for name in new:
+                (self.path / name).rename(folder / name)
             sync(folder)
             path.replace(folder / INDEX)
             sync(folder)
-            for name in set(_data_files(folder)) - {file.name for file in index.files}:
+            for name in set(_our_files(folder)) - set(new):
                 (folder / name).unlink()
 
     def close(self) -> None:
@@ -90,10 +89,10 @@ class Staging:
         folder = self._folder
         if not folder.is_dir():
             raise CheckpointError(f"cannot write {folder}: it is not a folder")
-        taken = _data_files(folder)
+        taken = _our_files(folder)
         if os.path.lexists(folder / INDEX) and not taken:
             try:
-                parse_index(folder / INDEX)
+                load_json(folder / INDEX)
             except DamagedCheckpointError:
                 raise CheckpointError(
                     f"cannot write {folder}: its {INDEX} is not a checkpoint's, and would be lost"
@@ -103,7 +102,7 @@ class Staging:
 
 
 def list_checkpoints(directory: str | os.PathLike[str]) -> list[Path]:
-    """The whole ``checkpoint-STEP`` folders in `directory`, by rising step. It reads only their indices."""
+    """The whole ``checkpoint-STEP`` folders in `directory`, by rising step. It reads no chunk of theirs."""
     return [path for path, problem in _survey(_expanded(directory)) if problem is None]
 
 
@@ -159,7 +158,7 @@ def _expanded(path: str | os.PathLike[str]) -> Path:
 
 
 def _delete(folder: Path) -> None:
-    ours = [INDEX, *_data_files(folder)]
+    ours = [INDEX, *_our_files(folder)]
     shutil.rmtree(folder / _INNER, ignore_errors=True)
     if set(os.listdir(folder)) <= set(ours):
         # If we are killed now, no half of a checkpoint stays under its name.
@@ -176,7 +175,7 @@ def _survey(directory: Path, *, newest_first: bool = False) -> Iterator[tuple[Pa
         steps = [(int(found[1]), name) for name in names if (found := _NUMBERED.fullmatch(name))]
         folders = [directory / name for _, name in sorted(steps, reverse=newest_first)]
         folders = [
-            path for path in folders if path.is_dir() and ((path / INDEX).exists() or _data_files(path))
+            path for path in folders if path.is_dir() and ((path / INDEX).exists() or _our_files(path))
         ]
     except OSError as error:
         raise CheckpointError(f"cannot read {error.filename or directory}: {error.strerror}") from None
@@ -189,8 +188,8 @@ def _survey(directory: Path, *, newest_first: bool = False) -> Iterator[tuple[Pa
             yield folder, None
 
 
-def _data_files(folder: Path) -> list[str]:
-    return [name for name in os.listdir(folder) if DATA_FILE.fullmatch(name)]
+def _our_files(folder: Path) -> list[str]:
+    return [name for name in os.listdir(folder) if OUR_FILE.fullmatch(name)]
 
 
 def _is_plain_folder(path: Path) -> bool:

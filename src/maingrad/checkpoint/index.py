@@ -7,9 +7,11 @@ import json
 import math
 import os
 import re
+import struct
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,10 +22,9 @@ from maingrad.errors import CheckpointError, DamagedCheckpointError
 
 INDEX = "index.json"
 FORMAT = "maingrad-checkpoint"
-VERSION = 1
-DATA_FILE = re.compile(r"maingrad-\d{5,}(\.\d+)?\.safetensors")
-DIGITS = 16
-"""Of one checksum."""
+VERSION = 2
+OUR_FILE = re.compile(r"maingrad-(\d{5,}(\.\d+)?\.safetensors|table(\.\d+)?\.bin)")
+"""All of a checkpoint's files but its index."""
 
 DTYPES = {
     "F64": torch.float64,
@@ -43,7 +44,7 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-"""By safetensors' names."""
+"""By safetensors' names. A table gives a dtype by its place here, so new ones go last."""
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 Shape = tuple[int, ...]
@@ -67,74 +68,79 @@ class Part(NamedTuple):
         return cls(name, tuple(data.shape), (0,) * data.dim(), data)
 
 
+class Stored(NamedTuple):
+    """A chunk within its file."""
+
+    start: int
+    dtype: torch.dtype
+
+
 class Chunk(NamedTuple):
     """A stored rectangle."""
 
     file: int
     offset: Shape
     shape: Shape
+    stored: Stored | None = None
+    """Version 1 leaves this to the file's header."""
 
 
 @dataclass
 class Entry:
-    """A stored tensor. Its chunks cover each element once."""
+    """A stored tensor. Its chunks cover each element once, and are in the order of their offsets."""
 
     shape: Shape
     dtype: torch.dtype
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: Sequence[Chunk]
+    longest: int
+    """No chunk's last element lies further than this behind its first, in row-major order."""
+
+    def near(self, offset: Shape, sizes: Shape) -> Sequence[Chunk]:
+        """All chunks that meet a rectangle, and some that only share its rows."""
+        first, last = ends(self.shape, offset, sizes)
+        return self.chunks[self._count_before(first - self.longest) : self._count_before(last + 1)]
+
+    def _count_before(self, element: int) -> int:
+        """It starts where equal chunks would put the answer, so it looks at a few, however many there are."""
+
+        def first(chunk: Chunk) -> int:
+            return ravel(self.shape, chunk.offset)
+
+        chunks, count, step = self.chunks, len(self.chunks), 1
+        low = high = min(max(element, 0) * count // math.prod(self.shape), count)
+        while low > 0 and first(chunks[low - 1]) >= element:
+            low, high, step = max(low - step, 0), low - 1, 2 * step
+        while high < count and first(chunks[high]) < element:
+            low, high, step = high + 1, min(high + step, count), 2 * step
+        return bisect_left(chunks, element, low, high, key=first)
 
 
 class DataFile(NamedTuple):
+    """Its size is 0 if its rank had nothing to write, and there is then no file."""
+
     name: str
     size: int
     block: int
     """Each stretch of this many bytes has a checksum, so that a reader need check only what it reads."""
-    checksums: str
+    checksums: Sequence[int]
 
 
 @dataclass
 class Index:
-    files: list[DataFile] = field(default_factory=list)
-    tensors: dict[str, Entry] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
-    checksum: str = ""
-    """Of the index that was read."""
+    """The sequences in it are read from the disk as they are used."""
 
-    def add(self, other: "Index") -> None:
-        """Takes in what another rank has written."""
-        for name, theirs in other.tensors.items():
-            self.add_chunks(name, theirs, len(self.files))
-        self.files += other.files
-        for key, value in other.values.items():
-            self.values.setdefault(key, value)
+    files: Sequence[DataFile]
+    tensors: dict[str, Entry]
+    values: dict[str, Any]
+    checksum: str
 
-    def add_chunks(self, name: str, given: Entry, first_file: int = 0) -> None:
-        entry = self.tensors.setdefault(name, Entry(given.shape, given.dtype))
-        if entry.shape != given.shape:
-            raise CheckpointError(f"{name} is saved both as {list(entry.shape)} and as {list(given.shape)}")
-        if entry.dtype != given.dtype:
-            entry.dtype = torch.promote_types(entry.dtype, given.dtype)
-        entry.chunks += [chunk._replace(file=chunk.file + first_file) for chunk in given.chunks]
 
-    def check_cover(self) -> None:
-        for name, entry in self.tensors.items():
-            if not tiles(entry.shape, entry.chunks):
-                raise ValueError(f"the parts of {name} do not cover each of its elements once")
+def data_file(rank: int, generation: int) -> str:
+    return f"maingrad-{rank:05d}{f'.{generation}' if generation else ''}.safetensors"
 
-    def to_bytes(self) -> bytes:
-        content = {
-            "format": FORMAT,
-            "version": VERSION,
-            "files": [file._asdict() for file in self.files],
-            "tensors": {
-                name: {"dtype": DTYPE_NAMES[entry.dtype], "shape": entry.shape, "chunks": entry.chunks}
-                for name, entry in self.tensors.items()
-            },
-            "values": self.values,
-        }
-        # Through JSON once, so that the checksum is of what a reader will see.
-        content = json.loads(json.dumps(content, allow_nan=False))
-        return json.dumps(content | {"checksum": _digest(content)}, separators=(",", ":")).encode() + b"\n"
+
+def table_file(generation: int) -> str:
+    return f"maingrad-table{f'.{generation}' if generation else ''}.bin"
 
 
 def as_folder(directory: object) -> Path:
@@ -148,118 +154,72 @@ def chunk_key(name: str, offset: Sequence[int]) -> str:
     return f"{name}@{','.join(map(str, offset))}"
 
 
-def checksum(data: bytes | memoryview) -> str:
+def checksum(data: bytes | memoryview) -> int:
     # Unlike the one-shot functions of some versions, update() lets other threads run.
     state = xxhash.xxh3_64()
     state.update(data)
-    return state.hexdigest()
+    return state.intdigest()
 
 
-def tiles(shape: Shape, chunks: Sequence[Chunk]) -> bool:
-    """Whether the chunks cover each element exactly once.
-
-    A rectangle is the signed sum of the orthants at its corners, so all but the whole's corners must cancel.
-    """
-    balance: dict[Shape, int] = {}
-    for weight, offset, sizes in [(-1, (0,) * len(shape), shape), *((1, c.offset, c.shape) for c in chunks)]:
-        if len(offset) != len(shape) or len(sizes) != len(shape):
-            return False
-        corners: list[tuple[Shape, int]] = [((), weight)] if math.prod(sizes) else []
-        for start, size, limit in zip(offset, sizes, shape, strict=True):
-            if not 0 <= start <= start + size <= limit:
-                return False
-            ends = [(start, 1), (start + size, -1)][: 1 + (start + size < limit)]
-            corners = [((*corner, end), sign * flip) for corner, sign in corners for end, flip in ends]
-        for corner, sign in corners:
-            balance[corner] = balance.get(corner, 0) + sign
-    return not any(balance.values())
-
-
-def read_index(folder: Path) -> Index:
-    """The index of a checkpoint whose files are all there, at their full size."""
-    path = folder / INDEX
-    with reading(folder):
-        if not folder.is_dir():
-            raise CheckpointError(f"there is no checkpoint at {folder}: it is not a folder")
-        if not path.exists():
-            raise _without_index(folder)
-    index = parse_index(path)
-    with damage(path):
-        index.check_cover()
-    for file in index.files:
-        with reading(folder / file.name):
-            size = (folder / file.name).stat().st_size
-        if size != file.size:
-            cause = "is truncated" if size < file.size else "was altered"
-            raise DamagedCheckpointError(
-                f"{folder / file.name} {cause}: it has {size} bytes, not {file.size}"
-            )
-    return index
-
-
-def parse_index(path: Path) -> Index:
-    with reading(path):
-        text = path.read_bytes()
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DamagedCheckpointError(
-            f"{path} is truncated or was altered: it is not JSON ({error})"
-        ) from None
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        raise DamagedCheckpointError(f"{path} is not the index of a maingrad checkpoint")
-    version = content.get("version")
-    if isinstance(version, int) and version > VERSION:
-        raise CheckpointError(
-            f"{path} has format version {version}, and this maingrad reads up to {VERSION}: upgrade maingrad"
-        )
-    with damage(path):
-        files = [DataFile(*(file[key] for key in DataFile._fields)) for file in content["files"]]
-        for file in files:
-            if re.search(r"[/\\\0]", file.name) or file.name in ("", ".", ".."):
-                raise DamagedCheckpointError(f"{path} points outside its folder, to {file.name!r}")
-        if (digest := content.pop("checksum")) != _digest(content):
-            raise DamagedCheckpointError(f"{path} was altered: it does not match its checksum")
-        for file in files:
-            if _count(file.block) < 1 or len(file.checksums) != DIGITS * -(-_count(file.size) // file.block):
-                raise ValueError(f"{file.name} has the wrong number of checksums")
-        tensors = {name: _entry(entry, len(files)) for name, entry in content["tensors"].items()}
-        return Index(files, tensors, dict(content["values"]), digest)
-
-
-def _entry(given: Mapping[str, Any], files: int) -> Entry:
-    chunks = [Chunk(_count(file), _counts(offset), _counts(shape)) for file, offset, shape in given["chunks"]]
-    if any(chunk.file >= files for chunk in chunks):
-        raise ValueError("a chunk lies in a file that is not listed")
-    return Entry(_counts(given["shape"]), DTYPES[given["dtype"]], chunks)
-
-
-def _count(value: object) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{value!r} is not a size")
-    return value
-
-
-def _counts(values: Sequence[object]) -> Shape:
-    return tuple(map(_count, values))
-
-
-def _digest(content: Mapping[str, Any]) -> str:
+def digest(content: Mapping[str, Any]) -> str:
     """Of the content and not the bytes, so that line ends and indentation may change."""
-    return checksum(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+    return f"{checksum(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):016x}"
 
 
-def _without_index(folder: Path) -> CheckpointError:
-    names = sorted((path.name for path in folder.iterdir()), key=lambda name: (len(name), name))
-    if any(DATA_FILE.fullmatch(name) for name in names):
-        return DamagedCheckpointError(f"{folder / INDEX} is missing")
-    inner = [name for name in names if name.startswith("checkpoint-")]
-    hint = ""
-    if inner:
-        hint = f". Name one of the checkpoints in it, such as {folder / inner[-1]}"
-    elif "config.json" in names:
-        hint = ". It looks like a from_pretrained folder, which --model and Engine(weights=...) read"
-    return CheckpointError(f"{folder} is not a maingrad checkpoint: it has no {INDEX}{hint}")
+def ravel(shape: Shape, position: Sequence[int]) -> int:
+    """An element's number in row-major order."""
+    number = 0
+    for size, at in zip(shape, position, strict=True):
+        number = number * size + at
+    return number
+
+
+def ends(shape: Shape, offset: Shape, sizes: Shape) -> tuple[int, int]:
+    """The numbers of a rectangle's first and last element, which define it."""
+    last = [at + size - 1 for at, size in zip(offset, sizes, strict=True)]
+    return ravel(shape, offset), ravel(shape, last)
+
+
+def rectangle(shape: Shape, first: int, last: int) -> tuple[Shape, Shape]:
+    """The offset and the sizes that have these `ends`."""
+    offset: Shape = ()
+    sizes: Shape = ()
+    for size in reversed(shape):
+        (first, start), (last, stop) = divmod(first, size), divmod(last, size)
+        offset, sizes = (start, *offset), (stop + 1 - start, *sizes)
+    return offset, sizes
+
+
+def within(shape: Shape, offset: Shape, sizes: Shape) -> bool:
+    return len(shape) == len(offset) == len(sizes) and all(
+        0 <= at <= limit - size for limit, at, size in zip(shape, offset, sizes, strict=True)
+    )
+
+
+def measure(offset: Sequence[int], sizes: Sequence[int]) -> int:
+    """A rectangle's volume modulo 2**64, where every row and column has a random width.
+
+    Rectangles add up to the measure of a whole only if they cover each of its elements once, but for a chance
+    as small as a checksum's. So a cover is checked by a sum, with no need to compare any two of them.
+    """
+
+    def edge(dim: int, at: int) -> int:
+        return xxhash.xxh3_64_intdigest(struct.pack("<qq", dim, at))
+
+    spans = enumerate(zip(offset, sizes, strict=True))
+    return math.prod(edge(dim, at + size) - edge(dim, at) for dim, (at, size) in spans) % 2**64
+
+
+def not_covered(name: str) -> str:
+    return f"the parts of {name} do not cover each of its elements once"
+
+
+def check_size(path: Path, expected: int) -> None:
+    with reading(path):
+        size = path.stat().st_size
+    if size != expected:
+        cause = "is truncated" if size < expected else "was altered"
+        raise DamagedCheckpointError(f"{path} {cause}: it has {size} bytes, not {expected}")
 
 
 @contextmanager

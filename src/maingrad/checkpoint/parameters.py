@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 
@@ -10,7 +9,6 @@ from maingrad.checkpoint.index import Part
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.errors import CheckpointError
 from maingrad.models.skeleton import listed
-from maingrad.plan.mesh import Mesh, group_of
 from maingrad.plan.regions import regions
 from maingrad.plan.spec import ParamSpec, Span
 from maingrad.state.bucket import Bucket
@@ -47,8 +45,8 @@ class Share:
 
 
 class Parameters:
-    def __init__(self, store: Store, mesh: Mesh) -> None:
-        self._store, self._mesh = store, mesh
+    def __init__(self, store: Store) -> None:
+        self._store = store
 
     def held(self, spec: ParamSpec, span: Span) -> Share:
         return Share(spec, self._store.tp_rank, span, slice(None))
@@ -56,16 +54,11 @@ class Parameters:
     def shares(self) -> dict[int, Share]:
         """What this rank writes, by position. The ranks that hold the same shard divide it among them."""
         store, found = self._store, {}
-
-        @cache
-        def holders(like: ParamSpec, shards: int) -> tuple[int, ...]:
-            return group_of(self._mesh.holding(like, shards), store.world.rank)
-
         for bucket in store.buckets:
-            ranks, length = holders(bucket.layout.like, bucket.peers.sharing.size), len(bucket.weight_shard)
-            writers = max(1, min(len(ranks), length // _LEAST_SHARE))
+            holders, length = bucket.peers.summing, len(bucket.weight_shard)
+            writers = max(1, min(holders.size, length // _LEAST_SHARE))
             # Each bucket starts with another rank, so that small ones are spread too.
-            turn = (ranks.index(store.world.rank) - bucket.layout.position) % len(ranks)
+            turn = (holders.rank - bucket.layout.position) % holders.size
             begin, end = (min(length, length * at // writers) for at in (turn, turn + 1))
             for slot, (first, _), where in bucket.pieces():
                 start, stop = max(begin, where.start) - where.start, min(end, where.stop) - where.start

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from maingrad.checkpoint.datafile import AT_ONCE, OpenFile, raw
-from maingrad.checkpoint.index import INDEX, Part, as_folder, read_index
+from maingrad.checkpoint.index import INDEX, Part, as_folder, damage, measure, not_covered, within
+from maingrad.checkpoint.versions import read_index
 from maingrad.errors import CheckpointError
 from maingrad.plan.spec import Span
 
@@ -61,10 +62,11 @@ class Checkpoint:
     To load all or nothing on several ranks, `verify` within ``world.together()``, and then `read`.
     """
 
-    def __init__(self, directory: str | os.PathLike[str]) -> None:
+    def __init__(self, directory: str | os.PathLike[str], *, rank: int = 0, ranks: int = 1) -> None:
+        """When several `ranks` open it together, they divide the check that all its files are there."""
         self.folder = as_folder(directory)
         self.index_path = self.folder / INDEX
-        index = self._index = read_index(self.folder)
+        index = self._index = read_index(self.folder, rank, ranks)
         self.tensors, self.values = index.tensors, index.values
         self.identity = index.checksum
         """Differs between any two checkpoints that differ."""
@@ -94,7 +96,10 @@ class Checkpoint:
         return whole
 
     def _verified(self, parts: Iterable[Part]) -> list[_Read]:
-        reads = [read for part in parts for read in self._reads(part)]
+        reads: list[_Read] = []
+        for part in parts:
+            with damage(self.index_path):
+                reads += self._reads(part)
         spans: dict[OpenFile, list[Span]] = defaultdict(list)
         for read in reads:
             spans[read.file].append(read.span)
@@ -111,7 +116,11 @@ class Checkpoint:
                 f"{self.index_path} has {part.name} as {list(entry.shape)}, not {list(part.shape)}"
             )
         data, found = part.data.detach(), 0
-        for chunk in entry.chunks:
+        if not data.numel():
+            return
+        if not within(entry.shape, part.offset, data.shape):
+            raise CheckpointError(f"a part of {part.name} at {list(part.offset)} reaches beyond the tensor")
+        for chunk in entry.near(part.offset, data.shape):
             box = [
                 (max(ours, theirs), min(ours + wanted, theirs + stored))
                 for ours, wanted, theirs, stored in zip(
@@ -123,13 +132,13 @@ class Checkpoint:
             if chunk.file not in self._files:
                 self._files[chunk.file] = OpenFile(self.folder, self._index.files[chunk.file])
             file = self._files[chunk.file]
-            stored = file.find(part.name, chunk.offset, chunk.shape)
+            stored = chunk.stored or file.find(part.name, chunk.offset, chunk.shape)
             strides = tuple(math.prod(chunk.shape[dim + 1 :]) for dim in range(len(box)))
             skipped = sum(
                 (at - of) * step for (at, _), of, step in zip(box, chunk.offset, strides, strict=True)
             )
             target = data[tuple(slice(a - at, b - at) for (a, b), at in zip(box, part.offset, strict=True))]
-            found += target.numel()
+            found += measure([start for start, _ in box], target.shape)
             yield _Read(file, stored.start + skipped * stored.dtype.itemsize, stored.dtype, strides, target)
-        if found != data.numel():
-            raise CheckpointError(f"a part of {part.name} at {list(part.offset)} reaches beyond the tensor")
+        if found % 2**64 != measure(part.offset, data.shape):
+            raise ValueError(not_covered(part.name))

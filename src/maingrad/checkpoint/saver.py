@@ -1,7 +1,5 @@
 """Saves rectangles of named tensors and JSON values from all ranks, at once or behind the training."""
 
-import json
-import math
 import os
 import sys
 import threading
@@ -13,8 +11,9 @@ from typing import Any
 import torch
 
 from maingrad.checkpoint.datafile import BLOCK, write_file
-from maingrad.checkpoint.folder import Staging, data_file, staging_folder
-from maingrad.checkpoint.index import DTYPE_NAMES, Chunk, Entry, Index, Part, as_folder, parse_index, writing
+from maingrad.checkpoint.folder import Staging, staging_folder
+from maingrad.checkpoint.index import Part, as_folder, data_file
+from maingrad.checkpoint.manifest import Manifest, join_manifests
 from maingrad.comm.group import Group
 from maingrad.comm.world import World
 from maingrad.errors import CheckpointError
@@ -55,19 +54,19 @@ class Saver:
                 folder = as_folder(directory).absolute()  # The program may change directory meanwhile.
                 given, values = contents()
                 parts = [part._replace(data=part.data.detach()) for part in given]
-                index = _describe(parts, values)
+                manifest = Manifest(parts, values)
                 parts = [part for part in parts if part.data.numel()]
                 if world.rank == 0:
                     staging = Staging(folder)
                 if not wait:
                     parts = self._snapshot(parts)
-            inside, generation = world.exchange(staging and (staging.inside, staging.generation))[0]
+            inside, generation = world.first(staging and (staging.inside, staging.generation))
         except BaseException:
             if staging is not None:
                 staging.close()
             raise
         path = staging_folder(folder, inside) / data_file(world.rank, generation)
-        save = _Save(group, folder, staging, path, parts, index, self._block)
+        save = _Save(group, folder, staging, path, parts, manifest, self._block)
         if wait:
             save.run()
         else:
@@ -121,7 +120,7 @@ def await_writers(timeout: float | None) -> None:
 
 
 class _Save:
-    """Every rank writes its file; then the first joins the ranks' indices, and commits."""
+    """Every rank writes its file and its manifest; then the first joins the manifests, and commits."""
 
     def __init__(
         self,
@@ -130,11 +129,11 @@ class _Save:
         staging: Staging | None,
         path: Path,
         parts: list[Part],
-        index: Index,
+        manifest: Manifest,
         block: int,
     ) -> None:
         self._group, self._folder, self._staging, self._path = group, folder, staging, path
-        self._parts, self._index, self._block = parts, index, block
+        self._parts, self._manifest, self._block = parts, manifest, block
         self._lent = [(part, part.data._version) for part in parts if part.lent]
         self.released = threading.Event()
         if not self._lent:
@@ -170,7 +169,7 @@ class _Save:
             if self._staging is not None:
                 self._staging.close()
         # No rank goes on while the temporary folder is still there, or locked.
-        self._group.exchange(None)
+        self._on_every_rank(lambda: None)
         if failure:
             raise CheckpointError(failure)
 
@@ -189,7 +188,7 @@ class _Save:
             failure = str(error)
         except Exception as error:  # Whatever it is, the other ranks must not be left waiting.
             failure = f"cannot write {self._folder}: rank {self._group.rank} met {error!r}"
-        return next(filter(None, self._group.exchange(failure)), None)
+        return self._group.fold(failure, lambda lower, higher: lower or higher)
 
     def _write(self) -> None:
         try:
@@ -199,47 +198,22 @@ class _Save:
                     "there. All ranks must name the same folder, on a file system that they share"
                 )
             if self._parts:
-                self._index.files.append(write_file(self._path, self._parts, self._block))
+                self._manifest.written(self._parts, *write_file(self._path, self._parts, self._block))
             for part, version in self._lent:
                 if part.data._version != version:
                     raise CheckpointError(f"{part.name} was changed while it was being written")
         finally:
             self._parts, self._lent = [], []
             self.released.set()
-        if self._staging is None:
-            # Through the folder, not the group: only the first rank needs them, and they can be large.
-            with writing(path := self._rank_index(self._group.rank)):
-                path.write_bytes(self._index.to_bytes())
+        self._manifest.write(self._path.parent, self._group.rank)
 
     def _commit(self) -> None:
-        if self._staging is None:
-            return
-        for rank in range(1, self._group.size):
-            self._index.add(parse_index(path := self._rank_index(rank)))
-            with writing(path):
-                path.unlink()
-        try:
-            self._index.check_cover()
-        except ValueError as error:
-            raise CheckpointError(f"cannot write {self._folder}: {error}") from None
-        self._staging.commit(self._index)
-
-    def _rank_index(self, rank: int) -> Path:
-        return self._path.with_name(f"index-{rank}.json")
-
-
-def _describe(parts: list[Part], values: Mapping[str, Any]) -> Index:
-    try:
-        index = Index(values=json.loads(json.dumps(dict(values), allow_nan=False)))
-    except (TypeError, ValueError) as error:
-        raise CheckpointError(f"a checkpoint's values must be JSON: {error}") from None
-    for name, shape, offset, data, _ in parts:
-        if data.dtype not in DTYPE_NAMES or data.is_meta or data.layout != torch.strided:
-            kind = "on the meta device" if data.is_meta else f"a {data.layout} tensor of {data.dtype}"
-            raise CheckpointError(f"cannot save {name}: it is {kind}, which safetensors cannot hold")
-        chunks = [Chunk(0, tuple(offset), tuple(data.shape))] if math.prod(data.shape) else []
-        index.add_chunks(name, Entry(tuple(shape), data.dtype, chunks))
-    return index
+        if (staging := self._staging) is not None:
+            try:
+                index = join_manifests(staging.path, self._group.size, staging.generation, self._block)
+            except ValueError as error:
+                raise CheckpointError(f"cannot write {self._folder}: {error}") from None
+            staging.commit(index)
 
 
 def _last_words(folder: Path, failures: list[Exception], rank: int) -> None:

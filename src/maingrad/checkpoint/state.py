@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
 from importlib.metadata import version
 from pathlib import PurePosixPath
 from typing import Any
@@ -13,7 +12,7 @@ from torch import nn
 from maingrad.checkpoint.buffers import Buffers
 from maingrad.checkpoint.index import DTYPES, Part, damage
 from maingrad.checkpoint.optimizers import Optimizers, refuse
-from maingrad.checkpoint.parameters import Parameters, Share, check_parameters
+from maingrad.checkpoint.parameters import Parameters, check_parameters
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.saver import Contents, Saver
 from maingrad.checkpoint.source import Source
@@ -41,7 +40,7 @@ class EngineState:
         self._model, self._source, self._store, self._world = model, source, store, store.world
         self._stepper, self._executor, self._mesh = stepper, executor, mesh
         self._saver = Saver(store.world)
-        self._parameters = Parameters(store, mesh)
+        self._parameters = Parameters(store)
         self._optimizers = Optimizers(stepper, store.specs, self._parameters)
         self._buffers = Buffers(model, store.world, mesh, executor.pipeline.stage_of)
         stepper.before_update = self._saver.await_lent
@@ -64,7 +63,7 @@ class EngineState:
                     f"cannot save {directory} between accumulate and step: a checkpoint holds no gradients, "
                     "so those batches would be lost. Save after the step"
                 )
-            shares = self._shares
+            shares = self._parameters.shares()
             parts = list(self._parameters.saved(shares))
             values = self._common(extra) if self._world.rank == 0 else {}
             for more, described in (self._optimizers.saved(shares), self._buffers.saved(differing)):
@@ -78,7 +77,7 @@ class EngineState:
         store.sequencer.settle()
         self._saver.finish()
         with world.together():
-            checkpoint = open_engine_checkpoint(directory)
+            checkpoint = open_engine_checkpoint(directory, world.rank, world.size)
             with damage(checkpoint.index_path):
                 self._source.check_same_kind(checkpoint)
                 check_parameters(checkpoint, {spec.name: spec.shape for spec in store.specs})
@@ -88,7 +87,7 @@ class EngineState:
                     loads += [self._optimizers.prepare(checkpoint), self._prepare_progress(checkpoint)]
                 dtypes, extra = source_dtypes(checkpoint), decode(checkpoint.values["extra"])
             self._parameters.verify(checkpoint)
-        if len(set(world.exchange(checkpoint.identity))) > 1:
+        if world.difference(checkpoint.identity):
             raise CheckpointError(
                 f"the ranks see different checkpoints at {directory}: all must load the same"
             )
@@ -130,11 +129,6 @@ class EngineState:
         self._saver.await_lent()  # the masters take in the user's edits
         return whole_parameters(self._store)
 
-    @cached_property
-    def _shares(self) -> dict[int, Share]:
-        """Working them out visits every rank for every bucket, which a save's pause should not."""
-        return self._parameters.shares()
-
     def _common(self, extra: Any) -> dict[str, Any]:
         scaler = self._stepper.scaler
         engine = {
@@ -167,8 +161,8 @@ class EngineState:
         return load
 
 
-def open_engine_checkpoint(directory: Folder) -> Checkpoint:
-    checkpoint = Checkpoint(directory)
+def open_engine_checkpoint(directory: Folder, rank: int = 0, ranks: int = 1) -> Checkpoint:
+    checkpoint = Checkpoint(directory, rank=rank, ranks=ranks)
     if "engine" not in checkpoint.values:
         raise CheckpointError(f"{checkpoint.index_path} holds a state dict, and was not saved by an Engine")
     return checkpoint

@@ -144,14 +144,14 @@ class Checkpoints:
                 found = list_checkpoints(self._folder)[::-1]
             elif self._trainer.is_main and asked not in (None, "auto"):
                 found = [self._named(str(asked))]
-        choices: list[Path] = self._world.exchange(found)[0]
+        choices: list[Path] = self._world.first(found)
         return choices
 
     def any_saved(self) -> bool:
         """Whether the run's folder holds a checkpoint, or soon will."""
         with self._world.together():
             held = self._trainer.is_main and bool(self._pending or list_checkpoints(self._folder))
-        return bool(self._world.exchange(held)[0])
+        return bool(self._world.first(held))
 
     def _named(self, asked: str) -> Path:
         path = Path(asked)
@@ -229,7 +229,7 @@ class Checkpoints:
     def _best(self) -> Path | None:
         name = self.path(self._trainer.state.best_step or 0).name
         paths = (folder / name for folder in (self._folder, self._resumed_in))
-        best: Path | None = self._world.exchange(next(filter(Path.is_dir, paths), None))[0]
+        best: Path | None = self._world.first(next(filter(Path.is_dir, paths), None))
         return best
 
     @cached_property

@@ -1,0 +1,140 @@
+"""The part of an index that grows with the job: fixed-size records in a file, read a page at a time."""
+
+import os
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from maingrad.checkpoint.index import (
+    DTYPES,
+    Chunk,
+    DataFile,
+    Shape,
+    Stored,
+    check_size,
+    checksum,
+    data_file,
+    reading,
+    rectangle,
+    table_file,
+    writing,
+)
+from maingrad.errors import DamagedCheckpointError
+
+T = TypeVar("T")
+Words = NDArray[np.uint64]
+
+WORD = np.dtype("<u8")
+_PAGE = 504
+"""Bytes. The page's checksum makes it 512."""
+_CHECKSUM = struct.Struct("<Q")
+_CHUNK = struct.Struct("<QQQII")
+"""Its first and its last element, the byte at which it starts, its file, and its dtype."""
+_FILE = struct.Struct("<QQ")
+"""Its size, and the place of its first checksum."""
+_DTYPES = tuple(DTYPES.values())
+
+
+def write_table(folder: Path, generation: int, chunks: Words, files: Words, sums: Words) -> dict[str, Any]:
+    """Returns once it is on the disk, with what the index must say of it."""
+    padding = np.zeros(-(chunks.size + files.size + sums.size) % (_PAGE // WORD.itemsize), WORD)
+    words = np.concatenate([chunks.ravel(), files.ravel(), sums, padding], dtype=WORD)
+    content = words.view(np.uint8).data
+    seed = checksum(content)
+    checks = [
+        _page_checksum(content[start : start + _PAGE], seed, number)
+        for number, start in enumerate(range(0, len(content), _PAGE))
+    ]
+    pages = np.column_stack([words.reshape(len(checks), -1), np.array(checks, WORD)])
+    with writing(path := folder / table_file(generation)), path.open("xb") as file:
+        file.write(pages.data)
+        file.flush()
+        os.fsync(file.fileno())
+    return {"chunks": len(chunks), "files": len(files), "checksums": len(sums), "seed": f"{seed:016x}"}
+
+
+def _page_checksum(content: bytes | memoryview, seed: int, number: int) -> int:
+    """The seed tells it from a sound page of another table, or from another place in this one."""
+    return xxhash.xxh3_64_intdigest(content, (seed + number) % 2**64)
+
+
+class Table:
+    """It keeps the pages that it has read, and holds no descriptor."""
+
+    def __init__(
+        self, folder: Path, generation: int, chunks: int, files: int, checksums: int, seed: int
+    ) -> None:
+        self._path, self._generation, self._seed = folder / table_file(generation), generation, seed
+        self._files, self._files_start = files, chunks * _CHUNK.size
+        self._checksums_start = self._files_start + files * _FILE.size
+        self._size = self._checksums_start + checksums * _CHECKSUM.size
+        self._pages: dict[int, bytes] = {}
+
+    def check_size(self) -> None:
+        check_size(self._path, -(-self._size // _PAGE) * (_PAGE + _CHECKSUM.size))
+
+    def chunks(self, shape: Shape, start: int, count: int) -> Sequence[Chunk]:
+        """Of one tensor."""
+
+        def chunk(_: int, first: int, last: int, byte: int, file: int, dtype: int) -> Chunk:
+            return Chunk(file, *rectangle(shape, first, last), Stored(byte, _DTYPES[dtype]))
+
+        return _Records(self, _CHUNK, start * _CHUNK.size, count, chunk)
+
+    def files(self, block: int) -> Sequence[DataFile]:
+        """By rank."""
+
+        def file(rank: int, size: int, first: int) -> DataFile:
+            start, count = self._checksums_start + first * _CHECKSUM.size, -(-size // block)
+            checksums = _Records(self, _CHECKSUM, start, count, lambda _, value: value)
+            return DataFile(data_file(rank, self._generation), size, block, checksums)
+
+        return _Records(self, _FILE, self._files_start, self._files, file)
+
+    def read(self, start: int, stop: int) -> bytes:
+        if stop > self._size:
+            raise DamagedCheckpointError(f"{self._path} is malformed: it ends before its contents do")
+        first, last = start // _PAGE, (stop - 1) // _PAGE
+        return b"".join(map(self._page, range(first, last + 1)))[start - first * _PAGE : stop - first * _PAGE]
+
+    def _page(self, number: int) -> bytes:
+        if number not in self._pages:
+            start, size = number * (_PAGE + _CHECKSUM.size), _PAGE + _CHECKSUM.size
+            with reading(self._path), self._path.open("rb", buffering=0) as file:
+                page = os.pread(file.fileno(), size, start)
+            if page[_PAGE:] != _CHECKSUM.pack(_page_checksum(page[:_PAGE], self._seed, number)):
+                raise DamagedCheckpointError(
+                    f"{self._path} was altered: bytes {start} to {start + size} do not match their checksum"
+                )
+            self._pages[number] = page[:_PAGE]
+        return self._pages[number]
+
+
+class _Records(Sequence[T]):
+    """`make` is given a record's number and its fields."""
+
+    def __init__(
+        self, table: Table, form: struct.Struct, start: int, count: int, make: Callable[..., T]
+    ) -> None:
+        self._table, self._form, self._start, self._count, self._make = table, form, start, count, make
+
+    def __len__(self) -> int:
+        return self._count
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        numbers = range(self._count)[index]
+        if isinstance(numbers, range):
+            return [self[number] for number in numbers]
+        start = self._start + numbers * self._form.size
+        return self._make(numbers, *self._form.unpack(self._table.read(start, start + self._form.size)))
