@@ -13,6 +13,7 @@ from maingrad.checkpoint.state import EngineState
 from maingrad.comm.world import World, join
 from maingrad.errors import MaingradError
 from maingrad.models.blueprint import draw_blueprint
+from maingrad.models.hub import pin
 from maingrad.models.splitting import Splitter
 from maingrad.models.structure import install_host_masks, why_no_graph
 from maingrad.models.weights import given_dtypes, open_weights
@@ -91,7 +92,7 @@ class Engine:
 
         self._source = Source.of(model)
         replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
-        self._store = self._fill_buckets(weights, seed)
+        self._store = self._fill_buckets(pin(weights, world), seed)
         self._store.weights.replicas = world.group(blueprint.mesh.along("dp", "cp"), "host")
         replicas.move_buffers(model, world.device)
         self._stepper = Stepper(

@@ -83,8 +83,9 @@ def _preview(arguments: TrainingArguments, count: int) -> int:
 
     from maingrad.data import preview
     from maingrad.train.datasets import read_samples
-    from maingrad.train.model import load_model, load_tokenizer
+    from maingrad.train.model import load_model, load_tokenizer, pin_names
 
+    arguments = pin_names(arguments)
     model, weights = load_model(arguments, arguments.max_length)
     tokenizer = load_tokenizer(arguments, model, pretrained=weights is not None)
     samples = read_samples(arguments.data, arguments, model, tokenizer, progress=True)

@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from maingrad.errors import MaingradError
+from maingrad.models.hub import HubName, pin
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -84,7 +85,9 @@ def open_stored(name_or_path: str | os.PathLike[str]) -> StoredModel:
 
 
 def _locate(name_or_path: str | os.PathLike[str]) -> _Location:
-    name = os.fspath(name_or_path)
+    name = pin(os.fspath(name_or_path))
+    if isinstance(name, HubName):
+        return _on_hub(name)
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.isfile(path):
         if path.suffix != ".safetensors":
@@ -96,38 +99,14 @@ def _locate(name_or_path: str | os.PathLike[str]) -> _Location:
         except OSError as error:
             raise MaingradError(f"Cannot read the folder {name}: {error.strerror}.") from error
         return _Location(name, files, path.joinpath, _entry(name, files))
-    if not name or name.startswith(("/", ".", "~")) or name.endswith(".safetensors"):
-        raise MaingradError(f"There is no file or folder {name!r} to load a model from.")
-    return _on_hub(name)
+    raise MaingradError(f"There is no file or folder {name!r} to load a model from.")
 
 
-def _on_hub(name: str) -> _Location:
-    import huggingface_hub as hub
-
-    def fetch(file: str) -> Path:
-        try:
-            return Path(hub.hf_hub_download(name, file))
-        except Exception as error:
-            raise MaingradError(f"Cannot download {file} of {name}: {_reason(error)}") from error
-
-    try:
-        files = hub.list_repo_files(name)
-    except Exception as error:  # The client's network errors share no base class across its versions.
-        files = []
-        if not isinstance(error, hub.errors.HFValidationError):
-            known = (WEIGHTS, INDEX, CONFIG)
-            files = [file for file in known if isinstance(hub.try_to_load_from_cache(name, file), str)]
-        # A cached config alone does not show that the model has no weights.
-        if WEIGHTS not in files and INDEX not in files:
-            raise MaingradError(
-                f"{name!r} is not a local folder, nor a model that can be reached on the Hugging Face Hub: "
-                f"{_reason(error)}"
-            ) from error
-    return _Location(name, files, fetch, _entry(name, files))
-
-
-def _reason(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+def _on_hub(name: HubName) -> _Location:
+    # A cached config alone does not show that the model has no weights.
+    if name.unreachable and WEIGHTS not in name.files and INDEX not in name.files:
+        raise name.not_found()
+    return _Location(name, name.files, lambda file: name.download([file]) / file, _entry(name, name.files))
 
 
 def _entry(name: str, files: Collection[str]) -> str | None:

@@ -20,7 +20,7 @@ from maingrad.planner.search import ROWS, SEARCHED, Search
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import ADAPTER_OPTIONS, TrainingArguments
 from maingrad.train.lora import add_adapters
-from maingrad.train.model import load_model, sample_length, usual_micro_batch
+from maingrad.train.model import load_model, pin_names, sample_length, usual_micro_batch
 from maingrad.train.optimizer import build_optimizers
 
 _SAMPLES_PER_RANK, _MOST_TOKENS = 8, 2**22
@@ -55,6 +55,7 @@ def choose_layout(
 ) -> tuple[TrainingArguments, Strategy]:
     """For this rank's job: the plan's first choice, which rank 0 says. All ranks call it."""
     world, chosen = join(arguments.device, arguments.timeout), None
+    arguments = pin_names(arguments, world)
     # The smallest device decides, and one rank searches.
     hardware = world.host.fold(
         _hardware_of(world.device), lambda *two: min(two, key=lambda one: one.memory_gb)

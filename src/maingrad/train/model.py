@@ -4,8 +4,10 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from transformers import (
@@ -21,16 +23,31 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 from transformers.dynamic_module_utils import custom_object_save
-from transformers.utils.hub import cached_file
 
+from maingrad.comm.world import World
 from maingrad.data.tokens import byte_tokenizer
 from maingrad.errors import MaingradError
 from maingrad.models.files import has_weights
+from maingrad.models.hub import HubName, pin
 from maingrad.models.meta import empty_weights
 from maingrad.models.skeleton import is_peft_model
 from maingrad.train.arguments import ModelOptions
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+# What is downloaded of a repository on the Hub, beside its weights.
+_OF_MODEL = "config*.json generation_config.json"
+_OF_TOKENIZER = """config*.json tokenizer* *tokens*.json *vocab* merges.txt dict.txt bpe.codes tekken.json
+    emoji.json byte_maps.json *.model *.spm *.tiktoken *.tokenizer chat_template.*
+    additional_chat_templates/*"""
+
+Options = TypeVar("Options", bound=ModelOptions)
+
+
+def pin_names(arguments: Options, world: World | None = None) -> Options:
+    """With the model and the tokenizer fixed at one commit each. With a `world`, all ranks call it."""
+    model, tokenizer = pin(arguments.model_name_or_path, world), arguments.tokenizer_name_or_path
+    tokenizer = pin(model if tokenizer == model else tokenizer, world)
+    return replace(arguments, model_name_or_path=model, tokenizer_name_or_path=tokenizer)
 
 
 def load_model(arguments: ModelOptions, max_length: int | None = None) -> tuple[PreTrainedModel, str | None]:
@@ -38,7 +55,7 @@ def load_model(arguments: ModelOptions, max_length: int | None = None) -> tuple[
 
     Without a name it is the small Llama, with a context of `max_length`.
     """
-    name, trust = arguments.model_name_or_path, arguments.trust_remote_code
+    name, trust = pin(arguments.model_name_or_path), arguments.trust_remote_code
     config = _small_llama(max_length or 128) if name is None else _load_config(name, trust)
     weights = name if name is not None and not arguments.from_scratch and has_weights(name) else None
     with _loading("model", name), empty_weights():
@@ -46,7 +63,10 @@ def load_model(arguments: ModelOptions, max_length: int | None = None) -> tuple[
     if weights is not None:
         # It lists the tokens at which a chat model stops, which the config may not.
         with suppress(OSError, ValueError):
-            model.generation_config = GenerationConfig.from_pretrained(weights)
+            model.generation_config = GenerationConfig.from_pretrained(str(config.name_or_path))
+    if name is not None:
+        # Adapters name their base by it, and the cache's folder would mean nothing elsewhere.
+        model.name_or_path = model.config.name_or_path = str(name)
     return model, weights
 
 
@@ -54,7 +74,10 @@ def load_tokenizer(arguments: ModelOptions, model: Any, *, pretrained: bool) -> 
     """The named tokenizer, else the model's. A model trained from scratch falls back on bytes."""
     named = arguments.tokenizer_name_or_path
     name = named or arguments.model_name_or_path or getattr(model, "name_or_path", None) or None
-    if name is not None and (tokenizer := _find_tokenizer(name, arguments.trust_remote_code)) is not None:
+    if (
+        name is not None
+        and (tokenizer := _find_tokenizer(pin(name), arguments.trust_remote_code)) is not None
+    ):
         if named is None or pretrained:
             return tokenizer
     elif named is not None or pretrained:
@@ -127,12 +150,15 @@ def _small_llama(context: int) -> PreTrainedConfig:
 def _load_config(name: str, trust: bool) -> PreTrainedConfig:
     if os.path.isfile(name):
         raise MaingradError(f"model {name} is a file: name the folder that holds config.json")
-    if os.path.isdir(name) and not os.path.isfile(os.path.join(name, "config.json")):
-        saved = os.path.isfile(os.path.join(name, "index.json"))
+    folder = _folder("model", name, _OF_MODEL, trust)
+    if not os.path.isfile(os.path.join(folder, "config.json")):
+        if isinstance(name, HubName):
+            raise name.not_found() if name.unreachable else MaingradError(f"model {name} has no config.json")
+        saved = os.path.isfile(os.path.join(folder, "index.json"))
         hint = ". Give a checkpoint to --resume_from_checkpoint, or to `maingrad export` first" * saved
         raise MaingradError(f"model folder {name} has no config.json{hint}")
     with _loading("model", name):
-        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
     if (
         not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
@@ -149,16 +175,35 @@ def _is_encoder(config: PreTrainedConfig) -> bool:
 
 
 def _find_tokenizer(name: str, trust: bool) -> PreTrainedTokenizerBase | None:
+    folder = _folder("tokenizer", name, _OF_TOKENIZER, trust)
+    # Without its files, AutoTokenizer makes up an empty tokenizer for some families.
+    if not any(os.path.isfile(os.path.join(folder, file)) for file in _TOKENIZER_FILES):
+        if isinstance(name, HubName) and name.unreachable:  # The cache does not show that it has none.
+            raise name.not_found()
+        return None
     with _loading("tokenizer", name):
-        # Without its files, AutoTokenizer makes up an empty tokenizer for some families.
-        if not any(
-            cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in _TOKENIZER_FILES
-        ):
-            return None
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        config = None
+        with suppress(OSError, ValueError):  # A tokenizer needs no config.
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+            config.name_or_path = str(name)  # transformers chooses some models' tokenizers by their names.
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=trust
+        )
+    tokenizer.name_or_path = str(name)
     if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
         raise MaingradError(f"the tokenizer of {name} has no vocabulary: is its tokenizer.json missing?")
     return tokenizer
+
+
+def _folder(what: str, name: str, patterns: str, trust: bool) -> str:
+    """Given a name, transformers would ask the Hub again, on every rank. So it is only given folders."""
+    if not isinstance(name, HubName):
+        if not os.path.isdir(name):
+            raise MaingradError(f"cannot load {what} {name}: there is no such folder")
+        return name
+    wanted = [*patterns.split(), *["*.py"] * trust]
+    matches = ((file, one) for file in name.files for one in wanted if file.count("/") == one.count("/"))
+    return str(name.download(file for file, one in matches if fnmatch(file, one)))
 
 
 @contextmanager
@@ -173,6 +218,4 @@ def _loading(what: str, name: str | None) -> Iterator[None]:
             cause = (
                 "it comes with Python code of its own. Read that code, then allow it with --trust_remote_code"
             )
-        elif name is not None and not os.path.exists(name):
-            cause = f"there is no such folder, and as a Hugging Face name it gave: {cause}"
         raise MaingradError(f"cannot load {what} {name}: {cause}") from error

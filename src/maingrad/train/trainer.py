@@ -28,7 +28,7 @@ from maingrad.train.loggers import build_loggers
 from maingrad.train.loop import Loop
 from maingrad.train.losses import LossFn, MetricsFn
 from maingrad.train.metrics import Step
-from maingrad.train.model import save_companions
+from maingrad.train.model import pin_names, save_companions
 from maingrad.train.output import writing
 from maingrad.train.watch import Watch
 
@@ -94,11 +94,12 @@ class Trainer:
 
         with self._watch.guard():
             self._watch.enter("preparing the model and the data")
+            pinned = pin_names(args, world)
             with world.together():
                 self._replicas = Mesh.of(self.strategy, world.size).dp
                 self.callbacks = [*callbacks, *build_loggers(args)]
                 self._job = job = Job(
-                    args,
+                    pinned,
                     model,
                     tokenizer=tokenizer,
                     train_dataset=train_dataset,

@@ -18,7 +18,7 @@ from maingrad.strategy import Strategy
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.datasets import DataPreparer
 from maingrad.train.lora import add_adapters
-from maingrad.train.model import load_model, load_tokenizer, sample_length, text_config
+from maingrad.train.model import load_model, load_tokenizer, pin_names, sample_length, text_config
 from maingrad.train.optimizer import build_optimizers
 from maingrad.train.watch import Watch
 from maingrad.verification.report import Report
@@ -41,6 +41,7 @@ def verify_arguments(
     rate = LEARNING_RATE if arguments.learning_rate is None else arguments.learning_rate
     with if_out_of_memory(lambda: _TOO_LARGE), watch.guard(), warnings.catch_warnings():
         watch.enter("preparing the model and the data")
+        arguments = pin_names(arguments, world)
         with world.together():
             mesh = Mesh.of(strategy, world.size)
             model: Any

@@ -74,7 +74,7 @@ def verify(
     before = engine.full_parameters()
     with world.together():
         if world.rank == 0:
-            fill(model, weights, seed, world.device)
+            fill(model, engine.weights, seed, world.device)
             plain = Plain(model, loss_fn)
             judge = Judge(plain, as_list(make(model)), strategy, precision, loss_fn, max_grad_norm)
             judge.start(before)

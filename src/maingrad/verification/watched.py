@@ -1,5 +1,6 @@
 """Engines that show what their update is about to consume."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from maingrad.comm.world import World
 from maingrad.engine import Engine
 from maingrad.optim.stepper import StepResult
+from maingrad.state.store import Store
 from maingrad.state.whole import whole_gradients
 from maingrad.verification.plain import Outcome, Tensors
 
@@ -32,6 +34,11 @@ class Watched(Engine):
     @property
     def world(self) -> World:
         return self._world
+
+    def _fill_buckets(self, weights: str | os.PathLike[str] | None, seed: int) -> Store:
+        self.weights = weights
+        """A name on the Hub is at the commit that the engine has read."""
+        return super()._fill_buckets(weights, seed)
 
     def observe(self, batches: Sequence[Any], *, overlapped: bool = True) -> Observation:
         """One step. After an overflow in fp16 it is tried again, until the loss scale can fall no further."""
