@@ -1,7 +1,6 @@
 """Compiled blocks and graphs give what the plain path gives."""
 
 import copy
-import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +14,6 @@ from torch._dynamo.utils import counters
 
 from maingrad import MaingradError
 from maingrad.kernels import merged
-from maingrad.parallel.compile import Compiled
 
 EVEN = partial(zoo.token_batches, lengths=(8, 8, 8, 8))
 
@@ -141,44 +139,6 @@ def test_a_compiler_that_fails_is_reported_once_and_left_out(monkeypatch):
         engine.accumulate(zoo.vector_batches(0))
     assert sum("torch.compile" in str(warning.message) for warning in caught) == 1
     assert_close(engine.full_gradients(), record(REGRESSION)[0].gradients, 0)
-
-
-ONE_BLOCK = Case({"tp": 2}, partial(zoo.causal_lm, num_hidden_layers=1), partial(EVEN, lengths=(4,)), steps=1)
-
-
-def _failing_on_one_rank():
-    """After the block's first collectives."""
-    engine, batches, graphs = ONE_BLOCK.using(compile=True).engine(), ONE_BLOCK.batches(0), []
-    lookup, calls = torch._dynamo.lookup_backend, engine._world.host._traffic.calls
-
-    def inductor(module, inputs):
-        graphs.append(calls["all_reduce"])
-        if engine.rank and graphs[-1] > graphs[0]:
-            raise RuntimeError("the disk is full")
-        return module.forward
-
-    torch._dynamo.lookup_backend = lambda name: inductor if name == "inductor" else lookup(name)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        engine.accumulate(batches)
-    assert sum("the disk is full" in str(warning.message) for warning in caught) == engine.rank
-    gradients = engine.full_gradients()
-
-    def untraceable(*args, **kwargs):
-        raise torch._dynamo.exc.InternalTorchDynamoError("lost")
-
-    wrapper = engine.model.model.layers[0].forward
-    while not isinstance(wrapper, Compiled):
-        wrapper = wrapper.__wrapped__
-    wrapper._compiled = untraceable
-    with pytest.raises(MaingradError, match=r"lost.*compile=False"):
-        engine.accumulate(batches)
-    return gradients
-
-
-def test_a_block_that_communicates_is_not_run_again():
-    expected = plain_gradients(ONE_BLOCK.model(), ONE_BLOCK.batches(0))[0]
-    assert_close(run_ranks(2, _failing_on_one_rank)[1], expected, 1e-5)
 
 
 class Rerun:

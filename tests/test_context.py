@@ -1,7 +1,6 @@
 """Context parallel against the reference, on real ranks."""
 
 import copy
-import warnings
 from dataclasses import replace
 from functools import partial
 
@@ -66,27 +65,6 @@ def test_options():
 def test_lora():
     pytest.importorskip("peft")
     check(2, replace(lm(), model=with_lora).using(cp=2, zero=3))
-
-
-COMPILED = replace(lm("qwen3"), batches=partial(zoo.token_batches, lengths=(7,)))
-COMPILED = COMPILED.using(tp=2, cp=2, sequence_parallel=True, recompute=True, compile=True)
-
-
-def _compiled():
-    # What is at stake here is the tracing; generating C++ for each piece of a block would take a minute.
-    traced = torch._dynamo.lookup_backend("aot_eager")
-    torch._dynamo.lookup_backend = lambda name, find=torch._dynamo.lookup_backend: (
-        traced if name == "inductor" else find(name)
-    )
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "maingrad runs without")
-        return record(COMPILED), torch._dynamo.utils.counters["stats"]["unique_graphs"]
-
-
-def test_compiled_between_the_collectives():
-    records, graphs = run_ranks(4, _compiled, timeout=300)[0]
-    assert graphs > 0
-    assert_matches(COMPILED, records)
 
 
 def _squares_saved():

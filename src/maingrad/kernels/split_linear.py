@@ -6,37 +6,27 @@ halves the traffic, but made the worst gradient's error up to 1.4 times that of 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import torch
 
-from maingrad.comm.autograd import Collective, Cut, Pending, apply, start_sum
+from maingrad.comm.autograd import ROUTE, Collective, Cut, Pending, Route, apply, moved, resized, start_sum
 from maingrad.comm.group import Group
-from maingrad.kernels.linear import add_outer, product_dtype
+from maingrad.comm.opaque import ordered, reference
+from maingrad.kernels.linear import Reference, _add_outer_op, _reference, add_outer, product_dtype
 from maingrad.kernels.matmul import add_product, product, wide_product
+from maingrad.kernels.merged import _add_outers_op, _product_op, _stacked
 from maingrad.kernels.sink import Sink
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """What this rank has of a linear layer."""
 
     weight: torch.Tensor
     bias: torch.Tensor | None
     sink: Sink | None
     transposed: bool
-
-    def forward_matrix(self, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        """As (in, out)."""
-        return weight.to(dtype) if self.transposed else weight.to(dtype).t()
-
-    def weight_gradient(self, inputs: torch.Tensor, upstream: torch.Tensor) -> torch.Tensor | None:
-        """None if it went into the sink."""
-        left, right = (inputs, upstream) if self.transposed else (upstream, inputs)
-        if self.sink is None or not self.sink.open:
-            return wide_product(left.t(), right)
-        add_outer(self.sink, left, right)
-        return None
 
 
 @dataclass(frozen=True)
@@ -51,97 +41,214 @@ class Gathered:
 def columns(
     inputs: torch.Tensor | Gathered, layers: Sequence[Part], group: Group, *, widen: bool
 ) -> list[torch.Tensor]:
-    """Applies layers that share an input, so that its gradient is summed over the ranks just once.
+    """Applies layers that share an input, so that its gradient is all-reduced just once.
 
-    That sum runs behind the products for the weights' gradients. Of a gathered input only this rank's slice
-    is kept for backward, which gathers it again behind the products for the input's gradient.
+    That all-reduce overlaps the weight-gradient GEMMs. Of a gathered input only this rank's slice is kept for
+    backward, where its all-gather overlaps the input-gradient GEMMs.
     """
-    source = inputs.part if isinstance(inputs, Gathered) else inputs
-    dtype = product_dtype(layers[0].weight)
-    source = source.to(dtype)
-    whole, cut = (inputs.whole, inputs.cut) if isinstance(inputs, Gathered) else (source, None)
-    setup = _Setup(layers, group, cut, whole.shape, widen)
-    parameters = [layer.weight for layer in layers] + [layer.bias for layer in layers]
-    with torch.autocast(source.device.type, enabled=False):
-        results = apply(_Columns, source, whole.detach().to(dtype), setup, *parameters)
-    return [result.view(*whole.shape[:-1], result.shape[-1]) for result in results]
+    source, whole, cut = (
+        (inputs.part, inputs.whole, inputs.cut) if isinstance(inputs, Gathered) else (inputs, None, None)
+    )
+    results: list[torch.Tensor] = _columns(
+        source,
+        whole,
+        [layer.weight for layer in layers],
+        [layer.bias for layer in layers],
+        [_reference(layer.sink) for layer in layers],
+        [layer.transposed for layer in layers],
+        _route(group, cut),
+        widen,
+    )
+    return results
 
 
-@dataclass(frozen=True)
-class _Setup:
-    layers: Sequence[Part]
-    group: Group
-    cut: Cut | None
-    shape: torch.Size
+def rows(inputs: torch.Tensor, layer: Part, group: Group, cut: Cut | None, *, widen: bool) -> torch.Tensor:
+    """Applies a layer to this rank's input features, and sums over the ranks; with `cut`, for this slice."""
+    sink, route = _reference(layer.sink), _route(group, cut)
+    size = None if cut is None else cut.size
+    result: torch.Tensor = _rows(inputs, layer.weight, layer.bias, sink, layer.transposed, route, size, widen)
+    return result
+
+
+def _route(group: Group, cut: Cut | None) -> Route:
+    """Without sizes, each rank has the whole sequence."""
+    return (reference(group), 0, (), 0) if cut is None else cut.route()
+
+
+class _Setup(NamedTuple):
+    route: Route
+    sinks: Sequence[Reference]
+    transposed: Sequence[bool]
     widen: bool
 
-    def start_sum(self, terms: torch.Tensor) -> Pending:
-        return start_sum(self.group, terms) if self.cut is None else self.cut.start_reduce(terms)
+    def open_sinks(self) -> list[Reference]:
+        """Whether a handle's sink is open shows only when the compiled code runs."""
+        return [None if isinstance(sink, Sink) and not sink.open else sink for sink in self.sinks]
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _columns(
+    source: torch.Tensor,
+    whole: torch.Tensor | None,
+    weights: Sequence[torch.Tensor],
+    biases: Sequence[torch.Tensor | None],
+    sinks: Sequence[Reference],
+    transposed: Sequence[bool],
+    route: Route,
+    widen: bool,
+) -> list[torch.Tensor]:
+    source = source.to(product_dtype(weights[0]))
+    whole = source.detach() if whole is None else whole.detach().to(source.dtype)
+    # Only compiled code takes one GEMM's result apart, and puts its gradient together, without a copy.
+    merged = (
+        isinstance(route[0], torch.Tensor)
+        and len(weights) > 1
+        and not any(transposed)
+        and len({(weight.dtype, bias is None) for weight, bias in zip(weights, biases, strict=True)}) == 1
+        and (all(sink is not None for sink in sinks) or not any(weight.requires_grad for weight in weights))
+    )
+    setup = _Setup(route, sinks, transposed, widen)
+    with torch.autocast(source.device.type, enabled=False):
+        results = apply(_Columns, source, whole, setup, merged, *weights, *biases, *sinks)
+    return [result.view(*whole.shape[:-1], result.shape[-1]) for result in results]
 
 
 class _Columns(Collective):
     @staticmethod
     def forward(
-        ctx: Any, source: torch.Tensor, whole: torch.Tensor, setup: _Setup, *parameters: Any
+        ctx: Any, source: torch.Tensor, whole: torch.Tensor, setup: _Setup, merged: bool, *parameters: Any
     ) -> tuple[torch.Tensor, ...]:
-        count = len(setup.layers)
-        weights, biases = parameters[:count], parameters[count:]
-        ctx.setup = setup
+        count, flat = len(setup.sinks), _flat(whole)
+        weights = parameters[:count]
+        biases = [None if bias is None else bias.to(flat.dtype) for bias in parameters[count : 2 * count]]
+        ctx.setup, ctx.merged, ctx.shape, ctx.dtype = setup, merged, source.shape, source.dtype
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(source if any(ctx.needs_input_grad[3 : 3 + count]) else None, *weights)
-        flat, ctx.dtype = _flat(whole), whole.dtype
-        results = []
-        for weight, bias, layer in zip(weights, biases, setup.layers, strict=True):
-            offset = None if bias is None else bias.to(flat.dtype)
-            results.append(product(flat, layer.forward_matrix(weight, flat.dtype), offset, widen=setup.widen))
-        return tuple(results)
+        ctx.save_for_backward(source if any(ctx.needs_input_grad[4 : 4 + count]) else None, *weights)
+        if not merged:
+            return tuple(
+                product(flat, _matrix(weight, flipped, flat.dtype), bias, widen=setup.widen)
+                for weight, bias, flipped in zip(weights, biases, setup.transposed, strict=True)
+            )
+        present = [bias for bias in biases if bias is not None]
+        result = _product_op(flat, list(weights), torch.cat(present) if present else None, True, setup.widen)
+        spans = pairwise(accumulate((weight.shape[0] for weight in weights), initial=0))
+        return tuple(result[:, slice(*span)].clone(memory_format=torch.contiguous_format) for span in spans)
 
     @staticmethod
-    def backward(ctx: Any, *upstreams: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         setup: _Setup = ctx.setup
         source, *weights = ctx.saved_tensors
-        cut, count = setup.cut, len(weights)
-        used = {at: upstream for at, upstream in enumerate(upstreams) if upstream is not None}
-        gradients: list[torch.Tensor | None] = [None] * (2 * count)
-        gathering = None if cut is None or source is None else cut.start_gather(source)
-
-        summing = None
-        if ctx.needs_input_grad[0] and used:
-            pairs = ((used[at], setup.layers[at].forward_matrix(weights[at], ctx.dtype).t()) for at in used)
-            terms = wide_product(*next(pairs))
-            for pair in pairs:
-                add_product(terms, *pair)
-            summing = setup.start_sum(terms.view(setup.shape))
-
-        whole = source if gathering is None else gathering()
-        flat: Any = None if whole is None else _flat(whole)
+        count, needs = len(weights), ctx.needs_input_grad
+        used = {at: upstream for at, upstream in enumerate(given) if upstream is not None}
+        gradients: list[torch.Tensor | None] = [None] * (3 * count)
+        if not used:
+            return None, None, None, None, *gradients
+        upstreams = [torch.cat(list(used.values()), 1)] if ctx.merged else list(used.values())
+        sinks, wanted = setup.open_sinks(), needs[4 : 4 + count]
+        by_layer = [[values[at] for at in used] for values in (weights, setup.transposed, sinks, wanted)]
+        d_source, *returned = _gradients(*setup.route, upstreams, source, *by_layer, ctx.shape, needs[0])
         for at, upstream in used.items():
-            if ctx.needs_input_grad[3 + at]:
-                gradients[at] = setup.layers[at].weight_gradient(flat, upstream)
-            if ctx.needs_input_grad[3 + count + at]:
+            if wanted[at] and not isinstance(sinks[at], Sink):
+                gradients[at if sinks[at] is None else 2 * count + at] = returned.pop(0)
+            if needs[4 + count + at]:
                 gradients[count + at] = upstream.sum(0, dtype=torch.float32)
-        return None if summing is None else summing().to(ctx.dtype), None, None, *gradients
+        return d_source.to(ctx.dtype) if needs[0] else None, None, None, None, *gradients
 
 
-def rows(inputs: torch.Tensor, layer: Part, group: Group, cut: Cut | None, *, widen: bool) -> torch.Tensor:
-    """Applies a layer to this rank's input features, and sums over the ranks; with `cut`, for this slice."""
-    inputs = inputs.to(product_dtype(layer.weight))
-    setup = _Setup([layer], group, cut, inputs.shape, widen)
+def _gradient_shapes(*arguments: Any) -> list[torch.Tensor]:
+    *_, weights, _, sinks, wanted, shape, summed = arguments
+    layers = zip(weights, sinks, wanted, strict=True)
+    like = [weight if sink is None else sink for weight, sink, needs in layers if needs]
+    first = weights[0].new_empty(shape if summed else [0], dtype=torch.float32)
+    return [first, *(tensor.new_empty(tensor.shape, dtype=torch.float32) for tensor in like)]
+
+
+@ordered(
+    f"{ROUTE}, Tensor[] upstreams, Tensor? source, Tensor[] weights, bool[] transposed, Tensor?[] sinks, "
+    "bool[] wanted, SymInt[] shape, bool summed",
+    "Tensor[]",
+    _gradient_shapes,
+)
+def _gradients(
+    group: Group,
+    dim: int,
+    sizes: Sequence[int],
+    length: int,
+    upstreams: Sequence[torch.Tensor],
+    source: torch.Tensor | None,
+    weights: list[torch.Tensor],
+    transposed: Sequence[bool],
+    sinks: Sequence[Reference],
+    wanted: Sequence[bool],
+    shape: Sequence[int],
+    summed: bool,
+) -> list[torch.Tensor]:
+    """The input's gradient if it is to be `summed`, then one for each `wanted` weight or its sink's handle.
+
+    It is one op, so that no compiler can undo the overlap. One upstream gradient may be that of all layers.
+    """
+    cut = Cut(group, dim, tuple(sizes), length) if sizes else None
+    gathering = None if cut is None or source is None else cut.start_gather(source)
+    merged, dtype = len(upstreams) < len(weights), upstreams[0].dtype
+
+    summing = None
+    if summed:
+        factors = zip(upstreams, [_stacked(weights)] if merged else weights, transposed, strict=False)
+        pairs = ((upstream, _matrix(weight, flipped, dtype).t()) for upstream, weight, flipped in factors)
+        terms = wide_product(*next(pairs))
+        for pair in pairs:
+            add_product(terms, *pair)
+        summing = _start_sum(group, cut, terms.view(shape if cut is None else resized(shape, dim, length)))
+
+    whole, returned = source if gathering is None else gathering(), []
+    inputs: Any = None if whole is None else _flat(whole)
+    if merged and wanted[0]:
+        returned = _add_outers_op(sinks, [len(weight) for weight in weights], upstreams[0], inputs)
+    elif not merged:
+        for upstream, flipped, sink, needs in zip(upstreams, transposed, sinks, wanted, strict=True):
+            left, right = (inputs, upstream) if flipped else (upstream, inputs)
+            if needs and sink is None:
+                returned.append(wide_product(left.t(), right))
+            elif needs and isinstance(sink, Sink):
+                add_outer(sink, left, right)
+            elif needs:
+                returned.append(_add_outer_op(sink, left, right))
+    return [upstreams[0].new_empty(0, dtype=torch.float32) if summing is None else summing(), *returned]
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _rows(
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    sink: Reference,
+    transposed: bool,
+    route: Route,
+    size: int | None,
+    widen: bool,
+) -> torch.Tensor:
+    inputs, setup = inputs.to(product_dtype(weight)), _Setup(route, [sink], [transposed], widen)
     with torch.autocast(inputs.device.type, enabled=False):
-        result: torch.Tensor = apply(_Rows, inputs, layer.weight, layer.bias, setup)
+        result: torch.Tensor = apply(_Rows, inputs, weight, bias, sink, setup, size)
     return result
 
 
 class _Rows(Collective):
     @staticmethod
     def forward(
-        ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, setup: _Setup
+        ctx: Any,
+        inputs: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        sink: Reference,
+        setup: _Setup,
+        size: int | None,
     ) -> torch.Tensor:
-        ctx.setup = setup
+        ctx.setup, ctx.shape, ctx.sliced = setup, inputs.shape, size is not None
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        matrix = setup.layers[0].forward_matrix(weight, inputs.dtype)
-        terms = wide_product(_flat(inputs), matrix).view(*inputs.shape[:-1], matrix.shape[1])
-        total = setup.start_sum(terms)()
+        shape = [*inputs.shape[:-1], weight.shape[int(setup.transposed[0])]]
+        own = shape if size is None else resized(shape, setup.route[1], size)
+        total = _summed_product(*setup.route, inputs, weight, setup.transposed[0], own)
         if bias is not None:
             total += bias.to(inputs.dtype)
         # Detached, because autograd would forbid changing a view in place.
@@ -150,17 +257,51 @@ class _Rows(Collective):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         setup: _Setup = ctx.setup
-        (inputs, weight), (layer,) = ctx.saved_tensors, setup.layers
-        whole = _flat(upstream if setup.cut is None else setup.cut.start_gather(upstream)())
-        d_inputs = d_weight = d_bias = None
+        (inputs, weight), (group, dim, _, _) = ctx.saved_tensors, setup.route
+        whole = _flat(moved(setup.route, upstream, "gather", ctx.shape[dim]) if ctx.sliced else upstream)
+        d_inputs = d_weight = d_bias = d_handle = None
         if ctx.needs_input_grad[0]:
-            matrix = layer.forward_matrix(weight, whole.dtype).t()
-            d_inputs = product(whole, matrix, widen=setup.widen).view(setup.shape)
+            matrix = _matrix(weight, setup.transposed[0], whole.dtype).t()
+            d_inputs = product(whole, matrix, widen=setup.widen).view(ctx.shape)
         if ctx.needs_input_grad[1]:
-            d_weight = layer.weight_gradient(_flat(inputs), whole)
+            (sink,) = setup.open_sinks()
+            layer = [weight], setup.transposed, [sink], [True]
+            _, *returned = _gradients(group, 0, (), 0, [whole], inputs, *layer, ctx.shape, False)
+            if not isinstance(sink, Sink):
+                d_weight, d_handle = (returned[0], None) if sink is None else (None, returned[0])
         if ctx.needs_input_grad[2]:
             d_bias = _flat(upstream).sum(0, dtype=torch.float32)
-        return d_inputs, d_weight, d_bias, None
+        return d_inputs, d_weight, d_bias, d_handle, None, None
+
+
+@ordered(
+    f"{ROUTE}, Tensor inputs, Tensor weight, bool transposed, SymInt[] shape",
+    "Tensor",
+    lambda *arguments: arguments[-3].new_empty(arguments[-1], dtype=torch.float32),
+)
+def _summed_product(
+    group: Group,
+    dim: int,
+    sizes: Sequence[int],
+    length: int,
+    inputs: torch.Tensor,
+    weight: torch.Tensor,
+    transposed: bool,
+    shape: Sequence[int],
+) -> torch.Tensor:
+    """One op, so that the all-reduce works in the GEMM's own result."""
+    terms = wide_product(_flat(inputs), _matrix(weight, transposed, inputs.dtype))
+    cut = Cut(group, dim, tuple(sizes), length) if sizes else None
+    return _start_sum(group, cut, terms.view(*inputs.shape[:-1], shape[-1]))()
+
+
+def _start_sum(group: Group, cut: Cut | None, terms: torch.Tensor) -> Pending:
+    return start_sum(group, terms) if cut is None else cut.start_reduce(terms)
+
+
+def _matrix(weight: torch.Tensor, transposed: bool, dtype: torch.dtype) -> torch.Tensor:
+    """As (in, out)."""
+    return weight.to(dtype) if transposed else weight.to(dtype).t()
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

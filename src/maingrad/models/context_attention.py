@@ -5,7 +5,7 @@ and soft-capping need no code here.
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch import nn
 
 from maingrad.comm.autograd import Cut, all_to_all
 from maingrad.parallel.sequence import KEYWORD, Slicer
-from maingrad.parallel.wrap import uncompiled
 from maingrad.plan.splits import key_value_heads
 
 _NAME = "maingrad_context"
@@ -27,7 +26,9 @@ class Overlay:
     """
 
     def __init__(self, original: Any, changes: Mapping[str, Any]) -> None:
-        vars(self).update(changes, _original=original)
+        self._original = original
+        for name, value in changes.items():
+            setattr(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -46,15 +47,18 @@ def attend_across(attention: nn.Module, slicer: Slicer) -> None:
     from transformers import AttentionInterface
 
     AttentionInterface.register(_NAME, _attend)
-    vars(attention)["config"] = Overlay(attention.config, {"_attn_implementation": _NAME, "slicer": slicer})
+    names = inspect.unwrap(type(attention).forward).__globals__
+    functions = names["ALL_ATTENTION_FUNCTIONS"], names.get("eager_attention_forward")
+    changes = {"_attn_implementation": _NAME, "slicer": slicer, "own_functions": functions}
+    vars(attention)["config"] = Overlay(attention.config, changes)
 
 
-@uncompiled
 def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     config, slices = module.config._original, module.config.slicer.slices_in(kwargs, module)
-    attend = _own_function(module, config._attn_implementation)
+    registered, eager = module.config.own_functions
+    attend = registered.get_interface(config._attn_implementation, eager)
     if slices is None:
         return attend(Overlay(module, {"config": config}), query, key, value, *args, **kwargs)
     kwargs.pop(KEYWORD, None)
@@ -64,14 +68,6 @@ def _attend(
     seen = Overlay(module, {"config": config, "num_key_value_groups": query.shape[1] // key.shape[1]})
     output, _ = attend(seen, query, key, value, *args, **kwargs)
     return _by_positions(slices.context, output), None
-
-
-def _own_function(module: nn.Module, implementation: str) -> Callable[..., Any]:
-    names = inspect.unwrap(type(module).forward).__globals__
-    function: Callable[..., Any] = names["ALL_ATTENTION_FUNCTIONS"].get_interface(
-        implementation, names.get("eager_attention_forward")
-    )
-    return function
 
 
 def _by_heads(cut: Cut, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:

@@ -7,10 +7,13 @@ from torch import nn
 
 from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
+from maingrad.comm.opaque import give_handle
 from maingrad.comm.world import World
 from maingrad.models.context_attention import Overlay, attend_across
 from maingrad.models.sequence_plan import plan_sequence
 from maingrad.models.tensor_plan import plan_tensor
+from maingrad.parallel.compile import compiles
+from maingrad.parallel.draws import Streams
 from maingrad.parallel.fuse import Fused
 from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.sequence import Slicer, cut_at_entry, slice_blocks
@@ -46,14 +49,17 @@ class Splitter:
         pairs = zip(model.parameters(), specs, strict=True)
         self._partial = {id(p): spec.name for p, spec in pairs if spec.split or "tp" in spec.sum_over}
         self._model, self._splits, self._device = model, splits, world.device
-        self._tensor = world.group(mesh.along("tp"), "activations")
-        self.context = world.group(mesh.along("cp"), "activations")
+        self._tensor = give_handle(world.group(mesh.along("tp"), "activations"))
+        self.context = give_handle(world.group(mesh.along("cp"), "activations"))
         self._slicer = Slicer(self.context, self._tensor if strategy.sequence_parallel else Group())
+        self._compiles = compiles(strategy, world.device)
 
     def split(self, fused: Mapping[str, Fused], active: Callable[[], bool]) -> None:
         """Right after the layers were fused. `active` says whether the engine has seeded the generators."""
         model, splits = self._model, self._splits
-        scopes = split_layers(model, splits, fused, self._tensor, self._device, active)
+        streams = Streams(self._device, self._tensor.rank, active, compiled=self._compiles)
+        sliced = splits.stack.blocks if splits.stack is not None and self._slicer.sequence.size > 1 else ()
+        scopes = split_layers(model, splits, fused, self._tensor, streams, sliced)
         for name, region in splits.regions.items():
             if region.settings:
                 module = model.get_submodule(name)
@@ -70,7 +76,7 @@ class Splitter:
 
     def check_loss(self, loss: torch.Tensor) -> None:
         """Of the user's making."""
-        refuse_direct_use(self._partial, loss)
+        refuse_direct_use(self._partial, loss, self._tensor)
 
     def cut_at_entry(self) -> None:
         """After the blocks were wrapped."""

@@ -16,6 +16,7 @@ from torch._dynamo.exc import (
 
 from maingrad.errors import MaingradError
 from maingrad.kernels.merged import merge_projections
+from maingrad.parallel.draws import settle_draws
 from maingrad.parallel.wrap import Wrapper, as_function
 from maingrad.strategy import Strategy
 
@@ -60,13 +61,25 @@ _COMPILER: ContextVar[Compiler] = ContextVar("the running block's compiler")
 def backend(module: fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
     """A graph that cannot be compiled runs as it was traced, so no part of the block runs twice."""
     compiler = _COMPILER.get()
+    merge_projections(module.graph)
+    try:
+        # Even after a failure: this rank must draw the masks of those that compile.
+        with_streams = settle_draws(module)
+    except Exception as error:
+        compiler.failure, with_streams = compiler.failure or error, lambda run: run
+    module.recompile()
+    return with_streams(_lowered(module, inputs, compiler))
+
+
+def _lowered(module: fx.GraphModule, inputs: list[torch.Tensor], compiler: Compiler) -> Callable[..., Any]:
     if compiler.failure is not None:
         return module.forward
-    if merge_projections(module.graph):
-        module.recompile()
     try:
         # Backward is compiled now too, while a failure can still be answered.
-        with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
+        settings: dict[str, object] = {"force_non_lazy_backward_lowering": True}
+        if compiler.communicates:  # under a smaller budget, each rank would choose collectives to repeat
+            settings["activation_memory_budget"] = 1.0
+        with torch._functorch.config.patch(settings):
             compiled: Callable[..., Any] = torch._dynamo.lookup_backend("inductor")(module, inputs)
     except (RestartAnalysis, SkipFrame, *exceptions_allowed_to_be_fallback):
         raise  # these tell torch.compile to trace in another way
@@ -76,14 +89,22 @@ def backend(module: fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[...,
     return compiled
 
 
+def _wrappers(forward: Callable[..., Any]) -> list[Wrapper]:
+    return [forward, *_wrappers(forward.__wrapped__)] if isinstance(forward, Wrapper) else []
+
+
 class Compiled(Wrapper):
     """Blocks of one class share a graph. A second shape compiles once more, for all shapes."""
 
     def __init__(self, module: nn.Module, compiler: Compiler) -> None:
         super().__init__(module)
         self._module, self._compiler = module, compiler
-        for inner in list(module.modules())[1:]:
-            as_function(inner)
+        if outside := [wrapper for wrapper in _wrappers(self.__wrapped__) if wrapper.outside_graph]:
+            # This one moves in beneath the innermost of them.
+            vars(module)["forward"], self.__wrapped__ = self.__wrapped__, outside[-1].__wrapped__
+            outside[-1].__wrapped__ = self
+        for child in list(module.modules())[1:]:
+            as_function(child)
         self._compiled = torch.compile(self.__wrapped__, backend=backend)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

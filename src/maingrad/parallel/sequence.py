@@ -21,7 +21,7 @@ from maingrad.kernels.split_linear import Gathered
 from maingrad.parallel.rng import seed_with
 from maingrad.parallel.split_plan import Stack
 from maingrad.parallel.tensor import Scope
-from maingrad.parallel.wrap import Wrapper, passing_through, uncompiled
+from maingrad.parallel.wrap import Wrapper
 
 KEYWORD = "maingrad_slices"
 """Slices travel to each attention as this keyword, so that a checkpoint's second forward has its own."""
@@ -136,13 +136,14 @@ class _Entry(_OnSlices):
 
 
 class _Block(_OnSlices):
+    outside_graph = True
+
     def __init__(
         self, module: nn.Module, slicer: Slicer, device: torch.device, active: Callable[[], bool]
     ) -> None:
         super().__init__(module, slicer)
         self._device, self._active = device, active
 
-    @passing_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         outer = self._slicer.current
         try:
@@ -151,7 +152,6 @@ class _Block(_OnSlices):
         finally:
             self._slicer.current = outer
 
-    @uncompiled
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         slicer, given = self._slicer, self._named(args, kwargs)
         if (slices := slicer.slices_in(kwargs, self._module)) is None:
@@ -179,12 +179,10 @@ def _positions(context: Cut, dim: int, whole: torch.Tensor) -> torch.Tensor:
 
 
 class _Last(_OnSlices):
-    @passing_through
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._join(kwargs.get(KEYWORD, self._slicer.current), self.__wrapped__(*args, **kwargs))
+    outside_graph = True
 
-    @uncompiled
-    def _join(self, slices: Slices | None, result: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        slices, result = kwargs.get(KEYWORD, self._slicer.current), self.__wrapped__(*args, **kwargs)
         if slices is None:
             return result
         return (slices.join(result[0]), *result[1:]) if isinstance(result, tuple) else slices.join(result)
@@ -197,7 +195,6 @@ class _Gathering(_OnSlices):
         super().__init__(module, slicer)
         self._scope, self._attends = scope, attends
 
-    @passing_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             args, kwargs = self._enter(args, kwargs)
@@ -205,7 +202,6 @@ class _Gathering(_OnSlices):
         finally:
             self._scope.gathered = None
 
-    @uncompiled
     def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         slicer, part = self._slicer, self._named(args, kwargs)[self._names[0]]
         if slicer.paused:
@@ -216,8 +212,7 @@ class _Gathering(_OnSlices):
         cut = Cut.evenly(group, -2, part.shape[-2] * group.size) if slices is None else slices.sequence
         if slicer.context.size == 1:
             kwargs.pop(KEYWORD, None)
-        gathered = Gathered(cut.join(part, partial=True), part, cut)
-        self._scope.take(gathered)
+        gathered = self._scope.gathered = Gathered(cut.join(part, partial=True), part, cut)
         return self._changed(args, kwargs, {self._names[0]: gathered.whole})
 
 

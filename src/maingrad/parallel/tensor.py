@@ -1,6 +1,6 @@
 """Tensor parallel: gives each split layer the collectives that make it act as the whole one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,12 +8,14 @@ from torch import nn
 
 from maingrad.comm.autograd import Collective, Cut, summed
 from maingrad.comm.group import Group
+from maingrad.comm.opaque import handle_of
 from maingrad.errors import MaingradError
 from maingrad.kernels.split_linear import Gathered, Part, columns, rows
+from maingrad.parallel.draws import Streams
 from maingrad.parallel.fuse import Fused, FusedEmbedding, FusedLinear
-from maingrad.parallel.rng import draw_alike, draw_apart
+from maingrad.parallel.model_plan import inside
 from maingrad.parallel.split_plan import Layer, SplitPlan
-from maingrad.parallel.wrap import Wrapper, passing_through, uncompiled
+from maingrad.parallel.wrap import Wrapper, uncompiled
 
 
 class Scope(Wrapper):
@@ -24,42 +26,57 @@ class Scope(Wrapper):
         self.together: list[Column] = []
         self.gathered: Gathered | None = None
         """The region's input, while sequence parallel runs it. Gradients within it are then partial."""
+        self.traced = False
+        """Whether this call is within one graph. Across a graph break, a change in place would not show."""
         self._gathered_version = 0
-        self._waiting: list[Column] = []
-        self._ready: dict[Column, tuple[torch.Tensor, int, torch.Tensor]] = {}
+        self._waiting: list[int] = []
+        self._ready: dict[int, tuple[torch.Tensor, int, torch.Tensor]] = {}
 
-    @passing_through
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._waiting = list(self.together)
+        # torch.compile cannot resume within a `try`: it traces all of this function, or none of it.
         try:
+            self.traced = torch.compiler.is_compiling()
+            self._waiting, self._ready = list(range(len(self.together))), {}
+            if self.gathered is not None:
+                self._gathered_version = self._version(self.gathered.whole)
             return self.__wrapped__(*args, **kwargs)
         finally:
-            self._waiting, self._ready = [], {}
-
-    def take(self, gathered: Gathered) -> None:
-        self.gathered, self._gathered_version = gathered, _version(gathered.whole)
+            self._waiting, self._ready, self.traced = [], {}, False
 
     def output(self, column: "Column", input: torch.Tensor) -> torch.Tensor:
         """The first column to be called works for those to come, which check that the input is the same."""
-        given, version, result = self._ready.pop(column, (None, 0, input))
-        group = self._waiting if column in self._waiting else [column]
-        self._waiting = [other for other in self._waiting if other is not column]
-        if given is input and version == _version(input):
-            return result
+        version, waiting = self._version(input), self._waiting
+        self._waiting = [place for place in waiting if place != column.place]
+        if column.place in self._ready:
+            given, then, result = self._ready.pop(column.place)
+            if given is input and then == version:
+                return result
+        gathered = self.gathered
         # Backward gathers the slices again, and would miss what was done to the whole in place.
-        if self.gathered is not None and (
-            input is not self.gathered.whole or _version(input) != self._gathered_version
-        ):
+        if gathered is not None and (input is not gathered.whole or version != self._gathered_version):
             local: torch.Tensor = column.__wrapped__(input)
             return local
-        widen = column.fused.widens()
-        results = columns(self.gathered or input, [c.part() for c in group], column.group, widen=widen)
-        self._ready |= {c: (input, _version(input), value) for c, value in zip(group, results, strict=True)}
-        return self._ready.pop(column)[2]
+        source, widen = input if gathered is None else gathered, column.fused.widens()
+        if column.place not in waiting:
+            return columns(source, [column.part()], column.group, widen=widen)[0]
+        results = columns(source, [self.together[at].part() for at in waiting], column.group, widen=widen)
+        for place, result in zip(waiting, results, strict=True):
+            self._ready[place] = input, version, result
+        return self._ready.pop(column.place)[2]
+
+    def _version(self, tensor: torch.Tensor) -> int:
+        return _version_as_length(tensor).shape[0] if self.traced else _version(tensor)
 
 
+@uncompiled
 def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _version_as_length(tensor: torch.Tensor) -> torch.Tensor:
+    """While it traces, torch.compile counts changes in place too, but lets Python read only shapes."""
+    return tensor.new_empty(0 if tensor.is_inference() else tensor._version)
 
 
 class _SplitLinear(Wrapper):
@@ -67,6 +84,16 @@ class _SplitLinear(Wrapper):
         super().__init__(fused.module)
         self.fused, self.group, self._scope = fused, group, scope
         self._features = Cut(group, -1, layer.sizes, sum(layer.sizes)) if layer.whole_outside else None
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        return self._output(input) if self._scope.traced else self._uncompiled(input)
+
+    @uncompiled
+    def _uncompiled(self, input: torch.Tensor) -> torch.Tensor:
+        return self._output(input)
+
+    def _output(self, input: torch.Tensor) -> torch.Tensor:
+        raise NotImplementedError
 
     def part(self) -> Part:
         weight = self.fused.module.weight
@@ -78,14 +105,15 @@ class Column(_SplitLinear):
         self, fused: FusedLinear, layer: Layer, scope: Scope, group: Group, device: torch.device
     ) -> None:
         super().__init__(fused, layer, scope, group)
+        self.place = -1
+        """Among the scope's columns that run together, if it is one."""
         self._borrowing = None
         if (borrowing := layer.borrowing) is not None:
             sizes = tuple(size - borrowing.kept for size in layer.sizes)
             wanted = torch.tensor(borrowing.columns[group.rank], device=device)
             self._borrowing = borrowing.kept, Cut(group, -1, sizes, sum(sizes)), wanted
 
-    @uncompiled
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+    def _output(self, input: torch.Tensor) -> torch.Tensor:
         result = self._scope.output(self, input)
         if self._borrowing is not None:
             kept, shared, wanted = self._borrowing
@@ -97,8 +125,7 @@ class Column(_SplitLinear):
 
 
 class Row(_SplitLinear):
-    @uncompiled
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+    def _output(self, input: torch.Tensor) -> torch.Tensor:
         gathered = self._scope.gathered
         if self._features is not None:
             input = self._features.split(input, partial=gathered is not None)
@@ -127,26 +154,22 @@ class _SplitLookUp:
 class _Draws(Wrapper):
     """Dropout takes the same mask on all ranks where they hold the same values, and else one for each."""
 
-    def __init__(
-        self, module: nn.Module, layer: Layer, rank: int, device: torch.device, active: Callable[[], bool]
-    ) -> None:
+    def __init__(self, module: nn.Module, layer: Layer, scope: Scope, streams: Streams) -> None:
         super().__init__(module)
-        self._rank, self._device, self._active = rank, device, active
+        self._scope, self._streams = scope, streams
         self._splits = layer.kind == "column"
         self._has_dropout = next(module.children(), None) is not None
 
-    @uncompiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._active():
-            return self.__wrapped__(*args, **kwargs)
+        switch = self._streams.mark if self._scope.traced else self._streams.switch
         if self._splits and self._has_dropout:
-            draw_alike(self._device, self._rank)
+            switch(False)
         result = self.__wrapped__(*args, **kwargs)
-        (draw_apart if self._splits else draw_alike)(self._device, self._rank)
+        switch(self._splits)
         return result
 
 
-def refuse_direct_use(partial: Mapping[int, str], loss: torch.Tensor) -> None:
+def refuse_direct_use(partial: Mapping[int, str], loss: torch.Tensor, group: Group) -> None:
     """`partial` names, by id, the parameters of which a rank has a part, or a part of the gradient."""
     seen: set[Any] = set()
     nodes: list[Any] = [loss.grad_fn] if partial else []
@@ -160,7 +183,10 @@ def refuse_direct_use(partial: Mapping[int, str], loss: torch.Tensor) -> None:
                 f"the loss uses {name} directly, but tp divides it, or its work, among the ranks. Call its "
                 "module instead; for a penalty on weights, use the optimizer's weight_decay"
             )
-        nodes += [child for child, _ in node.next_functions]
+        children = [child for child, _ in node.next_functions]
+        # A compiled block that has the group's handle has its collectives within.
+        if not any(getattr(child, "variable", None) is handle_of(group) for child in children):
+            nodes += children
 
 
 def split_layers(
@@ -168,11 +194,11 @@ def split_layers(
     plan: SplitPlan,
     fused: Mapping[str, Fused],
     group: Group,
-    device: torch.device,
-    active: Callable[[], bool],
+    streams: Streams,
+    sliced: Sequence[str],
 ) -> dict[str, Scope]:
-    """Returns the scope of each region. `active` says whether the engine has seeded the generators."""
-    scopes = {}
+    """Returns the scope of each region. In the modules `sliced`, all ranks draw apart anyway."""
+    scopes, owners = {}, {}
     for name, region in plan.regions.items():
         module = model.get_submodule(name)
         vars(module).update(region.attributes)
@@ -180,17 +206,18 @@ def split_layers(
         for member in region.layers:
             layer, inner = plan.layers[member], fused[member]
             assert isinstance(inner, FusedLinear)
+            if not layer.whole_outside and not any(inside(name, block) for block in sliced):
+                owners[layer.owner] = layer, scope
             if layer.kind == "row":
                 Row(inner, layer, scope, group)
                 continue
-            column = Column(inner, layer, scope, group, device)
-            scope.together += [column] * (member in region.together)
-    owners = {}
+            column = Column(inner, layer, scope, group, streams.device)
+            if member in region.together:
+                column.place = len(scope.together)
+                scope.together.append(column)
     for name, layer in plan.layers.items():
         if isinstance(table := fused[name], FusedEmbedding):
             vars(table)["look_up"] = _SplitLookUp(table, layer, group)
-        elif not layer.whole_outside:
-            owners[layer.owner] = layer
-    for name, layer in owners.items():
-        _Draws(model.get_submodule(name), layer, group.rank, device, active)
+    for name, (layer, scope) in owners.items():
+        _Draws(model.get_submodule(name), layer, scope, streams)
     return scopes

@@ -16,6 +16,8 @@ class Wrapper:
     """
 
     method = "forward"
+    outside_graph = False
+    """Whether a block's graph begins only within this wrapper."""
 
     def __init__(self, module: nn.Module) -> None:
         # By this name `inspect.signature` finds the arguments, which transformers reads.
@@ -36,11 +38,6 @@ def _same(method: Any) -> Any:
 def uncompiled(function: _Function) -> _Function:
     """torch.compile leaves this function alone, and all that it calls."""
     return cast(_Function, torch.compiler.disable(function))
-
-
-def passing_through(function: _Function) -> _Function:
-    """torch.compile leaves this function alone, and goes on in what it calls."""
-    return cast(_Function, torch.compiler.disable(function, recursive=False))
 
 
 def is_wrapped(module: nn.Module) -> bool:
