@@ -61,31 +61,35 @@ def build_optimizers(model, muon):
 
 
 @contextmanager
+def fake_peers():
+    with (
+        patch.object(dist, "all_gather_single", gather, create=True),
+        patch.object(dist, "reduce_scatter_single", scatter, create=True),
+        patch.object(dist, "all_reduce", all_reduce),
+        # The next stage returns every gradient, as zeros.
+        patch.object(Post, "expect_note", lambda post, peer: lambda: -1),
+        patch.object(Group, "receive", lambda group, tensor, peer: Work([], tensor.zero_)),
+    ):
+        yield
+
+
 def first_rank(layout, ranks, blocks=32, micro_batches=4):
-    """Yields rank 0's engine, and a function that takes a step."""
+    """Rank 0's engine, and a function that takes a step among `fake_peers`."""
     torch.manual_seed(0)
     sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
     model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=blocks, **sizes))
     ids = torch.randint(256, (1, 8))
+    strategy = Strategy(precision="fp32", compile=False, **LAYOUTS[layout])
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
-    try:
-        with (
-            patch.object(dist, "all_gather_single", gather, create=True),
-            patch.object(dist, "reduce_scatter_single", scatter, create=True),
-            patch.object(dist, "all_reduce", all_reduce),
-            # The next stage returns every gradient, as zeros.
-            patch.object(Post, "expect_note", lambda post, peer: lambda: -1),
-            patch.object(Group, "receive", lambda group, tensor, peer: Work([], tensor.zero_)),
-        ):
-            strategy = Strategy(precision="fp32", compile=False, **LAYOUTS[layout])
-            engine = Engine(model, build_optimizers(model, "muon" in layout), strategy, device="cpu")
+    engine = Engine(model, build_optimizers(model, "muon" in layout), strategy, device="cpu")
+    # Fake groups work on, so jobs of two sizes can take turns, and meet the same load on the machine.
+    dist.destroy_process_group()
 
-            def step():
-                assert not engine.train_step([{"input_ids": ids, "labels": ids}] * micro_batches).skipped
+    def step():
+        with fake_peers():
+            assert not engine.train_step([{"input_ids": ids, "labels": ids}] * micro_batches).skipped
 
-            yield engine, step
-    finally:
-        dist.destroy_process_group()
+    return engine, step
 
 
 def cpu_seconds(function):
@@ -94,9 +98,10 @@ def cpu_seconds(function):
     return time.process_time() - start
 
 
-def fastest_step(layout, ranks, steps):
-    with first_rank(layout, ranks) as (_, step):
-        return min(cpu_seconds(step) for _ in range(steps))
+def fastest_steps(layout, sizes, steps):
+    jobs = [first_rank(layout, ranks)[1] for ranks in sizes]
+    turns = [[cpu_seconds(step) for step in jobs] for _ in range(steps)]
+    return map(min, zip(*turns, strict=True))
 
 
 def main():
@@ -110,7 +115,7 @@ def main():
     print(f"| Layout | ms on {SMALL_JOB} ranks | ms on {flags.ranks:,} | Ratio |\n|---|---|---|---|")
     ratios = []
     for layout in flags.layouts:
-        small, large = (fastest_step(layout, ranks, flags.steps) for ranks in (SMALL_JOB, flags.ranks))
+        small, large = fastest_steps(layout, (SMALL_JOB, flags.ranks), flags.steps)
         ratios.append(large / small)
         print(f"| {layout} | {small * 1000:.0f} | {large * 1000:.0f} | {ratios[-1]:.2f} |", flush=True)
     return int(max(ratios) > TARGET)

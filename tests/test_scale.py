@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 import zoo
 from ranks import run_ranks
-from reference import REGRESSION, check
+from reference import REGRESSION, Case, check
 from runs import column, tiny_run, train
 
 import maingrad
@@ -27,6 +27,7 @@ from maingrad import MaingradError, Strategy
 from maingrad.comm.group import FULLY_CONNECTED
 from maingrad.comm.hops import plan_hops
 from maingrad.comm.world import join
+from maingrad.train import watch
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -74,9 +75,9 @@ def _steps_on_the_fake_group(sizes):
     found = defaultdict(list)
     for layout in benchmark["LAYOUTS"]:
         for ranks in sizes:
-            with benchmark["first_rank"](layout, ranks, blocks=2, micro_batches=1) as (engine, step):
-                step()
-                found[layout].append((executed_lines(step), engine._world.traffic.payload["agreement"]))
+            engine, step = benchmark["first_rank"](layout, ranks, blocks=2, micro_batches=1)
+            step()
+            found[layout].append((executed_lines(step), engine._world.traffic.payload["agreement"]))
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return found
 
@@ -163,3 +164,46 @@ def test_a_trainer_that_logs_and_saves_on_16_ranks_has_a_socket_for_few_of_them(
     assert (tmp_path / "out" / "checkpoint-1").is_dir() and column(arguments.output_dir, "mfu")[0] > 0
     # Fully connected, it would be 16.
     assert max(for_each_group) <= 2 + math.log2(16)
+
+
+def _roll_call():
+    rank, reads = dist.get_rank(), []
+    guard, read = watch.Watch(rank, 4), watch.read_posts
+    guard.enter("step 3")
+    dist.barrier()
+    if rank == 0:
+        return None
+    with (
+        patch.object(watch, "read_posts", lambda *arguments: reads.append(rank) or read(*arguments)),
+        pytest.raises(watch.RankLostError, match=r"^rank 0 stopped answering in step 3") as error,
+        guard.guard(),
+    ):
+        raise dist.DistError("timed out")
+    return len(reads), error.value.first
+
+
+def test_of_the_ranks_that_lose_another_one_reads_all_posts_and_one_speaks():
+    reads, speaks = zip(*run_ranks(4, _roll_call)[1:], strict=True)
+    assert sum(reads) == 1 and speaks == (True, False, False)
+
+
+def _connections_made_in_steps(layouts):
+    def communicators():
+        return sum(map(len, sys.modules["simcuda.nccl"].groups.values()))
+
+    made = []
+    for layout in layouts:
+        model = partial(zoo.causal_lm, tie_word_embeddings=True, num_hidden_layers=6)
+        case = Case(model=model, batches=partial(zoo.token_batches, lengths=(4, 4)), device="cuda:0")
+        before, engine = communicators(), case.using(**layout).engine()
+        at_the_start = communicators()
+        engine.train_step(case.share(engine, 0))
+        made.append((at_the_start > before, communicators() - at_the_start))
+    return made
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("simulated", "host_kernels")
+def test_every_nccl_group_and_link_is_connected_before_the_first_step():
+    layouts = [{"pp": 3, "pp_schedule": "interleaved", "pp_chunks": 2}, {"zero": 3}]
+    assert run_ranks(3, _connections_made_in_steps, layouts, backend="nccl") == [[(True, 0)] * 2] * 3

@@ -1,6 +1,7 @@
 """Starts local ranks with torch's launcher, and reports a mistake once however many ranks meet it."""
 
 import argparse
+import atexit
 import logging
 import os
 import signal
@@ -47,9 +48,9 @@ def is_first() -> bool:
     return _OURS not in os.environ and os.environ.get("RANK", "0") == "0"
 
 
-def refuse(error: MaingradError) -> int:
+def refuse(error: MaingradError, *, alone: bool = False) -> int:
     """Print a user's mistake, once on each machine, and return the exit status."""
-    if is_rank() and os.environ.get("LOCAL_RANK", "0") != "0":
+    if not alone and is_rank() and os.environ.get("LOCAL_RANK", "0") != "0":
         # The first rank normally has the same error, and the launcher stops us when it exits. To exit now
         # could get it stopped before it has spoken. If nobody stops us, the error is ours alone.
         signal.signal(signal.SIGTERM, lambda *_: os._exit(_REFUSED))
@@ -69,16 +70,22 @@ def on_ranks(work: Callable[[], int], nproc: int | None, argv: Sequence[str]) ->
     elif nproc is not None and nproc > 1:
         return _start_ranks(nproc, argv)
 
-    from maingrad.comm.world import leave
-    from maingrad.train.watch import RankLostError
+    failure: list[int] = []
+    # Handlers run in reverse, so this one comes after those of the libraries that the work loads.
+    atexit.register(_exit_at_once, failure)
 
+    from maingrad.comm.job import job_size
+    from maingrad.comm.world import leave
+    from maingrad.train.watch import RankLostError, failed_alone
+
+    status, returned = 1, False
     try:
-        status = work()
+        status, returned = work(), True
         if status == 1 and _OURS in os.environ:
             status = _NEGATIVE
     except MaingradError as error:
         # Before leaving: a rank that lost its peers would bury the message under a traceback.
-        status = refuse(error)
+        status = refuse(error, alone=failed_alone())
     except RankLostError as error:
         if error.orphaned or (error.first and _OURS not in os.environ):
             print(f"maingrad: error: {error}\n" * error.first, end="", file=sys.stderr, flush=True)
@@ -87,11 +94,25 @@ def on_ranks(work: Callable[[], int], nproc: int | None, argv: Sequence[str]) ->
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except SystemExit as stop:
-        if not isinstance(stop.code, int):
+        if not isinstance(stop.code, int | None):
             raise
-        status = stop.code
-    leave()
+        status = stop.code or 0
+    finally:
+        # This rank may be alone with what was raised. To close a group is collective in NCCL, and in gloo it
+        # waits for the collectives in flight, so the groups are left open.
+        if returned or job_size() <= 1:
+            leave()
+        elif is_rank():
+            failure.append(status)
     return status
+
+
+def _exit_at_once(failure: Sequence[int]) -> None:
+    """Before the interpreter closes the groups, and after it has waited for a save that is being written."""
+    if failure:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(failure[0])
 
 
 def rank_environment(nproc: int) -> dict[str, str]:

@@ -23,12 +23,14 @@ _DATA_SHEETS = {
     "V100-SXM": 125,
     "MI300X": 1307,
 }
+_GPU_MATRIX, _CPU_MATRIX = 4096, 512
+_CPU_SECONDS = 0.1
 
 
 class FlopCounter:
     """Model FLOPs: the matrix products of forward and backward, with causal attention counted as half.
 
-    Recomputation is not counted, nor is what packing or a sliding window lets attention skip.
+    Recomputation is not counted, nor are the pairs of tokens that packing or a sliding window keeps apart.
     Make it before the engine shards the model.
     """
 
@@ -50,7 +52,10 @@ class FlopCounter:
             if weight.ndim > 1 and not isinstance(module, nn.Embedding)
         )
         width = size("head_dim") * size("num_attention_heads") or size("hidden_size")
-        self._per_pair = (6 if causal else 12) * size("num_hidden_layers") * width
+        self._per_pair = (6 if causal else 12) * width
+        self._layers, self._window = size("num_hidden_layers"), size("sliding_window") * causal
+        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * self._layers
+        self._sliding = list(kinds).count("sliding_attention") if self._window else 0
         self._flops = 0.0
 
     def add(self, micro_batches: Sequence[Any]) -> None:
@@ -58,7 +63,17 @@ class FlopCounter:
         for batch in micro_batches:
             ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
             if torch.is_tensor(ids):
-                self._flops += ids.numel() * (self._per_token + self._per_pair * ids.shape[-1])
+                pairs = self._pairs(ids.shape, batch.get("position_ids"))
+                self._flops += ids.numel() * self._per_token + pairs * self._per_pair
+
+    def _pairs(self, shape: torch.Size, positions: Any) -> int:
+        """Over all layers. A document of n tokens has n squared, the sum of 2 x position + 1."""
+        before = torch.arange(shape[-1], device="cpu").expand(shape)
+        if torch.is_tensor(positions) and positions.is_cpu and positions.shape == shape:
+            before = before.minimum(positions)
+        whole = 2 * before + 1
+        within_window = whole.clamp(max=2 * self._window)
+        return int(whole.sum()) * (self._layers - self._sliding) + int(within_window.sum()) * self._sliding
 
     def take(self) -> float:
         flops, self._flops = self._flops, 0.0
@@ -66,19 +81,49 @@ class FlopCounter:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The data sheet's figure, else the best of a few large matrix products, with this rank's threads."""
-    if device.type == "cuda" and dtype != torch.float32:
+    """The data sheet's figure, else the speed of large matrix products, with this rank's threads."""
+    if device.type != "cuda":
+        # A step has products in FP32 too, and where the CPU lacks 16-bit instructions no others.
+        return torch.get_num_threads() * max(map(_flops_of_a_core, {dtype, torch.float32}))
+    if dtype != torch.float32:
         name = torch.cuda.get_device_name(device)
         for model, teraflops in _DATA_SHEETS.items():
             if model in name:
                 return teraflops * 1e12
-    size, dtype = (4096, dtype) if device.type == "cuda" else (512, torch.float32)
-    matrix, times = torch.ones(size, size, device=device, dtype=dtype), []
-    for _ in range(6):
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
+    matrix = torch.ones(_GPU_MATRIX, _GPU_MATRIX, device=device, dtype=dtype)
+    return 2 * _GPU_MATRIX**3 / min(_seconds_to_square(matrix) for _ in range(6))
+
+
+def _flops_of_a_core(dtype: torch.dtype) -> float:
+    """Under load no product may run undisturbed, but the thread's own clock stands still while it waits."""
+    matrix, threads = torch.ones(_CPU_MATRIX, _CPU_MATRIX, device="cpu", dtype=dtype), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        start, times = time.thread_time(), []
+        while (running := time.thread_time() - start) < _CPU_SECONDS:
+            times.append(_seconds_to_square(matrix))
+    finally:
+        torch.set_num_threads(threads)
+    return 2 * _CPU_MATRIX**3 / min(*times, running / len(times))
+
+
+def _seconds_to_square(matrix: torch.Tensor) -> float:
+    start = time.perf_counter()
+    torch.mm(matrix, matrix.T)[0, 0].item()
+    return time.perf_counter() - start
+
+
+class Utilisation:
+    """MFU. A peak that was measured is only a lower bound, and so is the speed of any step."""
+
+    def __init__(self, peak: float, *, given: bool) -> None:
+        """A peak that the user has `given` stands."""
+        self._peak, self._given = peak, given
+
+    def of(self, flops: float, seconds: float) -> float:
+        if not self._given:
+            self._peak = max(self._peak, flops / seconds)
+        return flops / seconds / self._peak
 
 
 def peak_memory(device: torch.device) -> int:

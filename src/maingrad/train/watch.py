@@ -14,7 +14,9 @@ import torch.distributed as dist
 from maingrad.models.skeleton import listed
 
 _ROLL_CALL_SECONDS = 2.0
+_VERDICT_SECONDS = 30.0
 _LOOK_SECONDS = 0.25
+_GAVE_UP, _VERDICT = "maingrad/gave up", "maingrad/verdict"
 # gloo raises a plain RuntimeError.
 _LOST_PEER = re.compile(r"gloo[/:]|Timed out waiting|Connection (closed|reset) by peer|pair closure", re.I)
 
@@ -101,14 +103,20 @@ class Watch:
             self._store.set(_key(self._rank), json.dumps(post))
 
     def _roll_call(self) -> RankLostError:
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        """The first rank to give up reads every post, and tells the others, which then read one key."""
         try:
-            while True:
+            # This attempt's own keys.
+            store = dist.distributed_c10d._get_default_store()
+            if store.add(_GAVE_UP, 1) == 1 or not _comes_true(
+                lambda: store.check([_VERDICT]), _VERDICT_SECONDS
+            ):
+                _comes_true(lambda: store.add(_GAVE_UP, 0) >= self._size - 1, _ROLL_CALL_SECONDS)
                 posts = read_posts(self._store, self._size)
-                silent = sum(post.ending != "waited" for post in posts)
-                if silent <= 1 or time.monotonic() > deadline:
-                    break
-                time.sleep(0.1)
+                speaker = next(
+                    (rank for rank, post in enumerate(posts) if post.ending == "waited"), self._rank
+                )
+                store.set(_VERDICT, json.dumps([blame(posts), speaker]))
+            message, speaker = json.loads(store.get(_VERDICT))
         except RuntimeError:
             return RankLostError(
                 f"rank {self._rank} lost the job's store in {self._post.phase}: the launcher, or the "
@@ -116,12 +124,37 @@ class Watch:
                 first=os.environ.get("LOCAL_RANK", "0") == "0",
                 orphaned=True,
             )
-        return RankLostError(blame(posts), first=all(post.ending != "waited" for post in posts[: self._rank]))
+        return RankLostError(message, first=speaker == self._rank)
+
+
+def failed_alone() -> bool:
+    """Whether this rank's Trainer has raised an error that its machine's first rank does not meet."""
+    if not dist.is_initialized():
+        return False
+    rank, store = dist.get_rank(), _job_store()
+
+    def failed(rank: int) -> bool:
+        return _read_post(store, rank).ending == "failed"
+
+    with suppress(RuntimeError):
+        first = rank - int(os.environ.get("LOCAL_RANK", "0"))
+        return failed(rank) and not _comes_true(lambda: failed(first), _ROLL_CALL_SECONDS)
+    return False
+
+
+def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not (true := condition()) and time.monotonic() < deadline:
+        time.sleep(_LOOK_SECONDS)
+    return true
 
 
 def read_posts(store: Any, world_size: int) -> list[Post]:
-    keys = map(_key, range(world_size))
-    return [Post(*json.loads(store.get(key))) if store.check([key]) else Post() for key in keys]
+    return [_read_post(store, rank) for rank in range(world_size)]
+
+
+def _read_post(store: Any, rank: int) -> Post:
+    return Post(*json.loads(store.get(_key(rank)))) if store.check([_key(rank)]) else Post()
 
 
 def blame(posts: list[Post]) -> str:

@@ -1,0 +1,151 @@
+"""What a rank asks of its host: cores for an offloaded update, a measured peak, and a quick exit."""
+
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import zoo
+from reference import REGRESSION, assert_close
+from runs import tiny_config
+from transformers import AutoModelForCausalLM
+
+from maingrad.optim.threads import host_threads
+from maingrad.train.throughput import FlopCounter, Utilisation, peak_flops
+
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}
+
+
+def launched(monkeypatch, variables, own=range(6), launchers=range(6)):
+    for name in (*TORCHRUN, "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(launchers if pid else own), raising=False)
+
+
+@pytest.mark.parametrize(
+    ("variables", "own", "threads"),
+    [
+        (TORCHRUN, range(6), 3),
+        (TORCHRUN, range(3, 6), 3),
+        (TORCHRUN, range(2), 2),
+        (TORCHRUN | {"LOCAL_WORLD_SIZE": "8"}, range(6), 1),
+        (TORCHRUN | {"LOCAL_WORLD_SIZE": "1"}, range(6), 1),
+        (TORCHRUN | {"OMP_NUM_THREADS": "4"}, range(6), 1),
+        (TORCHRUN | {"MKL_NUM_THREADS": "1"}, range(6), 1),
+        ({"LOCAL_WORLD_SIZE": "2", "OMP_NUM_THREADS": "1"}, range(6), 1),
+    ],
+)
+def test_only_torchruns_default_gives_way_to_the_ranks_share_of_the_cores(
+    monkeypatch, variables, own, threads
+):
+    launched(monkeypatch, variables, own)
+    with host_threads():
+        assert torch.get_num_threads() == threads
+    assert torch.get_num_threads() == 1
+
+
+def momentum(model):
+    return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
+
+
+@pytest.mark.parametrize(("optimizer", "kernel"), [(zoo.adamw, "_fused_adamw_"), (momentum, "add_")])
+def test_an_offloaded_update_has_those_cores_and_the_same_bits(monkeypatch, optimizer, kernel):
+    case = replace(REGRESSION, model=partial(zoo.mlp, width=331, depth=1), optimizer=optimizer)
+
+    class Threads(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function.__name__ == kernel:
+                seen.add(torch.get_num_threads())
+            return function(*args, **kwargs or {})
+
+    weights = []
+    for variables, threads in (({}, 1), (TORCHRUN, 3)):
+        launched(monkeypatch, variables)
+        engine, seen = case.using(offload=True).engine(), set()
+        for step in range(2):
+            engine.accumulate(case.batches(step))
+            with Threads():
+                engine.step()
+        assert max(seen) == threads and torch.get_num_threads() == 1
+        weights.append(engine.full_parameters())
+    assert_close(*weights, 0)
+
+
+def test_the_cpus_peak_leaves_out_the_time_in_which_others_have_the_core(monkeypatch):
+    clock = [0.0]
+
+    def product(left, right):
+        clock[0] += {torch.float32: 0.04, torch.bfloat16: 0.02}[left.dtype]
+        return left
+
+    monkeypatch.setattr(torch, "mm", product)
+    monkeypatch.setattr(time, "thread_time", lambda: clock[0])
+    monkeypatch.setattr(time, "perf_counter", lambda: 5 * clock[0])
+    single, half = (peak_flops(torch.device("cpu"), dtype) for dtype in (torch.float32, torch.bfloat16))
+    assert (single, half) == pytest.approx((2 * 512**3 / 0.04, 2 * 512**3 / 0.02))
+
+
+def test_a_step_that_beats_a_measured_peak_raises_it_and_a_given_peak_stands():
+    measured, given = Utilisation(100, given=False), Utilisation(100, given=True)
+    assert [measured.of(flops, 2) for flops in (100, 400, 100)] == [0.5, 1, 0.25]
+    assert given.of(400, 2) == 2
+
+
+def test_mfu_counts_no_attention_that_packing_or_a_window_rules_out():
+    def flops(*batches, **config):
+        counter = FlopCounter(AutoModelForCausalLM.from_config(tiny_config("mistral", **config)), causal=True)
+        counter.add(batches)
+        return counter.take()
+
+    def row(length):
+        return {"input_ids": torch.zeros(1, length, dtype=torch.long)}
+
+    packed = row(12) | {"position_ids": torch.tensor([[*range(5), *range(7)]])}
+    assert flops(packed, sliding_window=None) == flops(row(5), row(7), sliding_window=None)
+    # Beyond the window, each token meets 4 keys in 2 layers of width 16: 12 FLOPs for each, and its weights.
+    weights = 6 * (2 * (4 * 16 * 16 + 3 * 16 * 32) + 16 * 256)
+    assert flops(row(21), sliding_window=4) - flops(row(20), sliding_window=4) == weights + 12 * 4 * 2 * 16
+
+
+ALONE = """
+import os, signal, sys, time, torch, torch.distributed as dist
+from maingrad import MaingradError
+from maingrad.cli import launch
+from maingrad.train.watch import Watch
+
+def work(rank, error):
+    store = dist.FileStore(f"{sys.argv[1]}/{error.__name__}", 2)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
+    watch = Watch(rank, 2)
+    if rank == 0:
+        signal.pause()
+    dist.all_reduce(torch.ones(1), async_op=True)  # which nobody joins, so the group cannot be closed
+    with watch.guard():
+        raise error("only here")
+
+launch._GRACE_SECONDS = 999
+for error in (MaingradError, ValueError, KeyboardInterrupt):
+    ranks = []
+    for rank in range(2):
+        ranks.append(os.fork())
+        if not ranks[-1]:
+            signal.alarm(60)
+            os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2")
+            sys.exit(launch.on_ranks(lambda: work(rank, error), None, []))
+    status = os.waitstatus_to_exitcode(os.waitpid(ranks[1], 0)[1])
+    print(status, "alone" * (os.waitpid(ranks[0], os.WNOHANG) == (0, 0)), flush=True)
+    os.kill(ranks[0], signal.SIGKILL)
+"""
+
+
+def test_a_rank_that_fails_alone_says_why_and_exits_without_waiting_for_the_others(tmp_path):
+    command = [sys.executable, "-c", ALONE, tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    assert result.stdout.splitlines() == ["2 alone", "1 alone", "130 alone"], result.stderr
+    assert "maingrad: error: only here" in result.stderr and "ValueError: only here" in result.stderr
