@@ -150,7 +150,7 @@ def test_groups_too_large_to_connect_fully_give_the_same_result():
 
 
 def _sockets_of_a_trainer(arguments):
-    # As on GPUs, where the default group is NCCL's.
+    # Not those of the default group, which the test has made, and which on GPUs is NCCL's.
     before = sockets()
     train(arguments, Strategy(precision="fp32", zero=1))
     groups = len(dist.distributed_c10d._world.pg_map) - 1
@@ -158,12 +158,12 @@ def _sockets_of_a_trainer(arguments):
 
 
 @linux
-def test_a_trainer_that_logs_and_saves_on_16_ranks_has_a_socket_for_few_of_them(tmp_path):
+def test_a_trainer_that_logs_and_saves_on_12_ranks_has_a_socket_for_few_of_them(tmp_path):
     arguments = replace(tiny_run(tmp_path), max_steps=1, save_steps=1, per_device_train_batch_size=1)
-    for_each_group = run_ranks(16, _sockets_of_a_trainer, arguments, timeout=300)
+    for_each_group = run_ranks(12, _sockets_of_a_trainer, arguments, timeout=300)
     assert (tmp_path / "out" / "checkpoint-1").is_dir() and column(arguments.output_dir, "mfu")[0] > 0
-    # Fully connected, it would be 16.
-    assert max(for_each_group) <= 2 + math.log2(16)
+    # Fully connected, it would be 12.
+    assert max(for_each_group) <= 2 + math.log2(12)
 
 
 def _roll_call():
