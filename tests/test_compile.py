@@ -1,4 +1,4 @@
-"""Compiled blocks and graphs give what the plain path gives."""
+"""Compiled blocks give what the plain path gives."""
 
 import copy
 from dataclasses import replace
@@ -12,7 +12,6 @@ from reference import REGRESSION, Case, assert_close, assert_matches, check, pla
 from torch import nn
 from torch._dynamo.utils import counters
 
-from maingrad import MaingradError
 from maingrad.kernels import merged
 
 EVEN = partial(zoo.token_batches, lengths=(8, 8, 8, 8))
@@ -46,7 +45,7 @@ def test_one_inductor_graph_serves_all_blocks_and_merges_projections(monkeypatch
     monkeypatch.setattr(merged, "_stacked", watched)
     check(1, Case({"compile": True}, partial(zoo.causal_lm, "qwen2"), EVEN))
     assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (1, {})
-    assert widths == {(32 + 16 + 16, True), (48 + 48, True)}  # and neither needed a copy
+    assert widths == {(32 + 16, True), (32 + 16 + 16, True), (48 + 48, True)}  # and none needed a copy
 
 
 def _sharded(cases):
@@ -139,114 +138,3 @@ def test_a_compiler_that_fails_is_reported_once_and_left_out(monkeypatch):
         engine.accumulate(zoo.vector_batches(0))
     assert sum("torch.compile" in str(warning.message) for warning in caught) == 1
     assert_close(engine.full_gradients(), record(REGRESSION)[0].gradients, 0)
-
-
-class Rerun:
-    """Stands in for CUDA: a replay runs again on the tensors that were recorded, so it misses any others."""
-
-    def __init__(self, faulty=False):
-        self.replays, self._faulty = 0, faulty
-
-    def rehearse(self, run):
-        run()
-
-    def record(self, run):
-        def replay():
-            self.replays += 1
-            if not self._faulty:
-                run()
-
-        return replay
-
-
-def with_graphs(case, recorder):
-    engine = case.engine()
-    engine._executor.graphs = engine._graphs(recorder)
-    return engine
-
-
-def same_training(case, recorder):
-    engines = [with_graphs(case, recorder), case.engine()]
-    for step in range(3):
-        ours, plain = (engine.train_step(case.share(engine, step)) for engine in engines)
-        assert ours == plain
-    assert_close(*(engine.full_parameters() for engine in engines), 0)
-    return recorder.replays
-
-
-def test_graphs_take_the_frequent_shape_and_follow_the_loss_scale():
-    options = {"precision": "fp16", "initial_loss_scale": 4, "loss_scale_growth_interval": 1}
-    case = Case(options, batches=partial(zoo.token_batches, lengths=(8, 8, 5, 8, 8)))
-    assert same_training(case, Rerun()) == 1 + 3 * 4
-
-
-def even_with(step, **more):
-    return [batch | more for batch in EVEN(step)]
-
-
-def test_a_switch_in_the_batch_is_part_of_its_shape():
-    assert same_training(Case(batches=partial(even_with, use_cache=False)), Rerun()) == 1 + 3 * 4
-
-
-def _graphs_on_ranks():
-    case = Case({"zero": 1}, batches=EVEN)
-    return [same_training(case.using(overlap=overlap), Rerun()) for overlap in (True, False)]
-
-
-def test_the_backward_that_hides_the_reduction_is_not_replayed():
-    assert run_ranks(2, _graphs_on_ranks) == [[1 + 2, 1 + 6]] * 2
-
-
-@pytest.mark.parametrize(
-    ("case", "faulty", "reason"),
-    [
-        (Case(batches=EVEN), True, "did not repeat the loss"),
-        (Case(model=partial(zoo.causal_lm, attention_dropout=1e-6), batches=EVEN), False, "dropout"),
-        (Case(batches=EVEN, loss_fn=zoo.next_token_loss), False, "loss_fn"),
-        (Case(batches=partial(even_with, num_items_in_batch=7)), False, "a batch holds more"),
-    ],
-)
-def test_what_a_graph_would_get_wrong_falls_back(case, faulty, reason):
-    with pytest.warns(UserWarning, match=f"without CUDA graphs: .*{reason}"):
-        assert same_training(case, Rerun(faulty)) == faulty
-
-
-@pytest.mark.parametrize("register", ["register_forward_hook", "register_full_backward_pre_hook"])
-def test_a_hook_or_a_bad_label_is_not_replayed_over(register):
-    recorder, seen = Rerun(), []
-    engine = with_graphs(Case(), recorder)
-    engine.train_step(EVEN(0))
-    replays, batch = recorder.replays, EVEN(1)[0]
-    with pytest.raises(MaingradError, match="a label is 101"):
-        engine.train_step([batch | {"labels": torch.full_like(batch["labels"], 101)}])
-    getattr(engine.model.model.norm, register)(lambda *_: seen.append(1))
-    with pytest.warns(UserWarning, match="would not call the hooks"):
-        engine.train_step(EVEN(1))
-    assert (recorder.replays, len(seen)) == (replays, 4)
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("error:maingrad runs without")
-@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"offload": True}])
-def test_compiled_and_captured_on_a_gpu(options):
-    case = Case({"compile": True, **options}, batches=EVEN, device="cuda", steps=3)
-    check(1, case)
-    replayed, plain = (case.using(precision="bf16").engine() for _ in range(2))
-    plain._executor.graphs = None
-    for engine in (replayed, plain):
-        engine.accumulate(EVEN(0))
-    assert replayed._executor.graphs._graphs
-    assert_close(replayed.full_gradients(), plain.full_gradients(), 1e-6)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_an_overflow_within_a_graph_skips_the_step_and_leaves_nothing_behind(device):
-    case = Case({"precision": "fp16", "initial_loss_scale": 4, "compile": "auto"}, device=device)
-    engine = case.engine() if device == "cuda" else with_graphs(case, Rerun())
-    assert not engine.train_step(EVEN(0)).skipped and engine._executor.graphs._graphs
-    before, scaler = engine.full_parameters(), engine._stepper.scaler
-    scaler.scale = 2.0**30
-    assert engine.train_step(EVEN(1)).skipped
-    assert_close(engine.full_parameters(), before, 0)
-    scaler.scale = 4.0
-    assert not engine.train_step(EVEN(1)).skipped

@@ -95,7 +95,7 @@ def _adamw(device):
             adamw(tensors, settings, master.new_tensor(7))
             optimizer.step()
             assert_close({"master": master}, {"master": exact.detach()}, 1e-6)
-            assert torch.equal(tensors.weight, master.to(dtype)) and not tensors.grad.any()
+            assert torch.equal(tensors.weight, master.to(dtype))
 
 
 def _compact_adamw(device):
@@ -145,7 +145,7 @@ def test_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
     from maingrad.kernels import triton_adamw, triton_cross_entropy
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    row = {"WIDTH": 128256, "CAPPED": True, "BLOCK": 8192}
+    row = {"WIDTH": 50257, "STRIDE": 50264, "CAPPED": True, "BLOCK": 8192}
     adam = " *fp32" * 3 + " *bf16 *fp32 i32" + " fp32" * 7
     for kernel, types, constants in [
         (triton_adamw._adamw, "*fp32 *fp32" + adam, {"HAS_WEIGHT": True, "COMPACT": False, "BLOCK": 2048}),

@@ -11,21 +11,23 @@ from torch import nn
 from maingrad.checkpoint.source import Source
 from maingrad.checkpoint.state import EngineState
 from maingrad.comm.world import World, join
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, fall_back
 from maingrad.models.blueprint import draw_blueprint
 from maingrad.models.hub import pin
 from maingrad.models.splitting import Splitter
 from maingrad.models.structure import install_host_masks, why_no_graph
 from maingrad.models.weights import given_dtypes, open_weights
 from maingrad.optim.groups import as_list, check_clipping, check_optimizers, check_schedulers, memberships
+from maingrad.optim.results import EvalResult, StepResult, mean_loss
 from maingrad.optim.scaler import LossScaler
-from maingrad.optim.stepper import EvalResult, Stepper, StepResult, Tally, mean_loss
+from maingrad.optim.stepper import Stepper, Tally
 from maingrad.parallel import replicas
 from maingrad.parallel.blocks import wrap_blocks
-from maingrad.parallel.compile import compiles, fall_back
+from maingrad.parallel.compile import compiles
 from maingrad.parallel.executor import Executor
+from maingrad.parallel.fast_paths import NO_GPU, describe_paths
 from maingrad.parallel.fuse import fuse
-from maingrad.parallel.graphs import CudaRecorder, Graphs
+from maingrad.parallel.graphs import Graphs
 from maingrad.parallel.head import defer_head
 from maingrad.parallel.objective import LossFunction, Objective, checked_loss
 from maingrad.parallel.pipeline import make_pipeline
@@ -108,8 +110,11 @@ class Engine:
         digests = blueprint.mesh.size > blueprint.mesh.dp
         self._objective = Objective(blueprint.plan, loss_fn, world.device, self._splitter, digests=digests)
         self._executor = self._transform(seed)
-        if world.device.type == "cuda" and compiles(strategy, world.device):
-            self._executor.graphs = self._graphs(CudaRecorder(world.device))
+        self._no_graphs = self._why_no_graphs()
+        if self._no_graphs is None:
+            self._executor.graphs = Graphs(model, self._store, self._stepper)
+        elif world.device.type == "cuda" and compiles(strategy, world.device) and self.rank == 0:
+            fall_back("CUDA graphs", self._no_graphs)
         self._structure = Structure(model)
         self._spoilt = False
         self._state = EngineState(
@@ -146,10 +151,12 @@ class Engine:
         sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
         self._fused = fuse(model, plan, sinks, widen=precision.widen)
         self._splitter.split(self._fused, lambda: store.sequencer.kind is not Pass.NOTHING)
-        head = defer_head(plan, self._fused, blueprint.in_fp32, self._splitter.rows_of(plan.head))
+        head = self._head = defer_head(
+            plan, self._fused, blueprint.in_fp32, self._splitter.rows_of(plan.head)
+        )
         apply_precision(model, precision, blueprint.in_fp32, plan.head)
         pipeline = make_pipeline(model, plan, blueprint.stages, blueprint.mesh, store, self.strategy.overlap)
-        wrap_blocks(model, plan, self.strategy, store, pipeline.chunks)
+        self._compiler = wrap_blocks(model, plan, self.strategy, store, pipeline.chunks)
         self._splitter.cut_at_entry()
         guard_state_dict(model, store)
         self._objective.annotate = install_host_masks(model, plan)
@@ -166,19 +173,17 @@ class Engine:
             seed=seed,
         )
 
-    def _graphs(self, recorder: CudaRecorder) -> Graphs | None:
+    def _why_no_graphs(self) -> str | None:
         mesh, policy = self._blueprint.mesh, self._blueprint.policy
-        talks = mesh.size > mesh.dp or policy.shard_gradients or policy.shard_weights
-        own_loss = self._objective.loss_fn and "a graph would freeze the Python in loss_fn"
-        if (
-            reason := (talks and "on this layout every micro-batch communicates")
-            or own_loss
-            or why_no_graph(self.model)
-        ):
-            if self.rank == 0:
-                fall_back("CUDA graphs", reason)
-            return None
-        return Graphs(self.model, self._store, self._stepper, recorder)
+        if self.device.type != "cuda":
+            return NO_GPU
+        if not compiles(self.strategy, self.device):
+            return "compile is off"
+        if mesh.size > mesh.dp or policy.shard_gradients or policy.shard_weights:
+            return "on this layout every micro-batch communicates"
+        if self._objective.loss_fn is not None:
+            return "a graph would freeze the Python in loss_fn"
+        return why_no_graph(self.model)
 
     @property
     def rank(self) -> int:
@@ -331,10 +336,22 @@ class Engine:
         self._state.export(directory, dtype, merge_adapters=merge_adapters)
 
     def describe(self) -> dict[str, str]:
-        """The layout, and the dtypes that are really in use, for people."""
+        """For people: the layout, the dtypes that are really in use, and which fast paths are on."""
         mesh, policy = self._blueprint.mesh, self._blueprint.policy
         rows = describe(self._store, self._stepper, mesh, policy, self._precision, self.strategy)
-        return rows | self._blueprint.stages.describe(len(self._blueprint.plan.blocks))
+        rows |= self._blueprint.stages.describe(len(self._blueprint.plan.blocks))
+        graphs = self._executor.graphs
+        return rows | describe_paths(
+            self.strategy,
+            self._precision,
+            self._blueprint.plan,
+            layers=self._fused.values(),
+            has_head=self._head is not None,
+            objective=self._objective,
+            updaters=self._stepper.updaters,
+            compiler=self._compiler,
+            no_graphs=self._no_graphs if graphs is None else graphs.refusal,
+        )
 
     def _new_tally(self) -> Tally:
         return Tally(self.device, speaks=self._place.tp == 0)
@@ -348,6 +365,7 @@ class Engine:
     @contextmanager
     def _between_steps(self) -> Iterator[None]:
         self._resume()
+        self._stepper.settle()
         try:
             yield
         except MaingradError:

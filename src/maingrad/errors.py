@@ -1,4 +1,6 @@
-"""The errors that name a user's mistake."""
+"""The errors that name a user's mistake, and the warning that names a slower path."""
+
+import warnings
 
 
 class MaingradError(Exception):
@@ -15,3 +17,12 @@ class CheckpointError(MaingradError):
 
 class DamagedCheckpointError(CheckpointError):
     """A file of a checkpoint is missing, truncated or altered."""
+
+
+def fall_back(path: str, reason: object) -> None:
+    """The one line that says why a faster path is not taken."""
+    warnings.warn(f"maingrad runs without {path}: {first_line(reason)}", stacklevel=1)
+
+
+def first_line(reason: object) -> str:
+    return next((line.strip() for line in str(reason).splitlines() if line.strip()), type(reason).__name__)

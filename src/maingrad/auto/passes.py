@@ -126,7 +126,8 @@ class Passes:
                 parameter.grad = parameter.main_grad = self._shown[leaf] = self._gradient(leaf)
 
     def clear(self) -> None:
-        self._store.gradients.reset(shards_are_clear=False)
+        self._store.gradients.reset()
+        self._store.gradients.clear_stale()
         with unguarded():
             for leaf in self._trained:
                 leaf.parameter.grad = None

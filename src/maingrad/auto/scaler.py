@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map_only
 from maingrad.auto.api import find
 from maingrad.auto.training import Training
 from maingrad.errors import MaingradError
+from maingrad.optim.results import StepResult
 from maingrad.optim.scaler import LossScaler
-from maingrad.optim.stepper import StepResult
 from maingrad.strategy import Strategy
 
 

@@ -21,8 +21,9 @@ from maingrad.auto.sharding import ShardingStage
 from maingrad.auto.tensors import unshard_dtensor
 from maingrad.auto.training import Training
 from maingrad.errors import MaingradError
+from maingrad.optim.results import StepResult, mean_loss
 from maingrad.optim.scaler import LossScaler
-from maingrad.optim.stepper import StepResult, Tally, mean_loss
+from maingrad.optim.stepper import Tally
 from maingrad.parallel.precision import Precision, cast
 from maingrad.plan.schedule import Action, Pipe, plan_schedule
 from maingrad.plan.tape import Pass

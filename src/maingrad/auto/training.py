@@ -25,8 +25,9 @@ from maingrad.comm.world import join
 from maingrad.errors import MaingradError
 from maingrad.models.structure import plan_model
 from maingrad.optim.groups import Membership, memberships
+from maingrad.optim.results import StepResult
 from maingrad.optim.scaler import LossScaler
-from maingrad.optim.stepper import Stepper, StepResult, Tally
+from maingrad.optim.stepper import Stepper, Tally
 from maingrad.parallel import replicas
 from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.precision import Precision, apply_precision, cast, fp32_modules
@@ -229,10 +230,11 @@ class Training:
         scale = stepper.scaler.scale
         store.rest()
         used = store.gradients.finish(store.world.host)
-        # The update clears each gradient as it goes, and a PyTorch loop may still look at them.
+        # The update spoils the gradients, and a PyTorch loop may still look at them.
         kept = [(b, b.grad_shard.clone()) for b in store.buckets if b.trainable and b.peers.first]
         result = stepper.step()
         store.weights.await_all()
+        store.gradients.clear_stale()
         for bucket, gradient in kept:
             torch.div(gradient, scale * (result.count or 1), out=bucket.grad_shard)
         for position, sink in store.gradients.sinks.items():

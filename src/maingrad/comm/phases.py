@@ -2,8 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -38,14 +39,23 @@ class Phases:
     def timed(self) -> Iterator[dict[str, float]]:
         """The dict gets the seconds by phase when the body ends. On a GPU they are the device's."""
         seconds: dict[str, float] = {}
+        with self.recording() as read:
+            yield seconds
+        seconds.update(read())
+
+    @contextmanager
+    def recording(self) -> Iterator[Callable[[], dict[str, float]]]:
+        """The same, but the host waits for the device only when the seconds are asked for."""
         outer, marks = self._marks, list[tuple[Any, str | None]]()
         self._marks = marks
         try:
-            yield seconds
+            yield partial(self._seconds, marks)
         finally:
             self._marks = outer
             if outer is not None:
                 outer += marks
+
+    def _seconds(self, marks: list[tuple[Any, str | None]]) -> dict[str, float]:
         cuda = self._device.type == "cuda"
         if cuda and marks:
             marks[-1][0].synchronize()
@@ -53,7 +63,7 @@ class Phases:
         for (start, name), (stop, _) in pairwise(marks):
             if name is not None:
                 sums[name] += start.elapsed_time(stop) / 1000 if cuda else stop - start
-        seconds.update(sums)
+        return sums
 
     def _switch(self, name: str | None) -> None:
         self.current = name

@@ -1,4 +1,4 @@
-"""AdamW as one pass over a flat range: scale, clip, update, write the 16-bit weight, clear the gradient."""
+"""AdamW as one pass over a flat range: scale, clip, update, and write the 16-bit weight."""
 
 from typing import NamedTuple
 
@@ -37,13 +37,13 @@ class AdamRange(NamedTuple):
 
 
 def adamw(tensors: AdamRange, settings: AdamSettings, divisor: torch.Tensor) -> None:
-    """Updates with ``grad / divisor``. A NaN divisor, read on the device, leaves everything as it is."""
-    if runs_triton(tensors.grad):
+    """Updates with ``grad / divisor``, and spoils `grad`. A NaN divisor, read on the device, does nothing."""
+    if runs_triton(tensors.grad.device):
         from maingrad.kernels import triton_adamw
 
         triton_adamw.adamw(tensors, settings, divisor)
-    elif not divisor.isnan():
-        step = divisor.new_tensor(settings.step)
+    elif divisor.is_cuda or not divisor.isnan():
+        step = divisor.new_full((), settings.step)
         size = len(tensors.grad) if tensors.grad.is_cuda else _HOST_CHUNK * torch.get_num_threads()
         for start in range(0, len(tensors.grad), size):
             _adamw_by_torch(tensors.part(start, start + size), settings, step, divisor)
@@ -61,7 +61,6 @@ def _adamw_by_torch(
         weight.copy_(_step(master, tensors, settings, step, divisor))
     else:
         _step(master, tensors, settings, step, divisor)
-    tensors.grad.zero_()
 
 
 def _step(
@@ -86,5 +85,6 @@ def _step(
         amsgrad=False,
         maximize=False,
         grad_scale=divisor,
+        found_inf=divisor.isnan().float(),
     )
     return master

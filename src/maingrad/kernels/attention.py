@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch._inductor import inductor_prims
 from torch.nn.attention import varlen
 
+from maingrad.comm.autograd import apply
 from maingrad.kernels.matmul import HALF_TYPES
 
 _FEWEST_BOUNDS = 64
@@ -55,7 +57,10 @@ def varlen_attention(
     """From (rows, heads, length, width) to (rows, length, heads, width), with no mask in memory."""
     rows, _, length, _ = query.shape
     # Under autocast, rotary positions leave the query and the key in FP32.
-    query, key, value = (part.to(value.dtype).transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    if torch.compiler.is_compiling():
+        query, key = apply(_TokensFirst, query), apply(_TokensFirst, key)
+    query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
     grouped: dict[str, Any] = {"enable_gqa": True} if _ASKS_FOR_GQA else {}
     window = (-1 if documents.window is None else documents.window - 1, 0)
     bounds = documents.bounds
@@ -64,3 +69,16 @@ def varlen_attention(
     )
     assert isinstance(result, torch.Tensor)
     return torch.unflatten(result, 0, (rows, length))
+
+
+class _TokensFirst(torch.autograd.Function):
+    """Has Inductor write the rotary's result token by token. It would go head by head, and then copy it."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: torch.Tensor) -> Any:
+        _, count, length, width = heads.shape
+        return inductor_prims.force_stride_order(heads, (length * count * width, width, count * width, 1))
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> torch.Tensor:
+        return upstream

@@ -8,11 +8,14 @@ import torch
 from maingrad.comm.autograd import apply
 from maingrad.comm.group import Group
 from maingrad.kernels.linear import add_outer
-from maingrad.kernels.matmul import add_product, product, wide_product
+from maingrad.kernels.matmul import add_product, aligned, product, wide_product
 from maingrad.kernels.sink import Sink
 from maingrad.kernels.triton_support import runs_triton
 
 IGNORED = -100
+
+# Logits that the host takes at once, so that each pass over them finds them in the cache.
+_HOST_LOGITS = 2**17
 
 
 @dataclass(frozen=True)
@@ -78,14 +81,16 @@ def _run(
     upstream: torch.Tensor | None,
     needs: tuple[bool, ...],
 ) -> tuple[torch.Tensor | None, ...]:
-    weight = head.weight.to(hidden.dtype)
+    width = len(head.weight)
+    # Padded here, once, so that no product has to copy the logits. The added ones are zero, and stay so.
+    weight = aligned(head.weight.to(hidden.dtype), 0)
     weight = weight.float() if head.widen else weight
-    bias = None if head.bias is None else head.bias.to(hidden.dtype)
+    bias = None if head.bias is None else aligned(head.bias.to(hidden.dtype), 0)
     sink = head.sink if head.sink is not None and head.sink.open else None
     split = head.group.size > 1  # the ranks' terms are then rounded only once they are summed
     d_hidden = hidden.new_empty(hidden.shape, dtype=torch.float32 if split else None) if needs[0] else None
-    d_weight = torch.zeros_like(weight, dtype=torch.float32) if needs[1] and sink is None else None
-    d_bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs[2] else None
+    d_weight = torch.zeros_like(head.weight, dtype=torch.float32) if needs[1] and sink is None else None
+    d_bias = weight.new_zeros(width, dtype=torch.float32) if needs[2] else None
 
     counted = (targets != IGNORED).float()
     # Checking labels that are already on a GPU would stall it: one out of range makes the loss NaN.
@@ -97,7 +102,8 @@ def _run(
 
     def chunk(rows: slice) -> None:
         """A function, so that its logits are freed before the next chunk's are made."""
-        logits = product(hidden[rows], weight.t(), bias, widen=head.widen)
+        padded = product(hidden[rows], weight.t(), bias, widen=head.widen)
+        logits = padded[:, :width]
         normaliser, chosen = _across(head.group, statistics(logits, columns[rows], transform))
         total.add_(((normaliser - chosen) * counted[rows]).sum(dtype=torch.float64))
         if upstream is None:
@@ -105,7 +111,7 @@ def _run(
         gradient = differentiate(logits, columns[rows], normaliser, counted[rows] * upstream, transform)
         if d_hidden is not None:
             d_hidden[rows] = (
-                wide_product(gradient, weight) if split else product(gradient, weight, widen=head.widen)
+                wide_product(padded, weight) if split else product(padded, weight, widen=head.widen)
             )
             sums.append(head.group.all_reduce(d_hidden[rows]))
         if d_weight is not None:
@@ -140,7 +146,7 @@ def _across(group: Group, statistics: torch.Tensor) -> tuple[torch.Tensor, torch
 
 
 def _kernels(like: torch.Tensor) -> tuple[Any, Any]:
-    if runs_triton(like):
+    if runs_triton(like.device):
         from maingrad.kernels import triton_cross_entropy
 
         return triton_cross_entropy.statistics, triton_cross_entropy.differentiate
@@ -148,10 +154,11 @@ def _kernels(like: torch.Tensor) -> tuple[Any, Any]:
 
 
 def _transformed(logits: torch.Tensor, transform: Transform) -> torch.Tensor:
-    values = logits.float()
+    """An FP32 copy."""
+    values = logits.to(torch.float32, copy=True)
     if transform.scale != 1:
-        values = values * transform.scale
-    return values if transform.cap is None else values.tanh().mul_(transform.cap)
+        values *= transform.scale
+    return values if transform.cap is None else values.tanh_().mul_(transform.cap)
 
 
 def _locate(logits: torch.Tensor, columns: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -162,9 +169,14 @@ def _locate(logits: torch.Tensor, columns: torch.Tensor) -> tuple[torch.Tensor, 
 
 def statistics(logits: torch.Tensor, columns: torch.Tensor, transform: Transform) -> torch.Tensor:
     """Two FP32 rows: each token's log-sum-exp, and its target's logit (0 if that is not in these columns)."""
-    values = _transformed(logits, transform)
     index, here = _locate(logits, columns)
-    return torch.stack([values.logsumexp(1), values.gather(1, index).where(here, 0)[:, 0]])
+    chosen = _transformed(logits.gather(1, index), transform).where(here, 0)[:, 0]
+    tops, masses = [], []
+    for block in logits.split(_block_rows(logits)):
+        values = _transformed(block, transform)
+        tops.append(values.amax(1, keepdim=True))
+        masses.append(values.sub_(tops[-1]).exp_().sum(1))
+    return torch.stack([torch.cat(masses).log_() + torch.cat(tops)[:, 0], chosen])
 
 
 def differentiate(
@@ -175,11 +187,17 @@ def differentiate(
     transform: Transform,
 ) -> torch.Tensor:
     """Overwrites the logits with the gradient of ``sum(factor * loss)``, and returns them."""
-    values = _transformed(logits, transform)
-    slope = None if transform.cap is None else transform.cap - values.square() / transform.cap
     index, here = _locate(logits, columns)
-    values.sub_(normaliser[:, None]).exp_().scatter_add_(1, index, -here.float())
-    values *= (factor * transform.scale)[:, None]
-    if slope is not None:
-        values *= slope
-    return logits.copy_(values)
+    by_token = (logits, index, -here.float(), normaliser[:, None], (factor * transform.scale)[:, None])
+    blocks = (tensor.split(_block_rows(logits)) for tensor in by_token)
+    for block, target, minus_one, shift, scale in zip(*blocks, strict=True):
+        values = _transformed(block, transform)
+        slope = None if transform.cap is None else transform.cap - values.square() / transform.cap
+        values.sub_(shift).exp_().scatter_add_(1, target, minus_one).mul_(scale)
+        block.copy_(values if slope is None else values.mul_(slope))
+    return logits
+
+
+def _block_rows(logits: torch.Tensor) -> int:
+    threads = torch.get_num_threads()
+    return len(logits) if logits.is_cuda else threads * max(_HOST_LOGITS // logits.shape[1], 1)

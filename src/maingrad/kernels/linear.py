@@ -1,8 +1,9 @@
 """Linear layers and embeddings whose weight gradient goes straight into FP32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -187,8 +188,19 @@ class _Embedding(torch.autograd.Function):
         return None, rows.new_zeros(ctx.shape).index_add(0, ids, rows), None, None
 
 
-def add_outer(sink: Sink, left: torch.Tensor, right: torch.Tensor) -> None:
-    sink.write(lambda target: add_product(target, left.t(), right))
+def add_outer(sink: Sink, left: torch.Tensor, right: torch.Tensor, following: Sequence[Sink] = ()) -> None:
+    """Adds ``left.t() @ right``, whose last rows belong to the `following` sinks."""
+
+    def write(target: torch.Tensor, overwrite: bool = False) -> None:
+        target = extended(target, left.shape[1]) if following else target
+        add_product(target, left.t(), right, overwrite=overwrite)
+
+    sink.write(write, partial(write, overwrite=True), following)
+
+
+def extended(matrix: torch.Tensor, rows: int) -> torch.Tensor:
+    """A contiguous matrix together with what follows it in memory."""
+    return matrix.as_strided((rows, matrix.shape[1]), (matrix.shape[1], 1))
 
 
 def _add_rows(sink: Sink, ids: torch.Tensor, rows: torch.Tensor) -> None:
@@ -199,7 +211,8 @@ def _add_rows(sink: Sink, ids: torch.Tensor, rows: torch.Tensor) -> None:
 def _add_outer_op(handle: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     sink = Sink.of(handle)
     if sink.open:
-        add_outer(sink, *sink.keep(left, right))
+        left, right = sink.keep(left, right)
+        add_outer(sink, left, right)
     return torch.zeros_like(handle)
 
 

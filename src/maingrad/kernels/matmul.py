@@ -1,6 +1,7 @@
 """Matrix products in 16 bits, and their accumulation into FP32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -8,6 +9,12 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
+
+_ALIGNMENT = 8
+# Up to this width a product is bound by memory, and padding would only add a copy.
+_NARROW = 64
+# Of an FP32 copy on the host. A much larger one is mapped afresh, and pays a fault for each page.
+_HOST_ELEMENTS = 2**21
 
 
 def is_native(device: torch.device, dtype: torch.dtype) -> bool:
@@ -33,26 +40,71 @@ def product(
     With `widen` it multiplies in FP32 and rounds once: the same arithmetic, and up to 70 times faster than
     what torch does on a CPU without 16-bit instructions.
     """
-    dtype = left.dtype
+    dtype, width = left.dtype, right.shape[1]
     if widen:
         left, right = left.float(), right.float()
-    result = left @ right if bias is None else torch.addmm(bias.to(left.dtype), left, right)
-    return result.to(dtype)
+    left, right = aligned(left, 1), aligned(right, 0, 1)
+    result = left @ right if bias is None else torch.addmm(aligned(bias.to(left.dtype), 0), left, right)
+    return result.to(dtype) if result.shape[1] == width else result[:, :width].contiguous()
 
 
 def wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """``left @ right`` in FP32, never rounded to 16 bits."""
     if left.is_cuda and left.dtype in HALF_TYPES:
-        return torch.mm(left, right, out_dtype=torch.float32)
+        return torch.mm(aligned(left, 1), aligned(right, 0), out_dtype=torch.float32)
     return left.float() @ right.float()
 
 
-def add_product(target: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> None:
-    """``target += left @ right`` in FP32. The product of 16-bit factors is never rounded to 16 bits."""
-    if left.is_cuda and left.dtype in HALF_TYPES:
-        torch.addmm(target, left, right, out_dtype=torch.float32, out=target)
+def add_product(
+    target: torch.Tensor, left: torch.Tensor, right: torch.Tensor, *, overwrite: bool = False
+) -> None:
+    """``target += left @ right`` in FP32. The product of 16-bit factors is never rounded to 16 bits.
+
+    With `overwrite` the target is not read.
+    """
+    beta = int(not overwrite)
+    if left.dtype not in HALF_TYPES:
+        target.addmm_(left.float(), right.float(), beta=beta)
+    elif left.is_cuda:
+        rows = len(target)
+        spans = [slice(None)]
+        if _padding(left, 0):  # the target cannot be padded, so its last few rows get a GEMM of their own
+            left = aligned(left, 0)[:rows] if left.stride(1) % _ALIGNMENT else left
+            spans = [slice(rows - rows % _ALIGNMENT), slice(rows - rows % _ALIGNMENT, None)]
+        for span in spans:
+            part = target[span]
+            torch.addmm(part, left[span], right, beta=beta, out_dtype=torch.float32, out=part)
     else:
-        target.addmm_(left.float(), right.float())
+        rows, wide = max(_HOST_ELEMENTS // max(left.shape[1], 1), 512), right.float()
+        with _exact_bf16_instructions() if is_native(left.device, left.dtype) else nullcontext():
+            for part, factor in zip(target.split(rows), left.split(rows), strict=True):
+                part.addmm_(factor.float(), wide, beta=beta)
+
+
+def aligned(tensor: torch.Tensor, *dims: int) -> torch.Tensor:
+    """With zeros after these dimensions, where cuBLAS would otherwise take its slow, unaligned kernels."""
+    pads = [_padding(tensor, dim) if dim in dims else 0 for dim in range(tensor.dim())]
+    if not any(pads):
+        return tensor
+    if tensor.dim() == 2 and tensor.stride(0) < tensor.stride(1):
+        return F.pad(tensor.t(), (0, pads[0], 0, pads[1])).t()
+    return F.pad(tensor, [end for pad in reversed(pads) for end in (0, pad)])
+
+
+def _padding(tensor: torch.Tensor, dim: int) -> int:
+    size = tensor.shape[dim]
+    return -size % _ALIGNMENT if tensor.is_cuda and tensor.dtype in HALF_TYPES and size > _NARROW else 0
+
+
+@contextmanager
+def _exact_bf16_instructions() -> Iterator[None]:
+    """oneDNN then rounds FP32 factors to bf16, which loses nothing of ours, and still adds in FP32."""
+    settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 _PRODUCTS = frozenset(

@@ -2,20 +2,22 @@
 
 import operator
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import torch
 from torch import fx
 
 from maingrad.comm.autograd import apply
-from maingrad.kernels.linear import add_outer, as_rows, project
-from maingrad.kernels.matmul import add_product, product
+from maingrad.kernels.linear import add_outer, as_rows, extended, project
+from maingrad.kernels.matmul import product
 from maingrad.kernels.sink import Sink
 
 _IN_PLACE = frozenset(
     getattr(operator, name) for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow", "imatmul")
 )
+_VIEWS = frozenset({"view", "reshape", "transpose", "permute", "flatten", "unflatten", "contiguous", "to"})
+_ATTENTIONS = ("scaled_dot_product_attention", "_varlen_attn")
 
 
 def merge_projections(graph: fx.Graph) -> int:
@@ -32,8 +34,9 @@ def merge_projections(graph: fx.Graph) -> int:
     groups = [group for group in groups if len(group) > 1]
     for group in groups:
         inputs, weights, biases, handles, _, widen = zip(*(node.args for node in group), strict=True)
+        apart = tuple(map(_is_attended, group))
         with graph.inserting_before(group[0]):
-            arguments = (inputs[0], weights, _present(biases), _present(handles), widen[0])
+            arguments = (inputs[0], weights, _present(biases), _present(handles), widen[0], apart)
             merged = graph.call_function(project_together, arguments)
             parts = [graph.call_function(operator.getitem, (merged, at)) for at in range(len(group))]
         for node, part in zip(group, parts, strict=True):
@@ -59,6 +62,14 @@ def _kind(node: fx.Node) -> tuple[Any, ...] | None:
     return inputs, example.dtype, bias is None, handle is None, widen
 
 
+def _is_attended(node: fx.Node) -> bool:
+    """Whether attention takes this value as it is, as it does v."""
+    return any(
+        _is_attended(user) if user.target in _VIEWS else any(name in str(user.target) for name in _ATTENTIONS)
+        for user in node.users
+    )
+
+
 def _has_effects(node: fx.Node) -> bool:
     """Whether it may change a tensor or a mode, so that no product may move across it."""
     if node.op in ("placeholder", "get_attr"):
@@ -82,26 +93,37 @@ def project_together(
     biases: Sequence[torch.Tensor],
     handles: Sequence[torch.Tensor],
     widen: bool,
+    apart: tuple[bool, ...],
 ) -> list[torch.Tensor]:
+    """What is `apart` has its own GEMM in forward, and only there.
+
+    Attention keeps it for backward: a slice would keep the other parts alive, and else it must be copied.
+    """
     with as_rows(inputs, weights[0]) as rows:
-        parts = apply(_Merged, rows, widen, len(weights), len(biases), *weights, *biases, *handles)
+        parts = apply(_Merged, rows, widen, apart, len(biases), *weights, *biases, *handles)
     return [part.view(*inputs.shape[:-1], part.shape[1]) for part in parts]
 
 
 class _Merged(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: torch.Tensor, widen: bool, count: int, biased: int, *tensors: torch.Tensor
+        ctx: Any,
+        rows: torch.Tensor,
+        widen: bool,
+        apart: tuple[bool, ...],
+        biased: int,
+        *tensors: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
+        count = len(apart)
         weights, biases, handles = tensors[:count], tensors[count : count + biased], tensors[count + biased :]
         ctx.save_for_backward(*weights, *handles, *([rows] if handles else []))
         ctx.widen, ctx.count, ctx.biased = widen, count, biased
-        bias = torch.cat(biases).to(rows.dtype) if biases else None
-        result = _product_op(rows, list(weights), bias, True, widen)
-        spans = pairwise(accumulate((weight.shape[0] for weight in weights), initial=0))
-        # The model may view or change each as a tensor of its own. The compiler fuses copies of slices away.
-        # After a `split`, which it does not repeat in backward, it would make the copies and keep those.
-        return tuple(result[:, slice(*span)].clone(memory_format=torch.contiguous_format) for span in spans)
+        parts: list[torch.Tensor] = []
+        for _, members in groupby(range(count), key=lambda at: at if apart[at] else None):
+            together = list(members)
+            span = slice(together[0], together[-1] + 1)
+            parts += _products(rows, weights[span], biases[span], widen)
+        return tuple(parts)
 
     @staticmethod
     def backward(ctx: Any, *parts: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -114,6 +136,19 @@ class _Merged(torch.autograd.Function):
         return d_rows, None, None, None, *[None] * ctx.count, *d_biases, *d_handles
 
 
+def _products(
+    rows: torch.Tensor, weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor], widen: bool
+) -> list[torch.Tensor]:
+    bias = torch.cat(list(biases)).to(rows.dtype) if biases else None
+    if len(weights) == 1:
+        return [product(rows, weights[0].to(rows.dtype).t(), bias, widen=widen)]
+    result = _product_op(rows, list(weights), bias, True, widen)
+    spans = pairwise(accumulate((weight.shape[0] for weight in weights), initial=0))
+    # The model may view or change each as a tensor of its own. The compiler fuses copies of slices away.
+    # After a `split`, which it does not repeat in backward, it would make the copies and keep those.
+    return [result[:, slice(*span)].clone(memory_format=torch.contiguous_format) for span in spans]
+
+
 def _stacked(weights: list[torch.Tensor]) -> torch.Tensor:
     """One graph serves all blocks, so only now is it known whether these weights are neighbours."""
     first = weights[0]
@@ -122,12 +157,8 @@ def _stacked(weights: list[torch.Tensor]) -> torch.Tensor:
         weight.is_contiguous() and weight.untyped_storage().data_ptr() == storage for weight in weights
     )
     if within and all(one.data_ptr() + one.nbytes == two.data_ptr() for one, two in pairwise(weights)):
-        return _extended(first, sum(map(len, weights)))
+        return extended(first, sum(map(len, weights)))
     return torch.cat(weights)
-
-
-def _extended(matrix: torch.Tensor, rows: int) -> torch.Tensor:
-    return matrix.as_strided((rows, matrix.shape[1]), (matrix.shape[1], 1))
 
 
 @torch.library.custom_op("maingrad::merged_product", mutates_args=())
@@ -154,9 +185,7 @@ def _add_outers_op(
     if all(sink.open for sink in sinks):
         upstream, rows = sinks[0].keep(upstream, rows)
         if all(one.precedes(two) for one, two in pairwise(sinks)):
-            sinks[0].write(lambda target: add_product(_extended(target, sum(sizes)), upstream.t(), rows))
-            for sink in sinks[1:]:
-                sink.write(lambda target: None)
+            add_outer(sinks[0], upstream, rows, sinks[1:])
         else:
             for sink, part in zip(sinks, upstream.split(sizes, 1), strict=True):
                 add_outer(sink, part, rows)

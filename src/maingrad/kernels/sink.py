@@ -2,10 +2,12 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+Writer = Callable[[torch.Tensor], object]
 
 
 class Sink(ABC):
@@ -36,8 +38,12 @@ class Sink(ABC):
         """Whether to write here now. If not (under ``torch.autograd.grad``), autograd gets the gradient."""
 
     @abstractmethod
-    def write(self, add: Callable[[torch.Tensor], object]) -> None:
-        """Calls `add`, now or later in this step, with an FP32 tensor of the weight's shape to add into."""
+    def write(self, add: Writer, overwrite: Writer | None = None, following: Sequence["Sink"] = ()) -> None:
+        """Calls `add`, now or later in this step, with an FP32 tensor of the weight's shape to add into.
+
+        The step's first write calls `overwrite` instead, if there is one, and the tensor is never cleared.
+        Both also write the `following` sinks, each of which the one before it `precedes`.
+        """
 
     def precedes(self, other: "Sink") -> bool:
         """Whether the other's gradient starts where this one ends, in one buffer that is reduced as one."""

@@ -62,7 +62,6 @@ def _adamw(
     tl.debug_barrier()  # another thread may store an element than the one that loaded it
     tl.store(exp_avgs + at, exp_avg, mask=live)
     tl.store(exp_avg_sqs + at, exp_avg_sq, mask=live)
-    tl.store(grads + at, tl.zeros_like(grad), mask=live)
     if HAS_WEIGHT:
         weight = _rounded(master, weights)
         tl.store(weights + at, weight, mask=live)

@@ -1,4 +1,7 @@
-"""`statistics` and `differentiate` of the fused cross-entropy, one program per token."""
+"""`statistics` and `differentiate` of the fused cross-entropy, one program per token.
+
+A row has WIDTH logits, then zeros up to STRIDE. Only masks at that aligned end allow wide loads and stores.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -32,16 +35,17 @@ def _statistics(
     scale: tl.tensor,
     cap: tl.tensor,
     WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    row = logits + token * WIDTH
+    row = logits + token * STRIDE
     top = tl.full((), float("-inf"), tl.float32)
     mass = tl.zeros((), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        values = _transformed(tl.load(row + at, mask=at < WIDTH, other=0.0), scale, cap, CAPPED)
+        values = _transformed(tl.load(row + at, mask=at < STRIDE, other=0.0), scale, cap, CAPPED)
         values = tl.where(at < WIDTH, values, float("-inf"))
         higher = tl.maximum(top, tl.max(values, 0))
         mass = mass * tl.exp(top - higher) + tl.sum(tl.exp(values - higher), 0)
@@ -61,19 +65,21 @@ def _differentiate(
     scale: tl.tensor,
     cap: tl.tensor,
     WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    place = logits + token * WIDTH + at
-    values = _transformed(tl.load(place, mask=at < WIDTH, other=0.0), scale, cap, CAPPED)
+    place = logits + token * STRIDE + at
+    values = _transformed(tl.load(place, mask=at < STRIDE, other=0.0), scale, cap, CAPPED)
     gradient = tl.exp(values - tl.load(normalisers + token))
     gradient -= tl.where(at == tl.load(columns + token), 1.0, 0.0)
     gradient *= tl.load(factors + token) * scale
     if CAPPED:
         gradient *= cap - values * values / cap
-    tl.store(place, gradient.to(logits.dtype.element_ty), mask=at < WIDTH)
+    gradient = tl.where(at < WIDTH, gradient, 0.0)
+    tl.store(place, gradient.to(logits.dtype.element_ty), mask=at < STRIDE)
 
 
 def _settings(logits: torch.Tensor, transform: "Transform") -> dict[str, Any]:
@@ -82,6 +88,7 @@ def _settings(logits: torch.Tensor, transform: "Transform") -> dict[str, Any]:
         "scale": float(transform.scale),
         "cap": float(transform.cap or 1.0),
         "WIDTH": width,
+        "STRIDE": logits.stride(0),
         "CAPPED": transform.cap is not None,
         "BLOCK": min(8192, triton.next_power_of_2(width)),
         "num_warps": 8,

@@ -41,8 +41,8 @@ class FusedAdamW:
             bucket: [_zeros(bucket, ends[bucket] - first) for _ in _MOMENTS]
             for bucket, first in self._first.items()
         }
-        self._steps = torch.zeros(len(pieces), dtype=torch.float32, device="cpu")
-        self._states = [self._views(piece, step) for piece, step in zip(pieces, self._steps, strict=True)]
+        self.steps = torch.zeros(len(pieces), dtype=torch.float32, device="cpu")
+        self._states = [self._views(piece, step) for piece, step in zip(pieces, self.steps, strict=True)]
         offloaded = [len(bucket.weight_shard) for bucket in self._first if bucket.offloaded]
         self._staging = Staging(device, max(offloaded)) if offloaded else None
         self.adopt_state()
@@ -89,7 +89,7 @@ class FusedAdamW:
             self._staging.run(self._jobs(used, divisor, self._staging.size))
 
     def count(self, used: Sequence[bool]) -> None:
-        self._steps += torch.tensor([used[piece.position] for piece in self._pieces], device="cpu")
+        self.steps += torch.tensor([used[piece.position] for piece in self._pieces], device="cpu")
 
     def _jobs(self, used: Sequence[bool], divisor: torch.Tensor, size: int) -> Iterator[Job]:
         for run in self._runs(used):
@@ -116,7 +116,7 @@ class FusedAdamW:
             for group in self._optimizer.param_groups
         ]
         runs: list[_Run] = []
-        for piece, step in zip(self._pieces, self._steps.tolist(), strict=True):
+        for piece, step in zip(self._pieces, self.steps.tolist(), strict=True):
             if used[piece.position]:
                 settings = AdamSettings._make((*groups[piece.group], step + 1))
                 run = _Run(piece.bucket, settings, piece.where.start, aligned(piece.where.stop))

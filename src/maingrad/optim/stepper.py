@@ -2,34 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from maingrad.errors import DivergenceError
 from maingrad.kernels.norm import sum_of_squares
+from maingrad.optim.results import Reading, StepResult, mean_loss, unread
+from maingrad.optim.rewind import can_rewind, rewindable
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.updater import Updater
 from maingrad.state.store import Store
-
-
-@dataclass(frozen=True)
-class StepResult:
-    loss: float
-    """The mean over the step's targets on all ranks; NaN if there were none."""
-    grad_norm: float
-    """Of the mean gradient, before clipping."""
-    count: float
-    """The number of targets: an int, unless the counts were fractions."""
-    skipped: bool
-    """Whether nothing was updated, because a gradient was not finite or there were no targets."""
-
-
-@dataclass(frozen=True)
-class EvalResult:
-    loss: float
-    count: float
 
 
 class Tally:
@@ -64,10 +48,6 @@ class Tally:
         return sums
 
 
-def mean_loss(loss: float, count: float) -> EvalResult:
-    return EvalResult(loss / count if count else math.nan, int(count) if count.is_integer() else count)
-
-
 class Stepper:
     def __init__(
         self,
@@ -89,6 +69,10 @@ class Stepper:
         """Waits for whoever still reads the masters and the optimizers' state."""
         self._store, self._max_skipped_steps = store, max_skipped_steps
         self._culprit = ""
+        self._unread: StepResult | None = None
+        for optimizer in optimizers:
+            optimizer.register_state_dict_pre_hook(lambda _: self.settle())
+            optimizer.register_load_state_dict_pre_hook(lambda *_: self.settle())
 
     def step(self) -> StepResult:
         store = self._store
@@ -105,35 +89,70 @@ class Stepper:
     def _update(
         self, used: Sequence[bool], loss: torch.Tensor, count: torch.Tensor, squares: torch.Tensor
     ) -> StepResult:
-        store = self._store
+        self.settle()  # this step's kernels are queued behind that one's, so the GPU does not run dry
         norm = squares.sqrt() / (count * self.scaler.scale)
         divisor = self._divisor(count, norm)
-        reading = _Reading(torch.stack([loss, count, norm, divisor.double()]))
+        reading = Reading(torch.stack([loss, count, norm, divisor.double()]))
         self.before_update()
         for updater in self.updaters:
             updater.launch(used, divisor)
-        total, targets, grad_norm, chosen = reading.values()
+        if self._may_run_ahead():
+            with rewindable(self.updaters, self.schedulers) as rewind:
+                self._complete(used, divisor)
+            result = self._unread = unread(partial(self._correct, reading, rewind))
+        else:
+            result = self._read(reading)
+            if not result.skipped:
+                self._complete(used, divisor)
+            elif result.count and self.scaler.hopeless_steps and not self._culprit:
+                self._culprit = self._find_culprit(result.loss)
+        self.steps += 1
+        self.discard()
+        self._stop_if_hopeless()
+        return result
 
-        skipped = math.isnan(chosen)
-        if not skipped:
-            for updater in self.updaters:
-                updater.complete(used, divisor)
-            store.weights.publish()
-            for scheduler in self.schedulers:
-                scheduler.step()
+    def _complete(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
+        for updater in self.updaters:
+            updater.complete(used, divisor)
+        self._store.weights.publish()
+        for scheduler in self.schedulers:
+            scheduler.step()
+
+    def _may_run_ahead(self) -> bool:
+        """Whether the host goes on as if the step were not skipped. All ranks answer alike.
+
+        A skip that is found late must need no collective and raise nothing: only one rank may be looking.
+        """
+        scaler = self.scaler
+        return (
+            self._store.world.device.type == "cuda"
+            and not (scaler.growth_interval or scaler.hopeless_steps)
+            and self._max_skipped_steps > 1
+            and can_rewind(self.updaters, self.schedulers)
+        )
+
+    def _read(self, reading: Reading) -> StepResult:
+        total, targets, grad_norm, divisor = reading.values()
+        skipped, mean = math.isnan(divisor), mean_loss(total, targets)
         if targets:
             self.scaler.update(overflow=skipped)
-            if skipped and self.scaler.hopeless_steps and not self._culprit:
-                self._culprit = self._find_culprit(total)
-        self.steps += 1
-        self.discard(shards_are_clear=not skipped)
-        self._stop_if_hopeless()
-        mean = mean_loss(total, targets)
         return StepResult(mean.loss, grad_norm if targets else 0.0, mean.count, skipped)
 
-    def discard(self, *, shards_are_clear: bool = False) -> None:
+    def _correct(self, reading: Reading, rewind: Callable[[], None]) -> StepResult:
+        result = self._read(reading)
+        if result.skipped:
+            rewind()
+        return result
+
+    def settle(self) -> None:
+        """Waits for the last step's result, if it is unread. Step counts and schedules are then exact."""
+        if self._unread is not None:
+            _ = self._unread.skipped
+            self._unread = None
+
+    def discard(self) -> None:
         """Forgets the gradients, losses and counts so far."""
-        self._store.gradients.reset(shards_are_clear=shards_are_clear)
+        self._store.gradients.reset()
         self.tally.clear()
 
     def _sum_of_squares(self) -> torch.Tensor:
@@ -167,9 +186,8 @@ class Stepper:
         ]
         last = int(store.world.host.maximum(torch.tensor([max(broken, default=-1)], device="cpu")))
         found = "the gradient norm" if last < 0 else f"the gradient of {store.specs[last].name}"
-        return f"{found}, at step {self.steps + 1}" + (
-            "" if math.isfinite(loss) else f", with a loss of {loss}"
-        )
+        found += "" if math.isfinite(loss) else f", with a loss of {loss}"
+        return f"In step {self.steps + 1}, the first value that was not finite was {found}"
 
     def _stop_if_hopeless(self) -> None:
         scaler = self.scaler
@@ -178,20 +196,6 @@ class Stepper:
         elif scaler.hopeless_steps >= self._max_skipped_steps:
             floor = f" at the lowest loss scale, {scaler.floor:g}" if scaler.growth_interval else ""
             raise DivergenceError(
-                f"{scaler.hopeless_steps} steps in a row were skipped{floor}. The first value that was not "
-                f"finite was {self._culprit}. Check the data and lower the learning rate"
-                + (", or use precision bf16" if floor else "")
+                f"{scaler.hopeless_steps} steps in a row were skipped{floor}. {self._culprit}. Check the "
+                "data and lower the learning rate" + (", or use precision bf16" if floor else "")
             )
-
-
-class _Reading:
-    """Values on their way to the host. Reading them does not wait for kernels launched in the meantime."""
-
-    def __init__(self, values: torch.Tensor) -> None:
-        self._values = values.to("cpu", non_blocking=True)
-        self._copied = torch.cuda.current_stream().record_event() if values.is_cuda else None
-
-    def values(self) -> list[float]:
-        if self._copied is not None:
-            self._copied.synchronize()
-        return self._values.tolist()

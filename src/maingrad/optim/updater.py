@@ -47,7 +47,7 @@ class Updater:
                 fused.update(used, divisor)
 
     def complete(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
-        """Once the step is known not to be skipped. The gradients are clear afterwards."""
+        """Once the step is known not to be skipped."""
         if (fused := self.fused) is not None:
             fused.count(used)
         else:
@@ -68,7 +68,6 @@ class Updater:
         self._own_step()
         for piece in pieces:
             bucket, piece.master.grad = piece.bucket, None
-            bucket.grad_shard[piece.where].zero_()
             bucket.masters.keep(piece.master.view(-1), piece.where)
 
     def _group_lengths(self) -> list[int]:

@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from maingrad.parallel.compile import Compiled, Compiler, compiles, fall_back
+from maingrad.errors import fall_back
+from maingrad.parallel.compile import Compiled, Compiler, compiles
 from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.pipeline_chunks import Chunks, Staged
 from maingrad.parallel.recompute import Recomputed, recomputed_blocks

@@ -1,6 +1,5 @@
 """Compiles each block, with the fused gradient kernels inside and all communication of buckets outside."""
 
-import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -14,7 +13,7 @@ from torch._dynamo.exc import (
     exceptions_allowed_to_be_fallback,
 )
 
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, fall_back, first_line
 from maingrad.kernels.merged import merge_projections
 from maingrad.parallel.draws import settle_draws
 from maingrad.parallel.wrap import Wrapper, as_function
@@ -25,11 +24,6 @@ def compiles(strategy: Strategy, device: torch.device) -> bool:
     return device.type == "cuda" if strategy.compile == "auto" else bool(strategy.compile)
 
 
-def fall_back(path: str, reason: object) -> None:
-    """The one line that says why a faster path is not taken."""
-    warnings.warn(f"maingrad runs without {path}: {_first_line(reason)}", stacklevel=1)
-
-
 def prefer_oldest_graph() -> None:
     """A shape must keep its first graph once another fits it too.
 
@@ -37,10 +31,6 @@ def prefer_oldest_graph() -> None:
     only this switch for the whole process, so nothing may set it back.
     """
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
-
-
-def _first_line(reason: object) -> str:
-    return next((line.strip() for line in str(reason).splitlines() if line.strip()), type(reason).__name__)
 
 
 class Compiler:
@@ -119,7 +109,7 @@ class Compiled(Wrapper):
             if compiler.communicates:
                 # Its collectives may have begun, and a second run would meet the other ranks' later ones.
                 raise MaingradError(
-                    f"torch.compile cannot trace {type(self._module).__name__}: {_first_line(error)}. "
+                    f"torch.compile cannot trace {type(self._module).__name__}: {first_line(error)}. "
                     "Under tp and cp a block cannot start again uncompiled: use compile=False"
                 ) from error
             # A mistake in the model or the batch is raised here, as itself.

@@ -19,7 +19,7 @@ from maingrad.parallel.model_plan import ModelPlan
 from maingrad.parallel.objective import Loss, MicroBatch, Objective
 from maingrad.parallel.pipeline import OneStage
 from maingrad.parallel.precision import Precision, cast
-from maingrad.parallel.rng import keyed
+from maingrad.parallel.rng import Key, keyed
 from maingrad.parallel.same_batches import SameBatches
 from maingrad.parallel.wrap import Wrapper
 from maingrad.plan.mesh import Mesh
@@ -73,17 +73,24 @@ class Executor:
         # No collective can start from within a graph, so the backward that hides the reduction is not one.
         alone = batches[:-1] if last and self._store.sequencer.overlaps else batches
         self._refresh_scale()
-        forwards = self._forwards.copy()
-        self.graphs.prepare(alone, lambda batch: self._run([batch], tally, train=True, last=False))
-        self._forwards = forwards  # trying a graph out shifts no dropout mask
+        self.graphs.prepare(alone, self._try_out, self._key(training=True))
         for batch in alone:
             with self._phase("forward and backward"):
-                replayed = batch.highest < self._objective.vocabulary and self.graphs.replay(batch)
+                fits = batch.highest < self._objective.vocabulary
+                replayed = fits and self.graphs.replay(batch, self._key(training=True))
             if replayed:
                 self._forwards[True, 0] += 1
             else:
                 self._run([batch], tally, train=True, last=False)
         self._run(batches[len(alone) :], tally, train=True, last=last)
+
+    def _try_out(self, batch: MicroBatch) -> None:
+        """Runs it as the next micro-batch, and shifts no dropout mask."""
+        forwards = self._forwards.copy()
+        try:
+            self._run([batch], self._stepper.tally, train=True, last=False)
+        finally:
+            self._forwards = forwards
 
     def evaluate(self, batches: Iterable[MicroBatch], tally: Tally) -> None:
         remaining = iter(batches)
@@ -157,14 +164,16 @@ class Executor:
 
     @contextmanager
     def _pass(self, chunk: int = 0) -> Iterator[None]:
-        # Forwards without gradients are counted apart, so that an evaluation shifts no dropout mask.
-        training = torch.is_grad_enabled()
-        place = self._forwards[training, chunk] * self._replicas + self._replica
+        training, device = torch.is_grad_enabled(), self._precision.device
+        key = self._key(chunk, training=training)
         self._forwards[training, chunk] += 1
-        key = (self.seed, self._stepper.steps, place, training)
-        device = self._precision.device
-        with self._phase("forward"), self._store.running(Pass.FORWARD, chunk), keyed(device, *key):
+        with self._phase("forward"), self._store.running(Pass.FORWARD, chunk), keyed(device, key):
             yield
+
+    def _key(self, chunk: int = 0, *, training: bool) -> Key:
+        """Of the next forward. Those without gradients are counted apart: an evaluation shifts no mask."""
+        place = self._forwards[training, chunk] * self._replicas + self._replica
+        return self.seed, self._stepper.steps, place, training
 
     def call(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The model's forward, whoever calls it."""

@@ -4,7 +4,8 @@ import gc
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +14,12 @@ from torch import nn
 from torch.nn.modules import module as modules
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from maingrad.errors import fall_back, first_line
 from maingrad.kernels.norm import sum_of_squares
 from maingrad.optim.stepper import Stepper
-from maingrad.parallel.compile import fall_back
 from maingrad.parallel.objective import MicroBatch
 from maingrad.parallel.replicas import persistent_buffers
-from maingrad.parallel.rng import watching_draws
+from maingrad.parallel.rng import Draws, Key
 from maingrad.state.gradients import MainGrad
 from maingrad.state.store import Store
 
@@ -27,6 +28,7 @@ _MOST_GRAPHS = 4
 _TOLERANCE = 2e-3
 
 Run = Callable[[MicroBatch], None]
+Replay = Callable[[], None]
 
 
 class NotCapturable(Exception):
@@ -64,114 +66,146 @@ class CudaRecorder:
         if torch.cuda.mem_get_info()[0] < 2.2 * needed:
             raise NotCapturable(f"its {needed / 2**30:.1f} GiB of activations would not fit twice")
 
-    def record(self, run: Callable[[], None]) -> Callable[[], None]:
+    def record(self, run: Callable[[], None], draws: Draws) -> Replay:
         graph = torch.cuda.CUDAGraph()
+        for generator in draws.generators.values():
+            graph.register_generator_state(generator)
         # Other threads, such as NCCL's watchdog and a prefetcher, go on calling CUDA.
         capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
-        # A broken capture raises before it has left its stream.
-        with torch.cuda.stream(self._stream), capture:
-            run()
+        try:
+            # A broken capture raises before it has left its stream.
+            with torch.cuda.stream(self._stream), capture:
+                run()
+        except RuntimeError as error:
+            raise NotCapturable(str(error)) from error
         return graph.replay
 
 
 @dataclass(frozen=True)
 class _Graph:
-    replay: Callable[[], None]
+    first: Replay
+    """For a step's first micro-batch. It overwrites the gradients, and waits for each gather of weights."""
+    later: Replay
     batch: MicroBatch
     """What the graph reads. It keeps none of its inputs alive by itself."""
+    draws: Draws
     used: list[MainGrad]
 
 
 class Graphs:
     """Captures the shapes that keep coming. A graph is used only after it has repeated a plain run."""
 
-    def __init__(self, model: nn.Module, store: Store, stepper: Stepper, recorder: CudaRecorder) -> None:
+    def __init__(self, model: nn.Module, store: Store, stepper: Stepper) -> None:
+        self.refusal: str | None = None
+        """Why no more graphs are captured."""
         self._modules, self._store, self._stepper = list(model.modules()), store, stepper
-        self._recorder: CudaRecorder | None = recorder
+        self._recorder = CudaRecorder(store.world.device)
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: Counter[Hashable] = Counter()
         self._state: Hashable = None
 
-    def prepare(self, batches: Sequence[MicroBatch], run: Run) -> None:
-        """Before a call's micro-batches. `run` is one's forward and backward, with no communication."""
+    def prepare(self, batches: Sequence[MicroBatch], run: Run, key: Key) -> None:
+        """Before a call's micro-batches. `run` is one's forward and backward, on this rank alone."""
         self._state = self._model_state()
-        if self._recorder is None or self._state is None or len(self._graphs) >= _MOST_GRAPHS:
+        if self.refusal or self._state is None or len(self._graphs) >= _MOST_GRAPHS:
             return
-        keys = [self._key(batch) for batch in batches]
-        self._seen.update(keys)
+        forms = [self._form(batch) for batch in batches]
+        self._seen.update(forms)
         # Trying a graph out leaves gradients, which can be dropped only while there are no others.
         if self._store.gradients.any_used or not self._stepper.tally.empty:
             return
-        for key, batch in zip(keys, batches, strict=True):
-            often = self._seen[key] >= max(2, self._seen.total() / _MOST_GRAPHS)
-            if often and key is not None and key not in self._graphs and batch.count:
-                kept = [(buffer, buffer.clone()) for buffer in persistent_buffers(self._modules[0]).values()]
-                self._capture(self._recorder, key, batch, run)
-                for buffer, value in kept:
-                    buffer.copy_(value)
+        for form, batch in zip(forms, batches, strict=True):
+            often = self._seen[form] >= max(2, self._seen.total() / _MOST_GRAPHS)
+            if often and form is not None and form not in self._graphs and batch.count:
+                with _buffers_restored(self._modules[0]):
+                    try:
+                        self._capture(batch, run, key)
+                    except NotCapturable as reason:
+                        self._stepper.discard()
+                        self.refusal = first_line(reason)
+                        fall_back("CUDA graphs", reason)
                 return
 
-    def replay(self, batch: MicroBatch) -> bool:
+    def replay(self, batch: MicroBatch, key: Key) -> bool:
         """Adds the micro-batch's gradients and loss, if there is a graph for it."""
-        graph = self._graphs.get(self._key(batch))
+        graph = self._graphs.get(self._form(batch))
         if graph is None or any(sink.bucket.sealed for sink in graph.used):
             return False
-        self._launch(graph, batch)
+        self._launch(graph, batch, key)
         return True
 
-    def _launch(self, graph: _Graph, batch: MicroBatch) -> None:
-        self._store.weights.await_all()
+    def _launch(self, graph: _Graph, batch: MicroBatch, key: Key) -> None:
         for static, given in zip(_leaves(graph.batch)[0], _leaves(batch)[0], strict=True):
             if isinstance(static, torch.Tensor):
                 static.copy_(given)
         count: Any = graph.batch.count
         count.fill_(batch.count)
-        graph.replay()
+        graph.draws.seed(key)
+        if all(sink.stale for sink in graph.used):
+            graph.first()
+            for sink in graph.used:
+                sink.bucket.overwritten([sink.slot])
+            self._store.weights.await_all()
+        else:
+            for sink in graph.used:
+                if sink.stale:
+                    sink.bucket.clear_stale([sink.slot])
+            self._store.weights.await_all()
+            graph.later()
         self._stepper.tally.empty = False
         for sink in graph.used:
             sink.used = True
 
-    def _capture(self, recorder: CudaRecorder, key: Hashable, batch: MicroBatch, run: Run) -> None:
+    def _capture(self, batch: MicroBatch, run: Run, key: Key) -> None:
         args, kwargs, labels = tree_map_only(
             torch.Tensor, torch.clone, (batch.args, batch.kwargs, batch.labels)
         )
         count = self._stepper.tally.loss.new_zeros(()).fill_(batch.count)
         static = replace(batch, args=args, kwargs=kwargs, labels=labels, count=count)
-        try:
-            run(static)  # compiles, which waits for the GPU and may draw random numbers
-            first = self._outcome()
-            if not all(map(math.isfinite, first)):
-                return  # an overflow says nothing of the graph: a later step tries again
-            gc.collect()
-            with watching_draws() as draws:
-                recorder.rehearse(lambda: run(static))
-            if any(draws):
-                raise NotCapturable(
-                    "the model draws random numbers, as for dropout, which a graph cannot key"
-                )
-            used = [sink for sink in self._store.gradients.sinks.values() if sink.used]
-            graph = _Graph(self._record(recorder, static, run), static, used)
-            self._stepper.discard()
-            self._launch(graph, batch)
-            pairs = zip(self._outcome(), first, strict=True)
-            if not all(math.isclose(again, value, rel_tol=_TOLERANCE) for again, value in pairs):
-                raise NotCapturable("the graph did not repeat the loss and the gradients of a plain run")
-            self._graphs[key] = graph
-        except NotCapturable as reason:
-            self._stepper.discard()
-            self._recorder = None
-            fall_back("CUDA graphs", reason)
+        run(static)  # compiles, which waits for the GPU and may draw random numbers
+        plain = self._outcome()
+        if not all(map(math.isfinite, plain)):
+            return  # an overflow says nothing of the graph: a later step tries again
+        gc.collect()
+        draws = Draws(self._store.world.device)
 
-    @staticmethod
-    def _record(recorder: CudaRecorder, static: MicroBatch, run: Run) -> Callable[[], None]:
-        try:
-            return recorder.record(lambda: run(static))
-        except RuntimeError as error:
-            raise NotCapturable(str(error)) from error
+        def followed() -> None:
+            with draws.following():
+                run(static)
+
+        self._rehearse(followed, draws)
+        used = [sink for sink in self._store.gradients.sinks.values() if sink.used]
+        self._stepper.discard()
+        self._store.weights.expect_published()
+        first = self._recorder.record(followed, draws)
+        self._store.weights.await_all()
+        graph = _Graph(first, self._recorder.record(followed, draws), static, draws, used)
+        self._stepper.discard()
+        for _ in range(2):
+            self._launch(graph, batch, key)
+        pairs = zip(self._outcome(), plain, strict=True)
+        if not all(math.isclose(twice, 2 * once, rel_tol=_TOLERANCE) for twice, once in pairs):
+            raise NotCapturable("the graph did not repeat the loss and the gradients of a plain run")
+        self._graphs[self._form(batch)] = graph
+
+    def _rehearse(self, run: Callable[[], None], draws: Draws) -> None:
+        # A first forward may set things up, but the second must leave the model as it was.
+        self._state, buffers = self._model_state(), list(self._modules[0].buffers())
+        self._recorder.rehearse(run)
+        rebound = any(old is not new for old, new in zip(buffers, self._modules[0].buffers(), strict=False))
+        if self._state is None or self._state != self._model_state() or rebound:
+            raise NotCapturable("a forward changes the model's buffers or hooks, which a graph would freeze")
+        if draws.on_host:
+            raise NotCapturable("the model draws random numbers on the host, which a graph would freeze")
+        if draws.generators and any(getattr(one, "gradient_checkpointing", False) for one in self._modules):
+            raise NotCapturable(
+                "the model's own gradient checkpointing cannot repeat dropout there; use recompute instead"
+            )
 
     def _outcome(self) -> list[float]:
         """The loss and each bucket's gradient norm, which are then dropped."""
         device = self._store.world.device
+        self._store.gradients.clear_stale()
         norms = [sum_of_squares([b.grad], device).sqrt() for b in self._store.buckets if b.grad is not None]
         outcome: list[float] = torch.stack([self._stepper.tally.loss, *norms]).tolist()
         self._stepper.discard()
@@ -186,12 +220,18 @@ class Graphs:
             modules._global_backward_hooks,
             modules._global_backward_pre_hooks,
         ]
-        hooked = any(hooks) or any(sink.hooked for sink in sinks)
-        hooked = hooked or any(
-            one._forward_hooks or one._forward_pre_hooks or one._backward_hooks or one._backward_pre_hooks
-            for one in self._modules
-        )
-        if hooked:
+        for one in self._modules:
+            hooks += (
+                one._forward_hooks,
+                one._forward_pre_hooks,
+                one._backward_hooks,
+                one._backward_pre_hooks,
+            )
+        # transformers' own hooks, such as those that collect the routers' outputs, act within one forward.
+        owners = (getattr(hook, "__module__", "") for table in hooks if table for hook in table.values())
+        if any(not owner.startswith("transformers.") for owner in owners) or any(
+            sink.hooked for sink in sinks
+        ):
             fall_back("CUDA graphs", "a graph would not call the hooks that are on the model now")
             return None
         return (
@@ -200,7 +240,8 @@ class Graphs:
             tuple(id(buffer) for module in self._modules for buffer in module._buffers.values()),
         )
 
-    def _key(self, batch: MicroBatch) -> Hashable:
+    def _form(self, batch: MicroBatch) -> Hashable:
+        """All that a graph is particular to."""
         leaves, structure = _leaves(batch)
         if self._state is None:
             return None
@@ -209,6 +250,14 @@ class Graphs:
             return None
         forms = tuple((leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves)
         return self._state, str(structure), forms
+
+
+@contextmanager
+def _buffers_restored(model: nn.Module) -> Iterator[None]:
+    kept = {name: buffer.clone() for name, buffer in persistent_buffers(model).items()}
+    yield
+    for name, buffer in persistent_buffers(model).items():
+        buffer.copy_(kept.get(name, buffer))
 
 
 def _is_fixed(leaf: object) -> bool:

@@ -1,6 +1,7 @@
 """Recomputes blocks in backward instead of keeping their activations."""
 
 import math
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from maingrad.parallel.replicas import state_buffers
-from maingrad.parallel.rng import capturing
+from maingrad.parallel.rng import followed_draws
 from maingrad.parallel.wrap import Wrapper
 
 
@@ -29,14 +30,16 @@ class Recomputed(Wrapper):
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
         # By `partial`, because checkpoint would take some of the block's keywords for its own.
-        run = partial(self.__wrapped__, **kwargs)
+        run: Callable[..., Any] = partial(self.__wrapped__, **kwargs)
+        if (draws := followed_draws()) is not None:
+            run = draws.repeatable(run)
         anchor = next((value for value in kwargs.values() if isinstance(value, torch.Tensor)), None)
         return checkpoint(
             lambda _, *inputs: run(*inputs),
             anchor,  # checkpoint finds the device, whose generator it must restore, among these
             *args,
             use_reentrant=False,
-            preserve_rng_state=not capturing(),
+            preserve_rng_state=draws is None,
             context_fn=lambda: (nullcontext(), BuffersAsNow(self._module)),
         )
 

@@ -1,8 +1,8 @@
 """Bucket: the life cycle of one flat buffer of parameters, under every layout."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -12,7 +12,7 @@ from maingrad.plan.layout import BucketLayout, Slot
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.spec import Span
 from maingrad.state.masters import Masters
-from maingrad.state.offload import host_zeros
+from maingrad.state.offload import host_zeros, side_stream
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,8 @@ class Bucket:
         self.present = True
         """Whether `weight` has memory."""
         self._gathering = Work()
+        # External, so that a CUDA graph can wait for the latest gather at the weights' first use.
+        self._gathered = torch.cuda.Event(external=True) if device.type == "cuda" else None
         if not layout.transient:
             self.weight_shard = self.weight[self._own]
         elif policy.offload_weights:
@@ -78,6 +80,10 @@ class Bucket:
         self.grad_shard = torch.zeros(0, dtype=torch.float32, device=device)
         self.open: torch.Tensor | None = None
         """Gradients that no reduction has taken yet."""
+        self.stale: set[int] = set()
+        """By position, the slots of `open` that count as zero, but hold anything until their first write."""
+        self._shard_is_stale = False
+        """The same for a `grad_shard` that is no view of `grad`."""
         self.reduced = False
         """Whether any reduction has begun in this step."""
         self.sealed = False
@@ -115,10 +121,26 @@ class Bucket:
     def gather(self) -> None:
         """Starts to fill `weight` from the shards."""
         self.await_weights()
+        self._allocate()
+        if self._gathered is None:
+            self._gathering = self._start_gather()
+            return
+        stream = side_stream(self.weight.device)
+        stream.wait_stream(torch.cuda.current_stream())  # which wrote the shard, and last had this memory
+        with torch.cuda.stream(stream):
+            self._start_gather().wait()
+            self._gathered.record()
+        self.expect_weights()
+
+    def _start_gather(self) -> Work:
         if self.layout.transient:
-            self._allocate()
             self.weight[self._own].copy_(self.weight_shard, non_blocking=True)
-        self._gathering = self.peers.sharing.all_gather(self.weight, self.layout.bounds)
+        return self.peers.sharing.all_gather(self.weight, self.layout.bounds)
+
+    def expect_weights(self) -> None:
+        """On a GPU, makes `await_weights` wait for the latest gather, even if it has done so before."""
+        if self._gathered is not None:
+            self._gathering = Work([self._gathered])
 
     def await_weights(self) -> None:
         self._gathering.wait()
@@ -143,10 +165,33 @@ class Bucket:
             self.masters.adopt_edits()
 
     def collector(self) -> torch.Tensor:
-        """The whole FP32 buffer that gradients are added into now."""
+        """The whole FP32 buffer that gradients go into now. Some of its slots may be `stale`."""
         if self.open is None:
-            self.open = self.grad_shard.new_zeros(self.layout.size)
+            self.open = self.grad_shard.new_empty(self.layout.size)
+            self.stale = {slot.position for slot in self.layout.slots}
+            _zero(self.open, self._padding)
         return self.open
+
+    def overwritten(self, slots: Iterable[Slot]) -> None:
+        self.stale.difference_update(slot.position for slot in slots)
+
+    def clear_stale(self, slots: Sequence[Slot] | None = None) -> None:
+        """Before gradients are read or added to: zeroes those not yet written, by default all of them."""
+        if self.stale and self.open is not None:
+            slots = [slot for slot in slots or self.layout.slots if slot.position in self.stale]
+            _zero(self.open, [(slot.offset, slot.stop) for slot in slots])
+            self.overwritten(slots)
+
+    def clear_stale_shard(self) -> None:
+        if self._shard_is_stale:
+            self.grad_shard.zero_()
+            self._shard_is_stale = False
+
+    @cached_property
+    def _padding(self) -> list[Span]:
+        ends = [end for slot in self.layout.slots for end in (slot.offset, slot.stop)]
+        ends = [0, *sorted(ends), self.layout.size]
+        return [span for span in zip(ends[::2], ends[1::2], strict=True) if span[0] < span[1]]
 
     @property
     def late(self) -> bool:
@@ -155,7 +200,9 @@ class Bucket:
 
     def reduce(self, *, final: bool) -> Work:
         """Starts to move the collected gradients into the shards. A rank that has none joins with zeros."""
-        whole, self.open = self.collector(), None
+        whole = self.collector()
+        self.clear_stale()
+        self.open = None
         scatter = self.peers.sharing.reduce_scatter(whole, self.layout.bounds)
         retire = partial(self._retire, whole, sealed=self.sealed, final=final)
         self.reduced, self.sealed = True, self.sealed or final
@@ -174,11 +221,13 @@ class Bucket:
             self.await_sum()
             self._sum(own).wait()
         if whole is not self.grad:
-            self.grad_shard += own
+            (self.grad_shard.copy_ if self._shard_is_stale else self.grad_shard.add_)(own)
+            self._shard_is_stale = False
         if final and not sealed:
             self._start_sum()
 
     def _start_sum(self) -> None:
+        self.clear_stale_shard()
         if len(self.grad_shard):
             self._summing = self._sum(self.grad_shard)
 
@@ -192,17 +241,20 @@ class Bucket:
 
     def partial_sums(self) -> Iterator[tuple[Span, torch.Tensor]]:
         """Ranges of the bucket with gradients that, added up over the whole job, are the total so far."""
+        self.clear_stale()
+        self.clear_stale_shard()
         if self.peers.counts and self.open is not None:
             yield (0, self.layout.size), self.open
         if self.peers.first if self.sealed else self.peers.counts and self.grad is None:
             yield self.span, self.grad_shard
 
-    def reset(self, *, shard_is_clear: bool) -> None:
-        """Readies the gradients for the next step."""
-        if not shard_is_clear:
-            self.grad_shard.zero_()
-        if self.grad is not None:
-            for rest in (self.grad[: self.span[0]], self.grad[self.span[1] :]):
-                if len(rest):
-                    rest.zero_()
+    def reset(self) -> None:
+        """Readies the gradients for the next step, without touching their memory."""
+        self.stale = set() if self.grad is None else {slot.position for slot in self.layout.slots}
+        self._shard_is_stale = self.grad is None
         self.open, self.reduced, self.sealed = self.grad, False, False
+
+
+def _zero(flat: torch.Tensor, spans: Sequence[Span]) -> None:
+    if spans:
+        torch._foreach_zero_([flat[start:stop] for start, stop in spans])

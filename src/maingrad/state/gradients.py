@@ -3,6 +3,7 @@
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,12 @@ from torch import nn
 
 from maingrad.comm.group import Group
 from maingrad.errors import MaingradError
-from maingrad.kernels.sink import Sink
+from maingrad.kernels.sink import Sink, Writer
 from maingrad.plan.layout import Slot
 from maingrad.plan.tape import Pass
 from maingrad.state.bucket import Bucket
 from maingrad.state.graph import Survey
-from maingrad.state.guards import ShardedGradient, unguarded
+from maingrad.state.guards import LazyGradient, ShardedGradient, unguarded
 from maingrad.state.sequencer import Sequencer
 
 
@@ -36,7 +37,10 @@ class MainGrad(Sink):
         # Autograd then adds the uses of a tied weight in FP32.
         parameter.grad_dtype = torch.float32
         parameter.__getstate__ = dict(vars(parameter)).copy  # a pickle would take the whole bucket along
-        parameter.main_grad = ShardedGradient.like(parameter) if self._view is None else self._view
+        if self._view is None:
+            parameter.main_grad = ShardedGradient.like(parameter)
+        else:
+            parameter.main_grad = LazyGradient.of(self._view, partial(bucket.clear_stale, [slot]))
         self._hook = self._add_hook()
 
     @property
@@ -44,12 +48,29 @@ class MainGrad(Sink):
         # The last is false within torch.autograd.grad, which a model may call in its own backward.
         return self._owner.collecting and not self.hooked and torch.autograd._is_checkpoint_valid()
 
-    def write(self, add: Callable[[torch.Tensor], object]) -> None:
-        self.used = True
+    def write(self, add: Writer, overwrite: Writer | None = None, following: Sequence[Any] = ()) -> None:
         if self._puts_off:
-            self._owner.put_off[-1].append((self, add))
+            self._owner.put_off[-1].append((self, partial(self._write, add, overwrite, following)))
+            self.used = True
         else:
-            add(self._target())
+            self._write(add, overwrite, following)
+
+    def _write(self, add: Writer, overwrite: Writer | None, following: Sequence["MainGrad"] = ()) -> None:
+        bucket, slots = self.bucket, [sink.slot for sink in (self, *following)]
+        for sink in (self, *following):
+            sink.used = True
+        whole = bucket.collector()
+        target = self._view if self._view is not None and whole is bucket.grad else self.within(whole)
+        if overwrite is not None and all(sink.stale for sink in (self, *following)):
+            overwrite(target)
+            bucket.overwritten(slots)
+        else:
+            bucket.clear_stale(slots)
+            add(target)
+
+    @property
+    def stale(self) -> bool:
+        return self.slot.position in self.bucket.stale
 
     @property
     def _puts_off(self) -> bool:
@@ -126,17 +147,12 @@ class MainGrad(Sink):
         if self.bucket.open is not None:
             self.within(self.bucket.open).zero_()
 
-    def _target(self) -> torch.Tensor:
-        whole = self.bucket.collector()
-        return self._view if self._view is not None and whole is self.bucket.grad else self.within(whole)
-
     def _add(self, gradient: torch.Tensor) -> None:
+        gradient = gradient.detach()
         # A vector that came early would make a sharded bucket allocate its whole gradient early.
-        if gradient.dim() <= 1:
-            self.write(lambda target: target.add_(gradient.detach()))
-        else:
-            self.used = True
-            self._target().add_(gradient.detach())
+        write = self.write if gradient.dim() <= 1 else self._write
+        copy = (lambda target: target.copy_(gradient)) if gradient.layout is torch.strided else None
+        write(lambda target: target.add_(gradient), copy)
 
     def _arrive(self, parameter: torch.Tensor) -> None:
         with unguarded():
@@ -163,7 +179,7 @@ class Gradients:
             for slot in bucket.layout.slots
         }
         """By the parameter's position."""
-        self.put_off: deque[list[tuple[MainGrad, Callable[[torch.Tensor], object]]]] = deque()
+        self.put_off: deque[list[tuple[MainGrad, Callable[[], None]]]] = deque()
         """The writes of each split backward whose second half has not run."""
         self._expected: set[MainGrad] = set()
         self._missing: Counter[int] = Counter()
@@ -199,9 +215,9 @@ class Gradients:
         writes = deque(self.put_off.popleft())
         self._missing = Counter(sink.index for sink, _ in writes)
         while writes:
-            sink, add = writes.popleft()
+            sink, write = writes.popleft()
             with torch.no_grad():
-                sink.write(add)
+                write()
             self._missing[sink.index] -= 1
             if not self._missing[sink.index]:
                 self._sequencer.pump()
@@ -231,12 +247,18 @@ class Gradients:
         self._sequencer.await_gradients()
         return used
 
-    def reset(self, *, shards_are_clear: bool) -> None:
+    def reset(self) -> None:
         self._sequencer.await_gradients()
         self.put_off.clear()
         self._each(MainGrad.forget)
         for bucket in self._buckets:
-            bucket.reset(shard_is_clear=shards_are_clear)
+            bucket.reset()
+
+    def clear_stale(self) -> None:
+        """For code that reads the buckets' buffers by itself."""
+        for bucket in self._buckets:
+            bucket.clear_stale()
+            bucket.clear_stale_shard()
 
     def _each(self, action: Callable[[MainGrad], None]) -> None:
         with unguarded():

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from maingrad.errors import MaingradError
 
@@ -68,6 +69,34 @@ def _summon_all(value: Any) -> None:
 
 def guarded_class(summon: Callable[[nn.Parameter], None]) -> type[nn.Parameter]:
     return type("Parameter", (GuardedParameter,), {"summon": staticmethod(summon)})
+
+
+class LazyGradient(torch.Tensor):
+    """A parameter's ``main_grad``. No step clears its memory, so a use before its first write does."""
+
+    clear_stale: Callable[[], None]
+
+    @staticmethod
+    def of(view: torch.Tensor, clear_stale: Callable[[], None]) -> "LazyGradient":
+        gradient = view.as_subclass(LazyGradient)
+        gradient.clear_stale = clear_stale
+        return gradient
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        for value in () if func in WITHOUT_VALUES else tree_leaves((args, kwargs)):
+            if isinstance(value, LazyGradient):
+                value.clear_stale()
+        with unguarded():
+            return func(*args, **(kwargs or {}))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
 
 
 class ShardedGradient(torch.Tensor):

@@ -3,6 +3,7 @@
 import mmap
 import weakref
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -29,8 +30,14 @@ def host_zeros(count: int, dtype: torch.dtype, *, pinned: bool) -> torch.Tensor:
     return tensor
 
 
+@cache
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Weights are uploaded and gathered on this stream, so that both overlap the compute stream."""
+    return torch.cuda.Stream(device)
+
+
 class Job(NamedTuple):
-    """`work(grad, weight)` changes the weight. It gets host copies of both, and the gradient is cleared."""
+    """`work(grad, weight)` changes the weight. It gets host copies of both."""
 
     grad: torch.Tensor
     weight: torch.Tensor
@@ -57,7 +64,7 @@ class Staging:
         self.size = min(largest, CHUNK)
         cuda = device.type == "cuda"
         self._stages = [_Stage(self.size, cuda) for _ in range(3)]
-        self._upward = torch.cuda.Stream(device) if cuda else None
+        self._upward = side_stream(device) if cuda else None
 
     def run(self, jobs: Iterable[Job]) -> None:
         queue = [(job, self._stages[number % 3]) for number, job in enumerate(jobs)]
@@ -80,7 +87,6 @@ class Staging:
         weight.copy_(job.weight, non_blocking=True)
         if stage.arrived is not None:
             stage.arrived.record()
-        job.grad.zero_()
 
     def _upload(self, job: Job, stage: _Stage, weight: torch.Tensor) -> None:
         if self._upward is None or stage.left is None:

@@ -62,10 +62,16 @@ class Weights:
                 self.publish_one(index)
 
     def publish_one(self, index: int) -> None:
-        bucket = self._buckets[index]
-        if not bucket.layout.transient and bucket.peers.sharing.size > 1:
-            self._sequencer.gather(bucket)
+        if _is_published(self._buckets[index]):
+            self._sequencer.gather(self._buckets[index])
             self._guard(index)
+
+    def expect_published(self) -> None:
+        """As right after `publish`, with no new gather: a capture then records where each is needed."""
+        for index, bucket in enumerate(self._buckets):
+            if bucket.trainable and _is_published(bucket):
+                bucket.expect_weights()
+                self._guard(index)
 
     def keep_edits(self) -> None:
         for index, bucket in enumerate(self._buckets):
@@ -220,3 +226,8 @@ class Weights:
         for slot in self._buckets[index].layout.slots:
             self._parameters[slot.position].__class__ = kind
             self.watch(slot.position, kind is not nn.Parameter)
+
+
+def _is_published(bucket: Bucket) -> bool:
+    """Whether it stays whole, and is gathered after each update."""
+    return not bucket.layout.transient and bucket.peers.sharing.size > 1

@@ -3,12 +3,12 @@
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, astuple, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,7 @@ from maingrad.comm.world import World
 from maingrad.data import SampleOrder, StepBatches
 from maingrad.errors import DivergenceError, MaingradError
 from maingrad.models.skeleton import is_peft_model
+from maingrad.optim.results import StepResult
 from maingrad.parallel.precision import DTYPES, Precision
 from maingrad.train.callbacks import Callback, Control
 from maingrad.train.evaluation import check_criterion, foreseen_metrics, track_best
@@ -32,6 +33,20 @@ from maingrad.train.watch import Watch
 
 if TYPE_CHECKING:
     from maingrad.train.trainer import Trainer
+
+# A callback with any of these may read a step's result as soon as the step is over.
+_STEP_EVENTS = """on_epoch_begin on_step_begin on_optimizer_begin on_optimizer_end on_step_end on_epoch_end
+    on_save"""
+
+
+class _Launched(NamedTuple):
+    """A step that a GPU may still be running."""
+
+    result: StepResult
+    phases: Callable[[], dict[str, float]]
+    rate: float
+    scale: float
+    start: float
 
 
 class Loop:
@@ -98,6 +113,11 @@ class Loop:
         self._peak_flops, self._splits_step, self._any_callbacks = map(sum, zip(*ranks, strict=True))
         self._interruption = Interruption()
         self._signal = self._memory = 0
+        self._runs_ahead = engine.device.type == "cuda" and not any(
+            map(self._overridden, _STEP_EVENTS.split())
+        )
+        self._launched: _Launched | None = None
+        self._counted_until = 0.0
         self._open(rows)
 
     def _overridden(self, event: str) -> bool:
@@ -138,7 +158,9 @@ class Loop:
             while not (self._over or self._signal):
                 self._step()
                 self._after_step()
+            self._count_step()
         except DivergenceError:
+            self._count_step()
             # It is raised on every rank, so the checkpoint to go back to can still be finished.
             self._checkpoints.finish()
             raise
@@ -174,27 +196,41 @@ class Loop:
         rate, scale = float(trainer.optimizers[0].param_groups[0]["lr"]), float(engine.loss_scale)
         self._job.flops.add(micro_batches)
         self._watch.enter(f"step {number}")
-        with engine.timed() as phases:
+        with engine._world.phases.recording() as phases:
             if self._splits_step:
                 engine.accumulate(micro_batches)
                 self._tell("on_optimizer_begin")
                 result = engine.step()
             else:
                 result = engine.train_step(micro_batches)
-        trainer.last_step = step = Step(
+        if (previous := self._count_step()) is not None and previous.skipped:
+            rate = previous.learning_rate  # the schedule has been taken back since it was read
+        self._launched = _Launched(result, phases, rate, scale, start)
+        state.global_step, state.epoch = number, self._order.epoch
+        if not self._runs_ahead:
+            self._count_step()
+
+    def _count_step(self) -> Step | None:
+        """Waits for the last step's result. With the next step launched first, a GPU never runs dry."""
+        launched, self._launched = self._launched, None
+        if launched is None:
+            return None
+        result, phases = launched.result, launched.phases()
+        start, self._counted_until = max(launched.start, self._counted_until), time.perf_counter()
+        self._trainer.last_step = step = Step(
             loss=result.loss,
             grad_norm=result.grad_norm,
             count=result.count,
             skipped=result.skipped,
-            learning_rate=rate,
-            loss_scale=scale,
-            seconds=time.perf_counter() - start,
+            learning_rate=launched.rate,
+            loss_scale=launched.scale,
+            seconds=self._counted_until - start,
         )
-        state.global_step, state.epoch = number, self._order.epoch
-        state.num_tokens += step.count
+        self._state.num_tokens += step.count
         self._meter.add(step)
         self._meter.spend(phases)
         self._display.on_step(step)
+        return step
 
     def _after_step(self) -> None:
         state, args = self._state, self._args
@@ -226,6 +262,7 @@ class Loop:
             self._checkpoints.finish(wait=False)
 
     def _save(self) -> None:
+        self._count_step()
         with self._phase("save", f"step {self._state.global_step} (saving)"):
             if self._trainer.is_main:
                 self._output.sync()
@@ -242,6 +279,7 @@ class Loop:
         return asked
 
     def _evaluate(self) -> dict[str, float]:
+        self._count_step()
         self._display.doing("evaluating")
         with self._phase("evaluation", f"step {self._state.global_step} (evaluation)"):
             scores = self._trainer.evaluate()
@@ -264,6 +302,7 @@ class Loop:
         return finite
 
     def _log(self, scores: dict[str, float]) -> None:
+        self._count_step()
         state, engine, seconds = self._state, self._engine, self._meter.seconds
         # The ranks of one replica have all counted its micro-batches.
         flops = torch.tensor(

@@ -9,7 +9,7 @@ import torch
 
 from maingrad.comm.world import World
 from maingrad.engine import Engine
-from maingrad.optim.stepper import StepResult
+from maingrad.optim.results import StepResult
 from maingrad.state.store import Store
 from maingrad.state.whole import whole_gradients
 from maingrad.verification.plain import Outcome, Tensors

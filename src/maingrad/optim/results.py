@@ -1,0 +1,59 @@
+"""What a step and an evaluation return, and how it gets from the device to the host."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    """The mean over the step's targets on all ranks; NaN if there were none."""
+    grad_norm: float
+    """Of the mean gradient, before clipping."""
+    count: float
+    """The number of targets: an int, unless the counts were fractions."""
+    skipped: bool
+    """Whether nothing was updated, because a gradient was not finite or there were no targets."""
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    loss: float
+    count: float
+
+
+def mean_loss(loss: float, count: float) -> EvalResult:
+    return EvalResult(loss / count if count else math.nan, int(count) if count.is_integer() else count)
+
+
+class Reading:
+    """Values on their way to the host. Reading them does not wait for kernels launched in the meantime."""
+
+    def __init__(self, values: torch.Tensor) -> None:
+        self._values = values.to("cpu", non_blocking=True)
+        self._copied = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def values(self) -> list[float]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._values.tolist()
+
+
+def unread(read: Callable[[], StepResult]) -> StepResult:
+    """A result that calls `read` at its first use of any kind, and is an ordinary one from then on."""
+    result = object.__new__(_Unread)
+    object.__setattr__(result, "read", read)
+    return result
+
+
+class _Unread(StepResult):
+    def __getattribute__(self, name: str) -> Any:
+        fields = object.__getattribute__(self, "__dict__")
+        fields.update(vars(fields["read"]()))
+        del fields["read"]
+        object.__setattr__(self, "__class__", StepResult)
+        return getattr(self, name)
