@@ -28,8 +28,8 @@ from gpu_check_workers import Job, Workers
 ROOT = Path(__file__).resolve().parents[1]
 MINUTES = {"correctness": 6, "speed": 8, "offload": 8, "profiles": 8}
 TASKS = "gpu_check_tasks"
-# A peer that hangs must leave time for the others.
-LONGEST_RUN = 220
+# Of its part's time, so that a peer that hangs leaves some for the others.
+LONGEST_RUN = 0.45
 
 # The files of GPU tests that tell most, in order. The others follow.
 FIRST_TESTS = ("kernels", "compile", "nccl", "attention", "train", "verify", "checkpoint")
@@ -52,14 +52,15 @@ def files_of_gpu_tests():
     return [str(path.relative_to(ROOT)) for path in sorted(found, key=rank)]
 
 
-def jobs_of(part, folder, *, toy):
+def jobs_of(part, minutes, folder, *, toy):
     def job(name, task, *arguments, limit=None):
         return Job(name, f"{TASKS}:{task}", arguments, limit)
 
     def run(name, steps, trace=None):
+        longest = 60 * minutes * LONGEST_RUN
         if ":" not in name:
-            return job(name, name, toy, limit=LONGEST_RUN)
-        return job(name, "measure", *name.split(":"), steps, trace, toy, limit=LONGEST_RUN)
+            return job(name, name, toy, limit=longest)
+        return job(name, "measure", *name.split(":"), steps, trace, toy, limit=longest)
 
     if part == "correctness":
         jobs = [
@@ -142,7 +143,7 @@ def check(arguments, workers):
     parts = [part for part in MINUTES if part in arguments.parts or not arguments.parts]
     for part in parts:
         minutes = arguments.minutes or (60 if arguments.rehearse else MINUTES[part])
-        jobs = jobs_of(part, arguments.output.resolve().parent, toy=arguments.rehearse)
+        jobs = jobs_of(part, minutes, arguments.output.resolve().parent, toy=arguments.rehearse)
         # Tests share the GPU. What is timed has it alone.
         width = min(4, max(1, len(os.sched_getaffinity(0)) // 4)) if part == "correctness" else 1
         print(f"\n{part}: at most {minutes:g} minutes", flush=True)
