@@ -1,6 +1,6 @@
 """What one step does, counted on the simulated GPU: maingrad beside its compiled peers. Nothing is timed.
 
-    python benchmarks/counts.py                  # A, B, C, and G for dropout: about 10 seconds a row
+    python benchmarks/counts.py                  # A, B, C, and G for dropout: 10 to 15 seconds a row
     python benchmarks/counts.py A --cases packed --contenders maingrad --kernels
 
 The cases are plain and packed rows on one GPU, and plain rows on one rank of 8, under dp or a stage of ZeRO.

@@ -29,7 +29,7 @@ from triton.runtime.jit import JITFunction
 from simcuda import inductor, kernels, triton_kernels
 from simcuda.build import native
 from simcuda.launching import plainly, tensors_in
-from simcuda.streams import GPU
+from simcuda.streams import GPU, Event
 
 aten, Tensor = torch.ops.aten, torch.Tensor
 SMALL = 256
@@ -269,7 +269,7 @@ def _hollow_inductor():
 
 def _hollow_graphs():
     capture = torch.cuda.graph
-    record, synchronize = torch.cuda.Event.record, torch.cuda.Event.synchronize
+    record, synchronize = Event.record, Event.synchronize
 
     @contextlib.contextmanager
     def counted_capture(graph, *args, **kwargs):
@@ -294,7 +294,7 @@ def _hollow_graphs():
         synchronize(event)
 
     torch.cuda.graph, torch.cuda.CUDAGraph.replay = counted_capture, plainly(counted_replay)
-    torch.cuda.Event.record, torch.cuda.Event.synchronize = placed_record, noted_synchronize
+    Event.record, Event.synchronize = placed_record, noted_synchronize
 
 
 class _Done(dist.Work):
