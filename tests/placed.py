@@ -98,6 +98,8 @@ class Case:
     optimizer: str = "SGD"
     options: dict = field(default_factory=dict)
     backend: str = "aot_eager"
+    device: str = "cpu"
+    """It follows from the job's backend."""
 
 
 @dataclass
@@ -124,7 +126,7 @@ def train(case):
         static = auto.to_static(model, loader, mean_loss, optimizer, strategy, backend=case.backend)
     else:
         auto.decorate(model, optimizer, case.precision, amp_level=case.level, **case.options)
-        scaler = auto.shard_scaler(torch.amp.GradScaler("cpu", SCALE, enabled=case.precision == "fp16"))
+        scaler = auto.shard_scaler(torch.amp.GradScaler(case.device, SCALE, enabled=case.precision == "fp16"))
         halves = [(ids[at::MICRO], labels[at::MICRO]) for ids, labels in batches() for at in range(MICRO)]
         loader = iter(auto.shard_dataloader(halves, meshes(case.shape), shard_dims="dp"))
     for batch in loader if case.static else range(STEPS):
@@ -170,7 +172,7 @@ def in_pytorch(optimizer_name):
 
 
 @cache
-def in_engine(precision, level, optimizer_name, shape, static):
+def in_engine(precision, level, optimizer_name, shape, static, device):
     """One 16-bit process, on the micro-batches that the replicas get."""
 
     def loss_sum(logits, labels):
@@ -181,7 +183,7 @@ def in_engine(precision, level, optimizer_name, shape, static):
     scaling = {"initial_loss_scale": SCALE / TARGETS} if precision == "fp16" else {}
     strategy = maingrad.Strategy(precision=precision, amp_level=level, compile=False, **scaling)
     optimizer = optimizer_of(model, optimizer_name)
-    engine = maingrad.Engine(model, optimizer, strategy, max_grad_norm=0.5, loss_fn=loss_sum, device="cpu")
+    engine = maingrad.Engine(model, optimizer, strategy, max_grad_norm=0.5, loss_fn=loss_sum, device=device)
     rows = torch.arange(ROWS)
     rows = (
         rows.view(replicas * MICRO, -1) if static else rows.view(-1, MICRO).t().reshape(replicas * MICRO, -1)
@@ -206,7 +208,7 @@ def judge(case, outcome):
     bound = 1e-5
     if case.precision != "fp32":
         reference, bound = (
-            in_engine(case.precision, case.level, case.optimizer, case.shape, case.static),
+            in_engine(case.precision, case.level, case.optimizer, case.shape, case.static, case.device),
             1e-6,
         )
     if case.precision != "fp32" and (case.shape[2] > 1 or case.backend == "inductor"):

@@ -40,7 +40,8 @@ groups = weakref.WeakKeyDictionary()
 """For each NCCL group, the streams of its communicators: by peer, and under None the group's own."""
 _messages = Counter()
 _in_flight = []
-_functional = torch.library.Library("_c10d_functional", "IMPL")
+_functional, _dtensor = (torch.library.Library(name, "IMPL") for name in ("_c10d_functional", "_dtensor"))
+_functional_ops = torch.ops._c10d_functional
 
 
 class Work:
@@ -58,10 +59,16 @@ class Work:
         return True
 
 
-def _before_connecting():
+def _connect(group, peer=None):
+    """Makes the communicator unless it is there, and returns whether it did."""
+    if peer in groups[group]:
+        return False
     if settings.strict:
         for work in _in_flight:
             work.finish()
+    traffic["nccl connections"] += 1
+    groups[group][peer] = Stream()
+    return True
 
 
 def _made(group, backend, eager):
@@ -70,9 +77,8 @@ def _made(group, backend, eager):
         if backend == "nccl":
             groups[group] = {}
             if eager:
-                _before_connecting()
+                _connect(group)
                 _STOCK["all_reduce"](torch.zeros(1), group=group)
-                groups[group][None] = Stream()
     return group
 
 
@@ -114,6 +120,10 @@ def _peer(given, group):
     return None
 
 
+def _sent(size, share, group):
+    return size * share * (group.size() - 1) // group.size()
+
+
 def _call(name, given, *, batched=False):
     group = given.get("group") or dist.group.WORLD
     backend, (read, written, share) = get_backend(group), _COLLECTIVES[name]
@@ -123,7 +133,7 @@ def _call(name, given, *, batched=False):
     size = max(tensor.nbytes for tensor in reads + writes)
     traffic[f"{backend} {name}"] += 1
     if name != "irecv":
-        wire[f"{backend} {name}"] += size * share * (group.size() - 1) // group.size() if share else size
+        wire[f"{backend} {name}"] += _sent(size, share, group) if share else size
     if backend != "nccl":
         return _STOCK[name](**on_host(given))
     assert not device.graph, "the simulated NCCL cannot be captured"
@@ -141,11 +151,7 @@ def _call(name, given, *, batched=False):
     else:
         options = {"async_op": True}
     key = peer if share is None and not batched else None
-    connects = key not in groups[group]
-    if connects:
-        _before_connecting()
-        groups[group][key] = Stream()
-    stream = groups[group][key]
+    connects, stream = _connect(group, key), groups[group][key]
     stream.wait_stream(current_stream())
     launches[f"nccl {name}"] += 1
     native.enqueue(f"{name} of {caller()}", stream.id, reads, writes)
@@ -181,16 +187,23 @@ def batch_isend_irecv(ops):
     return works
 
 
-def _blocking(name, share):
+def _blocking(op, share):
     """DTensor's own collectives, which here finish before they return."""
-    ops = torch.ops._c10d_functional
+    name = op.__name__
 
     def kernel(tensor, *args):
+        group = dist.distributed_c10d._resolve_process_group(args[-1])
+        if group in groups:
+            _connect(group)
         native.enqueue(name, native.current_stream(), [tensor], [])
-        result = ops.wait_tensor(getattr(ops, name)(on_host(tensor), *args))
-        ranks = dist.distributed_c10d._resolve_process_group(args[-1]).size()
+        if name == "shard_dim_alltoall":  # gloo lacks it
+            gathered = _functional_ops.all_gather_into_tensor(on_host(tensor)[None], group.size(), args[-1])
+            whole = torch.cat(list(_functional_ops.wait_tensor(gathered)), args[0])
+            result = whole.chunk(group.size(), args[1])[group.rank()].contiguous()
+        else:
+            result = _functional_ops.wait_tensor(op(on_host(tensor), *args))
         traffic[f"nccl {name}"] += 1
-        wire[f"nccl {name}"] += max(tensor.nbytes, result.nbytes) * share * (ranks - 1) // ranks
+        wire[f"nccl {name}"] += _sent(max(tensor.nbytes, result.nbytes), share, group)
         return native.to_device(result)
 
     return plainly(kernel)
@@ -206,13 +219,9 @@ def install():
     vars(dist).update(P2POp=P2POp, batch_isend_irecv=batch_isend_irecv)
     torch.cuda.nccl.version = lambda: (2, 28, 0)  # the profiler asks
     vars(device_mesh).update(init_process_group=init_process_group, new_group=new_group)
-    for name in (
-        "all_reduce",
-        "all_gather_into_tensor",
-        "reduce_scatter_tensor",
-        "all_to_all_single",
-        "broadcast",
-    ):
-        _functional.impl(name, _blocking(name, 2 if name == "all_reduce" else 1), "CUDA")
+    for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "broadcast"):
+        _functional.impl(name, _blocking(getattr(_functional_ops, name), 1), "CUDA")
+    _functional.impl("all_reduce", _blocking(_functional_ops.all_reduce, 2), "CUDA")
+    _dtensor.impl("shard_dim_alltoall", _blocking(torch.ops._dtensor.shard_dim_alltoall, 1), "CUDA")
     for name in ("broadcast", "scatter"):
         setattr(_collective_utils, name, _with_host_tensors(getattr(_collective_utils, name)))

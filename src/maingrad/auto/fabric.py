@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from maingrad.auto.absent import keep_absent_results_on_device
 from maingrad.comm.group import Group, Work
 from maingrad.comm.job import default_group
 from maingrad.comm.world import join
@@ -40,21 +41,21 @@ class Fabric:
         """Set while a pipeline runs: a send then does not wait for its receiver."""
         self.crossings: Crossings | None = None
         self._meshes: dict[str, DeviceMesh] = {}
+        if self.world.device.type != "cpu":
+            keep_absent_results_on_device()
 
     def device_mesh(self, ranks: list[Any], names: tuple[str, ...]) -> DeviceMesh:
+        """Its groups are connected now, not at a first collective in the middle of a pipeline."""
         if (key := repr((ranks, names))) not in self._meshes:
-            self._meshes[key] = DeviceMesh(self.world.device.type, ranks, mesh_dim_names=names)
+            mesh = self._meshes[key] = DeviceMesh(self.world.device.type, ranks, mesh_dim_names=names)
+            for group in [] if mesh.get_coordinate() is None else mesh.get_all_groups():
+                Group(group).connect(self.world.device)
         return self._meshes[key]
 
     @property
     def everyone(self) -> DeviceMesh:
         """Where a plain tensor lives."""
         return self.device_mesh(list(range(self.world.size)), ("world",))
-
-    def link(self, sender: int, receiver: int) -> Group:
-        """Each direction has its own queue, so that activations and gradients never wait for each other."""
-        pair = (min(sender, receiver), max(sender, receiver))
-        return self.world.group(completed((pair,), self.world.size), f"to {receiver}")
 
     @contextmanager
     def pipelining(self) -> Iterator[Flow]:

@@ -112,7 +112,7 @@ def _carried(tensor: DTensor, mesh: DeviceMesh, placements: Placements) -> torch
         if rank not in (sender, receiver) or 0 in extent(box):
             continue
         if rank != sender:
-            receives.append(net.link(sender, receiver).receive(own, int(sender > receiver)))
+            receives.append(net.world.link(sender, receiver).receive(own, int(sender > receiver)))
             continue
         part = held if paired else held[index_of(box)]
         if rank == receiver:
@@ -120,7 +120,7 @@ def _carried(tensor: DTensor, mesh: DeviceMesh, placements: Placements) -> torch
         else:
             # The model may change its tensor in place while the send is still under way.
             part = part.clone(memory_format=torch.contiguous_format)
-            sends.append(net.link(sender, receiver).send(part, int(receiver > sender)))
+            sends.append(net.world.link(sender, receiver).send(part, int(receiver > sender)))
     Work(receives).wait()
     if net.flow is None:
         Work(sends).wait()
@@ -144,7 +144,7 @@ def _announce(source: DeviceMesh, mesh: DeviceMesh, returns: bool) -> None:
     net = fabric()
     for sender, receiver in _routes(source, mesh) + (_routes(mesh, source) if returns else []):
         if sender != receiver:
-            net.link(sender, receiver)
+            net.world.link(sender, receiver)
     if net.flow is not None:
         net.flow.edges.add((ranks_of(source), ranks_of(mesh)))
 
