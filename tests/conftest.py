@@ -1,6 +1,7 @@
 import os
 import sys
 
+import native
 import pytest
 import torch
 
@@ -49,6 +50,12 @@ def pytest_runtest_setup(item):
 def _one_thread():
     # As on the ranks: sums then run in the same order here and there.
     torch.set_num_threads(1)
+
+
+@pytest.fixture
+def native_bf16(monkeypatch):
+    """bf16 products are not emulated in FP32, here or on the ranks, whatever the CPU has."""
+    native.force(monkeypatch.setattr)
 
 
 @pytest.fixture

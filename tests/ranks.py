@@ -13,6 +13,7 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import native
 import torch
 import torch.distributed as dist
 
@@ -27,15 +28,26 @@ PRELOAD = [
 ]
 
 
-def _main(rank, world, folder, timeout, backend, simulation, function, args, kwargs):
+def _machine():
+    """What a test has changed about the machine, which its ranks must see too."""
+    return native.forced(), "simcuda" in sys.modules and vars(sys.modules["simcuda"].settings)
+
+
+def _adopt(native_bf16, simulation):
+    if native_bf16:
+        native.force()
+    if simulation:
+        vars(sys.modules["simcuda"].settings).update(simulation)
+
+
+def _main(rank, world, folder, timeout, backend, machine, function, args, kwargs):
     gc.freeze()  # a collection would otherwise touch, and so copy, every page of the server's
     faulthandler.enable()
     faulthandler.dump_traceback_later(timeout - 2)  # shows where a rank hangs
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
     os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    if simulation:
-        vars(sys.modules["simcuda"].settings).update(simulation)
+    _adopt(*machine)
     torch.set_num_threads(1)
     # With more ranks than cores, a gloo thread that wakes would displace the one whose lock it then spins on.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
@@ -67,9 +79,8 @@ def run_ranks(world, function, *args, timeout=120, backend="gloo", **kwargs):
     """Call a module-level `function` on each of `world` ranks, and return their results in rank order."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOAD)
-    simulation = "simcuda" in sys.modules and vars(sys.modules["simcuda"].settings)
     with tempfile.TemporaryDirectory() as folder:
-        job = (world, folder, timeout, backend, simulation, function, args, kwargs)
+        job = (world, folder, timeout, backend, _machine(), function, args, kwargs)
         processes = [context.Process(target=_main, args=(rank, *job)) for rank in range(world)]
         for process in processes:
             process.start()

@@ -117,26 +117,38 @@ _PRODUCTS = frozenset(
 
 
 class WidenProducts(TorchFunctionMode):
-    """Does as `product` does with `widen`, for the products that a model makes itself on a CPU."""
+    """Does as `product` does with `widen`, for the products that a model makes itself on a CPU.
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    It leaves factors of different dtypes to torch, which refuses them as it would on a GPU. With `mixed` it
+    takes just those, on any device.
+    """
+
+    def __init__(self, dtype: torch.dtype, *, mixed: bool = False) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self._mixed = dtype, mixed
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in _PRODUCTS or "out" in kwargs:
+        attends = self._mixed and func is F.multi_head_attention_forward  # a mode cannot see into it
+        if not (func in _PRODUCTS or attends) or "out" in kwargs:
             return func(*args, **kwargs)
-        autocast = torch.is_autocast_enabled("cpu")
-        if not autocast and not any(getattr(value, "dtype", None) == self._dtype for value in args):
+        autocast = not self._mixed and torch.is_autocast_enabled("cpu")
+        # A mask may be FP32 beside 16-bit factors.
+        factors = [*(args[:3] if func is F.scaled_dot_product_attention else args)]
+        factors += [kwargs[key] for key in kwargs if key != "attn_mask"]
+        narrow = [value.dtype == self._dtype for value in factors if _is_float(value)]
+        if not autocast and (not any(narrow) or all(narrow) == self._mixed):
             return func(*args, **kwargs)
 
         def wide(value: Any) -> Any:
-            if not (isinstance(value, torch.Tensor) and value.is_floating_point()):
-                return value
-            return (value.to(self._dtype) if autocast else value).float()
+            return (value.to(self._dtype) if autocast else value).float() if _is_float(value) else value
 
         with torch.autocast("cpu", enabled=False):
-            return func(*map(wide, args), **{key: wide(kwargs[key]) for key in kwargs}).to(self._dtype)
+            result = func(*map(wide, args), **{key: wide(kwargs[key]) for key in kwargs})
+        return (result[0].to(self._dtype), *result[1:]) if attends else result.to(self._dtype)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from maingrad.errors import MaingradError
 from maingrad.kernels.matmul import WidenProducts, is_native
-from maingrad.parallel.model_plan import matching, outermost
+from maingrad.parallel.model_plan import inside, matching, outermost
 from maingrad.parallel.wrap import Wrapper
 from maingrad.strategy import Strategy
 
@@ -108,13 +108,53 @@ class CastInputs(Wrapper):
         return self.__wrapped__(*args, **{key: cast(value, self._dtype) for key, value in kwargs.items()})
 
 
+class MixedProducts(Wrapper):
+    """The parent of a layer in FP32 may multiply its weight, or its FP32 result, with a 16-bit tensor."""
+
+    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__(module)
+        self._dtype = dtype
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with WidenProducts(self._dtype, mixed=True):
+            return self.__wrapped__(*args, **kwargs)
+
+
+def _tied_to(model: nn.Module, in_fp32: Sequence[str]) -> list[str]:
+    """The other layers that have one of these modules' weights, which is FP32 for them too."""
+    wide = {id(weight) for name in in_fp32 for weight in model.get_submodule(name).parameters()}
+    return [
+        name
+        for name, module in model.named_modules()
+        if not module._modules
+        and not wide.isdisjoint(map(id, module.parameters()))
+        and not any(inside(name, kept) for kept in in_fp32)
+    ]
+
+
+def _callers(model: nn.Module, names: Sequence[str]) -> list[str]:
+    """The parents of those modules that have a matrix of their own."""
+    found = {}
+    for name in names:
+        if name and any(weight.dim() > 1 for weight in model.get_submodule(name).parameters(recurse=False)):
+            parent = name.rpartition(".")[0]
+            while parent and isinstance(model.get_submodule(parent), nn.ModuleList | nn.ModuleDict):
+                parent = parent.rpartition(".")[0]
+            found[parent] = True
+    return list(found)
+
+
 def apply_precision(model: nn.Module, precision: Precision, in_fp32: Sequence[str], head: str | None) -> None:
     if precision.name == "fp32":
         return
-    for name in in_fp32:
+    tied = [] if precision.autocast else [name for name in _tied_to(model, in_fp32) if name != head]
+    for name in (*in_fp32, *tied):
         InFP32(model.get_submodule(name), precision, is_head=name == head)
     for module in model.modules():
         own = next(module.parameters(recurse=False), None)
         stock = type(module).forward.__module__.startswith("torch.nn.modules")
         if own is not None and own.dtype != torch.float32 and stock and "forward" not in vars(module):
             CastInputs(module, own.dtype)
+    if not precision.autocast:
+        for name in _callers(model, [name for name in in_fp32 if name != head]):
+            MixedProducts(model.get_submodule(name), precision.compute)

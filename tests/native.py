@@ -1,0 +1,16 @@
+"""Makes any CPU pass for one with bf16 instructions, so that products stay in 16 bits, as on a GPU."""
+
+import torch
+
+
+def _yes():
+    return True
+
+
+def force(assign=setattr):
+    assign(torch.cpu, "_is_avx512_bf16_supported", _yes)
+    assign(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", _yes)
+
+
+def forced():
+    return torch.cpu._is_avx512_bf16_supported is _yes
