@@ -2,7 +2,6 @@
 
 import gc
 import math
-import os
 import weakref
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ import torch
 import transformers
 import zoo
 from ranks import run_ranks
-from reference import REGRESSION, Case, assert_close, assert_matches, check, plain_gradients, record
+from reference import REGRESSION, Case, assert_close, check, plain_gradients
 from torch import nn
 
 import maingrad
@@ -113,21 +112,6 @@ def linear_blocks():
     torch.manual_seed(0)
     blocks = [[nn.Linear(6, 6, bias=False) for _ in range(4)] for _ in range(2)]
     return nn.Sequential(*(nn.Sequential(*block) for block in blocks), nn.AdaptiveAvgPool1d(3))
-
-
-def on_one_gpu(cases):
-    # NCCL lets ranks share a device if it takes them for different hosts.
-    host = f"stage-{torch.distributed.get_rank()}"
-    os.environ.update(NCCL_HOSTID=host, NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
-    return [record(case) for case in cases]
-
-
-@pytest.mark.gpu
-def test_over_nccl():
-    case = replace(TIED, batches=shrinking, device="cuda:0")
-    cases = [case.using(zero=stage, **schedule) for stage, schedule in enumerate(SCHEDULES)]
-    for case, records in zip(cases, run_ranks(4, on_one_gpu, cases, timeout=400)[0], strict=True):
-        assert_matches(case, records)
 
 
 def ten_steps(case):

@@ -8,7 +8,7 @@ other batches give 0.6 to 1.5. Its layout meets its own bound.
 import os
 import random
 import traceback
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import composition
 import pytest
@@ -138,12 +138,12 @@ def refusal(one):
     return composition.refusal(model, zoo.adamw, one.strategy, one.world)
 
 
-def faults(draws):
+def faults(draws, device):
     found = []
     for one in draws:
         try:
             report = maingrad.verify(
-                one.model(), Strategy(**one.strategy), one.steps(), optimizer=zoo.adamw, device="cpu"
+                one.model(), Strategy(**one.strategy), one.steps(), optimizer=zoo.adamw, device=device
             )
         except Exception as error:
             raise AssertionError(f"in {one}") from error
@@ -153,16 +153,35 @@ def faults(draws):
 
 @pytest.mark.parametrize("first", SEEDS[::TOGETHER])
 def test_draws(first):
-    draws = [draw(seed) for seed in range(first, min(first + TOGETHER, SEEDS.stop))]
+    check([draw(seed) for seed in range(first, min(first + TOGETHER, SEEDS.stop))], "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(48, 144, TOGETHER))
+def test_more_draws(first):
+    check([draw(seed) for seed in range(first, first + TOGETHER)], "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+@pytest.mark.parametrize(
+    "first", [0, 4, *(pytest.param(at, marks=pytest.mark.slow) for at in range(8, 48, 4))]
+)
+def test_draws_on_a_gpu(first):
+    draws = [draw(seed) for seed in range(first, first + 4)]
+    # On a GPU "auto" compiles, which takes longer than all the rest.
+    check([replace(one, strategy=one.strategy | {"compile": False}) for one in draws], "cuda:0")
+
+
+def check(draws, device):
     reasons = {one.seed: refusal(one) for one in draws}
     accepted = [one for one in draws if reasons[one.seed] is None]
     print(f"{len(accepted)} of {len(draws)} run", *(f"{s}: {r}" for s, r in reasons.items() if r), sep="\n")
     found = []
     for world in sorted({one.world for one in accepted}):
         try:
-            found += run_ranks(world, faults, [one for one in accepted if one.world == world], timeout=1200)[
-                0
-            ]
+            alike = [one for one in accepted if one.world == world]
+            found += run_ranks(world, faults, alike, device, timeout=1200)[0]
         except AssertionError:
             found.append(traceback.format_exc())
     assert not found, "\n\n".join(found)
