@@ -82,8 +82,9 @@ def _steps_on_the_fake_group(sizes):
     return found
 
 
-def test_a_step_on_2048_ranks_runs_no_more_python_than_on_256_and_agrees_in_as_many_bytes():
-    (found,) = run_ranks(1, _steps_on_the_fake_group, (256, 2048))
+def test_a_step_on_2048_ranks_runs_no_more_python_than_on_512_and_agrees_in_as_many_bytes():
+    # On both, every bucket ends in padding, which takes a few lines to clear.
+    (found,) = run_ranks(1, _steps_on_the_fake_group, (512, 2048))
     assert len(found) >= 5
     for layout, ((few, small_payload), (many, large_payload)) in found.items():
         assert 500 < many <= few, (layout, few, many)
