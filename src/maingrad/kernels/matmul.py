@@ -68,7 +68,8 @@ def add_product(
     elif left.is_cuda:
         rows = len(target)
         spans = [slice(None)]
-        if _padding(left, 0):  # the target cannot be padded, so its last few rows get a GEMM of their own
+        if left.stride(0) == 1 and _padding(left, 0):
+            # The target cannot be padded, so its last few rows get a GEMM of their own.
             left = aligned(left, 0)[:rows] if left.stride(1) % _ALIGNMENT else left
             spans = [slice(rows - rows % _ALIGNMENT), slice(rows - rows % _ALIGNMENT, None)]
         for span in spans:
