@@ -11,7 +11,7 @@ import pytest
 import torch
 import zoo
 from reference import REGRESSION, assert_close
-from runs import tiny_config
+from runs import column, tiny_config, tiny_run, train
 from transformers import AutoModelForCausalLM
 
 from maingrad.optim.threads import host_threads
@@ -95,6 +95,13 @@ def test_a_step_that_beats_a_measured_peak_raises_it_and_a_given_peak_stands():
     measured, given = Utilisation(100, given=False), Utilisation(100, given=True)
     assert [measured.of(flops, 2) for flops in (100, 400, 100)] == [0.5, 1, 0.25]
     assert given.of(400, 2) == 2
+
+
+def test_a_peak_that_was_measured_too_low_gives_no_mfu_above_1(tmp_path, monkeypatch):
+    monkeypatch.setattr("maingrad.train.loop.peak_flops", lambda device, dtype: 1.0)
+    train(replace(tiny_run(tmp_path), max_steps=2, logging_steps=1, peak_tflops=None))
+    first, second = column(tmp_path / "out", "mfu")
+    assert first == 1 and 0 < second <= 1
 
 
 def test_mfu_counts_no_attention_that_packing_or_a_window_rules_out():

@@ -82,7 +82,7 @@ class ShardDataloader:
     def _whole_batches(self) -> Iterator[Any]:
         world, own = fabric().world, torch.get_rng_state()
         # A loader draws its shuffle when it starts, so all ranks start from the first one's generator.
-        first = world.exchange(own if world.rank == 0 else None)[0]
+        first = world.first(own)
         torch.set_rng_state(first)
         try:
             batches = iter(self.loader)
@@ -90,7 +90,7 @@ class ShardDataloader:
         finally:
             if not torch.equal(own, first):
                 torch.set_rng_state(own)
-        if len(set(world.exchange(_digest(batch)))) > 1:
+        if world.difference(_digest(batch)):
             raise MaingradError(
                 "the ranks' loaders give different batches. Give all ranks the same loader and seed, with no "
                 "DistributedSampler; or, if each has only its own rows, pass is_dataset_splitted=True"
@@ -104,11 +104,10 @@ class ShardDataloader:
         while True:
             batch = next(batches, _END)
             own = "no batch" if batch is _END else str([list(tensor.shape) for tensor in _tensors(batch)])
-            shapes = fabric().world.exchange(own)
-            if odd := next((rank for rank, shape in enumerate(shapes) if shape != shapes[0]), None):
+            if odd := fabric().world.difference(own):
                 raise MaingradError(
-                    f"with is_dataset_splitted the ranks' batches must be alike, but rank 0 has {shapes[0]} "
-                    f"where rank {odd} has {shapes[odd]}"
+                    f"with is_dataset_splitted the ranks' batches must be alike, but rank 0 has {odd.first} "
+                    f"where rank {odd.rank} has {odd.other}"
                 )
             if batch is _END:
                 return

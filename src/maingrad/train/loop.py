@@ -28,7 +28,7 @@ from maingrad.train.output import METRICS, OutputFolder
 from maingrad.train.progress import Display
 from maingrad.train.saving import Checkpoints, Progress
 from maingrad.train.signals import Interruption, resume_signal
-from maingrad.train.throughput import peak_flops, peak_memory
+from maingrad.train.throughput import Utilisation, peak_flops, peak_memory
 from maingrad.train.watch import Watch
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class Loop:
                 if is_peft_model(job.model) and not job.merges:
                     check_adapter_folder(Path(args.output_dir))
         # A callback, on any rank, may add metrics.
-        adds_metrics = any(world.exchange(self._overridden("on_evaluate")))
+        adds_metrics = world.host.fold(self._overridden("on_evaluate"), max)
         if not adds_metrics and (names := foreseen_metrics(job.objective)) is not None:
             check_criterion(names, args)
         found = self._checkpoints.find()
@@ -109,8 +109,10 @@ class Loop:
         own_peak = args.peak_tflops * 1e12 if args.peak_tflops else peak_flops(engine.device, dtype)
         splits = self._overridden("on_optimizer_begin")
         # A user may give callbacks to one rank only, and all must still make the same calls.
-        ranks = world.exchange((own_peak, splits, len(trainer.callbacks)))
-        self._peak_flops, self._splits_step, self._any_callbacks = map(sum, zip(*ranks, strict=True))
+        sums = torch.tensor([own_peak, splits, len(trainer.callbacks)], dtype=torch.float64, device="cpu")
+        world.host.all_reduce(sums).wait()
+        peak, self._splits_step, self._any_callbacks = sums.tolist()
+        self._utilisation = Utilisation(peak, given=bool(args.peak_tflops))
         self._interruption = Interruption()
         self._signal = self._memory = 0
         self._runs_ahead = engine.device.type == "cuda" and not any(
@@ -286,7 +288,7 @@ class Loop:
             self._tell("on_evaluate", scores)
         if self._any_callbacks:
             # A callback may have added to them on one rank only, and all must take the same decisions.
-            scores = self._world.exchange({name: float(value) for name, value in scores.items()})[0]
+            scores = self._world.first({name: float(value) for name, value in scores.items()})
         finite = {name: value for name, value in scores.items() if math.isfinite(value)}
         try:
             track_best(self._state, scores, self._args)
@@ -314,7 +316,7 @@ class Loop:
             "epoch": state.epoch,
             "num_tokens": state.num_tokens,
             **self._meter.record(),
-            **({"mfu": flops.item() / seconds / self._peak_flops} if flops.item() else {}),
+            **({"mfu": self._utilisation.of(flops.item(), seconds)} if flops.item() else {}),
             "peak_memory_gib": self._memory / 2**30,
             **scores,
         }
