@@ -85,27 +85,23 @@ def join_manifests(folder: Path, ranks: int, generation: int, block: int) -> byt
     shapes: dict[str, Shape] = {}
     dtypes: dict[str, torch.dtype] = {}
     values: dict[str, Any] = {}
-    rows, checksums, files, blocks = [], [], [], 0
+    rows, checksums, files = bytearray(), bytearray(), []
     for rank in range(ranks):
         with reading(path := _path(folder, rank)), path.open("rb") as file:
             size, chunks, sums, described = json.loads(file.readline())
             for key, value in json.loads(file.readline()).items():
                 values.setdefault(key, value)
-            rows.append(file.read(chunks * _COLUMNS * WORD.itemsize))
-            checksums.append(file.read(sums * WORD.itemsize))
-        files.append((size, blocks))
-        blocks += sums
+            files.append((size, len(checksums) // WORD.itemsize))
+            rows += file.read(chunks * _COLUMNS * WORD.itemsize)
+            checksums += file.read(sums * WORD.itemsize)
         for name, shape, dtype in described:
             _check_shape(name, tuple(shape), shapes.setdefault(name, tuple(shape)))
             dtypes.setdefault(name, DTYPES[dtype])
-    listed = np.frombuffer(b"".join(rows), WORD).reshape(-1, _COLUMNS)
-    del rows
+    listed = np.frombuffer(rows, WORD).reshape(-1, _COLUMNS)
     owners = _owners(listed, shapes, folder)
     tensors, records = _arranged(listed, owners, shapes, dtypes)
-    del listed
-    table = write_table(
-        folder, generation, records, np.array(files, WORD), np.frombuffer(b"".join(checksums), WORD)
-    )
+    del listed, rows
+    table = write_table(folder, generation, records, np.array(files, WORD), np.frombuffer(checksums, WORD))
     for rank in range(ranks):
         with writing(path := _path(folder, rank)):
             path.unlink()
@@ -153,7 +149,7 @@ def _arranged(
         start += sum(counts[at])
     before = np.cumsum([0, *map(math.prod, shapes.values())], dtype=WORD)
     order = np.argsort(before[owners] + chunks[:, _FIRST])
-    return tensors, chunks.take(order, axis=0)[:, _FIRST:]
+    return tensors, chunks[order, _FIRST:]
 
 
 def _check_shape(name: str, shape: Shape, known: Shape) -> None:
