@@ -32,7 +32,7 @@ TASKS = "gpu_check_tasks"
 LONGEST_RUN = 0.45
 
 # The files of GPU tests that tell most, in order. The others follow.
-FIRST_TESTS = ("kernels", "compile", "nccl", "attention", "train", "verify", "checkpoint")
+FIRST_TESTS = ("kernels", "graphs", "nccl", "tuned_path", "attention", "gpu_speed", "verify", "checkpoint")
 # maingrad against the peer that is likely to be fastest, then what each target needs, then the rest.
 RUNS = """
     A:maingrad A:fsdp2 B:maingrad B:autocast C:maingrad C:autocast-graphs gemm

@@ -132,7 +132,7 @@ def targets(data):
     def row(title, figure, meets, caveat=""):
         if figure is None:
             return title, "", "not measured"
-        return title, f"{figure:.3g}", ("met" + caveat if meets(figure) else "**missed**")
+        return title, f"{figure:.4g}", ("met" + caveat if meets(figure) else "**missed**")
 
     def ratio(values, ours, peer):
         return values[ours] / values[peer] if ours in values and peer in values else None

@@ -119,6 +119,8 @@ def train(toy):
     expected = run("cpu", "--precision=fp32", "--peak_tflops=1")
     summary = json.loads((folder / "cuda" / "run.json").read_text())["summary"]
     problems = [str(line.message) for line in caught if str(line.message).startswith("maingrad runs without")]
+    if "not in use" in summary:
+        problems.append(f"not in use: {summary['not in use']}")
     paths = ("CUDA graphs", "compiled blocks", "triton_cross_entropy", "triton_adamw")
     problems += [f"{path} did not run" for path in paths if not calls[path]]
     if not all(math.isclose(*pair, rel_tol=0.01) for pair in zip(losses, expected, strict=True)):
