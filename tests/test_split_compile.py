@@ -42,7 +42,7 @@ def compile_with(backend):
     """In Inductor's place. The default has its choice of what to save, without the slow C++ compiler."""
     lookup = torch._dynamo.lookup_backend
     torch._dynamo.lookup_backend = lambda name: lookup(backend if name == "inductor" else name)
-    warnings.filterwarnings("error", "maingrad runs without")
+    warnings.filterwarnings("error", r"maingrad runs without torch\.compile")
 
 
 def graphs_and_breaks():
@@ -85,7 +85,7 @@ def test_one_more_graph_serves_all_other_lengths():
 
 def test_with_each_other_and_in_a_pipeline():
     cases = [
-        seven("qwen3").using(**SP, cp=2, recompute=True),
+        seven("qwen3").using(**SP, cp=2, zero=3, recompute=True),
         of_lengths(lm(), 7, 7).using(**TP, pp=2, pp_schedule="zero_bubble"),
     ]
     assert check_compiled(4, *cases) == [(1, 0)] * 2
@@ -96,14 +96,13 @@ def test_with_each_other_and_in_a_pipeline():
 def test_families_adapters_frozen_weights_and_precisions(options):
     pytest.importorskip("peft")
     cases = [seven(family) for family in (*FAMILIES, "olmo2") if family != "gemma3_text"]
-    cases += [seven("phi3", **BORROWING), replace(seven(), model=with_lora)]
-    cases += [seven().using(precision="bf16", amp_level="O1", recompute=True)]
+    cases += [seven("phi3", **BORROWING), seven().using(precision="bf16", amp_level="O1", recompute=True)]
     assert check_compiled(2, *(case.using(**options) for case in cases)) == [(1, 0)] * len(cases)
-    # Here the blocks differ from one another, or the model checkpoints them itself.
-    models = [partly_frozen, partial(checkpointed, True), partial(checkpointed, False)]
-    cases = [replace(seven(), model=model) for model in models]
+    # Here the two blocks differ, if only in that the first one's input needs no gradient.
+    cases = [replace(seven(), model=model) for model in (with_lora, partly_frozen)]
     cases += [seven("gemma3_text"), seven().using(precision="bf16", keep_fp32=["*RMSNorm", "*.1.mlp"])]
-    check_compiled(2, *(case.using(**options) for case in cases))
+    cases += [replace(seven(), model=partial(checkpointed, reentrant)) for reentrant in (False, True)]
+    assert check_compiled(2, *(case.using(**options) for case in cases))[:4] == [(2, 0)] * 4
 
 
 @pytest.mark.slow
@@ -113,6 +112,16 @@ def test_through_inductor():
         replace(lm(), batches=packed).using(**CP),
     ]
     assert check_compiled(2, *cases, backend="inductor") == [(2, 0), (1, 0)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("generated", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_packed_rows_on_a_gpu(generated, host_kernels, monkeypatch, request):
+    """With `generated`, the simulated device builds Inductor's kernels too."""
+    if generated:
+        monkeypatch.setattr(request.getfixturevalue("simulated").settings, "inductor", True)
+    case = replace(lm(), batches=packed, device="cuda:0").using(precision="bf16")
+    assert check_compiled(2, case.using(**SP), case.using(**CP), backend="inductor") == [(1, 0)] * 2
 
 
 class Edits(nn.Module):
@@ -218,30 +227,41 @@ class Noises(nn.Module):
 
 
 def drop_rows(x):
-    return x * (torch.rand(len(x), 1) < 0.5)
+    return x * (torch.rand(len(x), 1, device=x.device) < 0.5)
 
 
-def _noisy(noise, **options):
+def _noisy(noise, device, **options):
     torch.manual_seed(0)
     plan = {"*.up": "colwise", "*.down": "rowwise"}
-    engine = Case(model=partial(Noises, noise)).using(**TP | options, tp_plan=plan, blocks=["Noisy"]).engine()
-    outputs = engine.model(torch.ones(32, 64, requires_grad=True))
+    engine = (
+        Case(model=partial(Noises, noise), device=device)
+        .using(**TP | options, tp_plan=plan, blocks=["Noisy"])
+        .engine()
+    )
+    outputs = engine.model(torch.ones(32, 64, device=device, requires_grad=True))
     # The blocks' own split weights are no direct use.
     engine.backward(outputs[3].sum(), 1)
-    return [output.detach() for output in outputs], engine.full_gradients()
+    return [output.detach().cpu() for output in outputs], engine.full_gradients()
 
 
-def _dropouts(backend):
+def _dropouts(backend, device):
     compile_with(backend)
-    runs = [_noisy(nn.Dropout(0.25), recompute=again) for again in (False, True)]
+    runs = [_noisy(nn.Dropout(0.25), device, recompute=again) for again in (False, True)]
     assert graphs_and_breaks() == (1, 0)
     with pytest.warns(UserWarning, match=r"without torch\.compile: .*the same in rand"):
-        return *runs, _noisy(drop_rows)
+        return *runs, _noisy(drop_rows, device)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_dropout_is_alike_on_whole_values_and_apart_on_features(backend):
-    first, second = run_ranks(2, _dropouts, backend, timeout=600)
+@pytest.mark.parametrize(
+    ("backend", "device"),
+    [
+        ("aot_eager", "cpu"),
+        pytest.param("inductor", "cpu", marks=pytest.mark.slow),
+        pytest.param("inductor", "cuda:0", marks=pytest.mark.gpu),
+    ],
+)
+def test_dropout_is_alike_on_whole_values_and_apart_on_features(backend, device):
+    first, second = run_ranks(2, _dropouts, backend, device, timeout=600)
     for (ours, _), (theirs, _) in zip(first, second, strict=True):
         alike = [torch.equal(one == 0, two == 0) for one, two in zip(ours, theirs, strict=True)]
         assert alike == [False, True, False, True, True]

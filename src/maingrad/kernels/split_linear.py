@@ -6,7 +6,6 @@ halves the traffic, but made the worst gradient's error up to 1.4 times that of 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from maingrad.comm.group import Group
 from maingrad.comm.opaque import ordered, reference
 from maingrad.kernels.linear import Reference, _add_outer_op, _reference, add_outer, product_dtype
 from maingrad.kernels.matmul import add_product, product, wide_product
-from maingrad.kernels.merged import _add_outers_op, _product_op, _stacked
+from maingrad.kernels.merged import _add_outers_op, _products, _stacked
 from maingrad.kernels.sink import Sink
 
 
@@ -129,10 +128,7 @@ class _Columns(Collective):
                 product(flat, _matrix(weight, flipped, flat.dtype), bias, widen=setup.widen)
                 for weight, bias, flipped in zip(weights, biases, setup.transposed, strict=True)
             )
-        present = [bias for bias in biases if bias is not None]
-        result = _product_op(flat, list(weights), torch.cat(present) if present else None, True, setup.widen)
-        spans = pairwise(accumulate((weight.shape[0] for weight in weights), initial=0))
-        return tuple(result[:, slice(*span)].clone(memory_format=torch.contiguous_format) for span in spans)
+        return tuple(_products(flat, weights, [bias for bias in biases if bias is not None], setup.widen))
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

@@ -5,6 +5,7 @@ graph runs apart from start to end, and the dropouts that must be alike take the
 """
 
 from collections.abc import Callable, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from maingrad.comm.opaque import give_handle, handle_of, ordered, owner_of
 from maingrad.errors import MaingradError
-from maingrad.parallel.rng import draw_alike, draw_apart
+from maingrad.parallel.rng import draw_alike, draw_apart, keyed
 from maingrad.parallel.wrap import uncompiled
 
 _Run = Callable[..., Any]
@@ -27,8 +28,8 @@ class Streams:
         self, device: torch.device, rank: int, active: Callable[[], bool], *, compiled: bool
     ) -> None:
         self.device, self._rank, self._active, self._compiled = device, rank, active, compiled
-        self.masks: torch.Generator | None = None
-        """While a graph runs, the generator that is alike."""
+        self.keys = count()
+        """Of the running graph's masks that are alike."""
         give_handle(self)
 
     @uncompiled
@@ -81,8 +82,7 @@ def settle_draws(module: fx.GraphModule) -> Callable[[_Run], _Run]:
             streams: Streams = owner_of(inputs[at])
             if alike:
                 streams.switch(False)
-                seed = int(torch.randint(2**62, (), device="cpu"))
-                streams.masks = torch.Generator(streams.device).manual_seed(seed)
+                streams.keys = count(int(torch.randint(2**62, (), device="cpu")))
             streams.switch(True)
             outputs = run(*inputs)
             streams.switch(ends_apart)
@@ -132,5 +132,5 @@ def _dropout_alike(
     lambda streams, shape, device, p: torch.empty(shape, dtype=torch.bool, device=device),
 )
 def _kept(streams: Streams, shape: Sequence[int], device: torch.device, p: float) -> torch.Tensor:
-    mask = torch.empty(shape, dtype=torch.bool, device=streams.device)
-    return mask.bernoulli_(1 - p, generator=streams.masks).to(device)
+    with keyed(streams.device, (next(streams.keys),)):
+        return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(1 - p)
