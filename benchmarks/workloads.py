@@ -101,5 +101,15 @@ WORKLOADS = {
     "zero3": replace(ON_A_CPU, peers=("fsdp2",), ranks=2, strategy={"precision": "fp32", "zero": 3}),
     "dp-short": replace(SHORT, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),
     "zero3-short": replace(SHORT, peers=("fsdp2",), ranks=2, strategy={"precision": "fp32", "zero": 3}),
+    "dp-96": replace(SHORT, length=96, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),
+    "bf16": Workload(
+        "SmolLM2's shape with 8 blocks, for a CPU with bf16 instructions",
+        SMOL | {"num_hidden_layers": 8},
+        2,
+        256,
+        ("autocast",),
+        micro_batches=4,
+        device="cpu",
+    ),
     "widened": replace(ON_A_CPU, peers=("maingrad-fp32",), env=WITHOUT_BF16),
 }

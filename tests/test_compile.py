@@ -35,14 +35,14 @@ def traced(monkeypatch):
 
 
 def test_one_inductor_graph_serves_all_blocks_and_merges_projections(monkeypatch):
-    stacked, widths = merged._stacked, set()
+    stacked, widths = merged.stacked, set()
 
     def watched(weights):
         matrix = stacked(weights)
         widths.add((len(matrix), matrix.data_ptr() == weights[0].data_ptr()))
         return matrix
 
-    monkeypatch.setattr(merged, "_stacked", watched)
+    monkeypatch.setattr(merged, "stacked", watched)
     check(1, Case({"compile": True}, partial(zoo.causal_lm, "qwen2"), EVEN))
     assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (1, {})
     assert widths == {(32 + 16, True), (32 + 16 + 16, True), (48 + 48, True)}  # and none needed a copy
@@ -126,6 +126,19 @@ def test_a_projection_that_is_frozen_later_stays(traced):
     before = engine.model[0].b.weight.requires_grad_(False).clone()
     engine.train_step(zoo.vector_batches(0, sizes=(4,)))
     assert torch.equal(engine.model[0].b.weight, before)
+
+
+def test_the_table_says_whether_a_model_that_checkpoints_itself_is_compiled(traced, recwarn):
+    def checkpointing():
+        model = zoo.causal_lm(num_hidden_layers=1)
+        model.gradient_checkpointing_enable()
+        return model
+
+    engine = Case({"compile": True}, checkpointing).engine()
+    engine.accumulate(EVEN(0)[:1])
+    compiled = counters["stats"]["unique_graphs"] > 0  # it depends on the version of transformers
+    assert ("compiled blocks" in engine.describe()["fast paths"]) == compiled
+    assert any("use recompute instead" in str(warning.message) for warning in recwarn) != compiled
 
 
 def test_a_compiler_that_fails_is_reported_once_and_left_out(monkeypatch):

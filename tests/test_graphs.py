@@ -151,6 +151,7 @@ def _with(change):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:maingrad runs without torch.compile")
 @pytest.mark.parametrize(
     ("refused", "reason"),
     [

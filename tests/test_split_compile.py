@@ -180,7 +180,7 @@ def _backward(engine):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("all_gather", "reduce_scatter"):
             patch.setattr(Group, name, collective(name))
-        for name in ("_add_outer_op", "_add_outers_op"):
+        for name in ("add_outer_op", "add_outers_op"):
             patch.setattr(split_linear, name, gemm(name))
         engine.backward(hidden.square().sum(), 1)
     return " ".join(events), shapes

@@ -139,7 +139,8 @@ class Gated(nn.Module):
 
 
 def own_model():
-    torch.manual_seed(0)
+    # With some weights the slope's one gradient nearly cancels, and plain fp32 is itself 1e-5 from float64.
+    torch.manual_seed(3)
     return nn.Sequential(
         *(nn.Linear(6, 9), nn.Tanh(), nn.Linear(9, 16), nn.BatchNorm1d(16), Gated(), nn.Linear(16, 3))
     )

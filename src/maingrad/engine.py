@@ -342,6 +342,7 @@ class Engine:
         rows |= self._blueprint.stages.describe(len(self._blueprint.plan.blocks))
         graphs = self._executor.graphs
         return rows | describe_paths(
+            self.model,
             self.strategy,
             self._precision,
             self._blueprint.plan,

@@ -27,7 +27,7 @@ def linear(
     widen: bool,
 ) -> torch.Tensor:
     """``F.linear``, or with `transposed` GPT-2's ``Conv1D``. A frozen or hooked weight has no sink."""
-    result: torch.Tensor = project(inputs, weight, bias, _reference(sink), transposed, widen)
+    result: torch.Tensor = project(inputs, weight, bias, reference_to(sink), transposed, widen)
     return result
 
 
@@ -87,7 +87,7 @@ def embedding(
     ids: torch.Tensor, weight: torch.Tensor, padding: int | None, sink: Sink | None
 ) -> torch.Tensor:
     """``F.embedding``, whose own backward would sum the repeats of a token in 16 bits."""
-    return look_up(ids, weight, _reference(sink), -1 if padding is None else padding)
+    return look_up(ids, weight, reference_to(sink), -1 if padding is None else padding)
 
 
 def look_up(ids: torch.Tensor, weight: torch.Tensor, reference: Reference, padding: int) -> torch.Tensor:
@@ -95,7 +95,7 @@ def look_up(ids: torch.Tensor, weight: torch.Tensor, reference: Reference, paddi
     return result
 
 
-def _reference(sink: Sink | None) -> Reference:
+def reference_to(sink: Sink | None) -> Reference:
     if sink is None or sink.hooked:
         return None
     return sink.handle if torch.compiler.is_compiling() else sink
@@ -154,7 +154,7 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             left, right = (rows[0], upstream) if how.transposed else (upstream, rows[0])
             if handle is not None:
-                d_handle = _add_outer_op(handle, left, right)
+                d_handle = add_outer_op(handle, left, right)
             elif ctx.sink is not None and ctx.sink.open:
                 add_outer(ctx.sink, left, right)
             else:
@@ -208,7 +208,7 @@ def _add_rows(sink: Sink, ids: torch.Tensor, rows: torch.Tensor) -> None:
 
 
 @torch.library.custom_op("maingrad::add_outer", mutates_args=())
-def _add_outer_op(handle: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+def add_outer_op(handle: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     sink = Sink.of(handle)
     if sink.open:
         left, right = sink.keep(left, right)
@@ -224,5 +224,5 @@ def _add_rows_op(handle: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) ->
     return torch.zeros_like(handle)
 
 
-for _op in (_add_outer_op, _add_rows_op):
+for _op in (add_outer_op, _add_rows_op):
     _op.register_fake(lambda handle, *operands: torch.empty_like(handle))

@@ -122,7 +122,7 @@ class _Merged(torch.autograd.Function):
         for _, members in groupby(range(count), key=lambda at: at if apart[at] else None):
             together = list(members)
             span = slice(together[0], together[-1] + 1)
-            parts += _products(rows, weights[span], biases[span], widen)
+            parts += merged_products(rows, weights[span], biases[span], widen)
         return tuple(parts)
 
     @staticmethod
@@ -132,11 +132,11 @@ class _Merged(torch.autograd.Function):
         sizes = [weight.shape[0] for weight in weights]
         d_rows = _product_op(upstream, weights, None, False, ctx.widen) if ctx.needs_input_grad[0] else None
         d_biases = upstream.sum(0, dtype=torch.float32).split(sizes) if ctx.biased else ()
-        d_handles = _add_outers_op(list(rest[:-1]), sizes, upstream, rest[-1]) if rest else ()
+        d_handles = add_outers_op(list(rest[:-1]), sizes, upstream, rest[-1]) if rest else ()
         return d_rows, None, None, None, *[None] * ctx.count, *d_biases, *d_handles
 
 
-def _products(
+def merged_products(
     rows: torch.Tensor, weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor], widen: bool
 ) -> list[torch.Tensor]:
     bias = torch.cat(list(biases)).to(rows.dtype) if biases else None
@@ -149,7 +149,7 @@ def _products(
     return [result[:, slice(*span)].clone(memory_format=torch.contiguous_format) for span in spans]
 
 
-def _stacked(weights: list[torch.Tensor]) -> torch.Tensor:
+def stacked(weights: list[torch.Tensor]) -> torch.Tensor:
     """One graph serves all blocks, so only now is it known whether these weights are neighbours."""
     first = weights[0]
     storage = first.untyped_storage().data_ptr()
@@ -165,7 +165,7 @@ def _stacked(weights: list[torch.Tensor]) -> torch.Tensor:
 def _product_op(
     rows: torch.Tensor, weights: list[torch.Tensor], bias: torch.Tensor | None, forward: bool, widen: bool
 ) -> torch.Tensor:
-    matrix = _stacked(weights).to(rows.dtype)
+    matrix = stacked(weights).to(rows.dtype)
     return product(rows, matrix.t() if forward else matrix, bias, widen=widen)
 
 
@@ -178,7 +178,7 @@ def _product_shape(
 
 
 @torch.library.custom_op("maingrad::add_outers", mutates_args=())
-def _add_outers_op(
+def add_outers_op(
     handles: list[torch.Tensor], sizes: list[int], upstream: torch.Tensor, rows: torch.Tensor
 ) -> list[torch.Tensor]:
     sinks = [Sink.of(handle) for handle in handles]
@@ -192,4 +192,4 @@ def _add_outers_op(
     return [torch.zeros_like(handle) for handle in handles]
 
 
-_add_outers_op.register_fake(lambda handles, *operands: [torch.empty_like(handle) for handle in handles])
+add_outers_op.register_fake(lambda handles, *operands: [torch.empty_like(handle) for handle in handles])

@@ -13,9 +13,9 @@ import torch
 from maingrad.comm.autograd import ROUTE, Collective, Cut, Pending, Route, apply, moved, resized, start_sum
 from maingrad.comm.group import Group
 from maingrad.comm.opaque import ordered, reference
-from maingrad.kernels.linear import Reference, _add_outer_op, _reference, add_outer, product_dtype
+from maingrad.kernels.linear import Reference, add_outer, add_outer_op, product_dtype, reference_to
 from maingrad.kernels.matmul import add_product, product, wide_product
-from maingrad.kernels.merged import _add_outers_op, _products, _stacked
+from maingrad.kernels.merged import add_outers_op, merged_products, stacked
 from maingrad.kernels.sink import Sink
 
 
@@ -53,7 +53,7 @@ def columns(
         whole,
         [layer.weight for layer in layers],
         [layer.bias for layer in layers],
-        [_reference(layer.sink) for layer in layers],
+        [reference_to(layer.sink) for layer in layers],
         [layer.transposed for layer in layers],
         _route(group, cut),
         widen,
@@ -63,7 +63,7 @@ def columns(
 
 def rows(inputs: torch.Tensor, layer: Part, group: Group, cut: Cut | None, *, widen: bool) -> torch.Tensor:
     """Applies a layer to this rank's input features, and sums over the ranks; with `cut`, for this slice."""
-    sink, route = _reference(layer.sink), _route(group, cut)
+    sink, route = reference_to(layer.sink), _route(group, cut)
     size = None if cut is None else cut.size
     result: torch.Tensor = _rows(inputs, layer.weight, layer.bias, sink, layer.transposed, route, size, widen)
     return result
@@ -128,7 +128,9 @@ class _Columns(Collective):
                 product(flat, _matrix(weight, flipped, flat.dtype), bias, widen=setup.widen)
                 for weight, bias, flipped in zip(weights, biases, setup.transposed, strict=True)
             )
-        return tuple(_products(flat, weights, [bias for bias in biases if bias is not None], setup.widen))
+        return tuple(
+            merged_products(flat, weights, [bias for bias in biases if bias is not None], setup.widen)
+        )
 
     @staticmethod
     def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -189,7 +191,7 @@ def _gradients(
 
     summing = None
     if summed:
-        factors = zip(upstreams, [_stacked(weights)] if merged else weights, transposed, strict=False)
+        factors = zip(upstreams, [stacked(weights)] if merged else weights, transposed, strict=False)
         pairs = ((upstream, _matrix(weight, flipped, dtype).t()) for upstream, weight, flipped in factors)
         terms = wide_product(*next(pairs))
         for pair in pairs:
@@ -199,7 +201,7 @@ def _gradients(
     whole, returned = source if gathering is None else gathering(), []
     inputs: Any = None if whole is None else _flat(whole)
     if merged and wanted[0]:
-        returned = _add_outers_op(sinks, [len(weight) for weight in weights], upstreams[0], inputs)
+        returned = add_outers_op(sinks, [len(weight) for weight in weights], upstreams[0], inputs)
     elif not merged:
         for upstream, flipped, sink, needs in zip(upstreams, transposed, sinks, wanted, strict=True):
             left, right = (inputs, upstream) if flipped else (upstream, inputs)
@@ -208,7 +210,7 @@ def _gradients(
             elif needs and isinstance(sink, Sink):
                 add_outer(sink, left, right)
             elif needs:
-                returned.append(_add_outer_op(sink, left, right))
+                returned.append(add_outer_op(sink, left, right))
     return [upstreams[0].new_empty(0, dtype=torch.float32) if summing is None else summing(), *returned]
 
 

@@ -27,6 +27,18 @@ class WithWeights(Wrapper):
         return outputs[0]
 
 
+def why_uncompiled(model: nn.Module, plan: ModelPlan) -> str | None:
+    """What is known to keep the compiler from the blocks, before it has been tried."""
+    if not plan.blocks:
+        return "it finds no blocks in this model; name them with Strategy(blocks=...)"
+    for block in map(model.get_submodule, plan.blocks):
+        # Newer transformers checkpoint within a block's forward, where torch.compile gives up without a word.
+        names = getattr(getattr(type(block).forward, "__code__", None), "co_names", ())
+        if getattr(block, "gradient_checkpointing", False) and "gradient_checkpointing" in names:
+            return "it cannot trace the model's own gradient checkpointing; use recompute instead"
+    return None
+
+
 def wrap_blocks(
     model: nn.Module, plan: ModelPlan, strategy: Strategy, store: Store, chunks: Chunks | None
 ) -> Compiler | None:
@@ -37,8 +49,8 @@ def wrap_blocks(
     again = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
     communicates = strategy.tp * strategy.cp > 1
     compiler = Compiler(communicates=communicates) if compiles(strategy, store.world.device) else None
-    if compiler is not None and not plan.blocks:
-        fall_back("torch.compile", "it finds no blocks in this model; name them with Strategy(blocks=...)")
+    if compiler is not None and (reason := why_uncompiled(model, plan)):
+        fall_back("torch.compile", reason)
     for block, name in enumerate(plan.blocks):
         module = model.get_submodule(name)
         if compiler is not None:

@@ -3,10 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from torch import nn
+
 from maingrad.errors import first_line
 from maingrad.kernels.attention import has_varlen
 from maingrad.kernels.triton_support import why_no_triton
 from maingrad.optim.updater import Updater
+from maingrad.parallel.blocks import why_uncompiled
 from maingrad.parallel.compile import Compiler
 from maingrad.parallel.fuse import Fused, FusedLinear
 from maingrad.parallel.model_plan import ModelPlan
@@ -18,6 +21,7 @@ NO_GPU = "no GPU"
 
 
 def describe_paths(
+    model: nn.Module,
     strategy: Strategy,
     precision: Precision,
     plan: ModelPlan,
@@ -42,7 +46,7 @@ def describe_paths(
         not_compiled: str | None = NO_GPU + ", and compile is auto" if strategy.compile else "compile is off"
     else:
         failure = None if compiler.failure is None else first_line(compiler.failure)
-        not_compiled = _unless(bool(plan.blocks), "no blocks were found") or failure
+        not_compiled = why_uncompiled(model, plan) or failure
     reasons = {
         "fused gradient GEMMs": _unless(trained, "no plain linear layer is trained"),
         "chunked loss": no_loss,
