@@ -100,3 +100,14 @@ def test_layouts():
 def test_the_emulation_refuses_mixed_dtypes_as_the_instructions_do(product):
     with pytest.raises(RuntimeError, match="dtype"), WidenProducts(torch.bfloat16):
         product(torch.ones(4, 4).bfloat16(), torch.ones(4, 4))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+@pytest.mark.filterwarnings("error:maingrad runs without (?!CUDA graphs)")  # the model has a hook
+def test_mixed_products_compile_on_a_gpu():
+    torch._dynamo.reset()
+    case = replace(MODELS["fp32 activations"], device="cuda").using(precision="bf16", recompute=True)
+    exact = plain_gradients(case.model(), BATCHES)[0]
+    compiled = case.using(keep_fp32=["*.k_proj"], compile=True)
+    assert worst_error(compiled, exact) <= 2 * worst_error(case, exact)

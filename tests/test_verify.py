@@ -345,6 +345,7 @@ def test_a_failed_check_on_launched_ranks_is_status_1_and_no_crash(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_on_a_gpu(precision):
     report = maingrad.verify(tied(), Strategy(precision=precision, recompute=True), device="cuda")

@@ -60,7 +60,13 @@ def _flash_backward(upstream, query, key, value, out, lse, bounds, _bounds, long
     )
 
 
+def _vector_norm(values, order=2, dim=None, keepdim=False, *, dtype=None):
+    """A GPU sums as a tree, and so loses fewer digits over a long vector than the CPU's kernel."""
+    return torch.linalg.vector_norm(values.double(), order, dim, keepdim).to(dtype or values.dtype)
+
+
 CUDA_ONLY = {
+    aten.linalg_vector_norm.default: _vector_norm,
     aten.histc.default: lambda values, *args: torch.histc(values.float(), *args).to(values.dtype),
     aten._grouped_mm.default: aten._grouped_mm.default,  # an H100 has one kernel, which does not wait
     aten.mm.dtype: lambda left, right, dtype: _wide_product(left, right).to(dtype),
