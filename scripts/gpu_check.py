@@ -28,7 +28,7 @@ from gpu_check_workers import Job, Workers
 ROOT = Path(__file__).resolve().parents[1]
 MINUTES = {"correctness": 6, "speed": 8, "offload": 8, "profiles": 8}
 TASKS = "gpu_check_tasks"
-# Of its part's time, so that a peer that hangs leaves some for the others.
+# Of its part's time, so that a peer or a test that hangs leaves some for the others.
 LONGEST_RUN = 0.45
 
 # The files of GPU tests that tell most, in order. The others follow.
@@ -53,14 +53,13 @@ def files_of_gpu_tests():
 
 
 def jobs_of(part, minutes, folder, *, toy):
-    def job(name, task, *arguments, limit=None):
-        return Job(name, f"{TASKS}:{task}", arguments, limit)
+    def job(name, task, *arguments):
+        return Job(name, f"{TASKS}:{task}", arguments, 60 * minutes * LONGEST_RUN)
 
     def run(name, steps, trace=None):
-        longest = 60 * minutes * LONGEST_RUN
         if ":" not in name:
-            return job(name, name, toy, limit=longest)
-        return job(name, "measure", *name.split(":"), steps, trace, toy, limit=longest)
+            return job(name, name, toy)
+        return job(name, "measure", *name.split(":"), steps, trace, toy)
 
     if part == "correctness":
         jobs = [

@@ -1,6 +1,7 @@
 """Runs each job in a process of its own, so that one may die or hang. As a script, it is that process."""
 
 import contextlib
+import faulthandler
 import importlib
 import inspect
 import os
@@ -26,7 +27,7 @@ class Job(NamedTuple):
     """As "module:function". It returns a value for JSON, and may tell `report` the value so far."""
     arguments: tuple = ()
     limit: float | None = None
-    """Seconds, after which it is taken to hang."""
+    """Seconds without a report, after which it is taken to hang."""
 
 
 class _Worker:
@@ -49,7 +50,8 @@ class _Worker:
             )
 
     def begin(self, job):
-        self.job, self.start, self.value = job, time.monotonic(), None
+        self.job, self.value = job, None
+        self.start = self._heard = time.monotonic()
         with contextlib.suppress(OSError):  # if it has died already, `news` says so
             self.channel.send(job[1:3])
 
@@ -65,15 +67,15 @@ class _Worker:
                 status, content = self.channel.recv()
                 if status == "failed":
                     return status, content
-                self.value = content
+                self.value, self._heard = content, time.monotonic()
                 return status, None
         if ended and ended.si_code == os.CLD_EXITED:
             return "failed", f"it exited with status {ended.si_status}"
         if ended:
             memory = ", perhaps for lack of memory" * (ended.si_status == signal.SIGKILL)
             return "failed", f"it was killed by {signal.Signals(ended.si_status).name}{memory}"
-        if self.job.limit and time.monotonic() > self.start + self.job.limit:
-            return "failed", f"it had not ended after {self.job.limit:g} s"
+        if self.job.limit and time.monotonic() > self._heard + self.job.limit:
+            return "failed", f"it had said nothing for {self.job.limit:g} s"
         return None
 
     def stop(self):
@@ -138,6 +140,7 @@ def _function(task):
 def _serve(descriptor, preload=None):
     os.set_inheritable(int(descriptor), False)
     channel = Connection(int(descriptor))
+    faulthandler.register(signal.SIGTERM, os.dup(2), chain=True)  # shows where it hung; pytest takes over 2
     with contextlib.suppress(OSError):  # when memory runs out, this is the process to end
         Path("/proc/self/oom_score_adj").write_text("1000")
 

@@ -75,9 +75,10 @@ def test_a_parameter_or_a_rank_that_writes_nothing_adds_nothing_of_the_step_befo
 
 def test_main_grad_is_zero_after_a_step_and_keeps_what_is_added_to_it():
     engine = replace(BRANCHES, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0)).engine()
+    kept = engine.model.wide.weight.main_grad.view(-1)
     engine.train_step(zoo.vector_batches(0))
-    assert not engine.model.narrow.weight.main_grad.any()
-    engine.model.wide.weight.main_grad.add_(4)
+    assert not engine.model.narrow.weight.main_grad.any() and not kept.any()
+    kept += 4
     batches = zoo.vector_batches(1, sizes=(4,))
     engine.accumulate(batches)
     expected = plain_gradients(Branches(), batches, zoo.squared_error)[0]

@@ -61,11 +61,17 @@ def test_the_jobs_after_a_peer_that_dies_hangs_or_runs_out_of_memory_still_run(w
     workers.run(jobs, time.monotonic() + 120, lambda job, result: results.update({job.name: result}))
     assert {name: (result["status"], result.get("note")) for name, result in results.items()} == {
         "dies": ("failed", "it was killed by SIGKILL, perhaps for lack of memory"),
-        "hangs": ("failed", "it had not ended after 0.5 s"),
+        "hangs": ("failed", "it had said nothing for 0.5 s"),
         "full": ("failed", "MemoryError: no room"),
         "last": ("done", None),
     }
     assert "last words" in results["dies"]["output"] and results["last"]["value"] == 7
+    assert "in hang" in results["hangs"]["output"]
+
+
+def test_a_hang_of_any_job_is_noticed_before_the_deadline(tmp_path):
+    for part, minutes in gpu_check.MINUTES.items():
+        assert all(job.limit < 30 * minutes for job in gpu_check.jobs_of(part, minutes, tmp_path, toy=False))
 
 
 def test_a_deadline_ends_a_job_with_its_children_and_a_later_run_takes_up_what_was_cut(

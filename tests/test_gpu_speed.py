@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 import torch
 import zoo
+from ranks import run_ranks
 from reference import Case, assert_close, check, plain_gradients
 from torch.optim import lr_scheduler
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -91,6 +92,31 @@ def test_a_run_that_nobody_reads_still_stops_when_it_diverges(patience, host_ker
         engine.train_step(batches_of(step, broken=True))
     with pytest.raises(maingrad.DivergenceError, match=rf"{patience} steps in a row.*gradient of 4\.bias"):
         engine.train_step(batches_of(9, broken=True))
+
+
+def _skip_that_one_rank_reads_at_once():
+    engine, optimizer, _ = scheduled(zero=1)
+    if engine.rank == 0:
+        optimizer.register_step_post_hook(lambda *_: None)
+    results = [engine.train_step(batches_of(step, broken=step == 1)) for step in range(3)]
+    return [result.skipped for result in results], engine.full_parameters()
+
+
+def test_ranks_keep_in_step_when_only_some_run_ahead_of_a_skip(host_kernels):
+    (skipped, weights), (theirs, their_weights) = run_ranks(2, _skip_that_one_rank_reads_at_once)
+    assert skipped == theirs == [False, True, False]
+    assert_close(weights, their_weights, 0)
+
+
+def test_the_padded_product_of_one_row_can_be_changed_in_place(host_kernels):
+    def model():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(6, 100), torch.nn.ReLU(True), torch.nn.Linear(100, 3))
+
+    batches = zoo.vector_batches(0, sizes=(1,))
+    engine = dataclasses.replace(SMALL, model=model, loss_fn=zoo.squared_error).engine()
+    engine.accumulate(batches)
+    assert_close(engine.full_gradients(), plain_gradients(model(), batches, zoo.squared_error)[0], 3e-2)
 
 
 class Products(TorchDispatchMode):

@@ -88,6 +88,17 @@ def test_a_replay_has_the_dropout_masks_of_a_plain_run(recompute, uncompiled, re
     assert torch.equal(torch.cuda.get_rng_state(), before)
 
 
+def test_a_changed_dropout_rate_is_followed_and_a_restless_one_is_named(uncompiled):
+    one_block = partial(GPT2, num_hidden_layers=1)
+    ours, plain = (case(one_block).engine() for _ in range(2))
+    plain._executor.graphs = None
+    with pytest.warns(UserWarning, match="without CUDA graphs: .*keep changing"):
+        for step, rate in enumerate((0.5, 0, 0.1, 0.2, 0.3)):
+            ours.model.transformer.drop.p = plain.model.transformer.drop.p = rate
+            losses = [engine.train_step(EVEN(step)[:2]).loss for engine in (ours, plain)]
+            assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
 def test_dropout_in_compiled_blocks_is_replayed(host_kernels, replays):
     torch._dynamo.reset()
     assert_same_training(case(GPT2, precision="bf16"), steps=1)
@@ -151,7 +162,6 @@ def _with(change):
     return model
 
 
-@pytest.mark.filterwarnings("ignore:maingrad runs without torch.compile")
 @pytest.mark.parametrize(
     ("refused", "reason"),
     [
@@ -168,9 +178,10 @@ def _with(change):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_a_graph_would_get_wrong_is_not_captured(refused, reason, uncompiled, replays):
-    with pytest.warns(UserWarning, match=f"without CUDA graphs: .*{reason}"):
+    with pytest.warns(UserWarning) as caught:
         engine = assert_same_training(refused, steps=1)
-    assert not replays
+    lines = [str(warning.message) for warning in caught]
+    assert any("without CUDA graphs" in line and reason in line for line in lines) and not replays
     assert "batch" in reason or reason in engine.describe()["not in use"]
 
 

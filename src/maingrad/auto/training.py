@@ -233,6 +233,7 @@ class Training:
         # The update spoils the gradients, and a PyTorch loop may still look at them.
         kept = [(b, b.grad_shard.clone()) for b in store.buckets if b.trainable and b.peers.first]
         result = stepper.step()
+        stepper.settle()
         store.weights.await_all()
         store.gradients.clear_stale()
         for bucket, gradient in kept:

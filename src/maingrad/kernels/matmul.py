@@ -45,7 +45,9 @@ def product(
         left, right = left.float(), right.float()
     left, right = aligned(left, 1), aligned(right, 0, 1)
     result = left @ right if bias is None else torch.addmm(aligned(bias.to(left.dtype), 0), left, right)
-    return result.to(dtype) if result.shape[1] == width else result[:, :width].contiguous()
+    if result.shape[1] == width:
+        return result.to(dtype)
+    return result[:, :width].clone(memory_format=torch.contiguous_format)
 
 
 def wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

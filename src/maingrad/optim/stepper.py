@@ -96,7 +96,8 @@ class Stepper:
         self.before_update()
         for updater in self.updaters:
             updater.launch(used, divisor)
-        if self._may_run_ahead():
+        late = self._skip_may_be_found_late()
+        if late and can_rewind(self.updaters, self.schedulers):
             with rewindable(self.updaters, self.schedulers) as rewind:
                 self._complete(used, divisor)
             result = self._unread = unread(partial(self._correct, reading, rewind))
@@ -104,6 +105,8 @@ class Stepper:
             result = self._read(reading)
             if not result.skipped:
                 self._complete(used, divisor)
+            elif late:
+                self._store.weights.publish()  # as any rank does that has gone on
             elif result.count and self.scaler.hopeless_steps and not self._culprit:
                 self._culprit = self._find_culprit(result.loss)
         self.steps += 1
@@ -118,8 +121,8 @@ class Stepper:
         for scheduler in self.schedulers:
             scheduler.step()
 
-    def _may_run_ahead(self) -> bool:
-        """Whether the host goes on as if the step were not skipped. All ranks answer alike.
+    def _skip_may_be_found_late(self) -> bool:
+        """Whether a host may go on as if the step were not skipped. All ranks answer alike.
 
         A skip that is found late must need no collective and raise nothing: only one rank may be looking.
         """
@@ -128,7 +131,6 @@ class Stepper:
             self._store.world.device.type == "cuda"
             and not (scaler.growth_interval or scaler.hopeless_steps)
             and self._max_skipped_steps > 1
-            and can_rewind(self.updaters, self.schedulers)
         )
 
     def _read(self, reading: Reading) -> StepResult:

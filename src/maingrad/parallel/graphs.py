@@ -20,6 +20,7 @@ from maingrad.optim.stepper import Stepper
 from maingrad.parallel.objective import MicroBatch
 from maingrad.parallel.replicas import persistent_buffers
 from maingrad.parallel.rng import Draws, Key
+from maingrad.state.bucket import GRAPHS_AWAIT_GATHERS
 from maingrad.state.gradients import MainGrad
 from maingrad.state.store import Store
 
@@ -90,6 +91,7 @@ class _Graph:
     """What the graph reads. It keeps none of its inputs alive by itself."""
     draws: Draws
     used: list[MainGrad]
+    state: Hashable
 
 
 class Graphs:
@@ -99,6 +101,13 @@ class Graphs:
         self.refusal: str | None = None
         """Why no more graphs are captured."""
         self._modules, self._store, self._stepper = list(model.modules()), store, stepper
+        self._settings = [
+            (vars(module), name)
+            for module in self._modules
+            for name, value in vars(module).items()
+            if isinstance(value, int | float)
+        ]
+        """Switches and numbers, such as `training` and a dropout's rate."""
         self._recorder = CudaRecorder(store.world.device)
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: Counter[Hashable] = Counter()
@@ -107,7 +116,11 @@ class Graphs:
     def prepare(self, batches: Sequence[MicroBatch], run: Run, key: Key) -> None:
         """Before a call's micro-batches. `run` is one's forward and backward, on this rank alone."""
         self._state = self._model_state()
-        if self.refusal or self._state is None or len(self._graphs) >= _MOST_GRAPHS:
+        if self.refusal or self._state is None:
+            return
+        if len(self._graphs) >= _MOST_GRAPHS:
+            if all(graph.state != self._state for graph in self._graphs.values()):
+                self._refuse("the model's settings, such as a dropout's rate, keep changing")
             return
         forms = [self._form(batch) for batch in batches]
         self._seen.update(forms)
@@ -122,9 +135,12 @@ class Graphs:
                         self._capture(batch, run, key)
                     except NotCapturable as reason:
                         self._stepper.discard()
-                        self.refusal = first_line(reason)
-                        fall_back("CUDA graphs", reason)
+                        self._refuse(reason)
                 return
+
+    def _refuse(self, reason: object) -> None:
+        self.refusal = first_line(reason)
+        fall_back("CUDA graphs", reason)
 
     def replay(self, batch: MicroBatch, key: Key) -> bool:
         """Adds the micro-batch's gradients and loss, if there is a graph for it."""
@@ -141,6 +157,8 @@ class Graphs:
         count: Any = graph.batch.count
         count.fill_(batch.count)
         graph.draws.seed(key)
+        if not GRAPHS_AWAIT_GATHERS:
+            self._store.weights.await_all()
         if all(sink.stale for sink in graph.used):
             graph.first()
             for sink in graph.used:
@@ -176,10 +194,11 @@ class Graphs:
         self._rehearse(followed, draws)
         used = [sink for sink in self._store.gradients.sinks.values() if sink.used]
         self._stepper.discard()
-        self._store.weights.expect_published()
+        if GRAPHS_AWAIT_GATHERS:
+            self._store.weights.expect_published()
         first = self._recorder.record(followed, draws)
         self._store.weights.await_all()
-        graph = _Graph(first, self._recorder.record(followed, draws), static, draws, used)
+        graph = _Graph(first, self._recorder.record(followed, draws), static, draws, used, self._state)
         self._stepper.discard()
         for _ in range(2):
             self._launch(graph, batch, key)
@@ -194,7 +213,9 @@ class Graphs:
         self._recorder.rehearse(run)
         rebound = any(old is not new for old, new in zip(buffers, self._modules[0].buffers(), strict=False))
         if self._state is None or self._state != self._model_state() or rebound:
-            raise NotCapturable("a forward changes the model's buffers or hooks, which a graph would freeze")
+            raise NotCapturable(
+                "a forward changes the model's buffers or settings, which a graph would freeze"
+            )
         if draws.on_host:
             raise NotCapturable("the model draws random numbers on the host, which a graph would freeze")
         if draws.generators and any(getattr(one, "gradient_checkpointing", False) for one in self._modules):
@@ -235,7 +256,7 @@ class Graphs:
             fall_back("CUDA graphs", "a graph would not call the hooks that are on the model now")
             return None
         return (
-            bytes(module.training for module in self._modules),
+            tuple(settings.get(name) for settings, name in self._settings),
             bytes(sink.parameter.requires_grad for sink in sinks),
             tuple(id(buffer) for module in self._modules for buffer in module._buffers.values()),
         )

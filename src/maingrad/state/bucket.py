@@ -14,6 +14,9 @@ from maingrad.plan.spec import Span
 from maingrad.state.masters import Masters
 from maingrad.state.offload import host_zeros, side_stream
 
+GRAPHS_AWAIT_GATHERS = torch.version.hip is None
+"""Whether a graph can wait for the latest gather itself. That takes external events, which ROCm may lack."""
+
 
 @dataclass(frozen=True)
 class Peers:
@@ -53,8 +56,7 @@ class Bucket:
         self.present = True
         """Whether `weight` has memory."""
         self._gathering = Work()
-        # External, so that a CUDA graph can wait for the latest gather at the weights' first use.
-        self._gathered = torch.cuda.Event(external=True) if device.type == "cuda" else None
+        self._gathered = torch.cuda.Event(external=GRAPHS_AWAIT_GATHERS) if device.type == "cuda" else None
         if not layout.transient:
             self.weight_shard = self.weight[self._own]
         elif policy.offload_weights:
@@ -84,6 +86,7 @@ class Bucket:
         """By position, the slots of `open` that count as zero, but hold anything until their first write."""
         self._shard_is_stale = False
         """The same for a `grad_shard` that is no view of `grad`."""
+        self._exposed: dict[int, Slot] = {}
         self.reduced = False
         """Whether any reduction has begun in this step."""
         self.sealed = False
@@ -182,6 +185,11 @@ class Bucket:
             _zero(self.open, [(slot.offset, slot.stop) for slot in slots])
             self.overwritten(slots)
 
+    def expose(self, slot: Slot) -> None:
+        """The user's code has this gradient, and may keep a view of it: from now on it is never stale."""
+        self._exposed[slot.position] = slot
+        self.clear_stale([slot])
+
     def clear_stale_shard(self) -> None:
         if self._shard_is_stale:
             self.grad_shard.zero_()
@@ -249,10 +257,12 @@ class Bucket:
             yield self.span, self.grad_shard
 
     def reset(self) -> None:
-        """Readies the gradients for the next step, without touching their memory."""
+        """Readies the gradients for the next step. Only those that were exposed are cleared."""
         self.stale = set() if self.grad is None else {slot.position for slot in self.layout.slots}
         self._shard_is_stale = self.grad is None
         self.open, self.reduced, self.sealed = self.grad, False, False
+        if self._exposed:
+            self.clear_stale(list(self._exposed.values()))
 
 
 def _zero(flat: torch.Tensor, spans: Sequence[Span]) -> None:

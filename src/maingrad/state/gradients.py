@@ -40,7 +40,7 @@ class MainGrad(Sink):
         if self._view is None:
             parameter.main_grad = ShardedGradient.like(parameter)
         else:
-            parameter.main_grad = LazyGradient.of(self._view, partial(bucket.clear_stale, [slot]))
+            parameter.main_grad = LazyGradient.of(self._view, partial(bucket.expose, slot))
         self._hook = self._add_hook()
 
     @property

@@ -72,14 +72,14 @@ def guarded_class(summon: Callable[[nn.Parameter], None]) -> type[nn.Parameter]:
 
 
 class LazyGradient(torch.Tensor):
-    """A parameter's ``main_grad``. No step clears its memory, so a use before its first write does."""
+    """A parameter's ``main_grad``. No step clears its memory, until its first use says that one must."""
 
-    clear_stale: Callable[[], None]
+    expose: Callable[[], None]
 
     @staticmethod
-    def of(view: torch.Tensor, clear_stale: Callable[[], None]) -> "LazyGradient":
+    def of(view: torch.Tensor, expose: Callable[[], None]) -> "LazyGradient":
         gradient = view.as_subclass(LazyGradient)
-        gradient.clear_stale = clear_stale
+        gradient.expose = expose
         return gradient
 
     @classmethod
@@ -88,7 +88,7 @@ class LazyGradient(torch.Tensor):
     ) -> Any:
         for value in () if func in WITHOUT_VALUES else tree_leaves((args, kwargs)):
             if isinstance(value, LazyGradient):
-                value.clear_stale()
+                value.expose()
         with unguarded():
             return func(*args, **(kwargs or {}))
 
