@@ -156,6 +156,35 @@ def test_another_number_of_replicas_all_get_the_first_ones_buffers(tmp_path):
     assert "replicas/buffer/body.1.running_mean" in copies and "replicas/buffer/mask" not in copies
 
 
+def save_uneven_buffers(folder):
+    engine, rank = build(REGRESSION), torch.distributed.get_rank()
+    if rank == 1:  # No other rank has any buffer.
+        engine.model.register_buffer("late", torch.ones(2))
+    engine.save(folder / "one")
+    buffers = {
+        "grown": torch.arange(2.0 + rank // 2),
+        "cast": torch.tensor([2**40 + 1] if rank else [0.5]),
+        "stacked": torch.tensor([rank]),
+    }
+    for name, buffer in buffers.items():
+        engine.model.register_buffer(name, buffer)
+    expected = {name: buffer.tolist() for name, buffer in engine.model.named_buffers()}
+    engine.save(folder / "all")
+    for buffer in engine.model.buffers():
+        buffer.fill_(-1)
+    engine.load(folder / "all")
+    assert {name: buffer.tolist() for name, buffer in engine.model.named_buffers()} == expected
+
+
+def test_replicas_get_their_own_buffers_back_though_presence_shape_or_dtype_differ(tmp_path):
+    run_ranks(3, save_uneven_buffers, tmp_path)
+    assert [name for name in Checkpoint(tmp_path / "one").tensors if "buffer/" in name] == [
+        "replica/1/buffer/late"
+    ]
+    stacked = [name for name in Checkpoint(tmp_path / "all").tensors if name.startswith("replicas/")]
+    assert stacked == ["replicas/buffer/stacked"]
+
+
 @pytest.mark.gpu
 def test_resume_on_a_gpu(tmp_path):
     cases = [ODD, REGRESSION.using(precision="bf16"), REGRESSION.using(precision="bf16", offload=True)]

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from maingrad.checkpoint import Checkpoint, Part, list_checkpoints, prune_checkpoints
+from maingrad.checkpoint import Checkpoint, Part, list_checkpoints, newest_checkpoint, prune_checkpoints
 from maingrad.checkpoint.datafile import write_file
 from maingrad.checkpoint.folder import Staging
 from maingrad.checkpoint.index import Chunk, Entry, data_file, ends, ravel, rectangle
@@ -87,11 +88,47 @@ def test_what_a_rank_reads_of_the_index_does_not_grow_with_the_job(jobs, share, 
     assert 512 < many_bytes <= 1.5 * few_bytes and 0 < many_files <= 1.5 * few_files
 
 
-def test_pruning_reads_only_the_sizes_of_the_files_from_the_table(jobs):
+def test_pruning_with_nothing_to_delete_reads_only_the_sizes_of_the_files_from_the_table(jobs):
     folder = jobs[512]
     read, files = watched(lambda: prune_checkpoints(folder.parent, 1))
     assert files == 512 and read < (folder / "index.json").stat().st_size + 512 * 20
     assert (folder / "index.json").stat().st_size < (jobs[32] / "index.json").stat().st_size + 20
+
+
+def test_opening_and_reading_each_open_the_table_once_and_close_it(jobs, monkeypatch):
+    opened, real = [], Path.open
+
+    def recording(path, *arguments, **options):
+        file = real(path, *arguments, **options)
+        opened.extend([file] * (path.suffix == ".bin"))
+        return file
+
+    monkeypatch.setattr(Path, "open", recording)
+    Checkpoint(jobs[512]).read(shard({name: torch.zeros(SHAPE) for name in WHOLES}, 1, 4, 1))
+    assert [file.closed for file in opened] == [True, True]
+
+
+@pytest.mark.parametrize(("damaged", "keep", "left"), [(3, 1, [2, 3]), (2, 2, [1, 2, 3]), (1, 1, [1, 3])])
+def test_a_checkpoint_with_any_page_of_its_table_damaged_does_not_count(
+    tmp_path, monkeypatch, damaged, keep, left
+):
+    def steps(paths):
+        return sorted(int(path.name[-1]) for path in paths)
+
+    monkeypatch.setattr("maingrad.checkpoint.table._PAGES_AT_ONCE", 3)
+    saved = save(tmp_path / "saved", 8, 1)
+    for step in (1, 2, 3):
+        shutil.copytree(saved, tmp_path / "run" / f"checkpoint-{step}")
+    table = tmp_path / "run" / f"checkpoint-{damaged}" / "maingrad-table.bin"
+    pages = table.read_bytes()
+    for start in reversed(range(0, len(pages), 512)):
+        table.write_bytes(pages[:start] + bytes(512) + pages[start + 512 :])
+        assert steps(list_checkpoints(tmp_path / "run")) == sorted({1, 2, 3} - {damaged})
+    if damaged == 3:
+        with pytest.warns(UserWarning, match=r"table\.bin was altered: bytes 0 to 512"):
+            assert newest_checkpoint(tmp_path / "run").name == "checkpoint-2"
+    prune_checkpoints(tmp_path / "run", keep)
+    assert steps((tmp_path / "run").iterdir()) == left
 
 
 def test_one_process_reads_a_large_job_whole(jobs):

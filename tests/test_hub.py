@@ -11,6 +11,7 @@ from fake_hub import Hub, machine
 from ranks import run_ranks
 from runs import FP32, tiny_config, tiny_run
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
 
 import maingrad
 from maingrad import Engine, MaingradError, Trainer, TrainingArguments
@@ -87,10 +88,14 @@ def on_two_machines(url, root, arguments):
         found["warm"] = from_trainer(named("warm")), from_trainer(named("warm"))
         found["verify"] = verify_arguments(named("verify"), FP32, 1, None).passed
         found["verified"] = maingrad.verify(empty(), FP32, weights="acme/verified", device="cpu").passed
+        (model := AutoModelForCausalLM.from_config(tiny_config())).name_or_path = "acme/given"
+        found["given"] = Trainer(model, replace(arguments, model_name_or_path=None)).tokenizer.chat_template
+        found["bare"] = len(Trainer(args=named("bare", from_scratch=True)).tokenizer)
         for name in ("absent", "gated"):
             found[name] = refusal(from_engine, f"acme/{name}"), refusal(from_trainer, named(name))
     with machine(url, disk, offline=True):
         found["offline"] = from_trainer(named("trainer"))
+        found["bare offline"] = len(Trainer(args=named("bare", from_scratch=True)).tokenizer)
     return found
 
 
@@ -100,6 +105,7 @@ def job(commits, tmp_path_factory):
     root, moving = tmp_path_factory.mktemp("job"), [files | NOT_NEEDED for files in commits[0]]
     repositories = {f"acme/{name}": moving for name in ("engine", "trainer", "auto", "verify", "verified")}
     repositories |= {"acme/warm": moving[:1], "acme/gated": [dict.fromkeys(moving[0])]}
+    repositories |= {"acme/given": moving, "acme/bare": [{"config.json": moving[0]["config.json"]}]}
     with Hub(repositories) as hub:
         return hub, run_ranks(3, on_two_machines, hub.url, root, tiny_run(root))
 
@@ -126,6 +132,32 @@ def test_a_trainer_takes_everything_from_one_commit_though_main_moves(job, commi
     for head, facts in (found[run] for found in ranks):
         assert torch.equal(head, heads[0])
         assert facts == (1e-4, 7, {"default": "commit 0", "tools": "more"}, name, name)
+
+
+def test_the_tokenizer_of_a_given_model_is_looked_up_once_for_the_job(job):
+    assert job[0].look_ups["acme/given"] == 1
+    assert [found["given"]["default"] for found in job[1]] == ["commit 0"] * 3
+
+
+def test_a_repository_with_no_tokenizer_gets_bytes_offline_too_and_each_machine_asks_once(job):
+    assert all(found["bare"] == found["bare offline"] == 256 for found in job[1])
+    assert job[0].seen("acme/bare")["HEAD tokenizer.json"] == 2
+
+
+def test_offline_the_absence_of_a_tokenizer_is_taken_from_a_cache_that_transformers_filled(commits, tmp_path):
+    arguments = TrainingArguments(model_name_or_path="acme/bare", from_scratch=True)
+    files = ["config.json", "tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json"]
+    with Hub({"acme/bare": [{"config.json": commits[0][0]["config.json"]}]}) as hub:
+
+        def offline_after(files):
+            with machine(hub.url, tmp_path):
+                for file in files:
+                    cached_file("acme/bare", file, _raise_exceptions_for_missing_entries=False)
+            with machine(hub.url, tmp_path, offline=True):
+                return load_tokenizer(arguments, None, pretrained=False)
+
+        assert "can be reached" in refusal(offline_after, files)
+        assert len(offline_after(["vocab.txt"])) == 256
 
 
 def test_a_warm_cache_costs_one_request(job, commits):

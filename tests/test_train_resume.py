@@ -145,6 +145,19 @@ def test_auto_passes_over_a_checkpoint_that_was_altered(arguments, capsys):
     assert weights(arguments.output_dir) == expected
 
 
+def test_auto_passes_over_a_checkpoint_whose_table_was_altered(arguments):
+    arguments = replace(arguments, save_steps=4)
+    train(arguments)
+    expected, table = (
+        weights(arguments.output_dir),
+        Path(arguments.output_dir, "checkpoint-9/maingrad-table.bin"),
+    )
+    table.write_bytes(bytes(512) + table.read_bytes()[512:])
+    with pytest.warns(UserWarning, match=r"table\.bin was altered.*Going back to .*checkpoint-8"):
+        train(arguments)
+    assert weights(arguments.output_dir) == expected
+
+
 def test_a_resume_that_would_lose_or_change_something_is_refused(arguments, tmp_path):
     train(replace(arguments, save_steps="epoch"))
     train(replace(arguments, output_dir=tmp_path / "unsaved", max_steps=1, num_train_epochs=None))

@@ -1,13 +1,13 @@
 """The model's buffers and extra state in a checkpoint. Replicas differ in some, such as BatchNorm's."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from maingrad.checkpoint.datafile import raw
-from maingrad.checkpoint.index import Part, checksum
+from maingrad.checkpoint.index import Part, Shape, checksum
 from maingrad.checkpoint.optimizers import refuse
 from maingrad.checkpoint.parameters import check_same
 from maingrad.checkpoint.reader import Checkpoint
@@ -21,8 +21,16 @@ _STACKED = "replicas/buffer/"
 _EXTRA = "module/"
 
 
+class _Survey(NamedTuple):
+    """One buffer over some replicas. A field is None once they differ in it."""
+
+    holders: int
+    form: tuple[Shape, torch.dtype] | None
+    digest: int | None
+
+
 class Buffers:
-    """The first replica's are saved. One in which replicas differ is also saved for all of them, stacked.
+    """The first replica's are saved. One in which replicas differ is also saved for all of them.
 
     As many replicas as saved each get their own back. Any other number all get the first's.
     """
@@ -31,22 +39,31 @@ class Buffers:
         """`stage_of` gives the pipeline stage that keeps a buffer or a module up to date."""
         self._model, self._world, self._stage_of = model, world, stage_of
         self._replicas, self._place = mesh.dp, mesh.place(world.rank)
+        self._own_prefix = f"replica/{self._place.dp}/{PREFIX}"
 
-    def differing(self) -> set[str]:
-        """The buffers that not all replicas have alike. It communicates."""
-        names = list(persistent_buffers(self._model))
-        if self._replicas == 1 or not names:
-            return set()
-        own = {name: _digest(buffer) for name, buffer in self._spoken_for().items()}
-        silent = [-(2**63)] * 2
-        digests = torch.tensor([[own[n], -own[n]] if n in own else silent for n in names], device="cpu")
-        extremes = self._world.host.maximum(digests).tolist()
-        return {name for name, (most, least) in zip(names, extremes, strict=True) if most != -least}
+    def differing(self) -> dict[str, bool]:
+        """The buffers that not all replicas have alike, and whether each can be stacked. It communicates."""
+        if self._replicas == 1:
+            return {}
+        own = {
+            name: _Survey(1, (tuple(buffer.shape), buffer.dtype), _digest(buffer))
+            for name, buffer in self._spoken_for().items()
+        }
+        differing = {}
+        for name, (holders, form, digest) in self._world.host.fold(own, _joined).items():
+            stacks = holders == self._replicas and form is not None
+            if not stacks or digest is None:
+                differing[name] = stacks
+        return differing
 
-    def saved(self, differing: set[str]) -> tuple[list[Part], dict[str, Any]]:
+    def saved(self, differing: dict[str, bool]) -> tuple[list[Part], dict[str, Any]]:
         replica, buffers = self._place.dp, self._spoken_for()
         parts = [Part.whole(PREFIX + name, buffer) for name, buffer in buffers.items() if replica == 0]
-        parts += [self._in_stack(name, buffer) for name, buffer in buffers.items() if name in differing]
+        for name, buffer in buffers.items():
+            if differing.get(name):
+                parts.append(self._in_stack(name, buffer))
+            elif name in differing and replica:
+                parts.append(Part.whole(self._own_prefix + name, buffer))
         values = {
             _EXTRA + path: encode(
                 module.get_extra_state(), f"the extra state of {path or 'the model'}", refuse
@@ -59,24 +76,23 @@ class Buffers:
     def prepare(self, checkpoint: Checkpoint) -> Callable[[], None]:
         """Checks all that can be refused, and returns what loads it."""
         buffers, modules = persistent_buffers(self._model), self._with_extra_state()
+        own = checkpoint.values["engine"]["replicas"] == self._replicas
+        keys = {name: PREFIX + name for name in stored(checkpoint)}
+        if own:
+            keys |= {name: self._own_prefix + name for name in stored(checkpoint, self._own_prefix)}
         shapes = {name: tuple(buffer.shape) for name, buffer in buffers.items()}
         check_same(
-            checkpoint,
-            "buffer",
-            {n: checkpoint.tensors[PREFIX + n].shape for n in stored(checkpoint)},
-            shapes,
+            checkpoint, "buffer", {n: checkpoint.tensors[key].shape for n, key in keys.items()}, shapes
         )
         paths = [key.removeprefix(_EXTRA) for key in checkpoint.values if key.startswith(_EXTRA)]
         check_same(checkpoint, "extra state of", dict.fromkeys(paths, ()), dict.fromkeys(modules, ()))
         states = [(module, decode(checkpoint.values[_EXTRA + path])) for path, module in modules.items()]
-        own = checkpoint.values["engine"]["replicas"] == self._replicas
-        wanted = []
-        for name, buffer in buffers.items():
-            # Version 1 has a tensor for each replica that differs from the first.
-            single = Part.whole(f"replica/{self._place.dp}/{PREFIX}{name}", buffer)
-            choices = [self._in_stack(name, buffer), single] if own else []
-            first = Part.whole(PREFIX + name, buffer)
-            wanted.append(next((part for part in choices if part.name in checkpoint.tensors), first))
+        wanted = [
+            self._in_stack(name, buffer)
+            if own and _STACKED + name in checkpoint.tensors
+            else Part.whole(keys[name], buffer)
+            for name, buffer in buffers.items()
+        ]
         checkpoint.verify(wanted)
 
         def load() -> None:
@@ -104,11 +120,21 @@ class Buffers:
         }
 
 
-def stored(checkpoint: Checkpoint) -> list[str]:
+def stored(checkpoint: Checkpoint, prefix: str = PREFIX) -> list[str]:
     """The names of the model's buffers."""
-    return [name.removeprefix(PREFIX) for name in checkpoint.tensors if name.startswith(PREFIX)]
+    return [name.removeprefix(prefix) for name in checkpoint.tensors if name.startswith(prefix)]
+
+
+def _joined(lower: dict[str, _Survey], higher: dict[str, _Survey]) -> dict[str, _Survey]:
+    joined = lower | higher
+    for name in lower.keys() & higher.keys():
+        one, other = lower[name], higher[name]
+        form = one.form if one.form == other.form else None
+        digest = one.digest if one.digest == other.digest else None
+        joined[name] = _Survey(one.holders + other.holders, form, digest)
+    return joined
 
 
 def _digest(buffer: torch.Tensor) -> int:
     savable = buffer.layout == torch.strided and not buffer.is_meta
-    return checksum(raw(buffer.detach().contiguous().cpu())) // 2 if savable else 0
+    return checksum(raw(buffer.detach().contiguous().cpu())) if savable else 0

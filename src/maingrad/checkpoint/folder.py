@@ -102,7 +102,7 @@ class Staging:
 
 
 def list_checkpoints(directory: str | os.PathLike[str]) -> list[Path]:
-    """The whole ``checkpoint-STEP`` folders in `directory`, by rising step. It reads no chunk of theirs."""
+    """The whole ``checkpoint-STEP`` folders in `directory`, by rising step. It reads no tensor of theirs."""
     return [path for path, problem in _survey(_expanded(directory)) if problem is None]
 
 
@@ -145,8 +145,15 @@ def prune_checkpoints(
             ):
                 shutil.rmtree(path, ignore_errors=True)
                 _unlock(lock)
-    old = list_checkpoints(directory)[:-keep] if keep else []
-    old = [path for path in old if _is_plain_folder(path) and path.resolve() not in spared]
+    if keep is None:
+        return []
+
+    def surplus(*, tables: bool) -> list[Path]:
+        whole = [path for path, problem in _survey(directory, tables=tables) if problem is None]
+        return [path for path in whole[:-keep] if _is_plain_folder(path) and path.resolve() not in spared]
+
+    # The tables grow with the job, so they are read only if something is about to go.
+    old = surplus(tables=True) if surplus(tables=False) else []
     for path in old:
         with _deleting(path):
             _delete(path)
@@ -168,7 +175,9 @@ def _delete(folder: Path) -> None:
             (folder / name).unlink()
 
 
-def _survey(directory: Path, *, newest_first: bool = False) -> Iterator[tuple[Path, CheckpointError | None]]:
+def _survey(
+    directory: Path, *, newest_first: bool = False, tables: bool = True
+) -> Iterator[tuple[Path, CheckpointError | None]]:
     """Each numbered folder that we wrote, and what is wrong with it."""
     try:
         names = os.listdir(directory) if directory.is_dir() else []
@@ -181,7 +190,9 @@ def _survey(directory: Path, *, newest_first: bool = False) -> Iterator[tuple[Pa
         raise CheckpointError(f"cannot read {error.filename or directory}: {error.strerror}") from None
     for folder in folders:
         try:
-            read_index(folder)
+            index = read_index(folder)
+            if tables:
+                index.check()
         except CheckpointError as problem:
             yield folder, problem
         else:

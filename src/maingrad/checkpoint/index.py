@@ -9,8 +9,8 @@ import os
 import re
 import struct
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -133,6 +133,10 @@ class Index:
     tensors: dict[str, Entry]
     values: dict[str, Any]
     checksum: str
+    held: Callable[[], AbstractContextManager[None]]
+    """Within it, those reads share one descriptor."""
+    check: Callable[[], None]
+    """Raises if any of those reads would."""
 
 
 def data_file(rank: int, generation: int) -> str:

@@ -82,9 +82,11 @@ class Parameters:
                 yield Part.whole(PREFIX + spec.name, torch.empty(spec.shape, device="cpu"))
 
     def verify(self, checkpoint: Checkpoint) -> None:
-        for bucket in self._store.buckets:
-            places = torch.empty_like(bucket.weight_shard, device="meta")
-            checkpoint.verify(self._wanted(bucket, places))
+        checkpoint.verify(
+            part
+            for bucket in self._store.buckets
+            for part in self._wanted(bucket, torch.empty_like(bucket.weight_shard, device="meta"))
+        )
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Sets the shards. `Store.publish_all` then brings the other ranks'."""

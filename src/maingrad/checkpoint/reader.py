@@ -97,14 +97,15 @@ class Checkpoint:
 
     def _verified(self, parts: Iterable[Part]) -> list[_Read]:
         reads: list[_Read] = []
-        for part in parts:
-            with damage(self.index_path):
-                reads += self._reads(part)
         spans: dict[OpenFile, list[Span]] = defaultdict(list)
-        for read in reads:
-            spans[read.file].append(read.span)
-        for file, wanted in spans.items():
-            file.verify(wanted)
+        with self._index.held():
+            for part in parts:
+                with damage(self.index_path):
+                    reads += self._reads(part)
+            for read in reads:
+                spans[read.file].append(read.span)
+            for file, wanted in spans.items():
+                file.verify(wanted)
         return sorted(reads, key=lambda read: (read.file.path.name, read.start))
 
     def _reads(self, part: Part) -> Iterator[_Read]:

@@ -2,7 +2,9 @@
 
 import os
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from io import FileIO
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
@@ -33,6 +35,8 @@ WORD = np.dtype("<u8")
 _PAGE = 504
 """Bytes. The page's checksum makes it 512."""
 _CHECKSUM = struct.Struct("<Q")
+_STRIDE = _PAGE + _CHECKSUM.size
+_PAGES_AT_ONCE = 2048
 _CHUNK = struct.Struct("<QQQII")
 """Its first and its last element, the byte at which it starts, its file, and its dtype."""
 _FILE = struct.Struct("<QQ")
@@ -64,7 +68,7 @@ def _page_checksum(content: bytes | memoryview, seed: int, number: int) -> int:
 
 
 class Table:
-    """It keeps the pages that it has read, and holds no descriptor."""
+    """It keeps the pages that it has read, and a descriptor only while it is `held`."""
 
     def __init__(
         self, folder: Path, generation: int, chunks: int, files: int, checksums: int, seed: int
@@ -73,10 +77,31 @@ class Table:
         self._files, self._files_start = files, chunks * _CHUNK.size
         self._checksums_start = self._files_start + files * _FILE.size
         self._size = self._checksums_start + checksums * _CHECKSUM.size
+        self._page_count = -(-self._size // _PAGE)
         self._pages: dict[int, bytes] = {}
+        self._holders = 0
+        self._file: FileIO | None = None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Reads within it open the file once: on a network file system, an open is a round trip."""
+        self._holders += 1
+        try:
+            yield
+        finally:
+            self._holders -= 1
+            if not self._holders and self._file is not None:
+                self._file.close()
+                self._file = None
 
     def check_size(self) -> None:
-        check_size(self._path, -(-self._size // _PAGE) * (_PAGE + _CHECKSUM.size))
+        check_size(self._path, self._page_count * _STRIDE)
+
+    def check(self) -> None:
+        """Of every page. It keeps none."""
+        with self.held():
+            for first in range(0, self._page_count, _PAGES_AT_ONCE):
+                self._checked(first, min(_PAGES_AT_ONCE, self._page_count - first))
 
     def chunks(self, shape: Shape, start: int, count: int) -> Sequence[Chunk]:
         """Of one tensor."""
@@ -104,15 +129,21 @@ class Table:
 
     def _page(self, number: int) -> bytes:
         if number not in self._pages:
-            start, size = number * (_PAGE + _CHECKSUM.size), _PAGE + _CHECKSUM.size
-            with reading(self._path), self._path.open("rb", buffering=0) as file:
-                page = os.pread(file.fileno(), size, start)
-            if page[_PAGE:] != _CHECKSUM.pack(_page_checksum(page[:_PAGE], self._seed, number)):
-                raise DamagedCheckpointError(
-                    f"{self._path} was altered: bytes {start} to {start + size} do not match their checksum"
-                )
-            self._pages[number] = page[:_PAGE]
+            self._pages[number] = self._checked(number, 1)[:_PAGE]
         return self._pages[number]
+
+    def _checked(self, first: int, count: int) -> bytes:
+        with self.held(), reading(self._path):
+            self._file = self._file or self._path.open("rb", buffering=0)
+            pages = os.pread(self._file.fileno(), count * _STRIDE, first * _STRIDE)
+        for number, at in enumerate(range(0, count * _STRIDE, _STRIDE), first):
+            expected = _page_checksum(pages[at : at + _PAGE], self._seed, number)
+            if pages[at + _PAGE : at + _STRIDE] != _CHECKSUM.pack(expected):
+                raise DamagedCheckpointError(
+                    f"{self._path} was altered: bytes {number * _STRIDE} to {(number + 1) * _STRIDE} do not "
+                    "match their checksum"
+                )
+        return pages
 
 
 class _Records(Sequence[T]):

@@ -5,6 +5,7 @@ import math
 import re
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,6 @@ from maingrad.checkpoint.index import (
 from maingrad.checkpoint.table import Table
 from maingrad.errors import CheckpointError, DamagedCheckpointError
 
-_Listed = tuple[Sequence[DataFile], dict[str, Entry]]
-
 
 def read_index(folder: Path, rank: int = 0, ranks: int = 1) -> Index:
     """The index of a checkpoint whose files are there, at their full size. The `ranks` divide that check."""
@@ -39,7 +38,9 @@ def read_index(folder: Path, rank: int = 0, ranks: int = 1) -> Index:
         if not path.exists():
             raise _without_index(folder)
     index = parse_index(path)
-    for file in index.files[rank::ranks]:
+    with index.held():
+        files = index.files[rank::ranks]
+    for file in files:
         if file.size:
             check_size(folder / file.name, file.size)
     return index
@@ -50,8 +51,7 @@ def parse_index(path: Path) -> Index:
     with damage(path):
         if (checksum := content.pop("checksum")) != digest(content):
             raise DamagedCheckpointError(f"{path} was altered: it does not match its checksum")
-        files, tensors = (_version_1 if content["version"] == 1 else _version_2)(content, path)
-        return Index(files, tensors, dict(content["values"]), checksum)
+        return (_version_1 if content["version"] == 1 else _version_2)(content, path, checksum)
 
 
 def load_json(path: Path) -> dict[str, Any]:
@@ -73,7 +73,7 @@ def load_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _version_2(content: Mapping[str, Any], path: Path) -> _Listed:
+def _version_2(content: Mapping[str, Any], path: Path, checksum: str) -> Index:
     """The chunks, the files and their checksums are in the table."""
     given = content["table"]
     chunks, files, checksums = (_count(given[key]) for key in ("chunks", "files", "checksums"))
@@ -88,10 +88,11 @@ def _version_2(content: Mapping[str, Any], path: Path) -> _Listed:
             raise ValueError(f"the chunks of {name} are not in the table")
         listed = table.chunks(shape, start, count)
         tensors[name] = Entry(shape, DTYPES[one["dtype"]], listed, _count(one["longest"]))
-    return table.files(_count(content["block"], least=1)), tensors
+    block = _count(content["block"], least=1)
+    return Index(table.files(block), tensors, dict(content["values"]), checksum, table.held, table.check)
 
 
-def _version_1(content: Mapping[str, Any], path: Path) -> _Listed:
+def _version_1(content: Mapping[str, Any], path: Path, checksum: str) -> Index:
     """They are in the JSON."""
     files, tensors = [], {}
     for one in content["files"]:
@@ -107,7 +108,7 @@ def _version_1(content: Mapping[str, Any], path: Path) -> _Listed:
         chunks = [Chunk(_count(file), _counts(at), _counts(sizes)) for file, at, sizes in one["chunks"]]
         chunks.sort(key=lambda chunk: chunk.offset)
         tensors[name] = Entry(shape, DTYPES[one["dtype"]], chunks, math.prod(shape))
-    return files, tensors
+    return Index(files, tensors, dict(content["values"]), checksum, nullcontext, lambda: None)
 
 
 def _count(value: object, least: int = 0) -> int:

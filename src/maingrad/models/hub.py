@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
@@ -35,8 +35,7 @@ class HubName(str):
             if (folder / file).exists():
                 continue
             try:
-                # The library's own lock comes after a request, which every rank would then have made.
-                with FileLock(Path(tempfile.gettempdir(), f"maingrad-{os.getuid()}-{self.commit}.lock")):
+                with self._lock():
                     hf_hub_download(str(self), file, revision=self.commit)
             except Exception as error:  # The client's network errors share no base class across its versions.
                 raise MaingradError(f"Cannot download {file} of {self}: {_reason(error)}") from error
@@ -46,6 +45,28 @@ class HubName(str):
                 (repository / "refs").mkdir(exist_ok=True)
                 (repository / "refs" / "main").write_text(self.commit)
         return folder
+
+    def lacks(self, files: Collection[str]) -> bool:
+        """Whether the commit is known to have none of these. The cache keeps that for a run offline."""
+        from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+
+        def noted(file: str) -> bool:
+            return try_to_load_from_cache(str(self), file, revision=self.commit) is _CACHED_NO_EXIST
+
+        if self.unreachable:
+            return all(map(noted, files))
+        if any(file in self.files for file in files):
+            return False
+        for file in files:
+            # The library notes a file as absent when it fails to download it.
+            with suppress(Exception), self._lock():
+                if not noted(file):
+                    hf_hub_download(str(self), file, revision=self.commit)
+        return True
+
+    def _lock(self) -> FileLock:
+        """The library's own lock comes after a request, which every rank would then have made."""
+        return FileLock(Path(tempfile.gettempdir(), f"maingrad-{os.getuid()}-{self.commit}.lock"))
 
     def not_found(self) -> MaingradError:
         return MaingradError(

@@ -40,6 +40,7 @@ class Job:
         arguments: TrainingArguments,
         model: nn.Module | None,
         *,
+        model_name: str | None,
         tokenizer: Any,
         train_dataset: Any,
         eval_dataset: Any,
@@ -51,7 +52,7 @@ class Job:
     ) -> None:
         if arguments.data_cache_dir or train_dataset is None:
             _check_cache_folder(arguments)
-        self._arguments, self.tokenizer = arguments, tokenizer
+        self._arguments, self._model_name, self.tokenizer = arguments, model_name, tokenizer
         self.usual_micro_batch = usual_micro_batch(arguments, model)
         self.model, self.weights = self._model(model)
         name = self.weights or arguments.model_name_or_path or getattr(self.model, "name_or_path", None)
@@ -115,7 +116,9 @@ class Job:
 
     def _need_tokenizer(self) -> Any:
         if self.tokenizer is None:
-            self.tokenizer = load_tokenizer(self._arguments, self.model, pretrained=self.pretrained)
+            self.tokenizer = load_tokenizer(
+                self._arguments, self.model, pretrained=self.pretrained, model_name=self._model_name
+            )
         return self.tokenizer
 
     def add_optimizers(self, optimizer: Any, scheduler: Any, total_steps: Callable[[], int]) -> None:

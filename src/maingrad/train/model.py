@@ -50,6 +50,13 @@ def pin_names(arguments: Options, world: World | None = None) -> Options:
     return replace(arguments, model_name_or_path=model, tokenizer_name_or_path=tokenizer)
 
 
+def pin_model_name(arguments: ModelOptions, model: Any, world: World) -> str | None:
+    """The name of a user's model, if the tokenizer is to be found by it. All ranks call it."""
+    named = arguments.tokenizer_name_or_path or arguments.model_name_or_path
+    name: str | None = None if named else getattr(model, "name_or_path", None)
+    return pin(name, world)
+
+
 def load_model(arguments: ModelOptions, max_length: int | None = None) -> tuple[PreTrainedModel, str | None]:
     """A model whose parameters are on the meta device, and the place of its weights: None from scratch.
 
@@ -70,10 +77,12 @@ def load_model(arguments: ModelOptions, max_length: int | None = None) -> tuple[
     return model, weights
 
 
-def load_tokenizer(arguments: ModelOptions, model: Any, *, pretrained: bool) -> PreTrainedTokenizerBase:
+def load_tokenizer(
+    arguments: ModelOptions, model: Any, *, pretrained: bool, model_name: str | None = None
+) -> PreTrainedTokenizerBase:
     """The named tokenizer, else the model's. A model trained from scratch falls back on bytes."""
     named = arguments.tokenizer_name_or_path
-    name = named or arguments.model_name_or_path or getattr(model, "name_or_path", None) or None
+    name = named or arguments.model_name_or_path or model_name or None
     if (
         name is not None
         and (tokenizer := _find_tokenizer(pin(name), arguments.trust_remote_code)) is not None
@@ -178,7 +187,7 @@ def _find_tokenizer(name: str, trust: bool) -> PreTrainedTokenizerBase | None:
     folder = _folder("tokenizer", name, _OF_TOKENIZER, trust)
     # Without its files, AutoTokenizer makes up an empty tokenizer for some families.
     if not any(os.path.isfile(os.path.join(folder, file)) for file in _TOKENIZER_FILES):
-        if isinstance(name, HubName) and name.unreachable:  # The cache does not show that it has none.
+        if isinstance(name, HubName) and not name.lacks(_TOKENIZER_FILES):
             raise name.not_found()
         return None
     with _loading("tokenizer", name):

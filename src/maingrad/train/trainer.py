@@ -28,7 +28,7 @@ from maingrad.train.loggers import build_loggers
 from maingrad.train.loop import Loop
 from maingrad.train.losses import LossFn, MetricsFn
 from maingrad.train.metrics import Step
-from maingrad.train.model import pin_names, save_companions
+from maingrad.train.model import pin_model_name, pin_names, save_companions
 from maingrad.train.output import writing
 from maingrad.train.watch import Watch
 
@@ -95,12 +95,14 @@ class Trainer:
         with self._watch.guard():
             self._watch.enter("preparing the model and the data")
             pinned = pin_names(args, world)
+            model_name = pin_model_name(args, model if tokenizer is None else None, world)
             with world.together():
                 self._replicas = Mesh.of(self.strategy, world.size).dp
                 self.callbacks = [*callbacks, *build_loggers(args)]
                 self._job = job = Job(
                     pinned,
                     model,
+                    model_name=model_name,
                     tokenizer=tokenizer,
                     train_dataset=train_dataset,
                     eval_dataset=eval_dataset,
