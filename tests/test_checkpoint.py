@@ -185,6 +185,23 @@ def test_replicas_get_their_own_buffers_back_though_presence_shape_or_dtype_diff
     assert stacked == ["replicas/buffer/stacked"]
 
 
+def save_what_one_stage_made(folder):
+    engine, stage = build(LM.using(pp=2)), torch.distributed.get_rank()
+    layers = engine.model.model.layers
+    for layer in layers:
+        layer.register_buffer("late", None)
+        layer.register_buffer("grown", torch.zeros(1))
+    layers[-stage].late, layers[-stage].grown = torch.full((3,), 1.0 + stage), torch.ones(2 + stage)
+    engine.save(folder)
+    engine.load(folder)
+    return [(layers[at].late.tolist(), layers[at].grown.tolist()) for at in (0, -1)]
+
+
+def test_a_buffer_that_a_block_made_or_resized_on_its_own_stage_is_saved(tmp_path):
+    expected = [([1.0] * 3, [1.0] * 2), ([2.0] * 3, [1.0] * 3)]
+    assert run_ranks(2, save_what_one_stage_made, tmp_path) == [expected] * 2
+
+
 @pytest.mark.gpu
 def test_resume_on_a_gpu(tmp_path):
     cases = [ODD, REGRESSION.using(precision="bf16"), REGRESSION.using(precision="bf16", offload=True)]

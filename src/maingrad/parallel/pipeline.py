@@ -176,11 +176,24 @@ class Pipeline(OneStage):
         return next((stage for block, stage in self._homes.items() if inside(name, block)), 0)
 
     def share_buffers(self) -> None:
-        owned = [
-            (stage, buffer)
+        # A block may have made or resized a buffer as it ran, which only its own stage has seen.
+        forms = {
+            f"{block}.{name}": (stage, tuple(buffer.shape), buffer.dtype)
             for block, stage in self._homes.items()
-            for buffer in persistent_buffers(self._model.get_submodule(block)).values()
-        ]
+            if stage == self._stage
+            for name, buffer in persistent_buffers(self._model.get_submodule(block)).items()
+        }
+        owned = []
+        for name, (stage, shape, dtype) in self._hosts.fold(
+            forms, lambda lower, higher: lower | higher
+        ).items():
+            path, _, key = name.rpartition(".")
+            module = self._model.get_submodule(path)
+            buffer = state_buffers(module).get(key)
+            if buffer is None or (buffer.shape, buffer.dtype) != (shape, dtype):
+                buffer = torch.empty(shape, dtype=dtype, device=self._world.device)
+                module.register_buffer(key, buffer)
+            owned.append((stage, buffer))
         owners = self._hosts.maximum(self._writes.cpu() * (self._stage + 1)).tolist()
         owned += [(owner - 1, b) for owner, b in zip(owners, self._buffers_around(), strict=True) if owner]
         for stage, buffer in owned:
