@@ -203,19 +203,23 @@ def test_a_mixture_of_experts_that_was_cut_down_to_its_dense_layers():
     assert maingrad.verify(model, Strategy(precision="fp32"), [STEPS[0][:1]], device="cpu")
 
 
+def wrong_by(factor, add=linear.add_product):
+    """Plants a fault in the weight-gradient GEMM."""
+    return patch.object(
+        linear, "add_product", lambda to, left, right, **how: add(to, left * factor, right, **how)
+    )
+
+
 def test_a_kernel_that_is_wrong_on_every_layout_is_caught_by_plain_pytorch():
-    add = linear.add_product
-    with patch.object(linear, "add_product", lambda target, left, right: add(target, left * 1.125, right)):
+    with wrong_by(1.125):
         assert failures(maingrad.verify(tied(), Strategy(precision="bf16"), STEPS, device="cpu")) == {
             "one process"
         }
 
 
 def test_only_a_narrow_miss_of_a_noisy_bound_asks_for_another_run():
-    def report(factor, add=linear.add_product):
-        with patch.object(
-            linear, "add_product", lambda target, left, right: add(target, left * factor, right)
-        ):
+    def report(factor):
+        with wrong_by(factor):
             return maingrad.verify(tied(), Strategy(precision="bf16"), STEPS[:1], device="cpu")
 
     (bound,) = (check.bound for check in report(1).checks if check.name == "one process")
@@ -275,8 +279,7 @@ def test_the_report_says_when_16_bits_sent_a_token_to_another_expert_and_only_th
     assert (
         len(notes) == 1 and "sent 66 token(s) of a layer to other experts, and plain bf16 sent 66" in notes[0]
     )
-    add = linear.add_product
-    with patch.object(linear, "add_product", lambda target, left, right: add(target, left * 1.5, right)):
+    with wrong_by(1.5):
         faulty = report(0.25)
     assert failures(faulty) == {"one process"} and "expert" not in " ".join(faulty.notes)
 
