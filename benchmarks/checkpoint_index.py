@@ -26,9 +26,9 @@ from maingrad.checkpoint.datafile import BLOCK, OpenFile, lay_out
 from maingrad.checkpoint.folder import Staging
 from maingrad.checkpoint.index import DataFile, data_file
 from maingrad.checkpoint.manifest import Manifest, join_manifests
-from maingrad.models.blueprint import draw_blueprint
 from maingrad.optim.groups import memberships
 from maingrad.plan.regions import regions
+from maingrad.runtime.engine_plan import plan_engine
 
 SIZES = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 SIZES |= {"num_attention_heads": 64, "num_key_value_heads": 8}
@@ -49,11 +49,11 @@ def without_bytes(shape):
 
 class Job:
     def __init__(self, ranks, **strategy):
-        self.blueprint = draw_blueprint(*llama(), Strategy(**strategy), ranks, torch.bfloat16)
-        self.layouts = cache(self.blueprint.layouts)
+        self.engine_plan = plan_engine(*llama(), Strategy(**strategy), ranks, torch.bfloat16)
+        self.layouts = cache(self.engine_plan.layouts)
 
     def parts(self, rank, saving=False):
-        mesh, shards = self.blueprint.mesh, self.blueprint.policy.shards
+        mesh, shards = self.engine_plan.mesh, self.engine_plan.policy.shards
         place = mesh.place(rank)
         for layout in self.layouts(place.tp):
             copies = layout.like.split.copies if layout.like.split else mesh.tp
@@ -68,7 +68,7 @@ class Job:
 
     def values(self):
         """The engine's values that have an item for each parameter."""
-        names = [spec.name for spec in self.blueprint.specs]
+        names = [spec.name for spec in self.engine_plan.specs]
         values = {"model": {"parameters": [{"name": name, "dtype": "BF16", "aliases": []} for name in names]}}
         values["groups"] = [{"optimizer": "AdamW", "parameters": names}]
         for name in names:

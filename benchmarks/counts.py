@@ -6,7 +6,7 @@
 The cases are plain and packed rows on one GPU, and plain rows on one rank of 8, under dp or a stage of ZeRO.
 
 Each step runs at its real shapes and depth, on a device that skips the arithmetic of large tensors (see
-tests/simcuda/hollow.py). The figures are those of one step after the graphs are captured.
+tests/support/simcuda/hollow.py). The figures are those of one step after the graphs are captured.
 
 Host waits      calls that block the host until the device has caught up, in a loop that reads each step's
                 loss, and in one that never does. After a wait on an event, the kernels that are still queued.
@@ -37,7 +37,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 # Before anything asks torch whether there is a GPU.
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 from simcuda import hollow, syncs
 
 # isort: split

@@ -15,7 +15,7 @@ import transformers
 from launch import on_ranks
 
 import maingrad
-from maingrad.kernels.matmul import WidenProducts
+from maingrad.kernels.matmul import EmulatedMatmuls
 from maingrad.train.model import _small_llama
 
 ROWS, LENGTH, RATE = 8, 128, 1e-3
@@ -46,7 +46,9 @@ def train(how, steps):
         parameter.data = parameter.data.to(how)
     losses = []
     for rows in starts:
-        with WidenProducts(how):  # the same arithmetic as torch's bf16 products, which a CPU may only emulate
+        with EmulatedMatmuls(
+            how
+        ):  # the same arithmetic as torch's bf16 products, which a CPU may only emulate
             loss = model(input_ids=text[rows], labels=text[rows], use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)

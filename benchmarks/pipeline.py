@@ -113,7 +113,7 @@ def compare(name, options):
     engine = maingrad.Engine(
         model, torch.optim.AdamW(model.parameters(), lr=1e-4), strategy, max_grad_norm=1.0
     )
-    theirs = peer(twin, name, engine._blueprint.stages.cuts, options.micro_batches, engine.device)
+    theirs = peer(twin, name, engine._engine_plan.stages.cuts, options.micro_batches, engine.device)
     steps = (
         lambda ids: engine.train_step([{"input_ids": x, "labels": x} for x in ids.split(options.rows)]).loss,
         lambda ids: theirs(ids.to(engine.device)),

@@ -24,10 +24,10 @@ from transformers import LlamaConfig
 
 from maingrad import Engine, TrainingArguments
 from maingrad.comm.group import Group, Work
-from maingrad.parallel.pipeline import Pipeline
-from maingrad.parallel.same_batches import SameBatches
+from maingrad.comm.same_batches import SameBatches
 from maingrad.planner.command import plan
 from maingrad.planner.estimate import as_flags
+from maingrad.runtime.pipeline_runner import Pipeline
 from maingrad.train.model import load_model
 from maingrad.train.optimizer import build_optimizers
 

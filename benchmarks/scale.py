@@ -21,7 +21,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from maingrad import Engine, Strategy
 from maingrad.comm.group import Group, Work
-from maingrad.comm.p2p import Post
+from maingrad.comm.p2p import PointToPoint
 
 TARGET = 1.5
 SMALL_JOB = 8
@@ -67,7 +67,7 @@ def fake_peers():
         patch.object(dist, "reduce_scatter_single", scatter, create=True),
         patch.object(dist, "all_reduce", all_reduce),
         # The next stage returns every gradient, as zeros.
-        patch.object(Post, "expect_note", lambda post, peer: lambda: -1),
+        patch.object(PointToPoint, "expect_note", lambda post, peer: lambda: -1),
         patch.object(Group, "receive", lambda group, tensor, peer: Work([], tensor.zero_)),
     ):
         yield

@@ -32,7 +32,7 @@ TASKS = "gpu_check_tasks"
 LONGEST_RUN = 0.45
 
 # The files of GPU tests that tell most, in order. The others follow.
-FIRST_TESTS = ("kernels", "graphs", "nccl", "tuned_path", "attention", "gpu_speed", "verify", "checkpoint")
+FIRST_TESTS = ("kernels", "cuda_graphs", "nccl", "tuned_path", "masks", "gpu_speed", "verify", "resume")
 # maingrad against the peer that is likely to be fastest, then what each target needs, then the rest.
 RUNS = """
     A:maingrad A:fsdp2 B:maingrad B:autocast C:maingrad C:autocast-graphs gemm
@@ -127,7 +127,7 @@ class Record:
 
 def environment(packages, *, rehearse):
     paths = [ROOT / "src", packages, ROOT / "scripts", ROOT / "benchmarks"]
-    paths += [ROOT / "tests" / "simcuda" / "startup"] * rehearse
+    paths += [ROOT / "tests" / "support" / "simcuda" / "startup"] * rehearse
     paths += filter(None, [os.environ.get("PYTHONPATH")])
     return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "HF_HUB_OFFLINE": "1"}
 

@@ -9,7 +9,7 @@ from maingrad.strategy import Strategy
 if TYPE_CHECKING:
     from maingrad import auto
     from maingrad.engine import Engine
-    from maingrad.models.meta import empty_weights
+    from maingrad.loading.meta import empty_weights
     from maingrad.train.arguments import TrainingArguments
     from maingrad.train.callbacks import Callback
     from maingrad.train.trainer import Trainer
@@ -38,7 +38,7 @@ def __getattr__(name: str) -> Any:
         "Trainer": "maingrad.train.trainer",
         "TrainingArguments": "maingrad.train.arguments",
         "Engine": "maingrad.engine",
-        "empty_weights": "maingrad.models.meta",
+        "empty_weights": "maingrad.loading.meta",
         "verify": "maingrad.verification.run",
     }.get(name)
     if home is None:

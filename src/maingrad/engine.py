@@ -8,38 +8,40 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.checkpoint.source import Source
+from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.state import EngineState
 from maingrad.comm.world import World, join
+from maingrad.compat import NormBase
 from maingrad.errors import MaingradError, fall_back
-from maingrad.models.blueprint import draw_blueprint
-from maingrad.models.hub import pin
-from maingrad.models.splitting import Splitter
-from maingrad.models.structure import install_host_masks, why_no_graph
-from maingrad.models.weights import given_dtypes, open_weights
+from maingrad.hf.structure import install_host_masks, why_no_graph
+from maingrad.loading.hub import pin
+from maingrad.loading.open import given_dtypes, open_weights
+from maingrad.loss.head import defer_head
+from maingrad.loss.objective import LossFunction, Objective, checked_loss
 from maingrad.optim.groups import as_list, check_clipping, check_optimizers, check_schedulers, memberships
 from maingrad.optim.results import EvalResult, StepResult, mean_loss
 from maingrad.optim.scaler import LossScaler
-from maingrad.optim.stepper import Stepper, Tally
-from maingrad.parallel import replicas
-from maingrad.parallel.blocks import wrap_blocks
-from maingrad.parallel.compile import compiles
-from maingrad.parallel.executor import Executor
-from maingrad.parallel.fast_paths import NO_GPU, describe_paths
-from maingrad.parallel.fuse import fuse
-from maingrad.parallel.graphs import Graphs
-from maingrad.parallel.head import defer_head
-from maingrad.parallel.objective import LossFunction, Objective, checked_loss
-from maingrad.parallel.pipeline import make_pipeline
-from maingrad.parallel.precision import Precision, apply_precision
-from maingrad.parallel.specs import Structure, check_model, members
-from maingrad.parallel.state_dict import guard_state_dict
-from maingrad.parallel.summary import describe
-from maingrad.plan.tape import Pass
-from maingrad.state.sequencer import Sequencer
+from maingrad.optim.stepper import LossSums, Stepper
+from maingrad.plan.comm_order import Pass
+from maingrad.runtime import replicas
+from maingrad.runtime.blocks import wrap_blocks
+from maingrad.runtime.cuda_graphs import Graphs
+from maingrad.runtime.engine_plan import plan_engine
+from maingrad.runtime.executor import Executor
+from maingrad.runtime.fast_paths import NO_GPU, describe_paths
+from maingrad.runtime.pipeline_runner import make_pipeline
+from maingrad.runtime.specs import Structure, check_model, members
+from maingrad.runtime.splitting import Splitter
+from maingrad.runtime.summary import describe
+from maingrad.state.comm_scheduler import CommScheduler
+from maingrad.state.module_buffers import move_buffers
 from maingrad.state.store import Store, make_buckets
 from maingrad.state.whole import whole_gradients
 from maingrad.strategy import Strategy
+from maingrad.transforms.compile import compiles
+from maingrad.transforms.fuse import fuse
+from maingrad.transforms.precision import Precision, apply_precision
+from maingrad.transforms.state_dict import guard_state_dict
 
 
 class Engine:
@@ -89,26 +91,28 @@ class Engine:
         same = {"precision": precision.name, "max_grad_norm": max_grad_norm, "seed": seed}
         replicas.agree(world, replicas.facts(model, optimizers, strategy, **same))
         groups = memberships(optimizers, dict(model.named_parameters()))
-        blueprint = self._blueprint = draw_blueprint(model, groups, strategy, world.size, precision.weights)
-        self._place = blueprint.mesh.place(world.rank)
+        engine_plan = self._engine_plan = plan_engine(model, groups, strategy, world.size, precision.weights)
+        self._place = engine_plan.mesh.place(world.rank)
 
-        self._source = Source.of(model)
+        self._source = ExportInfo.of(model)
         replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
         self._store = self._fill_buckets(pin(weights, world), seed)
-        self._store.weights.replicas = world.group(blueprint.mesh.along("dp", "cp"), "host")
-        replicas.move_buffers(model, world.device)
+        self._store.weights.replicas = world.group(engine_plan.mesh.along("dp", "cp"), "host")
+        move_buffers(model, world.device)
         self._stepper = Stepper(
             self._store,
             optimizers,
             schedulers,
             LossScaler.of(strategy, dynamic=precision.name == "fp16"),
-            self._new_tally(),
+            self._new_sums(),
             max_grad_norm=max_grad_norm,
             max_skipped_steps=strategy.max_skipped_steps,
         )
-        self._splitter = Splitter(model, blueprint.splits, blueprint.specs, blueprint.mesh, world, strategy)
-        digests = blueprint.mesh.size > blueprint.mesh.dp
-        self._objective = Objective(blueprint.plan, loss_fn, world.device, self._splitter, digests=digests)
+        self._splitter = Splitter(
+            model, engine_plan.splits, engine_plan.specs, engine_plan.mesh, world, strategy
+        )
+        digests = engine_plan.mesh.size > engine_plan.mesh.dp
+        self._objective = Objective(engine_plan.plan, loss_fn, world.device, self._splitter, digests=digests)
         self._executor = self._transform(seed)
         self._no_graphs = self._why_no_graphs()
         if self._no_graphs is None:
@@ -118,44 +122,46 @@ class Engine:
         self._structure = Structure(model)
         self._spoilt = False
         self._state = EngineState(
-            model, self._source, self._store, self._stepper, self._executor, blueprint.mesh
+            model, self._source, self._store, self._stepper, self._executor, engine_plan.mesh
         )
 
     def _join(self, device: str | torch.device | None, timeout: float | None) -> World:
         return join(device, timeout)
 
     def _fill_buckets(self, weights: str | os.PathLike[str] | None, seed: int) -> Store:
-        model, world, blueprint = self.model, self._world, self._blueprint
-        specs, policy, mesh = blueprint.specs, blueprint.policy, blueprint.mesh
+        model, world, engine_plan = self.model, self._world, self._engine_plan
+        specs, policy, mesh = engine_plan.specs, engine_plan.policy, engine_plan.mesh
         with world.together():
             source = open_weights(model, weights, seed)
         given = self._source.dtypes = given_dtypes(model, source)
         exact = {spec.name for spec in specs if spec.dtype in (given[spec.name], torch.float32)}
-        buckets = make_buckets(blueprint.layouts(self._place.tp), specs, policy, mesh, world, exact)
+        buckets = make_buckets(engine_plan.layouts(self._place.tp), specs, policy, mesh, world, exact)
         data_ranks = world.group(mesh.along("dp", "cp"), "host")
         return Store(
             buckets,
             specs,
             list(model.parameters()),
             source,
-            Sequencer(buckets, policy, data_ranks, overlap=self.strategy.overlap),
+            CommScheduler(buckets, policy, data_ranks, overlap=self.strategy.overlap),
             world,
             tp_rank=self._place.tp,
-            block_members=members(model, blueprint.plan.blocks),
+            block_members=members(model, engine_plan.plan.blocks),
         )
 
     def _transform(self, seed: int) -> Executor:
         """Changes the model's modules, from the inside out."""
-        model, store, precision, blueprint = self.model, self._store, self._precision, self._blueprint
-        plan = blueprint.plan
+        model, store, precision, engine_plan = self.model, self._store, self._precision, self._engine_plan
+        plan = engine_plan.plan
         sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
-        self._fused = fuse(model, plan, sinks, widen=precision.widen)
-        self._splitter.split(self._fused, lambda: store.sequencer.kind is not Pass.NOTHING)
+        self._fused = fuse(model, plan, sinks, emulate=precision.emulate)
+        self._splitter.split(self._fused, lambda: store.comms.kind is not Pass.NOTHING)
         head = self._head = defer_head(
-            plan, self._fused, blueprint.in_fp32, self._splitter.rows_of(plan.head)
+            plan, self._fused, engine_plan.in_fp32, self._splitter.rows_of(plan.head)
         )
-        apply_precision(model, precision, blueprint.in_fp32, plan.head)
-        pipeline = make_pipeline(model, plan, blueprint.stages, blueprint.mesh, store, self.strategy.overlap)
+        apply_precision(model, precision, engine_plan.in_fp32, plan.head)
+        pipeline = make_pipeline(
+            model, plan, engine_plan.stages, engine_plan.mesh, store, self.strategy.overlap
+        )
         self._compiler = wrap_blocks(model, plan, self.strategy, store, pipeline.chunks)
         self._splitter.cut_at_entry()
         guard_state_dict(model, store)
@@ -169,12 +175,12 @@ class Engine:
             precision,
             head,
             pipeline,
-            mesh=blueprint.mesh,
+            mesh=engine_plan.mesh,
             seed=seed,
         )
 
     def _why_no_graphs(self) -> str | None:
-        mesh, policy = self._blueprint.mesh, self._blueprint.policy
+        mesh, policy = self._engine_plan.mesh, self._engine_plan.policy
         if self.device.type != "cuda":
             return NO_GPU
         if not compiles(self.strategy, self.device):
@@ -200,7 +206,7 @@ class Engine:
 
     @property
     def dp_size(self) -> int:
-        return self._blueprint.mesh.dp
+        return self._engine_plan.mesh.dp
 
     @property
     def device(self) -> torch.device:
@@ -227,7 +233,7 @@ class Engine:
         batches = list(self._objective.prepare_each(micro_batches))
         with self._adding_gradients():
             self._executor.train(batches, last=True)
-            self._store.sequencer.settle()
+            self._store.comms.settle()
             self._store.check()  # a forward may have rebound a weight
         return self._step()
 
@@ -261,27 +267,27 @@ class Engine:
         """The mean loss over all ranks' micro-batches, in eval mode. Training is not affected."""
         batches = self._objective.prepare_each(micro_batches)
         self._check_model()
-        self._store.sequencer.settle()
+        self._store.comms.settle()
         self._executor.pipeline.share_buffers()
         modes = [(module, module.training) for module in self.model.modules()]
         # Running statistics differ between replicas, and the result must not depend on who gets a sample.
-        statistics = [m for m in self.model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)]
+        statistics = [m for m in self.model.modules() if isinstance(m, NormBase)]
         replicas.copy_from_first(self._world, (buffer for m in statistics for buffer in m.buffers()))
-        tally = self._new_tally()
+        sums = self._new_sums()
         try:
             self.model.eval()
-            self._executor.evaluate(batches, tally)
+            self._executor.evaluate(batches, sums)
         finally:
             for module, training in modes:
                 module.training = training
         self._store.rest()
-        return mean_loss(*tally.over_all_ranks(self._store).tolist())
+        return mean_loss(*sums.over_all_ranks(self._store).tolist())
 
     def full_gradients(self) -> dict[str, torch.Tensor]:
         """The mean gradient so far, unscaled and unclipped, as whole CPU tensors; zeros where unused."""
         self._resume()
-        self._store.sequencer.settle()
-        count = self._stepper.tally.over_all_ranks(self._store)[1].item()
+        self._store.comms.settle()
+        count = self._stepper.sums.over_all_ranks(self._store)[1].item()
         divisor = (count or 1) * self.loss_scale
         gradients = {name: gradient.div_(divisor) for name, gradient in whole_gradients(self._store)}
         self._store.gradients.lend()
@@ -337,15 +343,15 @@ class Engine:
 
     def describe(self) -> dict[str, str]:
         """For people: the layout, the dtypes that are really in use, and which fast paths are on."""
-        mesh, policy = self._blueprint.mesh, self._blueprint.policy
+        mesh, policy = self._engine_plan.mesh, self._engine_plan.policy
         rows = describe(self._store, self._stepper, mesh, policy, self._precision, self.strategy)
-        rows |= self._blueprint.stages.describe(len(self._blueprint.plan.blocks))
+        rows |= self._engine_plan.stages.describe(len(self._engine_plan.plan.blocks))
         graphs = self._executor.graphs
         return rows | describe_paths(
             self.model,
             self.strategy,
             self._precision,
-            self._blueprint.plan,
+            self._engine_plan.plan,
             layers=self._fused.values(),
             has_head=self._head is not None,
             objective=self._objective,
@@ -354,8 +360,8 @@ class Engine:
             no_graphs=self._no_graphs if graphs is None else graphs.refusal,
         )
 
-    def _new_tally(self) -> Tally:
-        return Tally(self.device, speaks=self._place.tp == 0)
+    def _new_sums(self) -> LossSums:
+        return LossSums(self.device, contributes=self._place.tp == 0)
 
     def _step(self) -> StepResult:
         try:
@@ -395,7 +401,7 @@ class Engine:
         had_gradients = self._store.gradients.any_used
         self._store.gradients.reclaim()
         if had_gradients and not self._store.gradients.any_used:
-            self._stepper.tally.clear()  # zero_grad() dropped what these losses and counts belong to
+            self._stepper.sums.clear()  # zero_grad() dropped what these losses and counts belong to
 
     def _check_model(self) -> None:
         self._state.finish_save(wait=False)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from maingrad.auto.fabric import Crossings, fabric
 from maingrad.auto.layers import call_within
-from maingrad.parallel.recompute import Recomputed, recomputed_blocks
-from maingrad.parallel.wrap import Wrapper
+from maingrad.auto.mesh_groups import Crossings, mesh_groups
+from maingrad.transforms.recompute import Recomputed, recomputed_blocks
+from maingrad.transforms.wrap import Wrapper
 
 if TYPE_CHECKING:
     from maingrad.auto.training import Training
@@ -67,5 +67,5 @@ class _Inner(Wrapper):
             self._compiled[training.compile] = training.compile(
                 lambda *args, **kwargs: forward(*args, **kwargs)
             )
-        with training.scope(), fabric().keeping(kwargs.pop(_CROSSINGS)):
+        with training.scope(), mesh_groups().keeping(kwargs.pop(_CROSSINGS)):
             return self._compiled[training.compile](*args, **kwargs)

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributed.tensor import DTensor
 
-from maingrad.auto.fabric import fabric
 from maingrad.auto.leaf import Leaf
+from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.auto.placements import local_part, own_box, settled
 from maingrad.auto.state_dicts import OptimizerState, leaf_behind
 from maingrad.auto.training import Training
@@ -60,7 +60,7 @@ def save_state_dict(state_dict: Mapping[str, Any], path: Folder) -> None:
                 values[name] = encode(value, name, refuse)
         return parts, values
 
-    Saver(fabric().world).save(path, contents)
+    Saver(mesh_groups().world).save(path, contents)
 
 
 def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
@@ -69,7 +69,7 @@ def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
     All ranks call it. The checkpoint may hold more than is asked for, but not less.
     """
     items, trainings = _prepared(state_dict)
-    world = fabric().world
+    world = mesh_groups().world
     with world.together():
         checkpoint = Checkpoint(path, rank=world.rank, ranks=world.size)
         wanted: list[Part] = []
@@ -103,7 +103,7 @@ def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
 
 
 def _prepared(state_dict: object) -> tuple[list[_Item], list[Training]]:
-    with fabric().world.together():
+    with mesh_groups().world.together():
         if not isinstance(state_dict, Mapping):
             raise CheckpointError(f"state_dict must be a dict, not a {type(state_dict).__name__}")
         items = list(_flattened(state_dict, ""))
@@ -113,7 +113,9 @@ def _prepared(state_dict: object) -> tuple[list[_Item], list[Training]]:
     owners += [item.value.training for item in items if isinstance(item.value, OptimizerState)]
     trainings = list(dict.fromkeys(owners))
     # The state dict of a layer that was never decorated is known only by its memory.
-    unnamed = [leaf for one in trainings if one.layer is None for leaf in one.leaves if leaf.summon is None]
+    unnamed = [
+        leaf for one in trainings if one.layer is None for leaf in one.leaves if leaf.materialize is None
+    ]
     by_address = {_address(leaf.parameter): leaf for leaf in unnamed if leaf.values().numel()}
     for at, item in enumerate(items):
         if _is_plain_tensor(item) and (leaf := by_address.get(_address(item.value))) is not None:
@@ -158,7 +160,7 @@ def _parts(item: _Item, *, saving: bool) -> Iterator[Part]:
             span, master = _master(leaf)
             yield from Parameters(leaf.owner.store).held(store.specs[position], span).parts(name, master)
     elif not isinstance(tensor, DTensor):
-        if not saving or fabric().world.rank == 0:
+        if not saving or mesh_groups().world.rank == 0:
             yield Part.whole(name, tensor)
     elif (at := tensor.device_mesh.get_coordinate()) is not None:
         placements = settled(tensor.placements)

@@ -5,23 +5,28 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._subclasses.meta_utils import MetaConverter
 from torch.distributed.tensor import DTensor
 
+from maingrad.compat import (
+    InvalidBackend,
+    dynamo_settings,
+    faking_absent_tensors,
+    is_view,
+    lookup_backend,
+    oldest_graph_first,
+)
 from maingrad.errors import MaingradError
-from maingrad.parallel.compile import prefer_oldest_graph
 
 # A model on several meshes brings the same few frames to the compiler under many placements.
 _LIMITS = {"recompile_limit": 1024, "accumulated_recompile_limit": 8192}
 
 
-class Compiler:
+class StepCompiler:
     def __init__(self, backend: Any) -> None:
         try:
-            self._backend = torch._dynamo.lookup_backend(backend)
-        except torch._dynamo.exc.InvalidBackend:
+            self._backend = lookup_backend(backend)
+        except InvalidBackend:
             raise MaingradError(f"torch.compile has no backend {backend!r}") from None
-        prefer_oldest_graph()
 
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         # DTensor's rules are for fixed shapes.
@@ -31,7 +36,7 @@ class Compiler:
     @contextmanager
     def running() -> Iterator[None]:
         """Around a step, whose backward may run compiled blocks again."""
-        with torch._dynamo.config.patch(_LIMITS), _faking_absent_tensors():
+        with dynamo_settings(_LIMITS), faking_absent_tensors(), oldest_graph_first():
             yield
 
     def _lower(self, module: torch.fx.GraphModule, examples: Any) -> Any:
@@ -39,30 +44,10 @@ class Compiler:
         graph, output = module.graph, module.graph.output_node()
         for node in output.all_input_nodes:
             value = node.meta.get("example_value")
-            if isinstance(value, DTensor) and value._is_view():
+            if isinstance(value, DTensor) and is_view(value):
                 with graph.inserting_before(output):
                     copy = graph.call_method("clone", (node,))
                 copy.meta = dict(node.meta)
                 output.replace_input_with(node, copy)
         module.recompile()
         return self._backend(module, examples)
-
-
-@contextmanager
-def _faking_absent_tensors() -> Iterator[None]:
-    """The compiler gives its stand-in for an activation a history, by an operation on it. On a mesh that
-    lacks this rank, DTensor answers any operation with a real empty tensor, which the compiler then refuses.
-    """
-    original = vars(MetaConverter)["_backward_error"]
-
-    def with_history(cls: Any, tensor: torch.Tensor) -> torch.Tensor:
-        result: torch.Tensor = original.__func__(cls, tensor)
-        if isinstance(tensor, DTensor) and isinstance(result, DTensor):
-            result._local_tensor = tensor._local_tensor
-        return result
-
-    MetaConverter._backward_error = classmethod(with_history)  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        MetaConverter._backward_error = original  # type: ignore[method-assign]

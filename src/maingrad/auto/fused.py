@@ -11,7 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from maingrad.auto.fabric import fabric
+from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.auto.placements import Placements, addend, extent, local_part, own_box, settled, summed, wrap
 from maingrad.comm.autograd import apply
 from maingrad.kernels.linear import Reference, look_up, product_dtype, project, project_terms
@@ -28,21 +28,21 @@ def linear(
     bias_reference: Reference,
     splits: Sequence[int],
     features: int,
-    widen: bool,
+    emulate: bool,
 ) -> Any:
     """`weight` and `bias` are this rank's parts, and `features` is the whole weight's number of rows.
 
     A weight that is in no bucket comes as a DTensor, and its gradient goes through autograd.
     """
     if isinstance(weight, DTensor):
-        weight = apply(_Enter, weight, summed(weight.placements), None)
+        weight = apply(_ToLocal, weight, summed(weight.placements), None)
     leaves = [weight] if bias is None else [weight, bias]
     if bias is not None and isinstance(bias_reference, torch.Tensor):
         bias = apply(_Use, bias.float(), bias_reference, None, True)
     if not isinstance(inputs, DTensor):
-        if fabric().world.rank == 0:
-            return project(inputs, weight, bias, reference, False, widen)
-        return apply(_Tie, project(inputs, weight.detach(), _detached(bias), None, False, widen), *leaves)
+        if mesh_groups().world.rank == 0:
+            return project(inputs, weight, bias, reference, False, emulate)
+        return apply(_Tie, project(inputs, weight.detach(), _detached(bias), None, False, emulate), *leaves)
 
     mesh, last = inputs.device_mesh, inputs.ndim - 1
     columns = Shard(last)
@@ -56,7 +56,7 @@ def linear(
     dtype = product_dtype(weight)
     sums_input, sums_output = (_rounded_after(placements, mesh, dtype) for placements in (returned, made))
     placed = inputs if inputs.placements == wanted else inputs.redistribute(mesh, wanted)
-    local = apply(_Enter, placed, returned, sums_input)
+    local = apply(_ToLocal, placed, returned, sums_input)
     at = mesh.get_coordinate()
     if at is None or not weight.numel():
         lengths = extent(own_box(shape, mesh, made))
@@ -65,20 +65,20 @@ def linear(
             local.new_zeros(lengths) if at is None else local @ local.new_zeros(local.shape[-1], lengths[-1])
         )
         zeros = zeros.to(torch.float32 if sums_output else dtype)
-        return apply(_Leave, apply(_Tie, zeros, local, *leaves), inputs, made, shape, sums_output)
+        return apply(_ToDTensor, apply(_Tie, zeros, local, *leaves), inputs, made, shape, sums_output)
     if not _first(made, at, Partial()):
         bias = None
     if not _first(made, at, Replicate()):
         weight, bias, reference = weight.detach(), _detached(bias), None
     if sums_input or sums_output:
         result = project_terms(
-            local, weight, bias, reference, widen=widen, wide_output=sums_output is not None
+            local, weight, bias, reference, emulate=emulate, wide_output=sums_output is not None
         )
     else:
-        result = project(local, weight, bias, reference, False, widen)
+        result = project(local, weight, bias, reference, False, emulate)
     if weight is not leaves[0] or (bias is None and len(leaves) > 1):
         result = apply(_Tie, result, *leaves)
-    return apply(_Leave, result, inputs, made, shape, sums_output)
+    return apply(_ToDTensor, result, inputs, made, shape, sums_output)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -92,7 +92,7 @@ def embedding(
 ) -> Any:
     """`whole` is the whole weight's shape; `padding` is -1 if there is none."""
     if not isinstance(ids, DTensor):
-        if fabric().world.rank == 0:
+        if mesh_groups().world.rank == 0:
             return look_up(ids, weight, reference, padding)
         return apply(_Tie, look_up(ids, weight.detach(), None, padding), weight)
 
@@ -110,7 +110,7 @@ def embedding(
         zeros = weight.new_zeros(extent(own_box(shape, mesh, made)))
         if at is not None:
             zeros = zeros.masked_fill(local[..., None] < 0, 0)  # no mere constant, as in `linear`
-        return apply(_Leave, apply(_Tie, zeros, weight), ids, made, shape, sums)
+        return apply(_ToDTensor, apply(_Tie, zeros, weight), ids, made, shape, sums)
     foreign = None
     if 0 in splits:
         (start, stop), _ = own_box(whole, mesh, _placements(splits))
@@ -123,7 +123,7 @@ def embedding(
         result = apply(_Tie, look_up(local, weight.detach(), None, padding), weight)
     if foreign is not None:
         result = result.masked_fill(foreign[..., None], 0)
-    return apply(_Leave, result, ids, made, shape, sums)
+    return apply(_ToDTensor, result, ids, made, shape, sums)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -136,7 +136,7 @@ def one_use(
 ) -> Any:
     """This rank's part as a tensor on the mesh of `like`. The gradient of this use is added by itself."""
     layout = None if like is None else (like.device_mesh, _placements(splits), tuple(shape))
-    return apply(_Use, weight, reference, layout, fabric().world.rank == 0)
+    return apply(_Use, weight, reference, layout, mesh_groups().world.rank == 0)
 
 
 def _placements(splits: Sequence[int]) -> Placements:
@@ -169,7 +169,7 @@ def _wrap_sum(
     return wrap(local.to(dtype), mesh, settled(placements), shape)
 
 
-class _Enter(torch.autograd.Function):
+class _ToLocal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: DTensor, returned: Placements, sums: torch.dtype | None) -> torch.Tensor:
         ctx.layout = tensor.device_mesh, returned, tensor.shape, sums
@@ -181,7 +181,7 @@ class _Enter(torch.autograd.Function):
         return _wrap_sum(gradient, *ctx.layout), None, None
 
 
-class _Leave(torch.autograd.Function):
+class _ToDTensor(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

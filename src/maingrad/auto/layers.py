@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
 from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.mixing import Mixing, bare, marked
 from maingrad.auto.tensors import Mesh, shard_tensor
+from maingrad.compat import own_buffers, own_parameters, tree_map_only
 from maingrad.errors import MaingradError
-from maingrad.parallel.wrap import Wrapper
+from maingrad.transforms.wrap import Wrapper
 
 Layer = TypeVar("Layer", bound=nn.Module)
 Convert = Callable[[Any, ProcessMesh], Any]
@@ -42,7 +42,7 @@ def shard_layer(
             raise MaingradError(f"{name} must be a function, not a {type(function).__name__}")
     homes: dict[torch.Tensor, list[tuple[str, dict[str, Any], str]]] = {}
     for path, module in layer.named_modules():
-        for table in (module._parameters, module._buffers):
+        for table in (own_parameters(module), own_buffers(module)):
             for key, tensor in table.items():
                 if tensor is not None:
                     homes.setdefault(tensor, []).append((f"{path}.{key}".lstrip("."), table, key))

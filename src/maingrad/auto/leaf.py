@@ -7,9 +7,10 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from maingrad.auto.fabric import fabric
 from maingrad.auto.mesh import ProcessMesh
+from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.auto.placements import Placements, addend, box_of, index_of, local_part, settled, wrap
+from maingrad.compat import gradient_hooks, post_accumulate_hooks, set_dtensor_data
 from maingrad.errors import MaingradError
 from maingrad.kernels.masters import adopt_edits
 from maingrad.plan.regions import Box
@@ -22,19 +23,19 @@ class Leaf:
     def __init__(self, name: str, parameter: torch.Tensor, owner: Any) -> None:
         self.name, self.parameter, self.owner = name, parameter, owner
         self.plain = not isinstance(parameter, DTensor)
-        self.device_mesh = parameter.device_mesh if isinstance(parameter, DTensor) else fabric().everyone
+        self.device_mesh = parameter.device_mesh if isinstance(parameter, DTensor) else mesh_groups().everyone
         self.mesh = ProcessMesh.of(self.device_mesh)
         self.placements: Placements = getattr(parameter, "placements", (Replicate(),))
         if self.placements != settled(self.placements):
             raise MaingradError(f"{name} is placed as {self.placements}: a weight takes Shard and Replicate")
         self.splits = tuple(one.dim if isinstance(one, Shard) else -1 for one in self.placements)
-        self.local = nn.Parameter(torch.empty(0, device=fabric().world.device))
+        self.local = nn.Parameter(torch.empty(0, device=mesh_groups().world.device))
         self.sink: MainGrad | None = None
         """None where the parameter is frozen, or on another mesh than this rank."""
         self.fuses = False
         """Whether kernels may use `local`: it is in a bucket, and the user has no hook on the gradient."""
-        self.widen = False
-        self.summon: Callable[[], None] | None = None
+        self.emulate = False
+        self.materialize: Callable[[], None] | None = None
         """Set while the weight is sharded away. It gathers it."""
         self.usual_class = type(parameter)
         self.own_hooks = 0
@@ -54,7 +55,7 @@ class Leaf:
     def cast(self, dtype: torch.dtype) -> None:
         """The digits that this drops are kept until `first_master` hands them over."""
         self._given = self.first_master()
-        self.point(self._given.to(fabric().world.device, dtype))
+        self.point(self._given.to(mesh_groups().world.device, dtype))
 
     def first_master(self) -> torch.Tensor:
         given, values, self._given = self._given, self.values(), None
@@ -68,9 +69,7 @@ class Leaf:
         """The optimizer and the user's code hold the parameter, so the object must stay."""
         parameter = self.parameter
         if isinstance(parameter, DTensor):
-            new = wrap(local, self.device_mesh, self.placements, parameter.shape)
-            parameter.data = new
-            parameter._local_tensor, parameter._spec = new._local_tensor, new._spec
+            set_dtensor_data(parameter, wrap(local, self.device_mesh, self.placements, parameter.shape))
         else:
             parameter.data = local
 
@@ -84,7 +83,7 @@ class Leaf:
 
     def find_hooks(self) -> None:
         parameter = self.parameter
-        hooks = len(parameter._backward_hooks or ()) + len(parameter._post_accumulate_grad_hooks or ())
+        hooks = len(gradient_hooks(parameter) or ()) + len(post_accumulate_hooks(parameter) or ())
         self.fuses = self.owner.built and hooks <= self.own_hooks
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import Placement, Replicate, Shard
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from maingrad.auto.fabric import fabric
 from maingrad.auto.mesh import ProcessMesh
+from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.auto.mixing import marked
 from maingrad.auto.placements import cut, wrap
 from maingrad.auto.tensors import Mesh
+from maingrad.compat import tree_leaves, tree_map_only
 from maingrad.errors import MaingradError
 
 Dim = str | int | None
@@ -80,7 +80,7 @@ class ShardDataloader:
         return [key for key in batch if key not in named] + named
 
     def _whole_batches(self) -> Iterator[Any]:
-        world, own = fabric().world, torch.get_rng_state()
+        world, own = mesh_groups().world, torch.get_rng_state()
         # A loader draws its shuffle when it starts, so all ranks start from the first one's generator.
         first = world.first(own)
         torch.set_rng_state(first)
@@ -104,7 +104,7 @@ class ShardDataloader:
         while True:
             batch = next(batches, _END)
             own = "no batch" if batch is _END else str([list(tensor.shape) for tensor in _tensors(batch)])
-            if odd := fabric().world.difference(own):
+            if odd := mesh_groups().world.difference(own):
                 raise MaingradError(
                     f"with is_dataset_splitted the ranks' batches must be alike, but rank 0 has {odd.first} "
                     f"where rank {odd.rank} has {odd.other}"

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
-from maingrad.auto.fabric import fabric
+from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.comm.job import job_size
 from maingrad.errors import MaingradError
 from maingrad.plan.mesh import Partition
@@ -133,11 +133,11 @@ class ProcessMesh:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _connect(self) -> None:
-        self._check_within(fabric().world.size)
+        self._check_within(mesh_groups().world.size)
         if any((np.diff(self._ranks, axis=axis) < 0).any() for axis in range(self.ndim)):
             # A process group sorts its ranks, so a gather would join the shards in the wrong order.
             raise MaingradError(f"the ranks of {self} must rise along each dimension: sort them")
-        self._device_mesh = fabric().device_mesh(self._ranks.tolist(), self._names)
+        self._device_mesh = mesh_groups().device_mesh(self._ranks.tolist(), self._names)
 
     def _check_within(self, size: int) -> None:
         if (last := max(self.process_ids)) >= size:

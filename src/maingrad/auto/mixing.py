@@ -5,10 +5,8 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
 
 from maingrad.auto import fused
 from maingrad.auto.leaf import Leaf
@@ -16,13 +14,22 @@ from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.placements import local_part, wrap
 from maingrad.auto.rules import Function, on_placed
 from maingrad.auto.transfer import move
+from maingrad.compat import (
+    function_modes,
+    is_view,
+    never_compile_alone,
+    no_subclass_dispatch,
+    no_torch_function,
+    shallow_copy_check,
+    tree_map_only,
+)
 from maingrad.errors import MaingradError
 from maingrad.kernels.linear import Reference, product_dtype
 from maingrad.kernels.matmul import HALF_TYPES
-from maingrad.state.guards import WITHOUT_VALUES, unguarded
+from maingrad.state.guards import WITHOUT_VALUES
 
 # These take a second tensor without computing with its values.
-_UNMIXED = (torch.Tensor.to, torch.Tensor.type_as, torch._has_compatible_shallow_copy_type)
+_UNMIXED = (torch.Tensor.to, torch.Tensor.type_as, shallow_copy_check)
 _NO_OPERATIONS = WITHOUT_VALUES | {
     *(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad),
     torch.Tensor.data.__set__,  # type: ignore[attr-defined]
@@ -41,13 +48,11 @@ class Mixing(TorchFunctionMode):
 
     @staticmethod
     def active() -> bool:
-        return any(isinstance(mode, Mixing) for mode in _get_current_function_mode_stack())
+        return any(isinstance(mode, Mixing) for mode in function_modes())
 
 
 # Between two compiled graphs, each single operation would otherwise be compiled by itself.
-set_code_exec_strategy(
-    Mixing.__torch_function__.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP)
-)
+never_compile_alone(Mixing.__torch_function__.__code__)
 
 
 class DistTensor(DTensor):
@@ -99,7 +104,7 @@ def bare(tensor: DTensor) -> Any:
     """As a DTensor of torch's own class."""
     if type(tensor) is DTensor or isinstance(tensor, torch.nn.Parameter):
         return tensor
-    with unguarded():
+    with no_subclass_dispatch():
         return _traceable(tensor.view_as(tensor))
 
 
@@ -108,8 +113,8 @@ def _traceable(result: Any) -> Any:
     if type(result) in (list, tuple):
         return type(result)(map(_traceable, result))
     elsewhere = type(result) is DTensor and result.device_mesh.get_coordinate() is None
-    with torch._C.DisableTorchFunction():
-        return result.clone() if elsewhere and result._is_view() else result
+    with no_torch_function():
+        return result.clone() if elsewhere and is_view(result) else result
 
 
 def _marked(result: Any, given: tuple[Any, ...] = ()) -> Any:
@@ -121,18 +126,18 @@ def _marked(result: Any, given: tuple[Any, ...] = ()) -> Any:
 
 def _eagerly(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if func in _NO_OPERATIONS:
-        with unguarded():
+        with no_subclass_dispatch():
             return func(*args, **kwargs)
     ours = False
     for tensor in _tensors(args, kwargs):
         ours |= isinstance(tensor, DistTensor)
         if (leaf := Leaf.of(tensor)) is not None:
-            if leaf.summon is not None:
-                leaf.summon()
+            if leaf.materialize is not None:
+                leaf.materialize()
             leaf.find_hooks()
     if not ours:
         return _mixed(func, args, kwargs)
-    with unguarded():
+    with no_subclass_dispatch():
         return _mixed(func, args, kwargs)
 
 
@@ -197,10 +202,10 @@ def _linear(
     leaf, extra = Leaf.of(weight), Leaf.of(bias)
     input = _lifted(input, like)
     if leaf is not None and leaf.fuses and weight.ndim == 2:
-        splits, widen = _splits(leaf, like), leaf.widen
+        splits, emulate = _splits(leaf, like), leaf.emulate
         part, reference = _local(leaf, weight), _reference(leaf, weight)
     elif splits := _splits_in_16_bits(weight):
-        part, reference, widen = weight, None, not weight.is_cuda
+        part, reference, emulate = weight, None, not weight.is_cuda
     else:
         return F.linear(input, _lifted(weight, like), _lifted(bias, like))
     if input.shape[-1] != weight.shape[1]:
@@ -210,7 +215,7 @@ def _linear(
     with_rows = tuple(0 if split == 0 else -1 for split in splits)
     if bias is not None and extra is not None and extra.fuses and _splits(extra, like) == with_rows:
         own_bias, bias_reference, bias = _local(extra, bias), _reference(extra, bias), None
-    result = fused.linear(input, part, own_bias, reference, bias_reference, splits, weight.shape[0], widen)
+    result = fused.linear(input, part, own_bias, reference, bias_reference, splits, weight.shape[0], emulate)
     return result if bias is None else result + _lifted(bias, like).to(result.dtype)
 
 

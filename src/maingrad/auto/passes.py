@@ -9,15 +9,21 @@ from typing import Any
 import torch
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_leaves
 
-from maingrad.auto.fabric import in_backward
 from maingrad.auto.leaf import Leaf
 from maingrad.auto.mixing import DistTensor, marked
 from maingrad.auto.placements import summed, wrap
+from maingrad.compat import (
+    after_backward,
+    in_backward,
+    no_subclass_dispatch,
+    post_accumulate_hooks,
+    tree_leaves,
+    will_execute,
+)
 from maingrad.errors import MaingradError
-from maingrad.plan.tape import Pass
-from maingrad.state.guards import ShardedGradient, guarded_class, unguarded
+from maingrad.plan.comm_order import Pass
+from maingrad.state.guards import ShardedGradient, guarded_class
 from maingrad.state.store import Store
 
 
@@ -39,8 +45,8 @@ class Passes:
         """By the id of a tensor that will get a gradient, its bucket."""
         self._missing: Counter[int] = Counter()
         self._hooks: dict[Leaf, Any] = {}
-        self._guarded_class = guarded_class(_summon)
-        store.sequencer.ready = lambda index: not self._missing[index]
+        self._guarded_class = guarded_class(_materialize)
+        store.comms.ready = lambda index: not self._missing[index]
         for leaf in self._trained:
             self._hook(leaf)
         store.weights.watch = self._guard
@@ -53,8 +59,8 @@ class Passes:
     def forward(self) -> Iterator[None]:
         self.close()
         with self._store.running(Pass.FORWARD):
-            for index in self._store.sequencer.pinned:  # compiled code would not trip their guards
-                self._summon(self._store.buckets[index].layout.position)
+            for index in self._store.comms.pinned:  # compiled code would not trip their guards
+                self._materialize(self._store.buckets[index].layout.position)
             yield
 
     @contextmanager
@@ -94,7 +100,7 @@ class Passes:
     def reclaim(self) -> None:
         """Takes in what the user's code did to ``.grad``."""
         changed = []
-        with unguarded():
+        with no_subclass_dispatch():
             for leaf in self._trained:
                 shown, given = self._shown.pop(leaf, None), leaf.parameter.grad
                 leaf.parameter.grad = None
@@ -108,9 +114,9 @@ class Passes:
             self.clear()
         for (leaf, given), part in zip(changed, parts, strict=True):
             if leaf in self._used and leaf.sink is not None:
-                self._store.sequencer.await_gradients()
+                self._store.comms.await_gradients()
                 leaf.sink.used = True
-                with unguarded():
+                with no_subclass_dispatch():
                     leaf.sink.lend()
                     leaf.local.grad = None
                     leaf.sink.reclaim()
@@ -119,8 +125,8 @@ class Passes:
                 self._add(leaf, part)
 
     def show(self) -> None:
-        self._store.sequencer.await_gradients()
-        with unguarded():
+        self._store.comms.await_gradients()
+        with no_subclass_dispatch():
             for leaf in self._used:
                 parameter: Any = leaf.parameter
                 parameter.grad = parameter.main_grad = self._shown[leaf] = self._gradient(leaf)
@@ -128,7 +134,7 @@ class Passes:
     def clear(self) -> None:
         self._store.gradients.reset()
         self._store.gradients.clear_stale()
-        with unguarded():
+        with no_subclass_dispatch():
             for leaf in self._trained:
                 leaf.parameter.grad = None
         self._used.clear()
@@ -139,7 +145,7 @@ class Passes:
         parameter, wanted = leaf.parameter, leaf.parameter.requires_grad
         parameter.requires_grad_()
         parameter.grad_dtype = torch.float32
-        with unguarded():
+        with no_subclass_dispatch():
             leaf.local.grad_dtype = torch.float32
             for tensor in (parameter, leaf.local):
                 tensor.register_hook(self._begin)
@@ -153,14 +159,14 @@ class Passes:
             return
         self.reclaim()
         self._expected.clear()
-        with unguarded(), torch.enable_grad():
+        with no_subclass_dispatch(), torch.enable_grad():
             reached = [leaf for leaf in self._trained if self._expect(leaf)]
         self._missing = Counter(self._expected.values())
         self.backwards += bool(reached)
         kind = Pass.LAST_BACKWARD if reached and self.backwards == self.last else Pass.BACKWARD
         self._open = ExitStack()
         self._open.enter_context(self._store.running(kind))
-        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+        after_backward(self._end)
 
     def _expect(self, leaf: Leaf) -> bool:
         tensors = [tensor for tensor in (leaf.parameter, leaf.local) if _will_get_gradient(tensor)]
@@ -168,7 +174,7 @@ class Passes:
             self._expected.update({id(tensor): leaf.sink.index for tensor in tensors})
             # Under ``torch.autograd.grad`` the kernels must leave the bucket alone.
             leaf.sink.hooked = id(leaf.local) not in self._expected
-        hooks: Any = leaf.parameter._post_accumulate_grad_hooks
+        hooks: Any = post_accumulate_hooks(leaf.parameter)
         if next(reversed(hooks)) != self._hooks[leaf].id:
             hooks.move_to_end(self._hooks[leaf].id)  # ours takes the gradient away
         return bool(tensors)
@@ -181,7 +187,7 @@ class Passes:
                 self.show()
 
     def _take(self, leaf: Leaf, parameter: torch.Tensor) -> None:
-        with unguarded():
+        with no_subclass_dispatch():
             gradient, parameter.grad = parameter.grad, None
             if gradient is not None:
                 self._add(leaf, leaf.addend(gradient))
@@ -197,7 +203,7 @@ class Passes:
         if (index := self._expected.pop(id(tensor), None)) is not None:
             self._missing[index] -= 1
             if not self._missing[index]:
-                self._store.sequencer.pump()
+                self._store.comms.pump()
 
     def _is_sharded(self, leaf: Leaf) -> bool:
         bucket = None if leaf.sink is None else leaf.sink.bucket
@@ -231,27 +237,27 @@ class Passes:
 
     def _guard(self, position: int, guarded: bool) -> None:
         leaf = self._leaves[position]
-        leaf.summon = partial(self._summon, position) if guarded else None
+        leaf.materialize = partial(self._materialize, position) if guarded else None
         if not guarded:
             leaf.parameter.__class__ = leaf.usual_class
         else:
             leaf.parameter.__class__ = self._guarded_class if leaf.plain else _Absent
 
-    def _summon(self, position: int) -> None:
+    def _materialize(self, position: int) -> None:
         """Outside a pass too: the ranks run one program, so all that share the weight ask for it."""
-        sequencer, local = self._store.sequencer, self._leaves[position].local
-        if self._leaves[position].summon is None:
+        comms, local = self._store.comms, self._leaves[position].local
+        if self._leaves[position].materialize is None:
             return
-        kind = sequencer.kind
+        kind = comms.kind
         if kind is Pass.NOTHING:
-            sequencer.kind = Pass.FORWARD
-        sequencer.wanted.add(index := self._store.buckets.index(self._store.homes[position][0]))
+            comms.kind = Pass.FORWARD
+        comms.wanted.add(index := self._store.buckets.index(self._store.homes[position][0]))
         try:
-            type(local).summon(local)  # type: ignore[attr-defined]
+            type(local).materialize(local)  # type: ignore[attr-defined]
         finally:
-            sequencer.kind = kind
-            if index in sequencer.pinned:  # the next block would release it
-                sequencer.wanted.discard(index)
+            comms.kind = kind
+            if index in comms.pinned:  # the next block would release it
+                comms.wanted.discard(index)
 
 
 class _Absent(DistTensor):
@@ -260,21 +266,21 @@ class _Absent(DistTensor):
     __slots__ = ()
 
     def to_local(self, **options: Any) -> torch.Tensor:
-        _summon(self)
+        _materialize(self)
         return self.to_local(**options)
 
     def redistribute(self, *args: Any, **options: Any) -> DTensor:
-        _summon(self)
+        _materialize(self)
         return self.redistribute(*args, **options)
 
 
-def _summon(parameter: torch.Tensor) -> None:
-    if (leaf := Leaf.of(parameter)) is not None and leaf.summon is not None:
-        leaf.summon()
+def _materialize(parameter: torch.Tensor) -> None:
+    if (leaf := Leaf.of(parameter)) is not None and leaf.materialize is not None:
+        leaf.materialize()
 
 
 def _will_get_gradient(tensor: torch.Tensor) -> bool:
     try:
-        return tensor.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(tensor).node)
+        return tensor.requires_grad and will_execute(get_gradient_edge(tensor).node)
     except RuntimeError:  # ``torch.autograd.grad`` is asked for it, and will return it
         return False

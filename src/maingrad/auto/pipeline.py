@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from maingrad.auto.fabric import Ranks
+from maingrad.auto.mesh_groups import Ranks
 from maingrad.auto.placements import cut, local_part, wrap
+from maingrad.compat import tree_flatten, tree_unflatten
 from maingrad.errors import MaingradError
 
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
+from maingrad.compat import local_tensor, new_dtensor
 from maingrad.errors import MaingradError
 from maingrad.plan.regions import Box
 
@@ -75,16 +74,14 @@ def wrap(local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement],
     if mesh.get_coordinate() is None:
         local = local.new_zeros((0,) if len(shape) else ())
     strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), strides, local.dtype))
-    return DTensor(local.contiguous(), spec, requires_grad=False)
+    return new_dtensor(local.contiguous(), mesh, tuple(placements), shape, strides)
 
 
 def local_part(tensor: Any, placements: Sequence[Placement] | None = None) -> torch.Tensor:
     """This rank's part under these placements, unseen by autograd."""
     if placements is not None and tuple(placements) != tensor.placements:
         tensor = tensor.detach().redistribute(placements=placements)
-    local: torch.Tensor = tensor._local_tensor
-    return (local.wait() if isinstance(local, AsyncCollectiveTensor) else local).detach()
+    return local_tensor(tensor).detach()
 
 
 def cut(whole: torch.Tensor, mesh: DeviceMesh, placements: Placements) -> DTensor:
@@ -132,7 +129,7 @@ def addend(gradient: DTensor, placements: Placements) -> torch.Tensor | None:
     return padded
 
 
-def widened(tensor: torch.Tensor) -> Any:
+def emulated(tensor: torch.Tensor) -> Any:
     """In FP32, unless it is wider already."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.nn._reduction import legacy_get_string
 
-from maingrad.auto.placements import widened
+from maingrad.auto.placements import emulated
+from maingrad.compat import legacy_get_string
 from maingrad.errors import MaingradError
 
 Function = Callable[..., Any]
@@ -86,7 +86,7 @@ def _logit_loss(
             f"binary_cross_entropy_with_logits needs targets of the shape {list(input.shape)} and a "
             f"reduction of none, sum or mean, not {list(target.shape)} and {reduction!r}"
         )
-    logits, target = widened(input), widened(target)
+    logits, target = emulated(input), emulated(target)
     positive = target if pos_weight is None else target * pos_weight
     losses: torch.Tensor = positive * F.softplus(-logits) + (1 - target) * F.softplus(logits)
     losses = losses if weight is None else losses * weight
@@ -108,7 +108,7 @@ def _group_norm(
         raise MaingradError(f"group_norm cannot divide {channels} channels into {num_groups} groups")
     # DTensor cannot regroup a dimension that is split.
     by_rows = [one if one == Shard(0) else Replicate() for one in input.placements]
-    wide = widened(input.redistribute(placements=by_rows))
+    wide = emulated(input.redistribute(placements=by_rows))
     groups = wide.reshape(rows, num_groups, math.prod(input.shape[1:]) // num_groups)
     centred = groups - groups.mean(-1, keepdim=True)
     variance = centred.square().mean(-1, keepdim=True)

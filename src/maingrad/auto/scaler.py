@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from maingrad.auto.api import find
 from maingrad.auto.training import Training
+from maingrad.compat import tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.optim.results import StepResult
 from maingrad.optim.scaler import LossScaler

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
-from maingrad.auto.fabric import completed
 from maingrad.auto.leaf import Leaf
 from maingrad.auto.mesh import ProcessMesh
+from maingrad.auto.mesh_groups import completed
 from maingrad.comm.world import World
 from maingrad.errors import MaingradError
 from maingrad.plan.layout import plan_layout

@@ -10,8 +10,9 @@ from torch.distributed.tensor import DTensor
 from maingrad.auto.leaf import Leaf, OwnParts
 from maingrad.auto.placements import index_of, local_part
 from maingrad.auto.tensors import unshard_dtensor
+from maingrad.compat import own_parameters
 from maingrad.errors import MaingradError
-from maingrad.parallel.wrap import Wrapper
+from maingrad.transforms.wrap import Wrapper
 
 if TYPE_CHECKING:
     from maingrad.auto.training import Training
@@ -47,12 +48,12 @@ def leaf_behind(value: Any) -> Leaf | None:
 
 def guard_state_dict(layer: nn.Module) -> None:
     for module in layer.modules():
-        if module._parameters:
-            _Save(module)
-            _Load(module)
+        if own_parameters(module):
+            _SavePlaced(module)
+            _LoadPlaced(module)
 
 
-class _Save(Wrapper):
+class _SavePlaced(Wrapper):
     method = "_save_to_state_dict"
 
     def __call__(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -61,13 +62,17 @@ class _Save(Wrapper):
         for key, value in own.items():
             leaf = Leaf.of(value)
             # A weight that is sharded away is given as it is: it gathers itself if it is read.
-            if isinstance(value, torch.Tensor) and not keep_vars and (leaf is None or leaf.summon is None):
+            if (
+                isinstance(value, torch.Tensor)
+                and not keep_vars
+                and (leaf is None or leaf.materialize is None)
+            ):
                 value = value.detach()
                 vars(value).update({} if leaf is None else {"_maingrad_image_of": leaf})
             destination[key] = value
 
 
-class _Load(Wrapper):
+class _LoadPlaced(Wrapper):
     method = "_load_from_state_dict"
 
     def __init__(self, module: nn.Module) -> None:
@@ -79,7 +84,7 @@ class _Load(Wrapper):
     ) -> None:
         """The masters get all the digits, and the module's own load finds nothing left to change."""
         state = dict(state)
-        for key, parameter in self._module._parameters.items():
+        for key, parameter in own_parameters(self._module).items():
             leaf, value = Leaf.of(parameter), state.get(prefix + key)
             if leaf is None or not isinstance(value, torch.Tensor) or value.shape != leaf.parameter.shape:
                 continue
@@ -91,7 +96,7 @@ class _Load(Wrapper):
                 _set_master(leaf, value)
             state[prefix + key] = parameter
         self.__wrapped__(state, prefix, metadata, *rest)
-        for leaf in map(Leaf.of, self._module._parameters.values()):
+        for leaf in map(Leaf.of, own_parameters(self._module).values()):
             if leaf is not None and leaf.owner.built:
                 leaf.owner.store.weights.rest()
 

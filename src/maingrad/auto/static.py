@@ -8,26 +8,26 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
-from torch.utils._pytree import tree_map_only
 
 from maingrad.auto.api import BUILD_OPTIONS, adopt, find
-from maingrad.auto.compiling import Compiler
-from maingrad.auto.fabric import Flow, fabric
+from maingrad.auto.compiling import StepCompiler
 from maingrad.auto.loader import ShardDataloader
+from maingrad.auto.mesh_groups import MeshTransfers, mesh_groups
 from maingrad.auto.mixing import DistTensor, bare
 from maingrad.auto.pipeline import find_stages, micro_batches
 from maingrad.auto.placements import addend
 from maingrad.auto.sharding import ShardingStage
 from maingrad.auto.tensors import unshard_dtensor
 from maingrad.auto.training import Training
+from maingrad.compat import own_buffers, own_parameters, tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.optim.results import StepResult, mean_loss
 from maingrad.optim.scaler import LossScaler
-from maingrad.optim.stepper import Tally
-from maingrad.parallel.precision import Precision, cast
+from maingrad.optim.stepper import LossSums
+from maingrad.plan.comm_order import Pass
 from maingrad.plan.schedule import Action, Pipe, plan_schedule
-from maingrad.plan.tape import Pass
 from maingrad.strategy import Strategy
+from maingrad.transforms.precision import Precision, cast
 
 Mode = Literal["train", "eval", "predict"]
 
@@ -80,9 +80,9 @@ class DistModel:
         self._training, self._loader, self._loss, self._trains = training, loader, loss, trains
         self._scaler = LossScaler.of(training.strategy, dynamic=training.precision.name == "fp16")
         self._run: Callable[..., Any] = self._forward
-        self._compiler: Compiler | None = None
+        self._compiler: StepCompiler | None = None
         if training.strategy.compile is not False:
-            self._compiler = Compiler(backend)
+            self._compiler = StepCompiler(backend)
             self._run = self._compiler(self._forward)
             _make_bare(training)
         self._set_mode("train" if trains else "predict" if loss is None else "eval")
@@ -131,11 +131,11 @@ class DistModel:
             if self._mode == "train":
                 self.last_step = self._train(parts)
                 return torch.tensor(self.last_step.loss, device="cpu")
-            tally = Tally(training.precision.device, speaks=True)
-            with fabric().pipelining():
+            sums = LossSums(training.precision.device, contributes=True)
+            with mesh_groups().pipelining():
                 for part, rows in parts:
-                    self._count(tally, self._pass(part), rows / parts[0][1])
-            return torch.tensor(mean_loss(*tally.over_all_ranks(training.store).tolist()).loss, device="cpu")
+                    self._count(sums, self._pass(part), rows / parts[0][1])
+            return torch.tensor(mean_loss(*sums.over_all_ranks(training.store).tolist()).loss, device="cpu")
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -188,14 +188,17 @@ class DistModel:
 
     def _train(self, parts: list[tuple[Any, int]]) -> StepResult:
         training = self._training
-        tally, passes = training.stepper.tally, training.passes
-        tally.clear()
+        sums, passes = training.stepper.sums, training.passes
+        sums.clear()
         losses = {}
-        with passes.driven(len(parts) if training.strategy.overlap else None), fabric().pipelining() as flow:
+        with (
+            passes.driven(len(parts) if training.strategy.overlap else None),
+            mesh_groups().pipelining() as flow,
+        ):
             for action in self._actions(len(parts), flow):
                 part, rows = parts[action.micro_batch]
                 if action.kind is Pass.FORWARD:
-                    losses[action.micro_batch] = self._count(tally, self._pass(part), rows / parts[0][1])
+                    losses[action.micro_batch] = self._count(sums, self._pass(part), rows / parts[0][1])
                     continue
                 scaled = losses.pop(action.micro_batch) * self._scaler.scale
                 if not scaled.requires_grad:
@@ -204,7 +207,7 @@ class DistModel:
                 scaled.backward()
         return training.step(self._scaler, counted=True)
 
-    def _actions(self, count: int, flow: Flow) -> Iterator[Action]:
+    def _actions(self, count: int, flow: MeshTransfers) -> Iterator[Action]:
         """Every schedule starts with this forward, which shows all ranks how the meshes follow each other."""
         yield Action(Pass.FORWARD, 0)
         training, strategy = self._training, self._training.strategy
@@ -212,18 +215,18 @@ class DistModel:
         pipe = Pipe(strategy.pp_schedule, max(stages.values(), default=0) + 1)
         if strategy.pp not in (1, pipe.stages):
             raise MaingradError(f"pp={strategy.pp}, but the layer's meshes make {pipe.stages} stage(s)")
-        stage = stages.get(fabric().world.rank, 0)
+        stage = stages.get(mesh_groups().world.rank, 0)
         steps = plan_schedule(count, train=True, last=True, pipe=pipe, stage=stage)
         yield from [step for step in steps if isinstance(step, Action)][1:]
 
-    def _count(self, tally: Tally, result: Any, share: float) -> torch.Tensor:
+    def _count(self, sums: LossSums, result: Any, share: float) -> torch.Tensor:
         """Adds this rank's part of a micro-batch's loss and count, and returns the loss as a sum."""
         loss, count = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"the shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
             raise MaingradError(f"loss must return one number as a tensor, or (loss_sum, count), not {found}")
         total = loss.float() if count is not None or share == 1 else loss.float() * share
-        tally.add(_own_part(total), _own_part(torch.as_tensor(share if count is None else count)))
+        sums.add(_own_part(total), _own_part(torch.as_tensor(share if count is None else count)))
         return total
 
 
@@ -233,7 +236,7 @@ def _own_part(number: torch.Tensor) -> torch.Tensor:
     if isinstance(number, DTensor):
         part = addend(number, (Replicate(),) * len(number.placements))
     else:
-        part = number if fabric().world.rank == 0 else None
+        part = number if mesh_groups().world.rank == 0 else None
     return torch.zeros((), device="cpu") if part is None else part
 
 
@@ -258,7 +261,11 @@ def _make_bare(training: Training) -> None:
     """The compiler knows torch's own class. Within the layer, the scope brings the rules."""
     assert training.layer is not None
     for module in training.layer.modules():
-        for value in (*module._parameters.values(), *module._buffers.values(), *vars(module).values()):
+        for value in (
+            *own_parameters(module).values(),
+            *own_buffers(module).values(),
+            *vars(module).values(),
+        ):
             if type(value) is DistTensor:
                 value.__class__ = DTensor  # type: ignore[assignment]
     for leaf in training.leaves:

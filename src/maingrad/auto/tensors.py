@@ -62,8 +62,8 @@ def unshard_dtensor(tensor: torch.Tensor) -> torch.Tensor:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _moved(tensor: torch.Tensor, mesh: DeviceMesh | None, placements: Placements) -> Any:
-    if (leaf := Leaf.of(tensor)) is not None and leaf.summon is not None:
-        leaf.summon()
+    if (leaf := Leaf.of(tensor)) is not None and leaf.materialize is not None:
+        leaf.materialize()
     return marked(move(tensor, mesh, placements))
 
 

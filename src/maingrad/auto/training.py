@@ -12,9 +12,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from maingrad.auto.blocks import wrap_blocks
-from maingrad.auto.fabric import fabric, in_backward
 from maingrad.auto.layers import Scope, call_within
 from maingrad.auto.leaf import Leaf, OwnParts
+from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.auto.mixing import Mixing
 from maingrad.auto.passes import Passes
 from maingrad.auto.sharding import Arrangement, ShardingStage
@@ -22,20 +22,22 @@ from maingrad.auto.state_dicts import OptimizerState, guard_state_dict
 from maingrad.auto.tensors import unshard_dtensor
 from maingrad.comm.group import Group
 from maingrad.comm.world import join
+from maingrad.compat import in_backward, own_parameters
 from maingrad.errors import MaingradError
-from maingrad.models.structure import plan_model
+from maingrad.hf.structure import plan_model
 from maingrad.optim.groups import Membership, memberships
 from maingrad.optim.results import StepResult
 from maingrad.optim.scaler import LossScaler
-from maingrad.optim.stepper import Stepper, Tally
-from maingrad.parallel import replicas
-from maingrad.parallel.model_plan import ModelPlan
-from maingrad.parallel.precision import Precision, apply_precision, cast, fp32_modules
-from maingrad.parallel.specs import describe_parameters, members
+from maingrad.optim.stepper import LossSums, Stepper
+from maingrad.plan.model import ModelPlan
 from maingrad.plan.spec import ParamSpec
-from maingrad.state.sequencer import Sequencer
+from maingrad.runtime import replicas
+from maingrad.runtime.specs import describe_parameters, members
+from maingrad.state.comm_scheduler import CommScheduler
+from maingrad.state.module_buffers import move_buffers
 from maingrad.state.store import Store
 from maingrad.strategy import Strategy
+from maingrad.transforms.precision import Precision, apply_precision, cast, fp32_modules
 
 
 class Training:
@@ -82,7 +84,7 @@ class Training:
 
     @cached_property
     def precision(self) -> Precision:
-        return Precision.of(self.strategy, fabric().world.device)
+        return Precision.of(self.strategy, mesh_groups().world.device)
 
     def check_open(self, caller: str) -> None:
         if self.built:
@@ -91,14 +93,14 @@ class Training:
     def take_layer(self, layer: nn.Module, strategy: Strategy) -> None:
         """Casts the weights, and gives the modules their scopes."""
         self._in_fp32 = fp32_modules(layer, strategy.keep_fp32)
-        self.precision = precision = Precision.of(strategy, fabric().world.device)
+        self.precision = precision = Precision.of(strategy, mesh_groups().world.device)
         self._bind(dict(layer.named_parameters()))
         self.layer, self.strategy = layer, strategy
         wide = {position for within in members(layer, self._in_fp32) for position in within}
         for position, leaf in enumerate(self.leaves):
             leaf.cast(torch.float32 if position in wide else precision.weights)
-            leaf.widen = precision.widen and position not in wide
-        replicas.move_buffers(layer, precision.device)
+            leaf.emulate = precision.emulate and position not in wide
+        move_buffers(layer, precision.device)
         apply_precision(layer, precision, self._in_fp32, None)
         for module in layer.modules():
             Scope.on(module).owner = self
@@ -116,7 +118,7 @@ class Training:
         if self.built:
             return
         layer = self._holder() if self.layer is None else self.layer
-        world, strategy = join(fabric().world.device), self.strategy
+        world, strategy = join(mesh_groups().world.device), self.strategy
         optimizers = [] if self.optimizer is None else [self.optimizer]
         with world.together():
             named = dict(layer.named_parameters())
@@ -148,7 +150,7 @@ class Training:
             [leaf.local for leaf in self.leaves],
             source,
             # All ranks run one program, so they need not meet to agree on the next pass.
-            Sequencer(buckets, arrangement.policy, Group(), overlap=strategy.overlap),
+            CommScheduler(buckets, arrangement.policy, Group(), overlap=strategy.overlap),
             world,
             tp_rank=world.rank,
             block_members=members(layer, plan.blocks),
@@ -166,7 +168,7 @@ class Training:
             optimizers,
             [],
             LossScaler(),
-            Tally(world.device, speaks=True),
+            LossSums(world.device, contributes=True),
             max_grad_norm=self.max_grad_norm,
             max_skipped_steps=strategy.max_skipped_steps,
         )
@@ -224,7 +226,7 @@ class Training:
         passes.close()
         passes.reclaim()
         if not counted:
-            stepper.tally.add(None, int(store.world.rank == 0))
+            stepper.sums.add(None, int(store.world.rank == 0))
         hopeless = stepper.scaler.hopeless_steps
         stepper.scaler = scaler or LossScaler(hopeless_steps=hopeless)
         scale = stepper.scaler.scale
@@ -267,7 +269,7 @@ class Training:
         """Stands for a layer that was not given."""
         holder = nn.Module()
         for number, parameter in enumerate(_held(self.optimizer)):
-            holder._parameters[f"parameter {number}"] = parameter
+            own_parameters(holder)[f"parameter {number}"] = parameter
         return holder
 
     def _specs(
@@ -344,7 +346,7 @@ class Training:
                     f"{leaf.name} was frozen at the first forward, and has no gradient: start with it "
                     "trainable, and freeze it afterwards for as long as you like"
                 )
-            if leaf.plain and leaf.summon is None and parameter.data_ptr() != leaf.local.data_ptr():
+            if leaf.plain and leaf.materialize is None and parameter.data_ptr() != leaf.local.data_ptr():
                 leaf.point(leaf.local.data.copy_(parameter.data))
 
 

@@ -7,24 +7,25 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 
-from maingrad.auto.fabric import Ranks, fabric, in_backward
+from maingrad.auto.mesh_groups import Ranks, mesh_groups
 from maingrad.auto.placements import (
     Placements,
     addend,
     box_of,
     cut,
+    emulated,
     extent,
     index_of,
     local_part,
     own_box,
     settled,
     summed,
-    widened,
     with_partials,
     wrap,
 )
 from maingrad.comm.autograd import apply
 from maingrad.comm.group import Work
+from maingrad.compat import in_backward
 from maingrad.errors import MaingradError
 
 
@@ -43,12 +44,12 @@ class _Move(torch.autograd.Function):
         ctx.source, ctx.mesh, ctx.placements = source, mesh, settled(placements)
         ctx.device, ctx.weight = tensor.device, isinstance(tensor, torch.nn.Parameter)
         if source != mesh and (source is not None or returns):
-            _announce(source or fabric().everyone, mesh or fabric().everyone, returns)
+            _announce(source or mesh_groups().everyone, mesh or mesh_groups().everyone, returns)
         if not isinstance(tensor, DTensor):
             assert mesh is not None
             return cut(tensor, mesh, placements)
         if mesh is None:
-            return _received(tensor, fabric().everyone, (Replicate(),)).clone()
+            return _received(tensor, mesh_groups().everyone, (Replicate(),)).clone()
         if mesh == source:
             return with_partials(local_part(tensor, ctx.placements), mesh, placements, tensor.shape)
         return with_partials(_received(tensor, mesh, ctx.placements), mesh, placements, tensor.shape)
@@ -67,23 +68,23 @@ def _returned(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         gradient = cut(gradient, mesh, ctx.placements)
     if source is None:
         # It may lead to a plain weight, and no sum of weight gradients is made in 16 bits.
-        return _carried(widened(gradient), fabric().everyone, (Replicate(),)).to(ctx.device)
+        return _carried(emulated(gradient), mesh_groups().everyone, (Replicate(),)).to(ctx.device)
     if source == mesh:
         return gradient
     if source.shape != mesh.shape:
         whole = (Replicate(),) * source.ndim
-        return wrap(_carried(widened(gradient), source, whole), source, whole, shape)
+        return wrap(_carried(emulated(gradient), source, whole), source, whole, shape)
     if not ctx.weight:
         return wrap(_carried(gradient, source, ctx.placements), source, ctx.placements, shape)
     part, pending = addend(gradient, ctx.placements), summed(ctx.placements)
     if part is None:
         lengths = extent(own_box(shape, mesh, pending))
-        part = torch.zeros(lengths, dtype=torch.float32, device=fabric().world.device)
+        part = torch.zeros(lengths, dtype=torch.float32, device=mesh_groups().world.device)
     return wrap(_carried(wrap(part, mesh, pending, shape), source, pending), source, pending, shape)
 
 
 def _received(tensor: DTensor, mesh: DeviceMesh, placements: Placements) -> torch.Tensor:
-    crossings = fabric().crossings
+    crossings = mesh_groups().crossings
     if in_backward():
         if crossings is None:
             raise MaingradError(
@@ -100,7 +101,7 @@ def _received(tensor: DTensor, mesh: DeviceMesh, placements: Placements) -> torc
 
 def _carried(tensor: DTensor, mesh: DeviceMesh, placements: Placements) -> torch.Tensor:
     """This rank's part on `mesh`. Meshes of one shape pair up; otherwise a sender cuts up the whole."""
-    source, shape, net = tensor.device_mesh, tensor.shape, fabric()
+    source, shape, net = tensor.device_mesh, tensor.shape, mesh_groups()
     rank, device = net.world.rank, net.world.device
     paired = source.shape == mesh.shape
     held = local_part(tensor, placements if paired else (Replicate(),) * source.ndim)
@@ -141,7 +142,7 @@ def _routes(source: DeviceMesh, mesh: DeviceMesh) -> list[tuple[int, int]]:
 
 def _announce(source: DeviceMesh, mesh: DeviceMesh, returns: bool) -> None:
     """All ranks make the links now: in a pipeline, they reach backward in different orders."""
-    net = fabric()
+    net = mesh_groups()
     for sender, receiver in _routes(source, mesh) + (_routes(mesh, source) if returns else []):
         if sender != receiver:
             net.world.link(sender, receiver)

@@ -12,10 +12,11 @@ import torch
 from torch import nn
 
 from maingrad.checkpoint.export import ADAPTER_CONFIG, export_configs, write_pretrained
+from maingrad.compat import own_parameters
 from maingrad.errors import MaingradError
-from maingrad.models.conversion import Named
-from maingrad.models.files import INDEX, WEIGHTS
-from maingrad.models.skeleton import is_peft_model, skeleton
+from maingrad.hf.model_info import is_peft_model, meta_copy
+from maingrad.loading.conversion import Named
+from maingrad.loading.files import INDEX, WEIGHTS
 
 _WRAPPING = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
 _WHOLE_MODEL = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -42,7 +43,7 @@ class Adapters:
     def __init__(self, model: nn.Module) -> None:
         from peft.tuners.tuners_utils import BaseTunerLayer
 
-        self._model: Any = skeleton(model)
+        self._model: Any = meta_copy(model)
         layers = [(path, one) for path, one in self._model.named_modules() if isinstance(one, BaseTunerLayer)]
         self._layers: dict[str, Any] = dict(layers)
         self._trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -142,7 +143,7 @@ class Adapters:
             path = owners[name]
             waiting.setdefault(path, {})[name.removeprefix(f"{path}.")] = tensor
             if len(waiting[path]) == missing[path]:
-                layer: Any = skeleton(self._layers[path])
+                layer: Any = meta_copy(self._layers[path])
                 for key, value in waiting.pop(path).items():
                     _assign(layer, key, value)
                 # Nested where two parameters of one module are adapted.
@@ -175,4 +176,4 @@ def _dtype(dtype: Any, name: str) -> torch.dtype:
 
 def _assign(module: nn.Module, name: str, value: torch.Tensor) -> None:
     owner, _, leaf = name.rpartition(".")
-    module.get_submodule(owner)._parameters[leaf] = nn.Parameter(value, requires_grad=False)
+    own_parameters(module.get_submodule(owner))[leaf] = nn.Parameter(value, requires_grad=False)

@@ -13,15 +13,15 @@ from maingrad.checkpoint.parameters import check_same
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.values import decode, encode
 from maingrad.comm.world import World
-from maingrad.parallel.replicas import persistent_buffers
 from maingrad.plan.mesh import Mesh
+from maingrad.state.module_buffers import persistent_buffers
 
 PREFIX = "buffer/"
 _STACKED = "replicas/buffer/"
 _EXTRA = "module/"
 
 
-class _Survey(NamedTuple):
+class _Differences(NamedTuple):
     """One buffer over some replicas. A field is None once they differ in it."""
 
     holders: int
@@ -46,7 +46,7 @@ class Buffers:
         if self._replicas == 1:
             return {}
         own = {
-            name: _Survey(1, (tuple(buffer.shape), buffer.dtype), _digest(buffer))
+            name: _Differences(1, (tuple(buffer.shape), buffer.dtype), _digest(buffer))
             for name, buffer in self._spoken_for().items()
         }
         differing = {}
@@ -69,7 +69,7 @@ class Buffers:
                 module.get_extra_state(), f"the extra state of {path or 'the model'}", refuse
             )
             for path, module in self._with_extra_state().items()
-            if replica == 0 and self._speaks_for(path)
+            if replica == 0 and self._contributes_to(path)
         }
         return parts, values
 
@@ -107,9 +107,11 @@ class Buffers:
         return Part(_STACKED + name, (self._replicas, *buffer.shape), offset, buffer.detach().unsqueeze(0))
 
     def _spoken_for(self) -> dict[str, torch.Tensor]:
-        return {name: one for name, one in persistent_buffers(self._model).items() if self._speaks_for(name)}
+        return {
+            name: one for name, one in persistent_buffers(self._model).items() if self._contributes_to(name)
+        }
 
-    def _speaks_for(self, name: str) -> bool:
+    def _contributes_to(self, name: str) -> bool:
         place = self._place
         return place.tp == place.cp == 0 and place.pp == self._stage_of(name)
 
@@ -125,13 +127,13 @@ def stored(checkpoint: Checkpoint, prefix: str = PREFIX) -> list[str]:
     return [name.removeprefix(prefix) for name in checkpoint.tensors if name.startswith(prefix)]
 
 
-def _joined(lower: dict[str, _Survey], higher: dict[str, _Survey]) -> dict[str, _Survey]:
+def _joined(lower: dict[str, _Differences], higher: dict[str, _Differences]) -> dict[str, _Differences]:
     joined = lower | higher
     for name in lower.keys() & higher.keys():
         one, other = lower[name], higher[name]
         form = one.form if one.form == other.form else None
         digest = one.digest if one.digest == other.digest else None
-        joined[name] = _Survey(one.holders + other.holders, form, digest)
+        joined[name] = _Differences(one.holders + other.holders, form, digest)
     return joined
 
 

@@ -13,7 +13,7 @@ from maingrad.checkpoint import buffers, parameters
 from maingrad.checkpoint.adapters import Adapters
 from maingrad.checkpoint.index import as_folder, damage, writing
 from maingrad.checkpoint.reader import Checkpoint
-from maingrad.checkpoint.source import Source
+from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.state import FILES, is_inner_path, open_engine_checkpoint, source_dtypes
 from maingrad.checkpoint.values import decode
 from maingrad.errors import CheckpointError, DamagedCheckpointError, MaingradError
@@ -35,7 +35,7 @@ def export_checkpoint(
         config, generation = _config(described["config"]), described["generation_config"]
         adapter_configs = decode(described["adapters"])
     adapters = _adapters(checkpoint, config, adapter_configs) if adapter_configs else None
-    source = Source((config, generation and _Text(generation)), adapters)
+    source = ExportInfo((config, generation and _TextConfig(generation)), adapters)
     source.dtypes = dtypes
     source.check(dtype, merge_adapters=merge_adapters)
     if adapters is not None and max_shard_bytes is not None:
@@ -57,7 +57,7 @@ def export_checkpoint(
     return list(files)
 
 
-class _Text:
+class _TextConfig:
     """Stands in for a config whose class is not at hand. The tensors then keep the model's own names."""
 
     architectures = None
@@ -83,7 +83,7 @@ def _config(text: str | None) -> Any:
 
     content = json.loads(text)
     if "auto_map" in content or content.get("model_type") not in CONFIG_MAPPING:
-        return _Text(text)
+        return _TextConfig(text)
     with tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
         # Only this way in does transformers undo its spelling of infinite numbers.
         Path(folder, "config.json").write_text(text, encoding="utf-8")

@@ -18,9 +18,9 @@ from torch import nn
 
 from maingrad.checkpoint.folder import sync
 from maingrad.errors import MaingradError
-from maingrad.models.conversion import Named, to_checkpoint
-from maingrad.models.files import CONFIG, INDEX, WEIGHTS
-from maingrad.models.skeleton import is_transformers_model
+from maingrad.hf.model_info import is_transformers_model
+from maingrad.loading.conversion import Named, to_checkpoint
+from maingrad.loading.files import CONFIG, INDEX, WEIGHTS
 
 _SHARD = re.compile(r"model-\d{5,}-of-\d{5,}\.safetensors")
 _GENERATION_CONFIG = "generation_config.json"

@@ -11,7 +11,7 @@ from maingrad.checkpoint.parameters import Parameters, Share
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.values import KEPT, decode, encode
 from maingrad.errors import CheckpointError
-from maingrad.models.skeleton import listed
+from maingrad.hf.model_info import listed
 from maingrad.optim.pieces import Piece
 from maingrad.optim.stepper import Stepper
 from maingrad.plan.spec import ParamSpec

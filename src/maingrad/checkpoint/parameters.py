@@ -8,7 +8,7 @@ import torch
 from maingrad.checkpoint.index import Part
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.errors import CheckpointError
-from maingrad.models.skeleton import listed
+from maingrad.hf.model_info import listed
 from maingrad.plan.regions import regions
 from maingrad.plan.spec import ParamSpec, Span
 from maingrad.state.bucket import Bucket
@@ -94,7 +94,7 @@ class Parameters:
             bucket.await_weights()
             dtypes = {checkpoint.tensors[PREFIX + slot.spec.name].dtype for slot, _, _ in bucket.pieces()}
             if not bucket.masters.apart and dtypes - {bucket.masters.dtype}:
-                bucket.masters.widen("cpu")  # a frozen 16-bit weight cannot hold these digits
+                bucket.masters.emulate("cpu")  # a frozen 16-bit weight cannot hold these digits
             values = bucket.masters.values()
             checkpoint.read(self._wanted(bucket, values))
             bucket.masters.keep(values)

@@ -16,6 +16,7 @@ from maingrad.checkpoint.index import Part, as_folder, data_file
 from maingrad.checkpoint.manifest import Manifest, join_manifests
 from maingrad.comm.group import Group
 from maingrad.comm.world import World
+from maingrad.compat import version_of
 from maingrad.errors import CheckpointError
 from maingrad.plan.layout import aligned
 from maingrad.state.offload import host_zeros
@@ -134,7 +135,7 @@ class _Save:
     ) -> None:
         self._group, self._folder, self._staging, self._path = group, folder, staging, path
         self._parts, self._manifest, self._block = parts, manifest, block
-        self._lent = [(part, part.data._version) for part in parts if part.lent]
+        self._lent = [(part, version_of(part.data)) for part in parts if part.lent]
         self.released = threading.Event()
         if not self._lent:
             self.released.set()
@@ -200,7 +201,7 @@ class _Save:
             if self._parts:
                 self._manifest.written(self._parts, *write_file(self._path, self._parts, self._block))
             for part, version in self._lent:
-                if part.data._version != version:
+                if version_of(part.data) != version:
                     raise CheckpointError(f"{part.name} was changed while it was being written")
         finally:
             self._parts, self._lent = [], []

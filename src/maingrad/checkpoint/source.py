@@ -17,8 +17,8 @@ from maingrad.checkpoint.optimizers import keep
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.values import encode
 from maingrad.errors import CheckpointError, MaingradError
-from maingrad.models.conversion import Named
-from maingrad.models.skeleton import is_peft_model
+from maingrad.hf.model_info import is_peft_model
+from maingrad.loading.conversion import Named
 from maingrad.plan.spec import ParamSpec
 
 # The keys of a config that leave the meaning of its weights alone.
@@ -33,7 +33,7 @@ _INCIDENTAL = re.compile(
 )
 
 
-class Source:
+class ExportInfo:
     def __init__(
         self,
         configs: tuple[Any, Any],
@@ -46,7 +46,7 @@ class Source:
         """In which each parameter was first given."""
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Source":
+    def of(cls, model: nn.Module) -> "ExportInfo":
         if not is_peft_model(model):
             return cls(export_configs(model))
         peft: Any = model

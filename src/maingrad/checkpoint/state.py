@@ -15,13 +15,13 @@ from maingrad.checkpoint.optimizers import Optimizers, refuse
 from maingrad.checkpoint.parameters import Parameters, check_parameters
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.saver import Contents, Saver
-from maingrad.checkpoint.source import Source
+from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.values import decode, encode
 from maingrad.errors import CheckpointError, MaingradError
 from maingrad.optim.stepper import Stepper
-from maingrad.parallel.executor import Executor
-from maingrad.parallel.replicas import persistent_buffers
 from maingrad.plan.mesh import Mesh
+from maingrad.runtime.executor import Executor
+from maingrad.state.module_buffers import persistent_buffers
 from maingrad.state.store import Store
 from maingrad.state.whole import whole_parameters
 
@@ -35,7 +35,13 @@ class EngineState:
     """All ranks call its methods together."""
 
     def __init__(
-        self, model: nn.Module, source: Source, store: Store, stepper: Stepper, executor: Executor, mesh: Mesh
+        self,
+        model: nn.Module,
+        source: ExportInfo,
+        store: Store,
+        stepper: Stepper,
+        executor: Executor,
+        mesh: Mesh,
     ) -> None:
         self._model, self._source, self._store, self._world = model, source, store, store.world
         self._stepper, self._executor, self._mesh = stepper, executor, mesh
@@ -48,11 +54,11 @@ class EngineState:
     def finish_save(self, *, wait: bool) -> bool:
         if not self._saver.pending:
             return True
-        self._store.sequencer.settle()
+        self._store.comms.settle()
         return self._saver.finish(wait=wait)
 
     def save(self, directory: Folder, extra: Any, files: Mapping[str, bytes] | None, *, wait: bool) -> None:
-        self._store.sequencer.settle()
+        self._store.comms.settle()
         self._saver.finish()
         self._executor.pipeline.share_buffers()
         differing = self._buffers.differing()
@@ -74,7 +80,7 @@ class EngineState:
 
     def load(self, directory: Folder, *, weights_only: bool) -> Any:
         store, world = self._store, self._world
-        store.sequencer.settle()
+        store.comms.settle()
         self._saver.finish()
         with world.together():
             checkpoint = open_engine_checkpoint(directory, world.rank, world.size)
@@ -125,7 +131,7 @@ class EngineState:
                 raise failure
 
     def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
-        self._store.sequencer.settle()
+        self._store.comms.settle()
         self._saver.await_lent()  # the masters take in the user's edits
         return whole_parameters(self._store)
 

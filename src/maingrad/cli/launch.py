@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from maingrad.errors import MaingradError
 
 if TYPE_CHECKING:
-    from maingrad.train.watch import Post
+    from maingrad.train.watch import Heartbeat
 
 _REFUSED = 2
 _LOOPBACK = "127.0.0.1"
@@ -187,7 +187,7 @@ def _failed(code: int | None) -> bool:
     return code not in (None, 0, *(128 + number for number in _STOPS))
 
 
-def _status(codes: Sequence[int | None], posts: "list[Post]") -> int:
+def _status(codes: Sequence[int | None], posts: "list[Heartbeat]") -> int:
     """The job's exit status, from those of the ranks that had ended when the first one failed."""
     from maingrad.train.watch import blame
 

@@ -5,7 +5,7 @@ import pickle
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from maingrad.comm.hops import Hop, plan_hops
+from maingrad.compat import profiling, unprofiled
 
 FULLY_CONNECTED = 8
 """The largest gloo group in which every rank has a socket for every other."""
@@ -216,7 +217,7 @@ class Group:
 
     def _post(self, sends: dict[int, torch.Tensor], receives: dict[int, torch.Tensor]) -> list[Any]:
         group = self._group
-        with _unprofiled() if self._gloo and torch.autograd.profiler._is_profiler_enabled else nullcontext():
+        with unprofiled() if self._gloo and profiling() else nullcontext():
             posted = [dist.irecv(t, group=group, group_src=peer) for peer, t in receives.items() if t.numel()]
             posted += [dist.isend(t, group=group, group_dst=peer) for peer, t in sends.items() if t.numel()]
         return posted
@@ -236,13 +237,3 @@ def _owned_parts(whole: torch.Tensor, bounds: Sequence[int]) -> Iterator[tuple[i
         after = bisect_right(bounds, start)
         yield after - 1, whole[start : bounds[after]]
         start = bounds[after]
-
-
-@contextmanager
-def _unprofiled() -> Iterator[None]:
-    """torch's profiler corrupts its own memory over gloo messages that stay in flight, and crashes later."""
-    torch._C._autograd._enable_record_function(False)
-    try:
-        yield
-    finally:
-        torch._C._autograd._enable_record_function(True)

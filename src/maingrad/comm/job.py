@@ -2,9 +2,9 @@
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore
 
 from maingrad.comm.world import join
+from maingrad.compat import HashStore
 
 
 def job_size() -> int:

@@ -14,7 +14,7 @@ _LENGTH_BYTES = 8
 _SENDS_IN_FLIGHT = 2
 
 
-class Post:
+class PointToPoint:
     """Two ranks must start the messages between them in the same order: nothing else matches them up.
 
     Notes go by the host, so that learning a shape never waits for a GPU.

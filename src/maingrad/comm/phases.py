@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from maingrad.compat import profiling
+
 
 class Phases:
     """Phases nest, and a moment counts for the innermost alone. A running profiler sees their names."""
@@ -27,7 +29,7 @@ class Phases:
         self._depth += 1
         self._switch(name)
         try:
-            with torch.profiler.record_function(name) if _profiling() else nullcontext():
+            with torch.profiler.record_function(name) if profiling() else nullcontext():
                 yield
         finally:
             self._depth -= 1
@@ -77,7 +79,3 @@ class Phases:
         elif not torch.cuda.is_current_stream_capturing():
             event = torch.cuda.Event(enable_timing=True)
             self._marks.append((torch.cuda.current_stream(self._device).record_event(event), name))
-
-
-def _profiling() -> bool:
-    return torch.autograd.profiler._is_profiler_enabled

@@ -38,7 +38,7 @@ def _shuffled(size: int, *key: int) -> npt.NDArray[np.int64]:
     return np.random.RandomState(key).permutation(size)
 
 
-class Part:
+class Subset:
     """Some of a data set's samples."""
 
     def __init__(self, whole: Samples, indices: npt.NDArray[np.int64]) -> None:
@@ -53,7 +53,7 @@ class Part:
         return self.whole[int(self.indices[index])]
 
 
-def hold_out(samples: Samples, fraction: float, seed: int = 0) -> tuple[Part, Part]:
+def hold_out(samples: Samples, fraction: float, seed: int = 0) -> tuple[Subset, Subset]:
     """Split into the samples to train on and a random `fraction` to evaluate on, at least one of each."""
     size = len(samples)
     if not 0 < fraction < 1:
@@ -63,7 +63,7 @@ def hold_out(samples: Samples, fraction: float, seed: int = 0) -> tuple[Part, Pa
     count = min(max(round(fraction * size), 1), size - 1)
     # A longer key than any epoch's.
     order = _shuffled(size, seed, 0, 1)
-    return Part(samples, np.sort(order[count:])), Part(samples, np.sort(order[:count]))
+    return Subset(samples, np.sort(order[count:])), Subset(samples, np.sort(order[:count]))
 
 
 class SampleOrder:

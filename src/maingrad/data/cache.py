@@ -33,7 +33,7 @@ Builder = Callable[[BinaryIO, Report], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     path: Path
     footer: dict[str, Any]
 
@@ -50,7 +50,7 @@ class Cache:
         # Any change to the code may change the tokens, and nobody has to remember a version number.
         self._code = digest([file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))])
 
-    def get(self, kind: str, key: object, build: Builder, report: Report = lambda done: None) -> Entry:
+    def get(self, kind: str, key: object, build: Builder, report: Report = lambda done: None) -> CacheEntry:
         """The entry for `key`. While another process builds it, wait, and report that one's progress."""
         path = self.folder / f"{digest([self._code, key])}.{kind}"
         try:
@@ -74,7 +74,7 @@ class Cache:
                 "Name another folder with --data_cache_dir"
             ) from None
 
-    def _read(self, path: Path) -> Entry | None:
+    def _read(self, path: Path) -> CacheEntry | None:
         try:
             with open(path, "rb") as file:
                 end = file.seek(-8, os.SEEK_END)
@@ -82,11 +82,11 @@ class Cache:
                 file.seek(end - length)
                 footer = json.loads(file.read(length))
                 stale = os.fstat(file.fileno()).st_mtime < self._fresh_after
-                return None if stale or footer["bytes"] != end - length else Entry(path, footer)
+                return None if stale or footer["bytes"] != end - length else CacheEntry(path, footer)
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
-    def _build(self, path: Path, build: Builder, progress: Path, report: Report) -> Entry:
+    def _build(self, path: Path, build: Builder, progress: Path, report: Report) -> CacheEntry:
         told = time.monotonic()
 
         def tell(done: int) -> None:
@@ -119,4 +119,4 @@ class Cache:
         finally:
             partial.unlink(missing_ok=True)
             progress.unlink(missing_ok=True)
-        return Entry(path, footer)
+        return CacheEntry(path, footer)

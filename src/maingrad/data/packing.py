@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from maingrad.data.cache import Entry, Report
+from maingrad.data.cache import CacheEntry, Report
 from maingrad.data.options import DataOptions
 
 # Segments that are packed together. More would fill the samples no better, and memory must stay flat.
@@ -53,7 +53,7 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
 
 
 def build_index(
-    entries: list[Entry], max_length: int, options: DataOptions, file: BinaryIO, report: Report
+    entries: list[CacheEntry], max_length: int, options: DataOptions, file: BinaryIO, report: Report
 ) -> dict[str, Any]:
     """Write the segments as rows of three int64, then where each sample's segments start and the last end."""
     counts: Counter[str] = Counter()
@@ -81,7 +81,7 @@ def build_index(
 
 
 def _segments(
-    entry: Entry, number: int, max_length: int, mode: str, counts: Counter[str]
+    entry: CacheEntry, number: int, max_length: int, mode: str, counts: Counter[str]
 ) -> Iterator[Segment]:
     # Read, not mapped: mapped pages would count as this process's memory.
     with open(entry.path, "rb") as file:
@@ -108,7 +108,7 @@ def _segments(
                     counts["longest"] = max(counts["longest"], length)
 
 
-def _documents(file: BinaryIO, entry: Entry) -> Iterator[list[int]]:
+def _documents(file: BinaryIO, entry: CacheEntry) -> Iterator[list[int]]:
     total = entry.footer["documents"]
     for first in range(0, total, _BLOCK):
         file.seek(entry.footer["table"] + 24 * first)

@@ -29,7 +29,7 @@ _CUTS = (
 
 
 @dataclass(frozen=True)
-class Piece:
+class TextPiece:
     """A stretch of a long text. `before` is the end of the previous one, and empty for the first."""
 
     text: str
@@ -37,17 +37,17 @@ class Piece:
     last: bool
 
 
-def pieces_of(blocks: Iterable[str]) -> Iterator[Piece]:
+def pieces_of(blocks: Iterable[str]) -> Iterator[TextPiece]:
     text, before = "", ""
     for block in blocks:
         text, at = text + block, 0
         while len(text) - at > _PIECE:
             cuts = (cut.match(text, at + _PIECE // 2, at + _PIECE) for cut in _CUTS)
             end = next((cut.end() for cut in cuts if cut), at + _PIECE)
-            yield Piece(text[at:end], before, last=False)
+            yield TextPiece(text[at:end], before, last=False)
             before, at = text[end - _CONTEXT : end], end
         text = text[at:]
-    yield Piece(text, before, last=True)
+    yield TextPiece(text, before, last=True)
 
 
 def read_records(sources: Names, options: DataOptions | None = None) -> Iterator[Record]:
@@ -96,15 +96,15 @@ class Reader:
     def hub_fingerprint(self) -> str | None:
         return None if self._dataset is None else str(self._dataset._fingerprint)
 
-    def __iter__(self) -> Iterator[Record | Piece]:
+    def __iter__(self) -> Iterator[Record | TextPiece]:
         empty = True
         for item in self._items():
-            empty = empty and isinstance(item, Piece) and not item.text.strip()
+            empty = empty and isinstance(item, TextPiece) and not item.text.strip()
             yield item
         if empty:
             raise MaingradError(f"data file {self.source.name} is empty: it holds no record")
 
-    def _items(self) -> Iterator[Record | Piece]:
+    def _items(self) -> Iterator[Record | TextPiece]:
         name, chosen = self.source.name, self._options.file_format
         form = FORMATS.get(suffix_of(name), "text") if chosen == "auto" else chosen
         if self.source.kind == "builtin":
@@ -113,7 +113,7 @@ class Reader:
             return self._rows(self._dataset.with_format("arrow").iter(_ROWS_PER_BATCH), len(self._dataset))
         return self._columnar(form) if form in ("parquet", "arrow") else self._textual(form)
 
-    def _textual(self, form: str) -> Iterator[Record | Piece]:
+    def _textual(self, form: str) -> Iterator[Record | TextPiece]:
         path, blocks = self.source.name, self._file.blocks()
         start = next(blocks, "")
         blocks = chain([start], blocks)

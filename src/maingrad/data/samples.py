@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
-from maingrad.data.cache import Cache, Entry, digest
+from maingrad.data.cache import Cache, CacheEntry, digest
 from maingrad.data.collate import IGNORED
 from maingrad.data.formats import Formats, Ready
 from maingrad.data.options import DataOptions
@@ -50,8 +50,8 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
 
     def __init__(
         self,
-        entries: list[Entry],
-        index: Entry,
+        entries: list[CacheEntry],
+        index: CacheEntry,
         max_length: int,
         packed: bool,
         template: Any,

@@ -32,7 +32,7 @@ class _Dialect:
 
 
 @dataclass(frozen=True)
-class _Shape:
+class _TableShape:
     """One way to read the table. `header` is a line, 0 if there is none; `width` is that of a data row."""
 
     dialect: _Dialect
@@ -126,7 +126,7 @@ def _rows(lines: Iterable[str], dialect: _Dialect, path: str, limit: int, skippe
 
 def _find_shape(
     sample: list[str], path: str, separators: list[str], options: DataOptions, known: _Known
-) -> _Shape | None:
+) -> _TableShape | None:
     dialects = [_Dialect(separator) for separator in dict.fromkeys(separators)]
     # Many programs write TSV with no quoting at all.
     dialects += [replace(dialect, quoted=False) for dialect in dialects if dialect.separator == "\t"]
@@ -137,11 +137,11 @@ def _find_shape(
         raise MaingradError(f"{path}: header_line is {options.header_line}, but no row starts on that line")
     if not shapes and "".join(sample).strip():
         # Its first row is broken, and reading it says how.
-        return _Shape(dialects[0], 0, [], 0, (False, False, 0, False))
+        return _TableShape(dialects[0], 0, [], 0, (False, False, 0, False))
     return max(shapes, key=lambda shape: shape.score, default=None)
 
 
-def _shape(sample: list[str], dialect: _Dialect, options: DataOptions, known: _Known) -> _Shape | None:
+def _shape(sample: list[str], dialect: _Dialect, options: DataOptions, known: _Known) -> _TableShape | None:
     skipped = (options.header_line or 1) - 1
     rows: list[_Row] = []
     broken = False
@@ -167,7 +167,7 @@ def _shape(sample: list[str], dialect: _Dialect, options: DataOptions, known: _K
     fitting = sum(len(row) == width or _only_lacks_unnamed(row, names) for _, row in body)
     share = (fitting + 1) / (len(body) + 1 + broken)
     columns = len(names) > 1 and share > 0.5
-    return _Shape(
+    return _TableShape(
         dialect, header, names, width, (known(names), columns, share, dialect.separator == _NO_SEPARATOR)
     )
 

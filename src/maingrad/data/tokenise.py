@@ -22,11 +22,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedTokenizerBase
 
-from maingrad.data.cache import Cache, Entry, Report, digest
+from maingrad.data.cache import Cache, CacheEntry, Report, digest
 from maingrad.data.display import progress_bar
 from maingrad.data.formats import BadRecord, Chat, Completion, Example, Formats, Ready, Text
 from maingrad.data.options import DataOptions
-from maingrad.data.readers import Piece, Reader
+from maingrad.data.readers import Reader, TextPiece
 from maingrad.data.sources import Source
 from maingrad.data.tokens import Encoded, Encoder, Item, ids_of
 from maingrad.errors import MaingradError
@@ -49,7 +49,7 @@ def tokenise(
     options: DataOptions,
     cache: Cache,
     progress: bool,
-) -> list[Entry]:
+) -> list[CacheEntry]:
     """One entry for each large source, and one for each run of small ones."""
     # Not those of a subclass: the trainer's arguments are one, and a new learning rate needs no new tokens.
     settings = {f.name: getattr(options, f.name) for f in fields(DataOptions) if f.name not in _NOT_IN_KEY}
@@ -146,8 +146,8 @@ def _build(
 def _items(reader: Reader, options: DataOptions, counts: Counter[str]) -> Iterator[Item]:
     formats, name, empty = Formats(options), reader.source.name, True
     for record in reader:
-        item: Example | Piece
-        if isinstance(record, Piece):
+        item: Example | TextPiece
+        if isinstance(record, TextPiece):
             if options.record_format not in ("auto", "text"):
                 raise MaingradError(
                     f"{name} is read as plain text, which has no {options.record_format} records. "
@@ -162,15 +162,15 @@ def _items(reader: Reader, options: DataOptions, counts: Counter[str]) -> Iterat
                 raise MaingradError(f"{record.place}: {error}") from None
             place = record.place
             counts.update([form, "chats"] if isinstance(item, Chat) else [form])
-        empty = empty and isinstance(item, Text | Piece) and not item.text.strip()
+        empty = empty and isinstance(item, Text | TextPiece) and not item.text.strip()
         yield place, item
     if empty:
         raise MaingradError(f"data file {name} is empty: it holds nothing to train on")
 
 
-def _size(item: Example | Piece) -> int:
+def _size(item: Example | TextPiece) -> int:
     match item:
-        case Text() | Piece():
+        case Text() | TextPiece():
             return len(item.text)
         case Completion():
             return len(item.prompt) + len(item.completion)
@@ -199,7 +199,7 @@ def _chunks(readers: list[Reader], options: DataOptions, counts: Counter[str]) -
 
 
 @dataclass(frozen=True)
-class _Work(Dataset[tuple[Encoded, int] | MaingradError]):
+class _Tokeniser(Dataset[tuple[Encoded, int] | MaingradError]):
     """Encoding as a data set whose indices are chunks.
 
     DataLoader then gives what a pool would have to: results in order, a bounded queue, workers that inherit
@@ -237,7 +237,7 @@ def _encoded(
             # Of more workers than cores, and of forking beside threads, which these workers never touch.
             warnings.simplefilter("ignore")
             loader = DataLoader(
-                _Work(encoder),
+                _Tokeniser(encoder),
                 batch_size=None,
                 sampler=chain(first, chunks),
                 collate_fn=lambda result: result,
@@ -248,7 +248,7 @@ def _encoded(
             )
             results = iter(loader)
     else:
-        results = map(_Work(encoder).__getitem__, chain(first, chunks))
+        results = map(_Tokeniser(encoder).__getitem__, chain(first, chunks))
     try:
         for result in results:
             if isinstance(result, MaingradError):

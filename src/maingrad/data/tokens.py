@@ -14,14 +14,14 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from maingrad.data.formats import BadRecord, Chat, Completion, Example, Ready, Text
 from maingrad.data.options import DataOptions
-from maingrad.data.readers import Piece, pieces_of
+from maingrad.data.readers import TextPiece, pieces_of
 from maingrad.data.templates import Span, Template, adds_bos, choose_template, without_end
 from maingrad.errors import MaingradError
 
 # A target is stored as its id and any other token as ~id, so one array holds the inputs and the labels.
 Tokens = npt.NDArray[np.int32]
 # What is to be encoded, with its place for messages.
-Item = tuple[str, Example | Piece]
+Item = tuple[str, Example | TextPiece]
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -70,14 +70,14 @@ class Encoder:
             if isinstance(item, Ready):
                 parts += [(length, True, item.trained is None) for length in item.lengths]
             else:
-                running = isinstance(item, Text | Piece)
-                parts.append((len(arrays[-1]), not isinstance(item, Piece) or item.last, running))
+                running = isinstance(item, Text | TextPiece)
+                parts.append((len(arrays[-1]), not isinstance(item, TextPiece) or item.last, running))
         chats = any(isinstance(item, Chat) for _, item in items)
         return Encoded(np.concatenate(arrays), parts, self._template.notes if chats else set())
 
-    def _encode(self, item: Example | Piece) -> Tokens:
+    def _encode(self, item: Example | TextPiece) -> Tokens:
         match item:
-            case Piece():
+            case TextPiece():
                 return self._piece(item)
             case Text():
                 # A tokenizer takes a hundred times its text's size in memory.
@@ -113,7 +113,7 @@ class Encoder:
     def _started(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self._bos else self._bos + ids
 
-    def _piece(self, piece: Piece) -> Tokens:
+    def _piece(self, piece: TextPiece) -> Tokens:
         """Running text gets one start token, if the tokenizer adds one, and one end token."""
         if not piece.before and piece.last and not piece.text.strip():
             return _marked([], True)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from maingrad.compat import fused_adamw
 from maingrad.kernels.masters import Remainder, adopt_edits
 from maingrad.kernels.triton_support import runs_triton
 
@@ -70,7 +71,7 @@ def _step(
     step: torch.Tensor,
     divisor: torch.Tensor,
 ) -> torch.Tensor:
-    torch._fused_adamw_(
+    fused_adamw(
         [master],
         [tensors.grad],
         [tensors.exp_avg],

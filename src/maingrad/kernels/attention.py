@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch._inductor import inductor_prims
 from torch.nn.attention import varlen
 
 from maingrad.comm.autograd import apply
+from maingrad.compat import force_stride_order
 from maingrad.kernels.matmul import HALF_TYPES
 
 _FEWEST_BOUNDS = 64
@@ -77,7 +77,7 @@ class _TokensFirst(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: torch.Tensor) -> Any:
         _, count, length, width = heads.shape
-        return inductor_prims.force_stride_order(heads, (length * count * width, width, count * width, 1))
+        return force_stride_order(heads, (length * count * width, width, count * width, 1))
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> torch.Tensor:

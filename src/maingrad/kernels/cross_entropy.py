@@ -34,7 +34,7 @@ class Head:
     bias: torch.Tensor | None
     sink: Sink | None
     vocabulary: int
-    widen: bool
+    emulate: bool
     first: int = 0
     group: Group = field(default_factory=Group)
 
@@ -84,7 +84,7 @@ def _run(
     width = len(head.weight)
     # Padded here, once, so that no product has to copy the logits. The added ones are zero, and stay so.
     weight = aligned(head.weight.to(hidden.dtype), 0)
-    weight = weight.float() if head.widen else weight
+    weight = weight.float() if head.emulate else weight
     bias = None if head.bias is None else aligned(head.bias.to(hidden.dtype), 0)
     sink = head.sink if head.sink is not None and head.sink.open else None
     split = head.group.size > 1  # the ranks' terms are then rounded only once they are summed
@@ -102,7 +102,7 @@ def _run(
 
     def chunk(rows: slice) -> None:
         """A function, so that its logits are freed before the next chunk's are made."""
-        padded = product(hidden[rows], weight.t(), bias, widen=head.widen)
+        padded = product(hidden[rows], weight.t(), bias, emulate=head.emulate)
         logits = padded[:, :width]
         normaliser, chosen = _across(head.group, statistics(logits, columns[rows], transform))
         total.add_(((normaliser - chosen) * counted[rows]).sum(dtype=torch.float64))
@@ -111,7 +111,7 @@ def _run(
         gradient = differentiate(logits, columns[rows], normaliser, counted[rows] * upstream, transform)
         if d_hidden is not None:
             d_hidden[rows] = (
-                wide_product(padded, weight) if split else product(padded, weight, widen=head.widen)
+                wide_product(padded, weight) if split else product(padded, weight, emulate=head.emulate)
             )
             sums.append(head.group.all_reduce(d_hidden[rows]))
         if d_weight is not None:

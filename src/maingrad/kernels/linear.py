@@ -24,10 +24,10 @@ def linear(
     sink: Sink | None,
     *,
     transposed: bool,
-    widen: bool,
+    emulate: bool,
 ) -> torch.Tensor:
     """``F.linear``, or with `transposed` GPT-2's ``Conv1D``. A frozen or hooked weight has no sink."""
-    result: torch.Tensor = project(inputs, weight, bias, reference_to(sink), transposed, widen)
+    result: torch.Tensor = project(inputs, weight, bias, reference_to(sink), transposed, emulate)
     return result
 
 
@@ -38,11 +38,11 @@ def project(
     bias: torch.Tensor | None,
     reference: Reference,
     transposed: bool,
-    widen: bool,
+    emulate: bool,
 ) -> torch.Tensor:
     """One node of a compiled graph, so that `merge_projections` can find those that share an input."""
     with as_rows(inputs, weight) as rows:
-        how = _Product(rows.dtype, transposed, widen)
+        how = _Product(rows.dtype, transposed, emulate)
         result: torch.Tensor = apply(_Linear, rows, weight, bias, reference, how)
     return result.view(*inputs.shape[:-1], result.shape[-1])
 
@@ -53,7 +53,7 @@ def project_terms(
     bias: torch.Tensor | None,
     reference: Reference,
     *,
-    widen: bool,
+    emulate: bool,
     wide_output: bool,
 ) -> torch.Tensor:
     """This rank's term of a 16-bit ``F.linear`` whose sum runs over several ranks, and is rounded after that.
@@ -61,7 +61,7 @@ def project_terms(
     With `wide_output` the result is FP32. FP32 inputs get a gradient that was never rounded.
     """
     rows = inputs.reshape(-1, inputs.shape[-1])
-    how = _Product(product_dtype(weight), False, widen, wide_output)
+    how = _Product(product_dtype(weight), False, emulate, wide_output)
     with torch.autocast(inputs.device.type, enabled=False):
         result: torch.Tensor = apply(_Linear, rows, weight, bias, reference, how)
     return result.view(*inputs.shape[:-1], result.shape[-1])
@@ -112,7 +112,7 @@ class _Product:
     dtype: torch.dtype
     """Of the factors."""
     transposed: bool
-    widen: bool
+    emulate: bool
     wide_output: bool = False
 
     def matrix(self, weight: torch.Tensor) -> torch.Tensor:
@@ -123,7 +123,7 @@ class _Product:
         self, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, *, wide: bool
     ) -> torch.Tensor:
         if not wide:
-            return product(left, right, bias, widen=self.widen)
+            return product(left, right, bias, emulate=self.emulate)
         return wide_product(left, right) if bias is None else wide_product(left, right) + bias
 
 

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from maingrad.compat import cpu_has_bf16
+
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
 _ALIGNMENT = 8
@@ -23,17 +25,11 @@ def is_native(device: torch.device, dtype: torch.dtype) -> bool:
         return True
     if device.type == "cuda":
         return dtype == torch.float16 or torch.cuda.get_device_capability(device) >= (8, 0)
-    # oneDNN also says yes where it only emulates, and obeys ONEDNN_MAX_CPU_ISA, so both must agree.
-    return (
-        dtype == torch.bfloat16
-        and torch.backends.mkldnn.is_available()
-        and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        and torch.cpu._is_avx512_bf16_supported()
-    )
+    return dtype == torch.bfloat16 and cpu_has_bf16()
 
 
 def product(
-    left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None, *, widen: bool
+    left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None, *, emulate: bool
 ) -> torch.Tensor:
     """``left @ right + bias`` for matrices, in the dtype of `left`.
 
@@ -41,7 +37,7 @@ def product(
     what torch does on a CPU without 16-bit instructions.
     """
     dtype, width = left.dtype, right.shape[1]
-    if widen:
+    if emulate:
         left, right = left.float(), right.float()
     left, right = aligned(left, 1), aligned(right, 0, 1)
     result = left @ right if bias is None else torch.addmm(aligned(bias.to(left.dtype), 0), left, right)
@@ -119,7 +115,7 @@ _PRODUCTS = frozenset(
 )
 
 
-class WidenProducts(TorchFunctionMode):
+class EmulatedMatmuls(TorchFunctionMode):
     """Does as `product` does with `widen`, for the products that a model makes itself on a CPU.
 
     It leaves factors of different dtypes to torch, which refuses them as it would on a GPU. With `mixed` it

@@ -33,10 +33,10 @@ def merge_projections(graph: fx.Graph) -> int:
             waiting.clear()
     groups = [group for group in groups if len(group) > 1]
     for group in groups:
-        inputs, weights, biases, handles, _, widen = zip(*(node.args for node in group), strict=True)
+        inputs, weights, biases, handles, _, emulate = zip(*(node.args for node in group), strict=True)
         apart = tuple(map(_is_attended, group))
         with graph.inserting_before(group[0]):
-            arguments = (inputs[0], weights, _present(biases), _present(handles), widen[0], apart)
+            arguments = (inputs[0], weights, _present(biases), _present(handles), emulate[0], apart)
             merged = graph.call_function(project_together, arguments)
             parts = [graph.call_function(operator.getitem, (merged, at)) for at in range(len(group))]
         for node, part in zip(group, parts, strict=True):
@@ -53,13 +53,13 @@ def merge_projections(graph: fx.Graph) -> int:
 def _kind(node: fx.Node) -> tuple[Any, ...] | None:
     """What the members of a group agree in, or None for a projection that stays alone."""
     arguments: Any = node.args
-    inputs, weight, bias, handle, transposed, widen = arguments
+    inputs, weight, bias, handle, transposed, emulate = arguments
     if transposed or any(part is not None and part.op != "placeholder" for part in (weight, bias, handle)):
         return None
     example = weight.meta["example_value"]
     if example.requires_grad and handle is None:  # it has the user's hook
         return None
-    return inputs, example.dtype, bias is None, handle is None, widen
+    return inputs, example.dtype, bias is None, handle is None, emulate
 
 
 def _is_attended(node: fx.Node) -> bool:
@@ -92,7 +92,7 @@ def project_together(
     weights: Sequence[torch.Tensor],
     biases: Sequence[torch.Tensor],
     handles: Sequence[torch.Tensor],
-    widen: bool,
+    emulate: bool,
     apart: tuple[bool, ...],
 ) -> list[torch.Tensor]:
     """What is `apart` has its own GEMM in forward, and only there.
@@ -100,7 +100,7 @@ def project_together(
     Attention keeps it for backward: a slice would keep the other parts alive, and else it must be copied.
     """
     with as_rows(inputs, weights[0]) as rows:
-        parts = apply(_Merged, rows, widen, apart, len(biases), *weights, *biases, *handles)
+        parts = apply(_Merged, rows, emulate, apart, len(biases), *weights, *biases, *handles)
     return [part.view(*inputs.shape[:-1], part.shape[1]) for part in parts]
 
 
@@ -109,7 +109,7 @@ class _Merged(torch.autograd.Function):
     def forward(
         ctx: Any,
         rows: torch.Tensor,
-        widen: bool,
+        emulate: bool,
         apart: tuple[bool, ...],
         biased: int,
         *tensors: torch.Tensor,
@@ -117,12 +117,12 @@ class _Merged(torch.autograd.Function):
         count = len(apart)
         weights, biases, handles = tensors[:count], tensors[count : count + biased], tensors[count + biased :]
         ctx.save_for_backward(*weights, *handles, *([rows] if handles else []))
-        ctx.widen, ctx.count, ctx.biased = widen, count, biased
+        ctx.emulate, ctx.count, ctx.biased = emulate, count, biased
         parts: list[torch.Tensor] = []
         for _, members in groupby(range(count), key=lambda at: at if apart[at] else None):
             together = list(members)
             span = slice(together[0], together[-1] + 1)
-            parts += merged_products(rows, weights[span], biases[span], widen)
+            parts += merged_products(rows, weights[span], biases[span], emulate)
         return tuple(parts)
 
     @staticmethod
@@ -130,19 +130,19 @@ class _Merged(torch.autograd.Function):
         upstream = torch.cat(parts, 1)
         weights, rest = list(ctx.saved_tensors[: ctx.count]), ctx.saved_tensors[ctx.count :]
         sizes = [weight.shape[0] for weight in weights]
-        d_rows = _product_op(upstream, weights, None, False, ctx.widen) if ctx.needs_input_grad[0] else None
+        d_rows = _product_op(upstream, weights, None, False, ctx.emulate) if ctx.needs_input_grad[0] else None
         d_biases = upstream.sum(0, dtype=torch.float32).split(sizes) if ctx.biased else ()
         d_handles = add_outers_op(list(rest[:-1]), sizes, upstream, rest[-1]) if rest else ()
         return d_rows, None, None, None, *[None] * ctx.count, *d_biases, *d_handles
 
 
 def merged_products(
-    rows: torch.Tensor, weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor], widen: bool
+    rows: torch.Tensor, weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor], emulate: bool
 ) -> list[torch.Tensor]:
     bias = torch.cat(list(biases)).to(rows.dtype) if biases else None
     if len(weights) == 1:
-        return [product(rows, weights[0].to(rows.dtype).t(), bias, widen=widen)]
-    result = _product_op(rows, list(weights), bias, True, widen)
+        return [product(rows, weights[0].to(rows.dtype).t(), bias, emulate=emulate)]
+    result = _product_op(rows, list(weights), bias, True, emulate)
     spans = pairwise(accumulate((weight.shape[0] for weight in weights), initial=0))
     # The model may view or change each as a tensor of its own. The compiler fuses copies of slices away.
     # After a `split`, which it does not repeat in backward, it would make the copies and keep those.
@@ -163,15 +163,15 @@ def stacked(weights: list[torch.Tensor]) -> torch.Tensor:
 
 @torch.library.custom_op("maingrad::merged_product", mutates_args=())
 def _product_op(
-    rows: torch.Tensor, weights: list[torch.Tensor], bias: torch.Tensor | None, forward: bool, widen: bool
+    rows: torch.Tensor, weights: list[torch.Tensor], bias: torch.Tensor | None, forward: bool, emulate: bool
 ) -> torch.Tensor:
     matrix = stacked(weights).to(rows.dtype)
-    return product(rows, matrix.t() if forward else matrix, bias, widen=widen)
+    return product(rows, matrix.t() if forward else matrix, bias, emulate=emulate)
 
 
 @_product_op.register_fake
 def _product_shape(
-    rows: torch.Tensor, weights: list[torch.Tensor], bias: torch.Tensor | None, forward: bool, widen: bool
+    rows: torch.Tensor, weights: list[torch.Tensor], bias: torch.Tensor | None, forward: bool, emulate: bool
 ) -> torch.Tensor:
     width = sum(weight.shape[0] for weight in weights) if forward else weights[0].shape[1]
     return rows.new_empty(rows.shape[0], width)

@@ -2,6 +2,7 @@
 
 import torch
 
+from maingrad.compat import foreach_norm
 from maingrad.plan.layout import ALIGNMENT
 
 
@@ -11,7 +12,7 @@ def sum_of_squares(tensors: list[torch.Tensor], device: torch.device) -> torch.T
     if not tensors:
         return torch.zeros((), dtype=torch.float64, device=device)
     if device.type == "cuda":
-        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+        return torch.stack(foreach_norm(tensors)).double().square().sum()
     # The host adds in one long FP32 chain, which loses digits on a large tensor: keep the chains short.
     norms = (torch.linalg.vector_norm(tensor.view(-1, ALIGNMENT), dim=1).double() for tensor in tensors)
     return torch.stack([norm.dot(norm) for norm in norms]).sum()

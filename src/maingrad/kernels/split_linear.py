@@ -19,7 +19,7 @@ from maingrad.kernels.merged import add_outers_op, merged_products, stacked
 from maingrad.kernels.sink import Sink
 
 
-class Part(NamedTuple):
+class LinearShard(NamedTuple):
     """What this rank has of a linear layer."""
 
     weight: torch.Tensor
@@ -38,7 +38,7 @@ class Gathered:
 
 
 def columns(
-    inputs: torch.Tensor | Gathered, layers: Sequence[Part], group: Group, *, widen: bool
+    inputs: torch.Tensor | Gathered, layers: Sequence[LinearShard], group: Group, *, emulate: bool
 ) -> list[torch.Tensor]:
     """Applies layers that share an input, so that its gradient is all-reduced just once.
 
@@ -56,16 +56,20 @@ def columns(
         [reference_to(layer.sink) for layer in layers],
         [layer.transposed for layer in layers],
         _route(group, cut),
-        widen,
+        emulate,
     )
     return results
 
 
-def rows(inputs: torch.Tensor, layer: Part, group: Group, cut: Cut | None, *, widen: bool) -> torch.Tensor:
+def rows(
+    inputs: torch.Tensor, layer: LinearShard, group: Group, cut: Cut | None, *, emulate: bool
+) -> torch.Tensor:
     """Applies a layer to this rank's input features, and sums over the ranks; with `cut`, for this slice."""
     sink, route = reference_to(layer.sink), _route(group, cut)
     size = None if cut is None else cut.size
-    result: torch.Tensor = _rows(inputs, layer.weight, layer.bias, sink, layer.transposed, route, size, widen)
+    result: torch.Tensor = _rows(
+        inputs, layer.weight, layer.bias, sink, layer.transposed, route, size, emulate
+    )
     return result
 
 
@@ -78,7 +82,7 @@ class _Setup(NamedTuple):
     route: Route
     sinks: Sequence[Reference]
     transposed: Sequence[bool]
-    widen: bool
+    emulate: bool
 
     def open_sinks(self) -> list[Reference]:
         """Whether a handle's sink is open shows only when the compiled code runs."""
@@ -94,7 +98,7 @@ def _columns(
     sinks: Sequence[Reference],
     transposed: Sequence[bool],
     route: Route,
-    widen: bool,
+    emulate: bool,
 ) -> list[torch.Tensor]:
     source = source.to(product_dtype(weights[0]))
     whole = source.detach() if whole is None else whole.detach().to(source.dtype)
@@ -106,7 +110,7 @@ def _columns(
         and len({(weight.dtype, bias is None) for weight, bias in zip(weights, biases, strict=True)}) == 1
         and (all(sink is not None for sink in sinks) or not any(weight.requires_grad for weight in weights))
     )
-    setup = _Setup(route, sinks, transposed, widen)
+    setup = _Setup(route, sinks, transposed, emulate)
     with torch.autocast(source.device.type, enabled=False):
         results = apply(_Columns, source, whole, setup, merged, *weights, *biases, *sinks)
     return [result.view(*whole.shape[:-1], result.shape[-1]) for result in results]
@@ -125,11 +129,11 @@ class _Columns(Collective):
         ctx.save_for_backward(source if any(ctx.needs_input_grad[4 : 4 + count]) else None, *weights)
         if not merged:
             return tuple(
-                product(flat, _matrix(weight, flipped, flat.dtype), bias, widen=setup.widen)
+                product(flat, _matrix(weight, flipped, flat.dtype), bias, emulate=setup.emulate)
                 for weight, bias, flipped in zip(weights, biases, setup.transposed, strict=True)
             )
         return tuple(
-            merged_products(flat, weights, [bias for bias in biases if bias is not None], setup.widen)
+            merged_products(flat, weights, [bias for bias in biases if bias is not None], setup.emulate)
         )
 
     @staticmethod
@@ -223,9 +227,9 @@ def _rows(
     transposed: bool,
     route: Route,
     size: int | None,
-    widen: bool,
+    emulate: bool,
 ) -> torch.Tensor:
-    inputs, setup = inputs.to(product_dtype(weight)), _Setup(route, [sink], [transposed], widen)
+    inputs, setup = inputs.to(product_dtype(weight)), _Setup(route, [sink], [transposed], emulate)
     with torch.autocast(inputs.device.type, enabled=False):
         result: torch.Tensor = apply(_Rows, inputs, weight, bias, sink, setup, size)
     return result
@@ -260,7 +264,7 @@ class _Rows(Collective):
         d_inputs = d_weight = d_bias = d_handle = None
         if ctx.needs_input_grad[0]:
             matrix = _matrix(weight, setup.transposed[0], whole.dtype).t()
-            d_inputs = product(whole, matrix, widen=setup.widen).view(ctx.shape)
+            d_inputs = product(whole, matrix, emulate=setup.emulate).view(ctx.shape)
         if ctx.needs_input_grad[1]:
             (sink,) = setup.open_sinks()
             layer = [weight], setup.transposed, [sink], [True]

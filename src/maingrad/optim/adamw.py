@@ -10,12 +10,12 @@ from maingrad.kernels.adamw import AdamRange, AdamSettings, adamw
 from maingrad.optim.pieces import Piece
 from maingrad.plan.layout import aligned
 from maingrad.state.bucket import Bucket
-from maingrad.state.offload import Job, Staging
+from maingrad.state.offload import HostUpdate, OffloadPipeline
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class _Run(NamedTuple):
+class _Span(NamedTuple):
     """Neighbours in a shard that have the same settings."""
 
     bucket: Bucket
@@ -44,7 +44,7 @@ class FusedAdamW:
         self.steps = torch.zeros(len(pieces), dtype=torch.float32, device="cpu")
         self._states = [self._views(piece, step) for piece, step in zip(pieces, self.steps, strict=True)]
         offloaded = [len(bucket.weight_shard) for bucket in self._first if bucket.offloaded]
-        self._staging = Staging(device, max(offloaded)) if offloaded else None
+        self._staging = OffloadPipeline(device, max(offloaded)) if offloaded else None
         self.adopt_state()
 
     @staticmethod
@@ -91,17 +91,17 @@ class FusedAdamW:
     def count(self, used: Sequence[bool]) -> None:
         self.steps += torch.tensor([used[piece.position] for piece in self._pieces], device="cpu")
 
-    def _jobs(self, used: Sequence[bool], divisor: torch.Tensor, size: int) -> Iterator[Job]:
+    def _jobs(self, used: Sequence[bool], divisor: torch.Tensor, size: int) -> Iterator[HostUpdate]:
         for run in self._runs(used):
             for start in range(run.start, run.stop, size):
                 chunk = run._replace(start=start, stop=min(start + size, run.stop))
                 grad, weight = (
                     t[start : chunk.stop] for t in (run.bucket.grad_shard, run.bucket.weight_shard)
                 )
-                yield Job(grad, weight, partial(self._update, chunk, divisor))
+                yield HostUpdate(grad, weight, partial(self._update, chunk, divisor))
 
     def _update(
-        self, run: _Run, divisor: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor | None
+        self, run: _Span, divisor: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor | None
     ) -> None:
         first = self._first[run.bucket]
         exp_avg, exp_avg_sq = (
@@ -110,16 +110,16 @@ class FusedAdamW:
         master = run.bucket.masters.held[run.start : run.stop]
         adamw(AdamRange(master, grad, exp_avg, exp_avg_sq, weight), run.settings, divisor)
 
-    def _runs(self, used: Sequence[bool]) -> list[_Run]:
+    def _runs(self, used: Sequence[bool]) -> list[_Span]:
         groups = [
             tuple(map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])))
             for group in self._optimizer.param_groups
         ]
-        runs: list[_Run] = []
+        runs: list[_Span] = []
         for piece, step in zip(self._pieces, self.steps.tolist(), strict=True):
             if used[piece.position]:
                 settings = AdamSettings._make((*groups[piece.group], step + 1))
-                run = _Run(piece.bucket, settings, piece.where.start, aligned(piece.where.stop))
+                run = _Span(piece.bucket, settings, piece.where.start, aligned(piece.where.stop))
                 if runs and runs[-1][:2] == run[:2] and runs[-1].stop == run.start:
                     run = run._replace(start=runs.pop().start)
                 runs.append(run)

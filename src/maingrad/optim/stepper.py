@@ -16,14 +16,14 @@ from maingrad.optim.updater import Updater
 from maingrad.state.store import Store
 
 
-class Tally:
+class LossSums:
     """This rank's sum of losses and of counts. Adding never waits for the device."""
 
-    def __init__(self, device: torch.device, *, speaks: bool) -> None:
+    def __init__(self, device: torch.device, *, contributes: bool) -> None:
         """A rank that only repeats another's loss, as under tensor parallel, does not speak."""
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)
         self.loss = self._sums[0]
-        self._count, self._speaks = 0.0, speaks
+        self._count, self._contributes = 0.0, contributes
         self.empty = True
 
     def add(self, loss: torch.Tensor | None, count: float | torch.Tensor) -> None:
@@ -41,8 +41,8 @@ class Tally:
 
     def over_all_ranks(self, store: Store, *more: torch.Tensor) -> torch.Tensor:
         """Loss, count and any further float64 scalars, in one collective."""
-        own = self._sums.clone() if self._speaks else torch.zeros_like(self._sums)
-        own[1] += self._count * self._speaks
+        own = self._sums.clone() if self._contributes else torch.zeros_like(self._sums)
+        own[1] += self._count * self._contributes
         sums = torch.cat([own, *(value.reshape(1) for value in more)])
         store.world.group(store.world.everyone).all_reduce(sums).wait()
         return sums
@@ -55,13 +55,13 @@ class Stepper:
         optimizers: Sequence[torch.optim.Optimizer],
         schedulers: Sequence[Any],
         scaler: LossScaler,
-        tally: Tally,
+        sums: LossSums,
         *,
         max_grad_norm: float | None,
         max_skipped_steps: int,
     ) -> None:
         self.updaters = [Updater(optimizer, store) for optimizer in optimizers]
-        self.schedulers, self.scaler, self.tally = schedulers, scaler, tally
+        self.schedulers, self.scaler, self.sums = schedulers, scaler, sums
         self.max_grad_norm = max_grad_norm
         self.steps = 0
         """Steps so far, skipped ones too."""
@@ -82,7 +82,7 @@ class Stepper:
             store.rest()
             used = store.gradients.finish(store.world.host)
             store.weights.await_all()  # a gather that is still in flight reads the shards
-            sums = self.tally.over_all_ranks(store, self._sum_of_squares())
+            sums = self.sums.over_all_ranks(store, self._sum_of_squares())
         with store.world.phases("update"):
             return self._update(used, *sums)
 
@@ -155,7 +155,7 @@ class Stepper:
     def discard(self) -> None:
         """Forgets the gradients, losses and counts so far."""
         self._store.gradients.reset()
-        self.tally.clear()
+        self.sums.clear()
 
     def _sum_of_squares(self) -> torch.Tensor:
         buckets, device = (

@@ -1,1 +1,1 @@
-"""Transforms of the model, and the executor that runs a schedule on it."""
+"""One package for each axis that splits the model, with its plan and its application."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from maingrad.plan.tape import Pass
+from maingrad.plan.comm_order import Pass
 from maingrad.strategy import Strategy
 
 # The textbook's model: backward is two products for each of forward's.

@@ -12,7 +12,6 @@ import torch
 from maingrad.comm.world import join
 from maingrad.errors import MaingradError
 from maingrad.optim.groups import memberships
-from maingrad.parallel.precision import Precision
 from maingrad.plan.mesh import Mesh
 from maingrad.planner.estimate import Estimate, Estimator, Workload, as_flags
 from maingrad.planner.hardware import CPU, GIB, Hardware
@@ -22,6 +21,7 @@ from maingrad.train.arguments import ADAPTER_OPTIONS, TrainingArguments
 from maingrad.train.lora import add_adapters
 from maingrad.train.model import load_model, pin_names, sample_length, usual_micro_batch
 from maingrad.train.optimizer import build_optimizers
+from maingrad.transforms.precision import Precision
 
 _SAMPLES_PER_RANK, _MOST_TOKENS = 8, 2**22
 # A layout that has run out of memory needs more than its estimate, so the next must be clearly smaller.
@@ -155,7 +155,7 @@ def make_estimator(
     numerics = _numerics(given)
     if device.type == "cuda":
         name = "bf16" if numerics.precision == "auto" else numerics.precision
-        precision = Precision(name, device, numerics.amp_level == "O1" and name != "fp32", widen=False)
+        precision = Precision(name, device, numerics.amp_level == "O1" and name != "fp32", emulate=False)
     else:
         precision = Precision.of(numerics, device)
     usual = world_size * max(1, min(_SAMPLES_PER_RANK, _MOST_TOKENS // (length * world_size)))

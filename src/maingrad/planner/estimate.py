@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from maingrad.models.blueprint import Blueprint, draw_blueprint
 from maingrad.optim.groups import Membership
-from maingrad.parallel.compile import compiles
-from maingrad.parallel.precision import Precision
-from maingrad.plan.memory import Memory, Run, Shape, Stage, state_memory, with_activations
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.schedule import Pipe, Timed, idle_share, timeline
-from maingrad.plan.traffic import Flow, activation_flows, state_flows
 from maingrad.planner.hardware import Hardware
-from maingrad.planner.stages import Sketch, exact_stage, shape_of
+from maingrad.planner.memory import Memory, RunShape, Shape, Stage, state_memory, with_activations
+from maingrad.planner.stage_costs import Sketch, exact_stage, shape_of
 from maingrad.planner.timing import step_seconds
+from maingrad.planner.traffic import Flow, activation_flows, state_flows
+from maingrad.runtime.engine_plan import EnginePlan, plan_engine
 from maingrad.strategy import Strategy
+from maingrad.transforms.compile import compiles
+from maingrad.transforms.precision import Precision
 
 SKETCHED = ("tp", "tp_plan", "keep_fp32", "blocks")
 """The options that a sketch depends on."""
@@ -36,7 +36,7 @@ class Workload(NamedTuple):
 @dataclass(frozen=True)
 class Estimate:
     strategy: Strategy
-    run: Run
+    run: RunShape
     memory: Memory
     """Of the stage that needs most; `host` is the most of any."""
     flows: list[Flow]
@@ -85,21 +85,21 @@ class Estimator:
     ) -> None:
         self.workload, self.hardware, self.precision = workload, hardware, precision
         self._model, self._groups = model, groups
-        self._blueprints: dict[Strategy, Blueprint] = {}
+        self._engine_plans: dict[Strategy, EnginePlan] = {}
         self._sketches: dict[int, tuple[Sketch, Shape]] = {}
         self._timelines: dict[tuple[Pipe, int], list[list[Timed]]] = {}
 
     def sketch(self, strategy: Strategy) -> Sketch:
         if strategy.tp not in self._sketches:
-            blueprint = self._blueprint(Strategy(**{name: getattr(strategy, name) for name in SKETCHED}))
-            shape = shape_of(self._model, blueprint, self.precision.device)
-            self._sketches[strategy.tp] = Sketch(blueprint), shape
+            engine_plan = self._engine_plan(Strategy(**{name: getattr(strategy, name) for name in SKETCHED}))
+            shape = shape_of(self._model, engine_plan, self.precision.device)
+            self._sketches[strategy.tp] = Sketch(engine_plan), shape
         return self._sketches[strategy.tp][0]
 
-    def run(self, strategy: Strategy, rows: int) -> Run:
+    def run(self, strategy: Strategy, rows: int) -> RunShape:
         mesh, precision = Mesh.of(strategy, self.workload.world_size), self.precision
         self.sketch(strategy)
-        return Run(
+        return RunShape(
             self._sketches[strategy.tp][1],
             mesh,
             ShardPolicy.of(strategy, mesh.dp * mesh.cp),
@@ -114,12 +114,12 @@ class Estimator:
 
     def check_sequence(self, strategy: Strategy) -> None:
         """Refuses a split of the sequence at less cost than `estimate`, whatever the pipeline."""
-        self._blueprint(replace(strategy, pp=1, pp_schedule="1f1b", pp_chunks=1, pp_cuts=(), pp_shared=()))
+        self._engine_plan(replace(strategy, pp=1, pp_schedule="1f1b", pp_chunks=1, pp_cuts=(), pp_shared=()))
 
-    def stages(self, strategy: Strategy, run: Run, tp_rank: int = 0, shard: int = 0) -> list[Stage]:
-        blueprint = replace(self._blueprint(strategy), strategy=strategy, policy=run.policy)
-        layouts, rows = blueprint.layouts(tp_rank), self._timeline(strategy, run)
-        return [exact_stage(blueprint, layouts, row, stage, shard) for stage, row in enumerate(rows)]
+    def stages(self, strategy: Strategy, run: RunShape, tp_rank: int = 0, shard: int = 0) -> list[Stage]:
+        engine_plan = replace(self._engine_plan(strategy), strategy=strategy, policy=run.policy)
+        layouts, rows = engine_plan.layouts(tp_rank), self._timeline(strategy, run)
+        return [exact_stage(engine_plan, layouts, row, stage, shard) for stage, row in enumerate(rows)]
 
     def estimate(self, strategy: Strategy, rows: int) -> Estimate:
         """Raises what the engine would, if it cannot run this layout."""
@@ -136,18 +136,18 @@ class Estimator:
             step_seconds(stages, run, idle, self.hardware, strategy.overlap),
         )
 
-    def _blueprint(self, strategy: Strategy) -> Blueprint:
+    def _engine_plan(self, strategy: Strategy) -> EnginePlan:
         """Without what only the policy reads, which is the part that most layouts differ in."""
         key = replace(
             strategy, zero=3, zero_group=None, offload=False, offload_weights=False, recompute=False
         )
-        if key not in self._blueprints:
-            self._blueprints[key] = draw_blueprint(
+        if key not in self._engine_plans:
+            self._engine_plans[key] = plan_engine(
                 self._model, self._groups, key, self.workload.world_size, self.precision.weights
             )
-        return self._blueprints[key]
+        return self._engine_plans[key]
 
-    def _timeline(self, strategy: Strategy, run: Run) -> list[list[Timed]]:
+    def _timeline(self, strategy: Strategy, run: RunShape) -> list[list[Timed]]:
         key = Pipe.of(strategy), run.micro_batches
         if key not in self._timelines:
             self._timelines[key] = timeline(*key)

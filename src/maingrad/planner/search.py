@@ -6,11 +6,11 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from maingrad.errors import MaingradError
-from maingrad.plan.memory import Memory, state_memory, with_activations
 from maingrad.plan.schedule import Pipe
 from maingrad.planner.estimate import SKETCHED, Estimate, Estimator, as_flags
 from maingrad.planner.hardware import GIB
-from maingrad.planner.stages import rough_idle
+from maingrad.planner.memory import Memory, state_memory, with_activations
+from maingrad.planner.stage_costs import rough_idle
 from maingrad.planner.timing import step_seconds
 from maingrad.strategy import Strategy
 

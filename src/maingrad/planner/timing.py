@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from maingrad.plan.memory import Run, Stage
-from maingrad.plan.traffic import Flow, activation_flows, state_flows
 from maingrad.planner.hardware import Hardware
+from maingrad.planner.memory import RunShape, Stage
+from maingrad.planner.traffic import Flow, activation_flows, state_flows
 
 # A pass reads each 16-bit weight twice, and reads and writes its FP32 gradient.
 _BYTES_PER_WEIGHT = 12
@@ -19,7 +19,9 @@ _COVER = 0.8
 _HOPS_OF_A_MESSAGE = 10
 
 
-def step_seconds(stages: Sequence[Stage], run: Run, idle: float, hardware: Hardware, overlap: bool) -> float:
+def step_seconds(
+    stages: Sequence[Stage], run: RunShape, idle: float, hardware: Hardware, overlap: bool
+) -> float:
     in_every_pass = {"all_gather": run.policy.shard_weights, "reduce_scatter": run.policy.shard_gradients}
     busy = once = 0.0
     for stage in stages:
@@ -43,7 +45,7 @@ def step_seconds(stages: Sequence[Stage], run: Run, idle: float, hardware: Hardw
     return busy / (1 - idle) + once
 
 
-def _compute(stage: Stage, run: Run, hardware: Hardware) -> float:
+def _compute(stage: Stage, run: RunShape, hardware: Hardware) -> float:
     """Of one micro-batch."""
     shape = run.shape
     weights = stage.blocks * shape.matrices + stage.last * shape.vocabulary * shape.hidden

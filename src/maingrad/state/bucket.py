@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import torch
 
 from maingrad.comm.group import Group, Work
+from maingrad.compat import foreach_zero
 from maingrad.kernels.masters import Remainder
 from maingrad.plan.layout import BucketLayout, Slot
 from maingrad.plan.policy import ShardPolicy
@@ -267,4 +268,4 @@ class Bucket:
 
 def _zero(flat: torch.Tensor, spans: Sequence[Span]) -> None:
     if spans:
-        torch._foreach_zero_([flat[start:stop] for start, stop in spans])
+        foreach_zero([flat[start:stop] for start, stop in spans])

@@ -10,14 +10,21 @@ import torch
 from torch import nn
 
 from maingrad.comm.group import Group
+from maingrad.compat import (
+    accumulates_gradients,
+    gradient_hooks,
+    no_subclass_dispatch,
+    post_accumulate_hooks,
+    version_of,
+)
 from maingrad.errors import MaingradError
 from maingrad.kernels.sink import Sink, Writer
+from maingrad.plan.comm_order import Pass
 from maingrad.plan.layout import Slot
-from maingrad.plan.tape import Pass
+from maingrad.state.backward_scan import Survey
 from maingrad.state.bucket import Bucket
-from maingrad.state.graph import Survey
-from maingrad.state.guards import LazyGradient, ShardedGradient, unguarded
-from maingrad.state.sequencer import Sequencer
+from maingrad.state.comm_scheduler import CommScheduler
+from maingrad.state.guards import LazyGradient, ShardedGradient
 
 
 class MainGrad(Sink):
@@ -46,7 +53,7 @@ class MainGrad(Sink):
     @property
     def open(self) -> bool:
         # The last is false within torch.autograd.grad, which a model may call in its own backward.
-        return self._owner.collecting and not self.hooked and torch.autograd._is_checkpoint_valid()
+        return self._owner.collecting and not self.hooked and accumulates_gradients()
 
     def write(self, add: Writer, overwrite: Writer | None = None, following: Sequence[Any] = ()) -> None:
         if self._puts_off:
@@ -100,8 +107,8 @@ class MainGrad(Sink):
         return self.parameter.register_post_accumulate_grad_hook(hook)
 
     def find_hooks(self) -> None:
-        hooks = self.parameter._post_accumulate_grad_hooks
-        self.hooked = bool(self.parameter._backward_hooks) or len(hooks) > 1
+        hooks = post_accumulate_hooks(self.parameter)
+        self.hooked = bool(gradient_hooks(self.parameter)) or len(hooks) > 1
         if len(hooks) > 1 and next(reversed(hooks)) != self._hook.id:
             # Ours takes the gradient away, so the user's must come first.
             self._hook.remove()
@@ -134,7 +141,7 @@ class MainGrad(Sink):
             self._clear()
         elif given is not lent:
             self.used |= bool(lent.copy_(given.to_dense()).any())
-        elif lent._version:
+        elif version_of(lent):
             self.used = bool(lent.any())
 
     def forget(self) -> None:
@@ -155,7 +162,7 @@ class MainGrad(Sink):
         write(lambda target: target.add_(gradient), copy)
 
     def _arrive(self, parameter: torch.Tensor) -> None:
-        with unguarded():
+        with no_subclass_dispatch():
             gradient, parameter.grad = parameter.grad, self._lent
         if not self._owner.collecting:
             raise MaingradError(
@@ -169,9 +176,9 @@ class MainGrad(Sink):
 
 class Gradients:
     def __init__(
-        self, buckets: Sequence[Bucket], parameters: Sequence[nn.Parameter], sequencer: Sequencer
+        self, buckets: Sequence[Bucket], parameters: Sequence[nn.Parameter], comms: CommScheduler
     ) -> None:
-        self._buckets, self._sequencer, self._count = buckets, sequencer, len(parameters)
+        self._buckets, self._comms, self._count = buckets, comms, len(parameters)
         self.sinks = {
             slot.position: MainGrad(self, index, bucket, slot, parameters[slot.position])
             for index, bucket in enumerate(buckets)
@@ -183,15 +190,15 @@ class Gradients:
         """The writes of each split backward whose second half has not run."""
         self._expected: set[MainGrad] = set()
         self._missing: Counter[int] = Counter()
-        sequencer.ready = lambda index: not self._missing[index]
+        comms.ready = lambda index: not self._missing[index]
 
     @property
     def collecting(self) -> bool:
-        return self._sequencer.kind.backward
+        return self._comms.kind.backward
 
     @property
     def splitting(self) -> bool:
-        return self._sequencer.kind is Pass.INPUT_GRADIENTS
+        return self._comms.kind is Pass.INPUT_GRADIENTS
 
     @property
     def any_used(self) -> bool:
@@ -208,7 +215,7 @@ class Gradients:
             self._expected.remove(sink)
             self._missing[sink.index] -= 1
             if not self._missing[sink.index]:
-                self._sequencer.pump()
+                self._comms.pump()
 
     def catch_up(self) -> None:
         """The second half of the oldest split backward. Each bucket is reduced behind its last write."""
@@ -220,13 +227,13 @@ class Gradients:
                 write()
             self._missing[sink.index] -= 1
             if not self._missing[sink.index]:
-                self._sequencer.pump()
+                self._comms.pump()
 
     def find_hooks(self) -> None:
         self._each(MainGrad.find_hooks)
 
     def lend(self) -> None:
-        self._sequencer.await_gradients()
+        self._comms.await_gradients()
         self._each(MainGrad.lend)
 
     def reclaim(self) -> None:
@@ -234,7 +241,7 @@ class Gradients:
 
     def finish(self, everyone: Group) -> list[bool]:
         """Completes the sums. Returns, by position, whether any rank used the parameter."""
-        self._sequencer.seal()
+        self._comms.seal()
         flags = [[False] * self._count, [False] * self._count]
         for position, sink in self.sinks.items():
             flags[0][position], flags[1][position] = sink.used, sink.bucket.late
@@ -243,12 +250,12 @@ class Gradients:
         used, late = flags
         for bucket in self._buckets:
             if any(late[slot.position] for slot in bucket.layout.slots):
-                self._sequencer.reduce(bucket)
-        self._sequencer.await_gradients()
+                self._comms.reduce(bucket)
+        self._comms.await_gradients()
         return used
 
     def reset(self) -> None:
-        self._sequencer.await_gradients()
+        self._comms.await_gradients()
         self.put_off.clear()
         self._each(MainGrad.forget)
         for bucket in self._buckets:
@@ -261,6 +268,6 @@ class Gradients:
             bucket.clear_stale_shard()
 
     def _each(self, action: Callable[[MainGrad], None]) -> None:
-        with unguarded():
+        with no_subclass_dispatch():
             for sink in self.sinks.values():
                 action(sink)

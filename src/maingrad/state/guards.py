@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
+from maingrad.compat import METADATA_ATTRIBUTES, no_subclass_dispatch, tree_leaves
 from maingrad.errors import MaingradError
 
 _ATTRIBUTES = (
     "shape dtype device layout ndim requires_grad grad grad_dtype grad_fn is_leaf is_cuda is_cpu is_meta "
-    "is_sparse is_nested is_quantized itemsize nbytes _version _base _backward_hooks "
-    "_post_accumulate_grad_hooks"
+    "is_sparse is_nested is_quantized itemsize nbytes"
 )
 _METHODS = (
     "size dim numel nelement stride element_size is_floating_point is_complex is_contiguous get_device "
@@ -22,22 +21,17 @@ WITHOUT_VALUES = frozenset(
     {getattr(torch.Tensor, name) for name in _METHODS.split()}
     | {
         getattr(getattr(torch.Tensor, name), access)
-        for name in _ATTRIBUTES.split()
+        for name in (*_ATTRIBUTES.split(), *METADATA_ATTRIBUTES)
         for access in ("__get__", "__set__")
     }
     | {torch.numel, torch.is_floating_point, torch.is_complex}
 )
 
 
-def unguarded() -> Any:
-    """A context in which the engine itself may look at guarded tensors."""
-    return torch._C.DisableTorchFunctionSubclass()
-
-
 class GuardedParameter(nn.Parameter):
     """The class of a parameter while its values are missing. Its first real use calls `summon`."""
 
-    summon: Callable[[nn.Parameter], None]
+    materialize: Callable[[nn.Parameter], None]
     """Brings the values and restores the class, or raises."""
 
     @classmethod
@@ -46,29 +40,29 @@ class GuardedParameter(nn.Parameter):
     ) -> Any:
         kwargs = kwargs or {}
         if func not in WITHOUT_VALUES:
-            _summon_all((args, kwargs))
-        with unguarded():
+            _materialize_all((args, kwargs))
+        with no_subclass_dispatch():
             return func(*args, **kwargs)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        _summon_all(self)
+        _materialize_all(self)
         return self.__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        _summon_all(self)
+        _materialize_all(self)
         return self.__reduce_ex__(protocol)
 
 
-def _summon_all(value: Any) -> None:
+def _materialize_all(value: Any) -> None:
     if isinstance(value, GuardedParameter):
-        type(value).summon(value)
+        type(value).materialize(value)
     elif isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
-            _summon_all(item)
+            _materialize_all(item)
 
 
-def guarded_class(summon: Callable[[nn.Parameter], None]) -> type[nn.Parameter]:
-    return type("Parameter", (GuardedParameter,), {"summon": staticmethod(summon)})
+def guarded_class(materialize: Callable[[nn.Parameter], None]) -> type[nn.Parameter]:
+    return type("Parameter", (GuardedParameter,), {"materialize": staticmethod(materialize)})
 
 
 class LazyGradient(torch.Tensor):
@@ -89,7 +83,7 @@ class LazyGradient(torch.Tensor):
         for value in () if func in WITHOUT_VALUES else tree_leaves((args, kwargs)):
             if isinstance(value, LazyGradient):
                 value.expose()
-        with unguarded():
+        with no_subclass_dispatch():
             return func(*args, **(kwargs or {}))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -121,7 +115,7 @@ class ShardedGradient(torch.Tensor):
                 "this gradient is sharded over the ranks, so it cannot be read or changed here. Read "
                 "engine.full_gradients(), and clip with Engine(max_grad_norm=...)"
             )
-        with unguarded():
+        with no_subclass_dispatch():
             return func(*args, **(kwargs or {}))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]

@@ -52,7 +52,7 @@ class Masters:
         if self.apart and not isinstance(self.held, Remainder):
             adopt_edits(self.held[where], self._weights[where].to(self.held.device))
 
-    def widen(self, device: torch.device | str) -> None:
+    def emulate(self, device: torch.device | str) -> None:
         """From now on they are an FP32 tensor."""
         if self.compact or self.dtype != torch.float32:
             self.held = self.values().to(device, torch.float32)

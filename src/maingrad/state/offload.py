@@ -36,7 +36,7 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Job(NamedTuple):
+class HostUpdate(NamedTuple):
     """`work(grad, weight)` changes the weight. It gets host copies of both."""
 
     grad: torch.Tensor
@@ -44,29 +44,29 @@ class Job(NamedTuple):
     work: Callable[[torch.Tensor, torch.Tensor], None]
 
 
-class _Stage:
+class _StagingBuffers:
     def __init__(self, size: int, cuda: bool) -> None:
         self.grad = host_zeros(size, torch.float32, pinned=cuda)
         self.weight = host_zeros(size, torch.float32, pinned=cuda)
         self.arrived = torch.cuda.Event() if cuda else None
         self.left = torch.cuda.Event() if cuda else None
 
-    def views(self, job: Job) -> tuple[torch.Tensor, torch.Tensor]:
+    def views(self, job: HostUpdate) -> tuple[torch.Tensor, torch.Tensor]:
         count = len(job.grad)
         staged = self.weight.view(job.weight.dtype)[:count]
         return self.grad[:count], staged
 
 
-class Staging:
+class OffloadPipeline:
     """While the host works on one chunk, the next comes down and the one before goes up."""
 
     def __init__(self, device: torch.device, largest: int) -> None:
         self.size = min(largest, CHUNK)
         cuda = device.type == "cuda"
-        self._stages = [_Stage(self.size, cuda) for _ in range(3)]
+        self._stages = [_StagingBuffers(self.size, cuda) for _ in range(3)]
         self._upward = side_stream(device) if cuda else None
 
-    def run(self, jobs: Iterable[Job]) -> None:
+    def run(self, jobs: Iterable[HostUpdate]) -> None:
         queue = [(job, self._stages[number % 3]) for number, job in enumerate(jobs)]
         for number, (job, stage) in enumerate(queue):
             for ahead in queue[number + 1 if number else 0 : number + 2]:
@@ -79,7 +79,7 @@ class Staging:
         if self._upward is not None:
             torch.cuda.current_stream().wait_stream(self._upward)
 
-    def _download(self, job: Job, stage: _Stage) -> None:
+    def _download(self, job: HostUpdate, stage: _StagingBuffers) -> None:
         grad, weight = stage.views(job)
         if stage.left is not None:
             stage.left.synchronize()
@@ -88,7 +88,7 @@ class Staging:
         if stage.arrived is not None:
             stage.arrived.record()
 
-    def _upload(self, job: Job, stage: _Stage, weight: torch.Tensor) -> None:
+    def _upload(self, job: HostUpdate, stage: _StagingBuffers, weight: torch.Tensor) -> None:
         if self._upward is None or stage.left is None:
             job.weight.copy_(weight)
             return

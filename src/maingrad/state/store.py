@@ -9,19 +9,19 @@ import torch
 from torch import nn
 
 from maingrad.comm.world import World
+from maingrad.compat import gradient_hooks, no_subclass_dispatch
 from maingrad.errors import MaingradError
+from maingrad.plan.comm_order import Pass
 from maingrad.plan.layout import BucketLayout, Slot
 from maingrad.plan.mesh import Mesh, group_of
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.regions import regions
-from maingrad.plan.source import WeightSource
 from maingrad.plan.spec import ParamSpec
-from maingrad.plan.tape import Pass
+from maingrad.plan.weight_source import WeightSource
+from maingrad.state.backward_scan import survey
 from maingrad.state.bucket import Bucket, Peers
+from maingrad.state.comm_scheduler import CommScheduler
 from maingrad.state.gradients import Gradients
-from maingrad.state.graph import survey
-from maingrad.state.guards import unguarded
-from maingrad.state.sequencer import Sequencer
 from maingrad.state.weights import Weights
 
 
@@ -71,14 +71,14 @@ class Store:
         specs: Sequence[ParamSpec],
         parameters: Sequence[nn.Parameter],
         source: WeightSource,
-        sequencer: Sequencer,
+        comms: CommScheduler,
         world: World,
         *,
         tp_rank: int = 0,
         block_members: Sequence[Iterable[int]] = (),
     ) -> None:
         self.buckets, self.specs, self.parameters = buckets, specs, parameters
-        self.sequencer, self.world, self.tp_rank = sequencer, world, tp_rank
+        self.comms, self.world, self.tp_rank = comms, world, tp_rank
         self.homes = {slot.position: (bucket, slot) for bucket in buckets for slot in bucket.layout.slots}
         """By position, for the parameters of this rank's stage."""
         for position, parameter in enumerate(parameters):
@@ -89,9 +89,9 @@ class Store:
         for bucket in buckets:
             if bucket.trainable:
                 bucket.allocate_gradients()
-        sequencer.reducing = partial(world.phases, "reduction")
-        self.gradients = Gradients(buckets, parameters, sequencer)
-        self.weights = Weights(buckets, parameters, sequencer, block_members)
+        comms.reducing = partial(world.phases, "reduction")
+        self.gradients = Gradients(buckets, parameters, comms)
+        self.weights = Weights(buckets, parameters, comms, block_members)
         self.publish_all()
         # A rank that left with a gather in flight would break the others' connections.
         weakref.finalize(self, _drain, buckets)
@@ -116,32 +116,32 @@ class Store:
     @contextmanager
     def running(self, kind: Pass, chunk: int = 0, roots: Sequence[torch.Tensor] = ()) -> Iterator[None]:
         """Around one pass over the model. A backward pass names the tensors that it starts from."""
-        sequencer, graph = self.sequencer, None
+        comms, graph = self.comms, None
         try:
-            sequencer.begin(kind, chunk)
+            comms.begin(kind, chunk)
             if kind is Pass.INPUT_GRADIENTS:
                 self.gradients.put_off.append([])
             if kind.catches_up:
                 self.gradients.catch_up()
-            elif kind.backward and sequencer.tape:
+            elif kind.backward and comms.order:
                 graph = survey(roots, self.weights.visit_of if self.weights.cycles else None)
                 self.gradients.expect(graph)
             self.weights.begin(graph)
             yield
-            sequencer.finish()
+            comms.finish()
         finally:
-            sequencer.abandon()
+            comms.abandon()
             self.weights.end()
 
     def rest(self) -> None:
         """Waits until no rank needs this one for a pass, and frees the gathered weights."""
-        self.sequencer.settle()
+        self.comms.settle()
         self.weights.keep_edits()
         self.weights.rest()
 
     def check(self) -> None:
         """Notices what the user's code did to the parameters themselves."""
-        with unguarded():
+        with no_subclass_dispatch():
             for position, (bucket, slot) in self.homes.items():
                 parameter = self.parameters[position]
                 if parameter.requires_grad and not slot.spec.trainable:
@@ -188,7 +188,7 @@ def _point(parameter: nn.Parameter, view: torch.Tensor) -> None:
     if parameter.is_meta:
         real = nn.Parameter(view.new_empty(0), parameter.requires_grad)
         vars(real).update(vars(parameter))
-        hooks = parameter._backward_hooks
+        hooks = gradient_hooks(parameter)
         torch.utils.swap_tensors(parameter, real)
         for hook in (hooks or {}).values():
             parameter.register_hook(hook)

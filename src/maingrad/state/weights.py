@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from maingrad.comm.group import Group
+from maingrad.compat import is_view, next_sequence_number, no_subclass_dispatch, tree_leaves
 from maingrad.errors import MaingradError
-from maingrad.plan.tape import Pass
+from maingrad.plan.comm_order import Pass
+from maingrad.state.backward_scan import Survey, Visit
 from maingrad.state.bucket import Bucket
-from maingrad.state.graph import Survey, Visit, next_node
-from maingrad.state.guards import guarded_class, unguarded
-from maingrad.state.sequencer import Sequencer
+from maingrad.state.comm_scheduler import CommScheduler
+from maingrad.state.guards import guarded_class
 
 
 class Weights:
@@ -26,16 +26,16 @@ class Weights:
         self,
         buckets: Sequence[Bucket],
         parameters: Sequence[nn.Parameter],
-        sequencer: Sequencer,
+        comms: CommScheduler,
         block_members: Sequence[Iterable[int]],
     ) -> None:
         """`block_members` lists the positions of the parameters within each block."""
-        self._buckets, self._parameters, self._sequencer = buckets, parameters, sequencer
+        self._buckets, self._parameters, self._comms = buckets, parameters, comms
         home = {slot.position: index for index, b in enumerate(buckets) for slot in b.layout.slots}
         self._needs = [sorted({home[at] for at in members if at in home}) for members in block_members]
-        self._classes = [guarded_class(partial(self._summon, index)) for index in range(len(buckets))]
+        self._classes = [guarded_class(partial(self._materialize, index)) for index in range(len(buckets))]
         self._guarded: set[int] = set()
-        self._cycling = {i for i, b in enumerate(buckets) if b.layout.transient} - set(sequencer.pinned)
+        self._cycling = {i for i, b in enumerate(buckets) if b.layout.transient} - set(comms.pinned)
         self._active: set[int] = set()
         self._ahead: set[int] = set()
         self._sticky: set[int] = set()
@@ -63,7 +63,7 @@ class Weights:
 
     def publish_one(self, index: int) -> None:
         if _is_published(self._buckets[index]):
-            self._sequencer.gather(self._buckets[index])
+            self._comms.gather(self._buckets[index])
             self._guard(index)
 
     def expect_published(self) -> None:
@@ -80,7 +80,7 @@ class Weights:
 
     def rest(self) -> None:
         """Frees all that was gathered. Every rank calls it at the same point."""
-        self._active, self._ahead, self._sequencer.wanted = set(), set(), set()
+        self._active, self._ahead, self._comms.wanted = set(), set(), set()
         for index, bucket in enumerate(self._buckets):
             if bucket.layout.transient:
                 self._guard(index)
@@ -93,10 +93,10 @@ class Weights:
 
     def begin(self, graph: Survey | None) -> None:
         """At the start of a pass; a backward pass brings its graph."""
-        if self._sequencer.kind.backward:
+        if self._comms.kind.backward:
             # Saved tensors have no guard, and an evaluation since their forward may have freed these.
             self._hold(set(), set())
-            for index in (*self._sequencer.pinned, *sorted(self._sticky)):
+            for index in (*self._comms.pinned, *sorted(self._sticky)):
                 self._fetch(index)
                 self._use(index)
         if not self._cycling:
@@ -108,7 +108,7 @@ class Weights:
                 if node not in graph.entries:
                     node.register_prehook(partial(self.enter_backward, None))
         self._hold(set(), self._following(None))
-        self._sequencer.pump()
+        self._comms.pump()
 
     def end(self) -> None:
         if self._cycling:
@@ -117,15 +117,15 @@ class Weights:
     @contextmanager
     def block(self, block: int) -> Iterator[list[Any]]:
         """Around a block's forward, whose output goes into the list."""
-        recomputing = self._sequencer.kind.backward
+        recomputing = self._comms.kind.backward
         # A checkpoint may span several blocks, and its backward needs them all.
         self._enter(block, keep=recomputing)
-        first = next_node()
+        first = next_sequence_number()
         outputs: list[Any] = []
         yield outputs
         if self._cycling and not recomputing:
             if torch.is_grad_enabled():
-                self._visits.append((first, next_node(), block))
+                self._visits.append((first, next_sequence_number(), block))
             for index in self._active:
                 self._buckets[index].keep_edits()
             self._follow(block, outputs)
@@ -141,7 +141,7 @@ class Weights:
         return (at, self._visits[at][2]) if at >= 0 and sequence_number < self._visits[at][1] else None
 
     def enter_backward(self, block: int | None, _: Any) -> None:
-        if not self._sequencer.kind.backward:
+        if not self._comms.kind.backward:
             return
         if block is None:
             self._hold(set(), self._ahead)
@@ -152,18 +152,16 @@ class Weights:
         needs = self._needs[block]
         if own := self._cycling.intersection(needs):
             self._hold(own | self._active if keep else own, self._following(block))
-        for index in reversed(needs) if self._sequencer.kind.backward else needs:
+        for index in reversed(needs) if self._comms.kind.backward else needs:
             self._fetch(index)
-        self._sequencer.pump()
+        self._comms.pump()
         for index in needs:
             self._use(index)
 
     def _following(self, block: int | None) -> set[int]:
         """The buckets of the block that the tape has next."""
         owners = [
-            (self._buckets[op.bucket].layout.like.block, op.bucket)
-            for op in self._sequencer.tape
-            if op.gather
+            (self._buckets[op.bucket].layout.like.block, op.bucket) for op in self._comms.order if op.gather
         ]
         order = list(dict.fromkeys(owner for owner, _ in owners))
         start = order.index(block) + 1 if block in order else 0
@@ -173,45 +171,45 @@ class Weights:
         wanted = active | ahead | self._sticky
         for index in self._active - active - self._sticky:
             self._guard(index)
-        for index in self._sequencer.wanted - wanted:
+        for index in self._comms.wanted - wanted:
             self._buckets[index].release()
-        self._active, self._ahead, self._sequencer.wanted = active, ahead, wanted
+        self._active, self._ahead, self._comms.wanted = active, ahead, wanted
 
     def _fetch(self, index: int) -> None:
         bucket = self._buckets[index]
-        if bucket.layout.transient and self._sequencer.kind is Pass.NOTHING:
+        if bucket.layout.transient and self._comms.kind is Pass.NOTHING:
             raise MaingradError(
                 f"the weight {bucket.layout.like.name} is sharded over the ranks (zero 3), and whole only "
                 "while the model is called as model(...) or by the engine. Read engine.full_parameters(), "
                 "write with engine.export(folder), or name its module in Strategy(keep_whole=...)"
             )
         if not bucket.present:
-            self._sequencer.fetch(index)
+            self._comms.fetch(index)
 
-    def _summon(self, index: int, _: object = None) -> None:
-        if index in self._cycling and self._sequencer.kind is not Pass.NOTHING:
+    def _materialize(self, index: int, _: object = None) -> None:
+        if index in self._cycling and self._comms.kind is not Pass.NOTHING:
             self._sticky.add(index)
-            self._sequencer.wanted.add(index)
+            self._comms.wanted.add(index)
         self._fetch(index)
         self._use(index)
 
     def _follow(self, block: int, outputs: list[Any]) -> None:
         """A block's output may be a view of its weights, or be differentiated before the forward is over."""
-        with unguarded():
+        with no_subclass_dispatch():
             tensors = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, torch.Tensor)]
-            places = {tensor.untyped_storage().data_ptr() for tensor in tensors if tensor._is_view()}
+            places = {tensor.untyped_storage().data_ptr() for tensor in tensors if is_view(tensor)}
             for node in {tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None}:
                 node.register_prehook(partial(self._differentiate_early, block))
         self._sticky |= {index for index in self._active if self._buckets[index].weight.data_ptr() in places}
 
     def _differentiate_early(self, block: int, _: Any) -> None:
-        if self._sequencer.kind is Pass.FORWARD:
+        if self._comms.kind is Pass.FORWARD:
             for index in self._needs[block]:
-                self._summon(index)
+                self._materialize(index)
 
     def _use(self, index: int) -> None:
         if index in self._guarded:
-            if self._sequencer.kind is Pass.FORWARD:
+            if self._comms.kind is Pass.FORWARD:
                 self._turns.setdefault(index, len(self._turns))
             self._buckets[index].await_weights()
             self._guarded.remove(index)

@@ -28,7 +28,7 @@ def whole_parameters(store: Store) -> Iterator[Named]:
 
 def whole_gradients(store: Store) -> Iterator[Named]:
     """The sums of the gradients so far, over all ranks. The buckets stay as they are."""
-    store.sequencer.await_gradients()
+    store.comms.await_gradients()
     return _assemble(store, _gradients, torch.float32)
 
 

@@ -27,7 +27,7 @@ from maingrad.data.cache import Cache
 from maingrad.data.collate import IGNORED
 from maingrad.data.formats import BadRecord, positions_of
 from maingrad.errors import MaingradError
-from maingrad.models.structure import auxiliary_coefficient
+from maingrad.hf.structure import auxiliary_coefficient
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.model import sample_length, text_config, without_adapters
 

@@ -9,7 +9,7 @@ from maingrad.engine import Engine
 from maingrad.errors import MaingradError
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import TrainerState
-from maingrad.train.losses import Objective
+from maingrad.train.losses import TaskLoss
 from maingrad.train.metrics import NOT_FINITE
 
 # The exponential of anything larger is no float.
@@ -17,7 +17,7 @@ _LARGEST_LOSS = 700
 
 
 def evaluate(
-    engine: Engine, world: World, objective: Objective, calls: Iterable[list[Any]]
+    engine: Engine, world: World, objective: TaskLoss, calls: Iterable[list[Any]]
 ) -> dict[str, float]:
     """`calls` has this replica's micro-batches, in as many lists as every other replica's."""
     scorer, total, count = objective.scorer, 0.0, 0.0
@@ -50,7 +50,7 @@ def _added(one: dict[str | None, float], other: dict[str | None, float]) -> dict
     return {name: one.get(name, 0.0) + other.get(name, 0.0) for name in one | other}
 
 
-def foreseen_metrics(objective: Objective) -> list[str] | None:
+def foreseen_metrics(objective: TaskLoss) -> list[str] | None:
     """The names that `evaluate` will give, where that is known beforehand."""
     more = [] if objective.scorer is None else objective.scorer.names
     if more is None:

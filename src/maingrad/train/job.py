@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from maingrad.checkpoint.adapters import Adapters
 from maingrad.data.cache import Cache
 from maingrad.errors import MaingradError
-from maingrad.models.skeleton import is_peft_model
+from maingrad.hf.model_info import is_peft_model
 from maingrad.optim.groups import as_list, check_optimizers
 from maingrad.train.arguments import EvaluationOptions, OptimizerOptions, ScheduleOptions, TrainingArguments
 from maingrad.train.datasets import Collate, DataPreparer

@@ -17,9 +17,8 @@ from maingrad.checkpoint.saver import await_writers
 from maingrad.comm.world import World
 from maingrad.data import SampleOrder, StepBatches
 from maingrad.errors import DivergenceError, MaingradError
-from maingrad.models.skeleton import is_peft_model
+from maingrad.hf.model_info import is_peft_model
 from maingrad.optim.results import StepResult
-from maingrad.parallel.precision import DTYPES, Precision
 from maingrad.train.callbacks import Callback, Control
 from maingrad.train.evaluation import check_criterion, foreseen_metrics, track_best
 from maingrad.train.job import Job
@@ -30,6 +29,7 @@ from maingrad.train.saving import Checkpoints, Progress
 from maingrad.train.signals import Interruption, resume_signal
 from maingrad.train.throughput import Utilisation, peak_flops, peak_memory
 from maingrad.train.watch import Watch
+from maingrad.transforms.precision import DTYPES, Precision
 
 if TYPE_CHECKING:
     from maingrad.train.trainer import Trainer

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from maingrad.errors import MaingradError
-from maingrad.models.skeleton import is_peft_model
+from maingrad.hf.model_info import is_peft_model
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.loggers import require_package
 

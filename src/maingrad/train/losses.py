@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from maingrad.data.collate import IGNORED
 from maingrad.errors import MaingradError
-from maingrad.models.skeleton import is_transformers_model
+from maingrad.hf.model_info import is_transformers_model
 from maingrad.train.model import without_adapters
 
 LossFn = Callable[[Any, Any], tuple[torch.Tensor, Any]]
@@ -47,34 +47,34 @@ class Scorer:
 
 
 @dataclass(frozen=True)
-class Objective:
+class TaskLoss:
     scorer: Scorer | None
     """None leaves the engine its own, fused next-token loss."""
     causal: bool
     perplexity: bool
 
 
-def choose_objective(model: Any, loss_fn: LossFn | None, compute_metrics: MetricsFn | None) -> Objective:
+def choose_objective(model: Any, loss_fn: LossFn | None, compute_metrics: MetricsFn | None) -> TaskLoss:
     """The user's loss, else the one that a Hugging Face model would compute for itself."""
     core = without_adapters(model)
     known = is_transformers_model(core)
     causal = known and core.can_generate() and not core.config.is_encoder_decoder
     if loss_fn is not None:
-        return Objective(Scorer(loss_fn, compute_metrics), causal, perplexity=False)
+        return TaskLoss(Scorer(loss_fn, compute_metrics), causal, perplexity=False)
     if causal or not known:
         scorer = Scorer(_next_token, compute_metrics) if compute_metrics else None
-        return Objective(scorer, causal=True, perplexity=True)
+        return TaskLoss(scorer, causal=True, perplexity=True)
 
     names = [kind.__name__ for kind in type(core).__mro__]
     problem = getattr(core.config, "problem_type", None)
     whole = any(name.endswith(("SequenceClassification", "ImageClassification")) for name in names)
     if whole and (problem == "regression" or (problem is None and core.config.num_labels == 1)):
-        return Objective(Scorer(_squared_error, compute_metrics), causal=False, perplexity=False)
+        return TaskLoss(Scorer(_squared_error, compute_metrics), causal=False, perplexity=False)
     if whole and problem == "multi_label_classification":
-        return Objective(Scorer(_each_label, compute_metrics), causal=False, perplexity=False)
+        return TaskLoss(Scorer(_each_label, compute_metrics), causal=False, perplexity=False)
     if core.can_generate() or any(name.endswith(_LABELLING) for name in names):
         language = core.can_generate() or any(name.endswith("ForMaskedLM") for name in names)
-        return Objective(Scorer(_one_label, compute_metrics or _accuracy), causal=False, perplexity=language)
+        return TaskLoss(Scorer(_one_label, compute_metrics or _accuracy), causal=False, perplexity=language)
     raise MaingradError(
         f"there is no default loss for {names[0]}. Pass loss_fn(output, labels) -> (sum of losses, count)"
     )

@@ -27,10 +27,10 @@ from transformers.dynamic_module_utils import custom_object_save
 from maingrad.comm.world import World
 from maingrad.data.tokens import byte_tokenizer
 from maingrad.errors import MaingradError
-from maingrad.models.files import has_weights
-from maingrad.models.hub import HubName, pin
-from maingrad.models.meta import empty_weights
-from maingrad.models.skeleton import is_peft_model
+from maingrad.hf.model_info import is_peft_model
+from maingrad.loading.files import has_weights
+from maingrad.loading.hub import HubName, pin
+from maingrad.loading.meta import empty_weights
 from maingrad.train.arguments import ModelOptions
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")

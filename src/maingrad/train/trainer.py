@@ -15,9 +15,8 @@ from maingrad.comm.world import join
 from maingrad.data import eval_batches
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
-from maingrad.parallel.compile import compiles
-from maingrad.parallel.replicas import agree
 from maingrad.plan.mesh import Mesh
+from maingrad.runtime.replicas import agree
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import Callback, Control, TrainerState
@@ -31,6 +30,7 @@ from maingrad.train.metrics import Step
 from maingrad.train.model import pin_model_name, pin_names, save_companions
 from maingrad.train.output import writing
 from maingrad.train.watch import Watch
+from maingrad.transforms.compile import compiles
 
 # The arguments that decide which samples a step has, and when the ranks meet.
 _SAME_ON_ALL_RANKS = """seed shuffle dataloader_drop_last per_device_train_batch_size

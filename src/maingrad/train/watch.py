@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from maingrad.models.skeleton import listed
+from maingrad.compat import default_store
+from maingrad.hf.model_info import listed
 
 _ROLL_CALL_SECONDS = 2.0
 _VERDICT_SECONDS = 30.0
@@ -32,7 +33,7 @@ class RankLostError(RuntimeError):
         """Whether the launcher is what was lost."""
 
 
-class Post(NamedTuple):
+class Heartbeat(NamedTuple):
     name: str = "start-up"
     number: int = 0
     """How many phases the rank has entered."""
@@ -47,13 +48,13 @@ class Post(NamedTuple):
 
 class Watch:
     def __init__(self, rank: int, world_size: int) -> None:
-        self._rank, self._size, self._post = rank, world_size, Post()
+        self._rank, self._size, self._post = rank, world_size, Heartbeat()
         self._lock = threading.Lock()
         self._store: Any = None if world_size == 1 else _job_store()
 
     def enter(self, phase: str) -> None:
         with self._lock:
-            self._send(Post(phase, self._post.number + 1))
+            self._send(Heartbeat(phase, self._post.number + 1))
 
     @contextmanager
     def following(self, detail: Callable[[], str | None]) -> Iterator[None]:
@@ -97,7 +98,7 @@ class Watch:
                 raise self._roll_call() from error
             raise
 
-    def _send(self, post: Post) -> None:
+    def _send(self, post: Heartbeat) -> None:
         self._post = post
         if self._store is not None:
             self._store.set(_key(self._rank), json.dumps(post))
@@ -106,7 +107,7 @@ class Watch:
         """The first rank to give up reads every post, and tells the others, which then read one key."""
         try:
             # This attempt's own keys.
-            store = dist.distributed_c10d._get_default_store()
+            store = default_store()
             if store.add(_GAVE_UP, 1) == 1 or not _comes_true(
                 lambda: store.check([_VERDICT]), _VERDICT_SECONDS
             ):
@@ -149,15 +150,15 @@ def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
     return true
 
 
-def read_posts(store: Any, world_size: int) -> list[Post]:
+def read_posts(store: Any, world_size: int) -> list[Heartbeat]:
     return [_read_post(store, rank) for rank in range(world_size)]
 
 
-def _read_post(store: Any, rank: int) -> Post:
-    return Post(*json.loads(store.get(_key(rank)))) if store.check([_key(rank)]) else Post()
+def _read_post(store: Any, rank: int) -> Heartbeat:
+    return Heartbeat(*json.loads(store.get(_key(rank)))) if store.check([_key(rank)]) else Heartbeat()
 
 
-def blame(posts: list[Post]) -> str:
+def blame(posts: list[Heartbeat]) -> str:
     """Names the ranks that failed, or else the ones furthest behind among those that never gave up."""
     failed = [rank for rank, post in enumerate(posts) if post.ending == "failed"]
     silent = [rank for rank, post in enumerate(posts) if post.ending is None]
@@ -174,7 +175,7 @@ def blame(posts: list[Post]) -> str:
 
 def _job_store() -> object:
     """Without the process group's prefixes, so that the launcher finds the same keys."""
-    store: object = dist.distributed_c10d._get_default_store()
+    store: object = default_store()
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return store

@@ -11,7 +11,7 @@ import transformers
 from maingrad.comm.world import join
 from maingrad.data import DataOptions, SampleOrder, StepBatches
 from maingrad.errors import MaingradError
-from maingrad.models.meta import empty_weights
+from maingrad.loading.meta import empty_weights
 from maingrad.plan.mesh import Mesh
 from maingrad.planner.command import if_out_of_memory
 from maingrad.strategy import Strategy

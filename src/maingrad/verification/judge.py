@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from maingrad.errors import MaingradError
-from maingrad.parallel.compile import compiles
-from maingrad.parallel.precision import Precision
 from maingrad.strategy import Strategy
+from maingrad.transforms.compile import compiles
+from maingrad.transforms.precision import Precision
 from maingrad.verification.plain import LossFn, Plain, Tensors
 from maingrad.verification.report import Check
 from maingrad.verification.routing import experts, rerouted, watch_choices

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map, tree_map_only
 
+from maingrad.compat import BatchNormBase, TorchDispatchMode, schema_of, tree_map, tree_map_only
 from maingrad.errors import MaingradError
-from maingrad.models.structure import find_routers
+from maingrad.hf.structure import find_routers
 
 Tensors = dict[str, torch.Tensor]
 LossFn = Callable[[Any, Any], tuple[torch.Tensor, Any]]
@@ -66,7 +65,7 @@ class Plain:
         model = copy.deepcopy(self.model)
         for module in () if autocast else model.modules():
             own = list(module.parameters(recurse=False))
-            if own and not isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if own and not isinstance(module, BatchNormBase):
                 for parameter in own:
                     parameter.data = parameter.data.to(dtype)
                 if type(module).forward.__module__.startswith("torch.nn."):
@@ -163,13 +162,13 @@ class _NeverFP32(TorchDispatchMode):
     """transformers' norms, softmax and rotary angles ask for FP32 by name, whatever the model's dtype."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view or func._schema.is_mutable:  # a copy would cut the tie to the original
+        if func.is_view or schema_of(func).is_mutable:  # a copy would cut the tie to the original
             return func(*args, **kwargs or {})
-        args, kwargs = tree_map(_widened, (args, kwargs or {}))
-        return tree_map(_widened, func(*args, **kwargs))
+        args, kwargs = tree_map(_emulated, (args, kwargs or {}))
+        return tree_map(_emulated, func(*args, **kwargs))
 
 
-def _widened(value: Any) -> Any:
+def _emulated(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.dtype == torch.float32:
         return value.double()
     return torch.float64 if value is torch.float32 else value

@@ -12,9 +12,9 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.optim.groups import as_list
-from maingrad.parallel.precision import Precision
-from maingrad.parallel.specs import check_model
+from maingrad.runtime.specs import check_model
 from maingrad.strategy import Strategy
+from maingrad.transforms.precision import Precision
 from maingrad.verification.judge import Judge, rounds_differently
 from maingrad.verification.plain import LossFn, Plain
 from maingrad.verification.report import Check, Report

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from maingrad.compat import DropoutBase
 from maingrad.errors import MaingradError
-from maingrad.models.weights import open_weights
+from maingrad.loading.open import open_weights
 
 _LENGTH = 64
 _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)|jitter")
@@ -27,7 +28,7 @@ def without_dropout(model: nn.Module) -> tuple[nn.Module, bool]:
     for module in model.modules():
         for owner in (module, vars(module).get("config")):
             for key, value in list(getattr(owner, "__dict__", {}).items()):
-                rate = key == "p" if isinstance(owner, nn.modules.dropout._DropoutNd) else _RATE.search(key)
+                rate = key == "p" if isinstance(owner, DropoutBase) else _RATE.search(key)
                 if rate and isinstance(value, float) and value:
                     vars(owner)[key], found = 0.0, True
     return model, found

@@ -85,13 +85,13 @@ class Alone(Watched):
 
     def run(self, weights: Tensors, batches: Sequence[Any], scale: float) -> Outcome:
         for position in range(len(self._store.specs)):
-            self._store.write(position, _Given(weights))
+            self._store.write(position, _GivenState(weights))
         self._stepper.scaler.scale = scale
         return self.observe(batches).outcome()
 
 
 @dataclass(frozen=True)
-class _Given:
+class _GivenState:
     weights: Tensors
 
     def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:

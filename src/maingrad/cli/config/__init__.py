@@ -9,7 +9,7 @@ from typing import Any, TextIO, get_type_hints
 
 from maingrad.cli import launch
 from maingrad.cli.config import deepspeed, foreign_keys, trainers
-from maingrad.cli.config.files import Entry, Text, read_config
+from maingrad.cli.config.files import ConfigValue, Text, read_config
 from maingrad.cli.config.translation import FILE, FLAG, Settings, Translation, place, read_entry
 from maingrad.cli.flags import from_flags, say
 from maingrad.errors import MaingradError
@@ -70,17 +70,17 @@ def resolve(flags: argparse.Namespace, options: Sequence[type[Any]]) -> Resolved
     file = given.get("config")
     config = {} if file is None else _read(file)
     inline = config.pop("deepspeed", None)
-    foreign = {key: Entry(text, file) for key, text in config.items() if key not in own}
+    foreign = {key: ConfigValue(text, file) for key, text in config.items() if key not in own}
     foreign_file = bool(foreign.keys() & foreign_keys.KEYS)
     paddle = bool(foreign.keys() & foreign_keys.PADDLE_MARKS)
     for key in sorted(given.keys() & foreign_keys.KEYS):
-        foreign[key] = Entry(" ".join(given[key]) if given[key] else "true", None)
+        foreign[key] = ConfigValue(" ".join(given[key]) if given[key] else "true", None)
     keys = Translation(foreign, settings)
 
     for key, text in config.items():
         if key not in own or text is None or own[key][0].name in given:
             continue
-        (option, hint), entry = own[key], Entry(text, file)
+        (option, hint), entry = own[key], ConfigValue(text, file)
         if foreign_file and (key, text) == ("num_cycles", "0.5"):
             keys.needless(key, "half a cosine is the usual decay")
         elif key == "gradient_accumulation_steps" and "global_batch_size" in given:

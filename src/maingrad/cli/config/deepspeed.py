@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
-from maingrad.cli.config.files import Entry, Text
+from maingrad.cli.config.files import ConfigValue, Text
 from maingrad.cli.config.foreign_keys import ALWAYS_FP32, COMMUNICATION, RECOMPUTE
 from maingrad.cli.config.translation import FILE, FLAG, Settings, Translation
 
@@ -96,7 +96,7 @@ _KNOWN = " ".join([_OTHERS, *_RENAMED, *_NEEDLESS.values(), *(keys for keys, _ i
 
 def translate(config: dict[str, Text], file: str, settings: Settings) -> str:
     """Add the file's settings to the others, and say what became of its keys."""
-    entries = {key: Entry(text, file) for key, text in _flattened(config)}
+    entries = {key: ConfigValue(text, file) for key, text in _flattened(config)}
     keys = Translation(entries, settings)
     for key, entry in entries.items():
         if entry.text == "auto" and key in _KNOWN:
@@ -105,7 +105,9 @@ def translate(config: dict[str, Text], file: str, settings: Settings) -> str:
         keys.pass_over({"it follows from --global_batch_size": "gradient_accumulation_steps"})
     for key, (name, hint) in _RENAMED.items():
         keys.rename(key, name, hint)
-    _precision(keys, open_choice=any(entries.get(f"{p}.enabled") == Entry("auto", file) for p in _HALVES))
+    _precision(
+        keys, open_choice=any(entries.get(f"{p}.enabled") == ConfigValue("auto", file) for p in _HALVES)
+    )
     _zero(keys)
     _optimizer(keys, entries)
     _scheduler(keys)
@@ -121,7 +123,7 @@ def translate(config: dict[str, Text], file: str, settings: Settings) -> str:
         section = key.partition(".")[0]
         if section in _NEEDLESS_SECTIONS:
             keys.needless(key, _NEEDLESS_SECTIONS[section])
-        elif entries.get(f"{section}.enabled") == Entry("false", file) and section not in _HALVES:
+        elif entries.get(f"{section}.enabled") == ConfigValue("false", file) and section not in _HALVES:
             keys.needless(key, "it is off")
     return keys.finish(os.path.basename(file), _KNOWN)
 
@@ -207,7 +209,7 @@ def _zero(keys: Translation) -> None:
             keys.needless(f"{_ZERO}.mics_shard_size", "it is off")
 
 
-def _optimizer(keys: Translation, entries: dict[str, Entry]) -> None:
+def _optimizer(keys: Translation, entries: dict[str, ConfigValue]) -> None:
     if (kind := keys.take("optimizer.type", str)) is None:
         return
     if kind.lower() not in ("adam", "adamw", "fusedadam", "cpuadam"):

@@ -25,7 +25,7 @@ Text = str | list["Text"] | dict[str, "Text"] | None
 
 
 @dataclass(frozen=True)
-class Entry:
+class ConfigValue:
     """A key's value as it was written, and where. `file` is None for a flag."""
 
     text: Text
@@ -35,7 +35,7 @@ class Entry:
 def read_config(path: str) -> dict[str, Text]:
     text = _read_text(path)
     try:
-        config = _Reader(path).parse(text) if text.strip() else None
+        config = _ConfigReader(path).parse(text) if text.strip() else None
     except RecursionError:
         raise MaingradError(f"{path} is nested more than {_MAX_DEPTH} deep") from None
     if config is None:
@@ -63,7 +63,7 @@ def _read_text(path: str) -> str:
     return text
 
 
-class _Reader:
+class _ConfigReader:
     def __init__(self, path: str) -> None:
         self._path = path
         self._values = 0

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import Any
 
-from maingrad.cli.config.files import Entry, Text
+from maingrad.cli.config.files import ConfigValue, Text
 from maingrad.cli.flags import read_value, suggestion
 from maingrad.errors import MaingradError
 from maingrad.options import is_list
@@ -25,7 +25,7 @@ _UNSET = [
 _USUAL_LENGTH = 1024
 
 
-def read_entry(key: str, entry: Entry, hint: Any, synonyms: Collection[Any] = ()) -> Any:
+def read_entry(key: str, entry: ConfigValue, hint: Any, synonyms: Collection[Any] = ()) -> Any:
     items = entry.text if is_list(hint) and isinstance(entry.text, list) else [entry.text]
     try:
         if not all(isinstance(item, str) for item in items):
@@ -36,7 +36,7 @@ def read_entry(key: str, entry: Entry, hint: Any, synonyms: Collection[Any] = ()
     return values if is_list(hint) else values[0]
 
 
-def place(key: str, entry: Entry) -> str:
+def place(key: str, entry: ConfigValue) -> str:
     return f"--{key}" if entry.file is None else f"{entry.file}: {key}"
 
 
@@ -87,7 +87,7 @@ class Settings:
 class Translation:
     """Rules `take` keys from `entries`, and say what becomes of each. `finish` refuses what is left."""
 
-    def __init__(self, entries: Mapping[str, Entry], settings: Settings) -> None:
+    def __init__(self, entries: Mapping[str, ConfigValue], settings: Settings) -> None:
         self.settings = settings
         self._all = dict(entries)
         self._left = {key: entry for key, entry in entries.items() if entry.text is not None}

@@ -1,0 +1,55 @@
+"""Refuses ranks of one replica that were given different micro-batches."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from maingrad.comm.group import Group
+from maingrad.comm.world import World
+from maingrad.compat import tree_leaves
+from maingrad.errors import MaingradError
+from maingrad.plan.mesh import Mesh
+
+_COMPARED_ELEMENTS = 2**16
+
+
+def digest_of(values: Any) -> int:
+    """Of the tensors' shapes, and of their values where looking costs no wait for a GPU."""
+    digest = 0
+    for tensor in filter(torch.is_tensor, tree_leaves(values)):
+        digest = zlib.crc32(repr(tensor.shape).encode(), digest)
+        if tensor.is_cpu and tensor.layout is torch.strided:
+            # An odd step, so that it does not meet the same column of every row.
+            sample = tensor.detach().flatten()[:: tensor.numel() // _COMPARED_ELEMENTS | 1]
+            digest = zlib.crc32(sample.double().numpy().tobytes(), digest)
+    return digest
+
+
+class SameBatches:
+    """Each replica compares by itself: they run at their own pace, and under ZeRO one may be waiting for
+    another's collective. Only pipelines keep step with each other, and so share what they found.
+    """
+
+    def __init__(self, mesh: Mesh, world: World) -> None:
+        self._phase = world.phases
+        self._replica = world.group(mesh.along("pp", "cp", "tp"), "host")
+        self._in_step = world.host if mesh.pp > 1 and mesh.dp > 1 else Group()
+
+    def longest(self, digests: Sequence[int]) -> int:
+        """The most micro-batches of any replica that keeps step with this one."""
+        if self._replica.size == 1:
+            return len(digests)
+        facts = torch.tensor([len(digests), zlib.crc32(repr(list(digests)).encode())], device="cpu")
+        with self._phase("waiting"):
+            highest, negated = self._replica.maximum(torch.stack([facts, -facts])).tolist()
+            found = torch.tensor([highest[0], highest != [-value for value in negated]], device="cpu")
+            longest, differ = self._in_step.maximum(found).tolist()
+        if differ:
+            raise MaingradError(
+                "the tp, cp or pp ranks of one replica were given different micro-batches. Each needs them "
+                "all, whole: divide the data by engine.dp_rank and engine.dp_size, and seed what is random "
+                "in it"
+            )
+        return int(longest)

@@ -1,0 +1,194 @@
+"""Every private torch name that maingrad uses, with the reason. tests/test_compat.py pins each behaviour."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from operator import attrgetter, methodcaller
+from types import CodeType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._C._distributed_c10d import HashStore as HashStore  # a store for one rank, with no port or file
+from torch._C._dynamo import eval_frame
+from torch._dynamo import exc
+from torch._inductor import inductor_prims
+from torch._subclasses.meta_utils import MetaConverter
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.nn._reduction import legacy_get_string as legacy_get_string  # a loss's `size_average` and `reduce`
+from torch.utils import _pytree as pytree  # transformers registers its outputs here, not with the public one
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # has no public home
+
+tree_flatten, tree_unflatten, tree_leaves = pytree.tree_flatten, pytree.tree_unflatten, pytree.tree_leaves
+tree_map, tree_map_only = pytree.tree_map, pytree.tree_map_only
+
+# A module's own tables. The public methods skip aliases and None, run hooks on a write, and are much slower.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+
+# Base classes that also cover lazy, synchronised and third-party variants.
+NormBase, BatchNormBase = nn.modules.batchnorm._NormBase, nn.modules.batchnorm._BatchNorm
+ConvBase, DropoutBase = nn.modules.conv._ConvNd, nn.modules.dropout._DropoutNd
+
+# Hooks can be registered, but not listed.
+forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
+gradient_hooks: Callable[[torch.Tensor], Any] = attrgetter("_backward_hooks")
+post_accumulate_hooks: Callable[[torch.Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def hook_tables(modules: Sequence[nn.Module]) -> list[dict[int, Any]]:
+    """The tables of all hooks that a call of these modules runs, the global ones included."""
+    tables = [getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS]
+    return tables + [getattr(module, kind) for module in modules for kind in _HOOKS]
+
+
+# The only way to notice an in-place write, or a view, without comparing values.
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+is_view: Callable[[torch.Tensor], bool] = methodcaller("_is_view")
+# Makes a Parameter of any subclass, whatever its constructor takes.
+make_subclass = torch.Tensor._make_subclass
+# An operator's argument names and defaults, and whether it writes in place.
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
+
+# A tensor subclass or a mode must be able to look at tensors without calling itself.
+no_subclass_dispatch, no_torch_function = torch._C.DisableTorchFunctionSubclass, torch._C.DisableTorchFunction
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
+# What a subclass sees of reads and writes that need no values, and of ``module.to``.
+METADATA_ATTRIBUTES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
+shallow_copy_check = torch._has_compatible_shallow_copy_type
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    """The public way removes only the innermost mode."""
+    while torch._C._len_torch_function_stack():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
+
+
+# Autograd numbers its nodes as it makes them, which tells the block and the step that a node belongs to.
+sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+next_sequence_number = torch._C._autograd._get_sequence_nr
+# Nothing announces a plain backward(): these tell what it will reach, and when it is over.
+will_execute = torch._C._will_engine_execute_node
+after_backward = torch.autograd.Variable._execution_engine.queue_callback
+# False within ``torch.autograd.grad``, which must leave accumulated gradients alone.
+accumulates_gradients: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+
+def in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+# One launch for many tensors. torch.optim calls them, and offers them in no other way.
+foreach_norm, foreach_zero, fused_adamw = torch._foreach_norm, torch._foreach_zero_, torch._fused_adamw_
+
+
+def cpu_has_bf16() -> bool:
+    """oneDNN also says yes where it only emulates, and alone obeys ONEDNN_MAX_CPU_ISA, so both must agree."""
+    onednn = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return bool(onednn and torch.cpu._is_avx512_bf16_supported())
+
+
+def default_store() -> Any:
+    """The store that the ranks met in. It works while a collective hangs."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+@contextmanager
+def unprofiled() -> Iterator[None]:
+    """torch's profiler corrupts its own memory over gloo messages that stay in flight, and crashes later."""
+    torch._C._autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch._C._autograd._enable_record_function(True)
+
+
+# A backend of our own hands its graph on to Inductor, and must tell a failure from a request to trace again.
+lookup_backend, InvalidBackend = torch._dynamo.lookup_backend, exc.InvalidBackend
+TracingError = exc.TorchDynamoException
+RETRACE = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback)
+dynamo_settings, autograd_compiler_settings = torch._dynamo.config.patch, torch._functorch.config.patch
+# Makes Inductor write a kernel's result in the layout that attention reads, where it would add a copy.
+force_stride_order = inductor_prims.force_stride_order
+
+
+def never_compile_alone(code: CodeType) -> None:
+    """A graph may still inline this code, which ``torch.compiler.disable`` would forbid."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+
+
+@contextmanager
+def oldest_graph_first() -> Iterator[None]:
+    """Within this, a shape keeps its first graph when a newer one fits it too. It does not nest.
+
+    A recomputation must save what its forward saved, and a pipeline runs other shapes in between.
+    """
+    eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        eval_frame._set_lru_cache(True)  # type: ignore[attr-defined]
+
+
+def new_dtensor(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, strides: Any) -> DTensor:
+    """``from_local`` and ``to_local`` are autograd Functions, which cost more than a small operation does."""
+    spec = DTensorSpec(mesh, placements, TensorMeta(torch.Size(shape), strides, local.dtype))
+    return DTensor(local, spec, requires_grad=False)
+
+
+def local_tensor(tensor: DTensor) -> torch.Tensor:
+    local = tensor._local_tensor
+    return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
+
+
+def set_dtensor_data(parameter: DTensor, new: DTensor) -> None:
+    """Setting ``.data`` alone leaves the old local tensor in place."""
+    parameter.data = new
+    parameter._local_tensor, parameter._spec = new._local_tensor, new._spec
+
+
+def keep_absent_results_on_device() -> Callable[[], None]:
+    """Outside its mesh, DTensor makes empty results on the CPU, and autograd fails on the mix with a GPU's.
+
+    Backward and compiled code make them too, where no mode would see them. Returns what undoes the patch.
+    """
+    stock = vars(DTensor)["__new__"]
+
+    def new(cls: type[DTensor], local_tensor: torch.Tensor, spec: Any, **options: Any) -> Any:
+        if local_tensor.is_cpu and spec.mesh.get_coordinate() is None:
+            local_tensor = torch.zeros_like(local_tensor, device=spec.mesh.device_type)
+        return stock.__func__(cls, local_tensor, spec, **options)
+
+    DTensor.__new__ = staticmethod(new)  # type: ignore[method-assign]
+    return lambda: setattr(DTensor, "__new__", stock)
+
+
+@contextmanager
+def faking_absent_tensors() -> Iterator[None]:
+    """The compiler gives a fake input a history by an operation on it. Outside its mesh, DTensor answers any
+    operation with a real empty tensor, which the compiler then refuses."""
+    stock = vars(MetaConverter)["_backward_error"]
+
+    def with_history(cls: Any, tensor: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = stock.__func__(cls, tensor)
+        if isinstance(tensor, DTensor) and isinstance(result, DTensor):
+            result._local_tensor = tensor._local_tensor
+        return result
+
+    MetaConverter._backward_error = classmethod(with_history)  # type: ignore[method-assign, assignment]
+    try:
+        yield
+    finally:
+        MetaConverter._backward_error = stock  # type: ignore[method-assign]

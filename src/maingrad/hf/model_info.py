@@ -1,0 +1,48 @@
+"""What the weight sources need to know of a model, taken before the engine changes it."""
+
+import copy
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.errors import MaingradError
+
+
+def is_transformers_model(module: nn.Module) -> bool:
+    # Whoever holds such a model has imported its base class; the others should not pay for that import.
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def is_peft_model(module: nn.Module) -> bool:
+    peft = sys.modules.get("peft")
+    return peft is not None and isinstance(module, peft.PeftModel)
+
+
+def meta_copy(model: nn.Module) -> nn.Module:
+    """A private copy of the model, with its parameters on the meta device."""
+    memo: dict[int, Any] = {
+        id(parameter): nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
+        for parameter in model.parameters()
+    }
+    try:
+        return copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise MaingradError(
+            f"To find its initial values, {type(model).__name__} must allow copy.deepcopy: {error}"
+        ) from error
+
+
+def lineage(path: str) -> list[str]:
+    """The module and its ancestors, up to the root."""
+    parts = path.split(".") if path else []
+    return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
+
+
+def listed(names: Iterable[str], most: int = 5) -> str:
+    """Names for a message."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

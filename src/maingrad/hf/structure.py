@@ -1,0 +1,142 @@
+"""Reads a model's structure into a ModelPlan."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from maingrad.hf.model_info import is_peft_model, is_transformers_model
+from maingrad.loss.objective import Annotate
+from maingrad.plan.model import ModelPlan, inside, matching, outermost
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+def plan_model(model: nn.Module, block_patterns: Sequence[str] = ()) -> ModelPlan:
+    modules = dict(model.named_modules())
+    core = next((name for name, module in modules.items() if is_transformers_model(module)), None)
+    blocks = matching(model, "blocks", block_patterns) if block_patterns else _find_blocks(modules)
+    blocks = outermost([name for name in blocks if name and not isinstance(modules[name], _CONTAINERS)])
+    head = _find_head(modules, core)
+    plan = ModelPlan(
+        blocks=tuple(blocks),
+        # The fused loss works in backward, when a block's weights may be gone.
+        head=None if head is None or any(inside(head, block) for block in blocks) else head,
+        transposed=frozenset(name for name, module in modules.items() if _is_conv1d(module)),
+    )
+    return plan if core is None else _with_transformers(plan, core, modules[core])
+
+
+def _find_blocks(modules: dict[str, nn.Module]) -> list[str]:
+    """The classes that transformers keeps whole; else the members of lists; else the model's children."""
+    kinds = {
+        kind
+        for module in modules.values()
+        if is_transformers_model(module)
+        for kind in getattr(module, "_no_split_modules", None) or ()
+    }
+    lists = {name for name, module in modules.items() if isinstance(module, nn.ModuleList | nn.Sequential)}
+    candidates = [
+        name
+        for name, module in modules.items()
+        if name and not isinstance(module, _CONTAINERS) and next(module.parameters(), None) is not None
+    ]
+    listed = [name for name in candidates if name.rpartition(".")[0] in lists]
+    return (
+        [name for name in listed if type(modules[name]).__name__ in kinds]
+        or listed
+        or [name for name in candidates if "." not in name and name != "lm_head"]
+    )
+
+
+def _find_head(modules: dict[str, nn.Module], core: str | None) -> str | None:
+    pretrained: Any = None if core is None else modules[core]
+    head = modules.get("lm_head") if pretrained is None else pretrained.get_output_embeddings()
+    return next((name for name, module in modules.items() if module is head), None)
+
+
+def _is_conv1d(module: nn.Module) -> bool:
+    utilities = sys.modules.get("transformers.pytorch_utils")
+    return utilities is not None and type(module).forward is utilities.Conv1D.forward
+
+
+def find_routers(model: nn.Module) -> dict[str, int] | None:
+    """The modules whose outputs transformers collects for a mixture of experts' auxiliary loss, and which
+    output of each. None if the model declares no kind of router.
+    """
+    declared = [
+        (path, owner, recorder)
+        for path, owner in model.named_modules()
+        if is_transformers_model(owner)
+        for key, value in (getattr(owner, "_can_record_outputs", None) or {}).items()
+        if "router" in key
+        for recorder in (value if isinstance(value, list) else [value])
+    ]
+    routers = {}
+    for path, owner, recorder in declared:
+        kind = getattr(recorder, "target_class", recorder)
+        suffix = recorder if isinstance(recorder, str) else getattr(recorder, "class_name", None)
+        for name, module in owner.named_modules(prefix=path):
+            named = suffix is not None and name.endswith(suffix)
+            if named or (isinstance(kind, type) and isinstance(module, kind)):
+                routers[name] = getattr(recorder, "index", 1)
+    return routers if declared else None
+
+
+def auxiliary_coefficient(model: Any) -> float:
+    """The weight of a mixture of experts' balancing loss, by any of the names that families give it."""
+    if find_routers(model) == {}:  # only dense layers, on which transformers' balancing loss would fail
+        return 0.0
+    config = (
+        model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
+    )
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    found = (getattr(owner, name, None) for owner in (model, config) for name in names)
+    return float(next((value for value in found if value is not None), 0.0))
+
+
+def _with_transformers(plan: ModelPlan, name: str, core: Any) -> ModelPlan:
+    config = core.config.get_text_config()
+    defaults: dict[str, Any] = {}
+    if getattr(config, "use_cache", False) and (core.can_generate() or config is core.config):
+        # With a cache, attention crosses the borders of packed documents.
+        defaults["use_cache"] = False
+    coefficient = auxiliary_coefficient(core)
+    if coefficient and hasattr(config, "output_router_logits"):
+        defaults["output_router_logits"] = True
+    return replace(
+        plan,
+        core=name,
+        call_defaults=defaults,
+        auxiliary_coefficient=coefficient,
+        not_causal=None if _may_be_causal(name, core) else type(core).__name__,
+    )
+
+
+def _may_be_causal(name: str, core: Any) -> bool:
+    if core.config.is_encoder_decoder:
+        return False
+    # A user's own head may sit on a base model.
+    return bool(core.can_generate() or (name and core.base_model is core))
+
+
+def install_host_masks(model: nn.Module, plan: ModelPlan) -> Annotate | None:
+    """Where the model allows it. The result must then see each batch before it goes to the device."""
+    if plan.core is None or (plan.core and not is_peft_model(model)):
+        return None
+    from maingrad.hf import masks as attention
+
+    core = model.get_submodule(plan.core)
+    return attention.HostMasks(core).annotate if attention.fits(core) else None
+
+
+def why_no_graph(model: nn.Module) -> str | None:
+    """A CUDA graph runs the model's Python once, which is safe only for code that is known."""
+    for module in model.modules():
+        if type(module).__module__.split(".")[0] not in ("torch", "transformers", "peft"):
+            return f"{type(module).__name__} is no stock module, and a graph would freeze its Python"
+        if getattr(module, "layerdrop", 0):
+            return "layerdrop chooses other layers for every micro-batch"
+    return None

@@ -1,0 +1,1 @@
+"""Where initial weights come from: files, the hub, or the model's own initialisation."""

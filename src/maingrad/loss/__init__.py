@@ -1,0 +1,1 @@
+"""The training objective, and the chunked output head."""

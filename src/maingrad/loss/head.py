@@ -1,0 +1,153 @@
+"""Holds back a language model's logits, so that the loss can make them chunk by chunk."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from maingrad.comm.autograd import Cut
+from maingrad.compat import no_subclass_dispatch, tree_map_only
+from maingrad.errors import MaingradError
+from maingrad.kernels.cross_entropy import Head, Transform
+from maingrad.plan.model import ModelPlan, inside
+from maingrad.transforms.fuse import Fused, FusedLinear
+from maingrad.transforms.wrap import Wrapper
+
+_T = torch.Tensor
+_PRODUCTS = frozenset({_T.mul, _T.__mul__, _T.__rmul__, torch.mul})
+_QUOTIENTS = frozenset({_T.div, _T.__truediv__, torch.div})
+_TANH = frozenset({_T.tanh, torch.tanh, torch.nn.functional.tanh})
+_WITHOUT_EFFECT = frozenset({_T.float, _T.contiguous})
+_WITHOUT_VALUES = frozenset(
+    {_T.size, _T.dim, _T.numel, _T.is_floating_point, _T.__len__, _T.__hash__}
+    | {getattr(_T, name).__get__ for name in ("shape", "dtype", "device", "ndim", "is_cuda")}
+)
+
+
+@dataclass
+class Recipe:
+    """What the head was given, shared by all that the model derives from its output."""
+
+    hidden: torch.Tensor
+    head: Head
+    touched: bool = False
+    """Whether the model needed real values. It may have changed them in place, so the loss must use them."""
+
+
+class DeferredLogits(torch.Tensor):
+    """Stands for logits. It follows scaling and capping by arithmetic alone; any other use computes them."""
+
+    recipe: Recipe
+    transform: Transform
+    _make: Callable[[], torch.Tensor]
+    _value: torch.Tensor | None
+
+    @staticmethod
+    def create(
+        recipe: Recipe, transform: Transform, dtype: torch.dtype, make: Callable[[], torch.Tensor]
+    ) -> "DeferredLogits":
+        hidden = recipe.hidden
+        nothing = hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], recipe.head.vocabulary)
+        logits = nothing.as_subclass(DeferredLogits)
+        logits.recipe, logits.transform, logits._make, logits._value = recipe, transform, make, None
+        if torch.is_grad_enabled():
+            with no_subclass_dispatch():
+                logits.requires_grad_().register_hook(_refuse_gradient)
+        return logits
+
+    def value(self) -> torch.Tensor:
+        if self._value is None:
+            self.recipe.touched = True
+            with no_subclass_dispatch():
+                tracked = self.requires_grad
+            with torch.set_grad_enabled(tracked):
+                self._value = self._make()
+        return self._value
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _WITHOUT_VALUES:
+            with no_subclass_dispatch():
+                return func(*args, **kwargs)
+
+        def compute() -> Any:
+            real_args, real_kwargs = tree_map_only(DeferredLogits, DeferredLogits.value, (args, kwargs))
+            return func(*real_args, **real_kwargs)
+
+        first = args[0] if args else None
+        if isinstance(first, DeferredLogits) and not kwargs and not first.recipe.touched:
+            transform = _followed(first.transform, func, args[1:])
+            if transform is not None:
+                dtype = torch.float32 if func is _T.float else first.dtype
+                return DeferredLogits.create(first.recipe, transform, dtype, compute)
+        return compute()
+
+
+def _followed(transform: Transform, func: Callable[..., Any], rest: tuple[Any, ...]) -> Transform | None:
+    if not rest:
+        if func in _TANH and transform.cap is None:
+            return replace(transform, cap=1.0)
+        return transform if func in _WITHOUT_EFFECT else None
+    if (
+        len(rest) > 1
+        or not isinstance(rest[0], int | float)
+        or not rest[0]
+        or func not in _PRODUCTS | _QUOTIENTS
+    ):
+        return None
+    factor = rest[0] if func in _PRODUCTS else 1 / rest[0]
+    if transform.cap is None:
+        return replace(transform, scale=transform.scale * factor)
+    return replace(transform, cap=transform.cap * factor)
+
+
+def _refuse_gradient(gradient: torch.Tensor) -> None:
+    raise MaingradError(
+        "the model passes its logits to an autograd Function of its own, which the fused loss cannot follow: "
+        "give the Engine a loss_fn"
+    )
+
+
+class DeferringHead(Wrapper):
+    """While `deferring` is set, the head's forward computes nothing."""
+
+    def __init__(self, layer: FusedLinear, rows: Cut | None) -> None:
+        super().__init__(layer.module)
+        self.deferring = False
+        self._layer, self._rows = layer, rows
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        if not self.deferring:
+            logits: torch.Tensor = self.__wrapped__(input)
+            return logits
+        device = input.device.type
+        head = self.head()
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+        hidden = input.to(dtype)
+        return DeferredLogits.create(
+            Recipe(hidden, head), Transform(), dtype, lambda: self.__wrapped__(hidden)
+        )
+
+    def head(self) -> Head:
+        layer = self._layer
+        weight, rows = layer.module.weight, self._rows
+        head = Head(weight, layer.module.bias, layer.sink_of(weight), len(weight), layer.emulate)
+        if rows is None:
+            return head
+        return replace(
+            head, vocabulary=rows.length, first=sum(rows.sizes[: rows.group.rank]), group=rows.group
+        )
+
+
+def defer_head(
+    plan: ModelPlan, fused: Mapping[str, Fused], in_fp32: Sequence[str], rows: Cut | None = None
+) -> DeferringHead | None:
+    """None where the model has no plain linear head. `rows` is how tensor parallel splits the vocabulary."""
+    layer = fused.get(plan.head or "")
+    if plan.head is None or not isinstance(layer, FusedLinear) or layer.transposed:
+        return None
+    return None if any(inside(plan.head, name) for name in in_fp32) else DeferringHead(layer, rows)

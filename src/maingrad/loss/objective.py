@@ -1,0 +1,208 @@
+"""From the user's batch to the model's arguments, and from its output to a summed loss and a count."""
+
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+
+from maingrad.comm.autograd import Cut
+from maingrad.comm.group import Group
+from maingrad.comm.same_batches import digest_of
+from maingrad.compat import tree_map_only
+from maingrad.errors import MaingradError
+from maingrad.kernels.cross_entropy import IGNORED, head_loss
+from maingrad.loss.head import DeferredLogits
+from maingrad.plan.model import ModelPlan
+
+Count = float | torch.Tensor
+LossFunction = Callable[[Any, Any], tuple[torch.Tensor, Count]]
+Annotate = Callable[[dict[str, Any], torch.Tensor | None], dict[str, Any]]
+"""Adds to a batch's keywords while they, and the default loss's targets, are still on the host."""
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """On the device. Under the default loss, `labels` are already shifted, and counted."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    labels: Any
+    count: Count = 0
+    highest: int = 0
+    """The largest label, where looking cost no wait for a GPU."""
+    digest: int = 0
+    """Of the batch as it was on the host, where a replica has several ranks that must agree on it."""
+
+
+@dataclass(frozen=True)
+class Loss:
+    root: torch.Tensor
+    """Backward starts here. The fused loss is not in its value: that reaches the tally by itself."""
+    count: Count
+
+
+class SplitRanks(Protocol):
+    context: Group
+    """The context-parallel ranks. All get the model's whole output, and they add up what they make of it."""
+
+    def check_loss(self, loss: torch.Tensor) -> None: ...
+
+
+class Objective:
+    def __init__(
+        self,
+        plan: ModelPlan,
+        loss_fn: LossFunction | None,
+        device: torch.device,
+        ranks: SplitRanks,
+        *,
+        digests: bool,
+    ) -> None:
+        self._digests = digests
+        self.loss_fn, self._plan, self._device = loss_fn, plan, device
+        self._context, self._check_loss = ranks.context, ranks.check_loss
+        self.annotate: Annotate | None = None
+        self.vocabulary = 0
+        """The width of the logits that the default loss saw last."""
+
+    def prepare_each(self, micro_batches: Iterable[Any]) -> Iterator[MicroBatch]:
+        if isinstance(micro_batches, Mapping | torch.Tensor | str) or not isinstance(micro_batches, Iterable):
+            raise MaingradError(
+                f"expected a list of micro-batches, not a {type(micro_batches).__name__}: pass [batch]"
+            )
+        return map(self.prepare, micro_batches)
+
+    def prepare(self, batch: Any) -> MicroBatch:
+        args, kwargs, labels = _parts(batch)
+        count: Count = 0
+        highest = 0
+        if self.loss_fn is None:
+            labels, count, highest = self._targets(labels, kwargs.pop("shift_labels", None))
+        digest = digest_of((args, sorted(kwargs.items()), labels)) if self._digests else 0
+        if self.annotate is not None and not args:
+            kwargs = self.annotate(kwargs, labels if self.loss_fn is None else None)
+        args, kwargs, labels = tree_map_only(torch.Tensor, self._move, (args, kwargs, labels))
+        return MicroBatch(args, kwargs, labels, count, highest, digest)
+
+    def loss(self, output: Any, batch: MicroBatch, total: torch.Tensor) -> Loss:
+        """`total` is the float64 sum that the fused loss adds to."""
+        if self.loss_fn is not None:
+            result = self.loss_fn(output, batch.labels)
+            if not isinstance(result, tuple | list) or len(result) != 2:
+                raise MaingradError(
+                    "loss_fn must return (loss_sum, count): the targets' sum, not their mean, and how "
+                    f"many there are. It returned a {type(result).__name__}"
+                )
+            return self.once(checked_loss(*result))
+        root = self._cross_entropy(_logits(output), batch, total)
+        auxiliary = output.get("aux_loss") if isinstance(output, Mapping) else None
+        if self._plan.auxiliary_coefficient and isinstance(auxiliary, torch.Tensor):
+            root = root + self._plan.auxiliary_coefficient * batch.count * auxiliary.float()
+        return Loss(root, 0 if self._context.rank else batch.count)
+
+    def once(self, loss: Loss) -> Loss:
+        """Of the user's loss, which every rank has whole: under cp all but one join backward with zeros."""
+        self._check_loss(loss.root)
+        if not self._context.rank:
+            return loss
+        with torch.set_grad_enabled(loss.root.requires_grad):
+            return Loss(loss.root * 0, 0)
+
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        cuda = self._device.type == "cuda"
+        if cuda and tensor.is_cpu and not tensor.requires_grad and not tensor.is_pinned():
+            # From pageable memory the copy would wait for all the work that is queued on the GPU.
+            # Pinning keeps the strides, and fails on those of an expanded tensor: a clone has no overlap.
+            tensor = (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()
+        return tensor.to(self._device, non_blocking=cuda)
+
+    def _targets(self, labels: Any, shifted: Any) -> tuple[torch.Tensor, Count, int]:
+        if self._plan.not_causal:
+            raise MaingradError(
+                f"the default loss predicts the next token, which {self._plan.not_causal} does not do: "
+                "give the Engine a loss_fn(output, labels) that returns (loss_sum, count)"
+            )
+        given = labels if shifted is None else shifted
+        if given is None:
+            raise MaingradError('the batch has no "labels": for a language model they are the input_ids')
+        if not isinstance(given, torch.Tensor) or given.is_floating_point() or given.dim() != 2:
+            found = f"{given.dtype} {list(given.shape)}" if torch.is_tensor(given) else type(given).__name__
+            raise MaingradError(
+                f"the default loss needs labels that are token ids of shape (batch, length), not {found}. "
+                "For another task, give the Engine a loss_fn(output, labels) that returns (loss_sum, count)"
+            )
+        targets = given.long() if shifted is not None else F.pad(given.long()[:, 1:], (0, 1), value=IGNORED)
+        counted = targets != IGNORED
+        if not targets.is_cpu:
+            return targets, counted.sum(), 0
+        real = targets[counted]
+        if len(real) and real.min() < 0:
+            raise MaingradError(
+                f"a label is {int(real.min())}: labels are token ids, or {IGNORED} to be ignored"
+            )
+        return targets, len(real), int(real.max()) if len(real) else 0
+
+    def _cross_entropy(self, logits: torch.Tensor, batch: MicroBatch, total: torch.Tensor) -> torch.Tensor:
+        targets = batch.labels
+        if logits.shape[:-1] != targets.shape:
+            raise MaingradError(
+                f"labels of shape {list(targets.shape)} do not fit logits of shape {list(logits.shape)}: the "
+                "default loss needs one label for each input token, not shifted"
+            )
+        self.vocabulary = logits.shape[-1]
+        if batch.highest >= self.vocabulary:
+            raise MaingradError(f"a label is {batch.highest}, but the model has {self.vocabulary} logits")
+        cut = Cut.evenly(self._context, 1, targets.shape[1])
+        if cut.group.size > 1:
+            targets = cut.own(targets - IGNORED) + IGNORED  # the padding is ignored
+        if isinstance(logits, DeferredLogits):
+            if not logits.recipe.touched:
+                hidden = cut.split(logits.recipe.hidden, partial=True)
+                return head_loss(hidden, logits.recipe.head, logits.transform, targets, total)
+            logits = logits.value()
+        logits = cut.split(logits, partial=True)
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+
+
+def checked_loss(loss_sum: Any, count: Any) -> Loss:
+    if not isinstance(loss_sum, torch.Tensor) or loss_sum.numel() != 1:
+        found = f"shape {list(loss_sum.shape)}" if torch.is_tensor(loss_sum) else type(loss_sum).__name__
+        raise MaingradError(f"loss_sum must be a tensor with one element, not of {found}: sum it")
+    if isinstance(count, torch.Tensor) and count.numel() == 1:
+        count = count.item() if count.is_cpu else count
+    if not (
+        count.numel() == 1
+        if torch.is_tensor(count)
+        else isinstance(count, numbers.Real) and 0 <= float(count) < 2**53
+    ):
+        raise MaingradError(f"count must be the number of targets in loss_sum, not {count!r}")
+    return Loss(loss_sum, count)
+
+
+def _parts(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
+    if isinstance(batch, Mapping):
+        kwargs = dict(batch)
+        return (), kwargs, kwargs.pop("labels", None)
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        inputs, labels = batch
+        if isinstance(inputs, Mapping):
+            return (), dict(inputs), labels
+        return tuple(inputs) if isinstance(inputs, tuple) else (inputs,), {}, labels
+    raise MaingradError(
+        f"a micro-batch must be a mapping or an (inputs, labels) pair, not a {type(batch).__name__}. "
+        "The engine takes a list of them: pass [batch] for one"
+    )
+
+
+def _logits(output: Any) -> torch.Tensor:
+    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if isinstance(logits, tuple | list) and logits:
+        logits = logits[0]
+    if not isinstance(logits, torch.Tensor):
+        raise MaingradError(
+            f"the default loss finds no logits in a {type(output).__name__}: give the Engine a loss_fn"
+        )
+    return logits

@@ -1,1 +1,0 @@
-"""All that is known of Hugging Face models, handed down as plans."""

@@ -1,0 +1,1 @@
+"""Context and sequence parallel: the blocks hold a slice of each sequence."""

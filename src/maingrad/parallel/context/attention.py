@@ -1,0 +1,95 @@
+"""Context parallel's attention: ranks trade their slice of all heads for all positions of some heads.
+
+The model's own attention function then runs with the model's own mask, so padding, packed documents, windows
+and soft-capping need no code here.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from maingrad.comm.autograd import Cut, all_to_all
+from maingrad.parallel.context.apply import KEYWORD, Slicer
+from maingrad.plan.splits import key_value_heads
+
+_NAME = "maingrad_context"
+
+
+class Overlay:
+    """An object as one module sees it: the live original, but for some attributes.
+
+    A copy or a pickle is of the original, and the model's config, which is exported, never changes.
+    """
+
+    def __init__(self, original: Any, changes: Mapping[str, Any]) -> None:
+        self._original = original
+        for name, value in changes.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (self._original,)
+
+
+def _same(original: Any) -> Any:
+    return original
+
+
+def attend_across(attention: nn.Module, slicer: Slicer) -> None:
+    from transformers import AttentionInterface
+
+    AttentionInterface.register(_NAME, _attend)
+    names = inspect.unwrap(type(attention).forward).__globals__
+    functions = names["ALL_ATTENTION_FUNCTIONS"], names.get("eager_attention_forward")
+    changes = {"_attn_implementation": _NAME, "slicer": slicer, "own_functions": functions}
+    vars(attention)["config"] = Overlay(attention.config, changes)
+
+
+def _attend(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    config, slices = module.config._original, module.config.slicer.slices_in(kwargs, module)
+    registered, eager = module.config.own_functions
+    attend = registered.get_interface(config._attn_implementation, eager)
+    if slices is None:
+        return attend(Overlay(module, {"config": config}), query, key, value, *args, **kwargs)
+    kwargs.pop(KEYWORD, None)
+    if "position_ids" in kwargs:
+        kwargs["position_ids"] = slices.position_ids
+    query, key, value = _by_heads(slices.context, query, key, value)
+    seen = Overlay(module, {"config": config, "num_key_value_groups": query.shape[1] // key.shape[1]})
+    output, _ = attend(seen, query, key, value, *args, **kwargs)
+    return _by_positions(slices.context, output), None
+
+
+def _by_heads(cut: Cut, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
+    """From (batch, heads, slice, width) to (batch, own heads, length, width), in one collective."""
+    ranks = cut.group.size
+    if key.shape[1] % ranks:
+        needed = [head for own in key_value_heads(query.shape[1], key.shape[1], ranks) for head in own]
+        key, value = (torch.stack([tensor[:, head] for head in needed], 1) for tensor in (key, value))
+    tensors = (query, key, value)
+    # With positions first, what arrives is the whole sequence as it lies.
+    sent = [tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3) for tensor in tensors]
+    arrived = all_to_all(cut.group, torch.cat(sent, -1)).flatten(0, 1)[: cut.length]
+    parts = arrived.split([part.shape[-1] for part in sent], -1)
+    return [
+        part.unflatten(-1, (-1, tensor.shape[-1])).permute(1, 2, 0, 3).to(tensor.dtype)
+        for part, tensor in zip(parts, tensors, strict=True)
+    ]
+
+
+def _by_positions(cut: Cut, output: torch.Tensor) -> torch.Tensor:
+    """From (batch, length, own heads, width) to (batch, slice, heads, width)."""
+    if padding := sum(cut.sizes) - cut.length:
+        output = F.pad(output, (0, 0, 0, 0, 0, padding))
+    arrived = all_to_all(cut.group, output.unflatten(1, (cut.group.size, -1)).transpose(0, 1))
+    return arrived.permute(1, 2, 0, 3, 4).flatten(2, 3).contiguous()

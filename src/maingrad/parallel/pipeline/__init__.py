@@ -1,0 +1,1 @@
+"""Pipeline parallel: each stage holds some of the blocks."""

@@ -1,0 +1,171 @@
+"""Follows the code around a model's blocks, to learn which of its tensors this pipeline chunk can trust."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from maingrad.comm.group import Group
+from maingrad.compat import function_modes, no_subclass_dispatch, set_function_modes
+from maingrad.errors import MaingradError
+from maingrad.state.guards import WITHOUT_VALUES
+
+_T = torch.Tensor
+_FROM_FIRST_ALONE = frozenset({_T.to, _T.type_as, _T.expand_as, _T.view_as, _T.reshape_as})
+_NOT_FROM_FIRST = frozenset(
+    {getattr(_T, f"new_{name}") for name in ("zeros", "ones", "empty", "full", "tensor")}
+    | {getattr(torch, f"{name}_like") for name in ("zeros", "ones", "empty", "full", "rand", "randn")}
+    | {_T.new}
+)
+_TO_PYTHON = frozenset({_T.item, _T.tolist, _T.numpy, _T.__bool__, _T.__int__, _T.__float__, _T.__index__})
+_CLOSED = (nn.Module, Group, type, FunctionType, MethodType, ModuleType)
+_PLAIN = frozenset({type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size})
+_DEPTH = 6
+
+
+class Origin(NamedTuple):
+    """A parameter or block on which a tensor depends."""
+
+    name: str
+    absent: bool
+    """Whether that is on another chunk, so that the tensor has the right shape and meaningless values."""
+
+
+class StageDependencies(TorchFunctionMode):
+    """One forward's knowledge. A tensor with no origin comes from the batch and the buffers, which every
+    stage has, and so need not be sent.
+    """
+
+    def __init__(self, parameters: Mapping[int, Origin]) -> None:
+        """`parameters` go by id."""
+        super().__init__()
+        self.started = False
+        """Whether the chunk's own part has begun."""
+        self.watching = True
+        self.doubt: MaingradError | None = None
+        """The first use of an absent tensor since the last call of a block. If a block comes next, its
+        arguments show whether the result matters; if the loss does, that is taken for granted."""
+        self._parameters = parameters
+        # By storage, which covers views and writes in place.
+        self._marks: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
+        self._received: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def of(self, tensor: torch.Tensor) -> Origin | None:
+        if id(tensor) in self._parameters:
+            return self._parameters[id(tensor)]
+        storage = _storage(tensor)
+        return None if storage is None else self._marks.get(storage)
+
+    def mark(self, value: Any, origin: Origin) -> None:
+        for tensor in tensors_in(value):
+            if id(tensor) not in self._parameters and (storage := _storage(tensor)) is not None:
+                self._marks[storage] = origin
+
+    def replace(self, local: torch.Tensor, received: torch.Tensor) -> None:
+        """From now on, whatever is given `local` gets `received`."""
+        self._received[id(local)] = local, received
+
+    def arguments(self, value: Any, block: str) -> Any:
+        """A block's, with what was received in its places."""
+
+        def check(tensor: torch.Tensor) -> torch.Tensor:
+            tensor = self._look_up(tensor)
+            if (origin := self.of(tensor)) is not None and origin.absent:
+                raise _missing(origin, block)
+            return tensor
+
+        self.doubt = None
+        return map_tensors(check, value)
+
+    def _look_up(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._received.get(id(tensor), (tensor, tensor))[1]
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Takes this mode off torch's stack, wherever it lies: blocks neither pay for it nor compile it."""
+        modes = function_modes()
+        set_function_modes([mode for mode in modes if mode is not self])
+        self.watching = False
+        try:
+            yield
+        finally:
+            self.watching = True
+            set_function_modes(modes)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in WITHOUT_VALUES or (func in _NOT_FROM_FIRST and not tensors_in((args[1:], kwargs))):
+            return func(*args, **kwargs)
+        read = 1 if func in _FROM_FIRST_ALONE else len(args)
+        tensors = tensors_in([*args[:read], *kwargs.values()])
+        if any(id(tensor) in self._received for tensor in tensors):
+            first, kwargs = map_tensors(self._look_up, (args[:read], kwargs))
+            args, tensors = (*first, *args[read:]), tensors_in((first, kwargs))
+        found = [origin for tensor in tensors if (origin := self.of(tensor))]
+        if not found:
+            return func(*args, **kwargs)
+        origin = max(found, key=lambda origin: origin.absent)
+        if origin.absent and (self.started or func in _TO_PYTHON):
+            error = _missing(origin, f"{getattr(func, '__name__', func)}(), outside the blocks,")
+            if func in _TO_PYTHON:
+                raise error
+            self.doubt = self.doubt or error
+        result = func(*args, **kwargs)
+        self.mark(args[0] if func is _T.__setitem__ else result, origin)
+        return result
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any, depth: int = _DEPTH) -> Any:
+    """Reaches into the user's own objects too. What is mutable is changed in place: others hold it."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if type(value) in _PLAIN or not depth or isinstance(value, _CLOSED):
+        return value
+    if isinstance(value, tuple):
+        items = [map_tensors(change, item, depth - 1) for item in value]
+        if all(map(operator.is_, items, value)):
+            return value
+        return getattr(value, "_make", type(value))(items)
+    if isinstance(value, list | dict):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (new := map_tensors(change, item, depth - 1)) is not item:
+                value[key] = new
+    else:
+        for key in (*getattr(value, "__dict__", ()), *getattr(type(value), "__slots__", ())):
+            item = getattr(value, key, None)
+            if (new := map_tensors(change, item, depth - 1)) is not item:
+                object.__setattr__(value, key, new)
+    return value
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    with no_subclass_dispatch():
+        tensor = torch.func.debug_unwrap(tensor)  # transformers makes some masks under vmap
+        return tensor.untyped_storage() if tensor.layout is torch.strided else None
+
+
+def _missing(origin: Origin, user: str) -> MaingradError:
+    return MaingradError(
+        f"{user} needs a value that comes from {origin.name} on another pipeline stage. A stage is sent only "
+        "the arguments of its first block. If that is a parameter outside the blocks, name its module in "
+        "Strategy(pp_shared=...); else choose blocks or pp_cuts that keep the two together"
+    )

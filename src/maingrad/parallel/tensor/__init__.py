@@ -1,0 +1,1 @@
+"""Tensor parallel: linear layers and embeddings split by their features."""

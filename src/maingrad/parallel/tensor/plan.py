@@ -1,0 +1,302 @@
+"""Turns styles into splits of weights, and refuses what cannot be split."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import nn
+
+from maingrad.errors import MaingradError
+from maingrad.hf import tensor_styles as style_of
+from maingrad.hf.model_info import lineage
+from maingrad.hf.tensor_styles import find_styles, is_plain_embedding, is_plain_linear, pattern_for
+from maingrad.parallel.tensor.splits import Borrowing, Layer, SplitPlan, Sublayer
+from maingrad.plan.model import ModelPlan, inside
+from maingrad.plan.spec import Span, Split
+from maingrad.plan.splits import divisors, key_value_heads, side_by_side
+
+_HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads")
+_KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
+_HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size")
+_GROUPS = ("num_key_value_groups", "n_rep")
+_WIDTHS = ("split_size", "all_head_size")
+_KEYS_AND_VALUES = ("k_proj", "v_proj", "key", "value", "wk", "wv")
+
+_Parts = tuple[tuple[Span, ...], ...]
+
+
+@dataclass(frozen=True)
+class Heads:
+    queries: int
+    key_values: int
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "Heads | None":
+        """None unless the module looks like an attention."""
+        if _number(module, _HEADS + _HEAD_WIDTHS) is None:
+            return None
+        config = getattr(module, "config", None)
+        queries = _number(module, _HEADS) or _number(config, _HEADS)
+        if queries is None:
+            return None
+        groups = _number(module, _GROUPS)
+        shared = _number(module, _KEY_VALUE_HEADS) or (groups and queries // groups)
+        return cls(queries, shared or queries)
+
+
+def plan_tensor(
+    model: nn.Module, plan: ModelPlan, entries: Sequence[str], tp: int, in_fp32: Sequence[str]
+) -> SplitPlan:
+    styles = find_styles(model, plan, entries)
+    if styles.get(plan.head or "", style_of.REPLICATED) not in (
+        style_of.GATHERED_COLUMN,
+        style_of.REPLICATED,
+    ):
+        raise MaingradError(
+            f"{plan.head} makes the logits: its style is {style_of.GATHERED_COLUMN} or replicated"
+        )
+    planner = _Planner(model, plan, tp)
+    callers: dict[str, dict[str, str]] = defaultdict(dict)
+    for name, style in styles.items():
+        if style == style_of.EMBEDDING:
+            planner.add_embedding(name)
+        elif style not in (style_of.SUMMED, style_of.REPLICATED):
+            callers[_parent(name)][name] = style
+    regions = {name: planner.add_region(name, members, in_fp32) for name, members in callers.items()}
+    if not entries and all(name == plan.head for members in callers.values() for name in members):
+        raise MaingradError(
+            f"tp finds no layers to split in {type(model).__name__}: name them, as in "
+            "tp_plan=['*.up=colwise', '*.down=rowwise'], or use zero 3 instead of tp"
+        )
+    if not planner.layers:
+        raise MaingradError("tp_plan leaves nothing to split: give some layers another style, or set tp=1")
+    _check_pairs(model, styles)
+    summed = tuple(name for name, style in styles.items() if style == style_of.SUMMED)
+    return SplitPlan(planner.layers, regions, planner.splits, summed, tuple(styles))
+
+
+class _Planner:
+    def __init__(self, model: nn.Module, plan: ModelPlan, tp: int) -> None:
+        self.layers: dict[str, Layer] = {}
+        self.splits: dict[str, Split] = {}
+        self._model, self._plan, self._tp = model, plan, tp
+
+    def add_embedding(self, name: str) -> None:
+        module: Any = self._model.get_submodule(name)
+        if not is_plain_embedding(module):
+            raise MaingradError(
+                f"{name} is a {type(module).__name__}, not a plain embedding that tp can split"
+            )
+        split = self.splits[f"{name}.weight"] = Split(0, self._evenly(name, [len(module.weight)]))
+        self.layers[name] = Layer("embedding", split, name)
+
+    def add_region(self, name: str, members: Mapping[str, str], in_fp32: Sequence[str]) -> Sublayer:
+        module = self._model.get_submodule(name)
+        splits_heads = any(style in style_of.COLUMNS for style in members.values())
+        heads = Heads.of(module) if splits_heads else None
+        if heads is not None:
+            self._check_heads(name, heads, members)
+        linears = {member: self._add_linear(member, style, heads) for member, style in members.items()}
+        if heads is None:
+            self._check_widths(members, linears)
+        # An adapter's own layers get inputs of their own, and so does a layer that works in FP32.
+        columns = [
+            names[0]
+            for member, names in linears.items()
+            if self.layers[names[0]].kind == "column" and not any(inside(wide, member) for wide in in_fp32)
+        ]
+        rows = sum(style in (style_of.ROW, style_of.CUTTING_ROW) for style in members.values())
+        alike = rows <= 1 and splits_heads + rows > 0 and len({self._features(c)[0] for c in columns}) == 1
+        region = Sublayer(tuple(name for names in linears.values() for name in names), tuple(columns) * alike)
+        return region if heads is None else self._with_fewer_heads(region, module, heads)
+
+    def _check_widths(self, members: Mapping[str, str], linears: Mapping[str, Sequence[str]]) -> None:
+        """Else the ranks' outputs are not the inputs that they hold of the row, though the shapes may fit."""
+        rows = [member for member, style in members.items() if style == style_of.ROW]
+        if len(rows) != 1:
+            return
+        inputs = self._features(linears[rows[0]][0])[0]
+        for member, style in members.items():
+            outputs = self._features(linears[member][0])[1]
+            if style == "colwise" and outputs != inputs and member.rpartition(".")[2] not in _KEYS_AND_VALUES:
+                raise MaingradError(
+                    f"{member} is colwise, but has {outputs} outputs where {rows[0]} takes {inputs}. If it "
+                    f"holds gate and up in one weight, add '{pattern_for(member)}=packed_colwise' to "
+                    "tp_plan; if queries, keys and values, qkv_colwise. To split nothing there, add "
+                    f"'{pattern_for(_parent(member)) or '*'}=replicated'"
+                )
+
+    def _check_heads(self, name: str, heads: Heads, members: Mapping[str, str]) -> None:
+        tp = self._tp
+        if heads.queries % tp:
+            raise MaingradError(
+                f"tp={tp} cannot split {name}, which has {heads.queries} heads: use {divisors(heads.queries)}"
+            )
+        known = sum(
+            2 if style == "qkv_colwise" else member.rpartition(".")[2] in _KEYS_AND_VALUES
+            for member, style in members.items()
+        )
+        if heads.key_values % tp and known != 2:
+            raise MaingradError(
+                f"tp={tp} cannot tell which layers of {name} make its {heads.key_values} key-value heads: "
+                f"use {divisors(heads.key_values)}, or call them k_proj and v_proj"
+            )
+
+    def _with_fewer_heads(self, region: Sublayer, module: nn.Module, heads: Heads) -> Sublayer:
+        queries = heads.queries // self._tp
+        key_values = len(key_value_heads(heads.queries, heads.key_values, self._tp)[0])
+        counts = dict.fromkeys(_HEADS, queries) | dict.fromkeys(_KEY_VALUE_HEADS, key_values)
+        widths = {key: width // self._tp for key in _WIDTHS if (width := _number(module, [key]))}
+        values = counts | dict.fromkeys(_GROUPS, queries // key_values) | widths
+        config = getattr(module, "config", None)
+        return replace(
+            region,
+            attributes={key: value for key, value in values.items() if _number(module, [key])},
+            settings={key: value for key, value in counts.items() if _number(config, [key])},
+        )
+
+    def _add_linear(self, owner: str, style: str, heads: Heads | None) -> list[str]:
+        kind = "row" if style in (style_of.ROW, style_of.CUTTING_ROW) else "column"
+        names = self._linears_of(owner, kind)
+        inputs, outputs = self._features(names[0])
+        parts, borrowing = (
+            (self._evenly(owner, [inputs]), None)
+            if kind == "row"
+            else self._columns(owner, style, outputs, heads)
+        )
+        whole_outside = style in (style_of.GATHERED_COLUMN, style_of.CUTTING_ROW)
+        for name in names:
+            split = Split(int((kind == "row") != (name in self._plan.transposed)), parts)
+            self.layers[name] = Layer(kind, split, owner, whole_outside, borrowing)
+            self.splits[f"{name}.weight"] = split
+            if kind == "column":
+                self.splits[f"{name}.bias"] = Split(0, parts)
+        return names
+
+    def _linears_of(self, name: str, kind: str) -> list[str]:
+        """The layer itself; or of a LoRA layer, its base and the factors that have the split dimension."""
+        module: Any = self._model.get_submodule(name)
+        names = [name]
+        lora = sys.modules.get("peft.tuners.lora")
+        if lora is not None and type(module) is lora.Linear:
+            if getattr(module, "lora_variant", None) or any(module.use_dora.values()):
+                raise MaingradError(
+                    f"{name} has a variant of LoRA, such as DoRA, that needs the whole weight: use plain "
+                    "LoRA with tp, or use zero, cp or pp instead"
+                )
+            factor = "lora_B" if kind == "column" else "lora_A"
+            names = [f"{name}.base_layer", *(f"{name}.{factor}.{key}" for key in getattr(module, factor))]
+        for part in names:
+            if not is_plain_linear(part, layer := self._model.get_submodule(part), self._plan):
+                raise MaingradError(
+                    f"{part} is a {type(layer).__name__}, not a plain linear layer that tp can split. Keep "
+                    f"it whole with tp_plan=['{pattern_for(_parent(name))}=replicated'], or use zero 3"
+                )
+        return names
+
+    def _features(self, name: str) -> tuple[int, int]:
+        """Of the input and of the output."""
+        first, second = self._model.get_parameter(f"{name}.weight").shape
+        return (first, second) if name in self._plan.transposed else (second, first)
+
+    def _columns(
+        self, name: str, style: str, size: int, heads: Heads | None
+    ) -> tuple[_Parts, Borrowing | None]:
+        if style == "packed_colwise":
+            return self._evenly(name, [_share(name, size, 2, "halves")] * 2), None
+        if heads is None or style == style_of.GATHERED_COLUMN:
+            sizes = [_share(name, size, 3, "thirds")] * 3 if style == "qkv_colwise" else [size]
+            return self._evenly(name, sizes), None
+        if style == "qkv_colwise":
+            width = _share(name, size, heads.queries + 2 * heads.key_values, "query, key and value heads")
+            return self._with_key_values(name, heads, width, queries=heads.queries * width, projections=2)
+        if name.rpartition(".")[2] in _KEYS_AND_VALUES:
+            width = _share(name, size, heads.key_values, "key-value heads")
+            return self._with_key_values(name, heads, width, queries=0, projections=1)
+        _share(name, size, self._tp, "ranks")
+        return self._evenly(name, [size]), None
+
+    def _with_key_values(
+        self, name: str, heads: Heads, width: int, *, queries: int, projections: int
+    ) -> tuple[_Parts, Borrowing | None]:
+        tp, size = self._tp, heads.key_values * width
+        needed = key_value_heads(heads.queries, heads.key_values, tp)
+        if not queries and tp % heads.key_values == 0:
+            return tuple(((head * width, (head + 1) * width),) for (head,) in needed), None
+        parts = self._evenly(name, [queries] * bool(queries) + [size] * projections)
+        if heads.key_values % tp == 0:
+            return parts, None
+        # A spec can copy a whole part but not some of it, so here the ranks share outputs, not weights.
+        joined = [row for part in parts for span in part[bool(queries) :] for row in range(*span)]
+        place = {row: at for at, row in enumerate(joined)}
+        starts = [queries + projection * size for projection in range(projections)]
+        wanted = tuple(
+            tuple(place[start + head * width + at] for start in starts for head in own for at in range(width))
+            for own in needed
+        )
+        return parts, Borrowing(queries // tp, wanted)
+
+    def _evenly(self, name: str, sizes: Sequence[int]) -> _Parts:
+        if min(sizes) < self._tp:
+            raise MaingradError(
+                f"tp={self._tp} cannot split {name}, which has {min(sizes)} features: use at most that"
+            )
+        return side_by_side(sizes, self._tp)
+
+
+def _share(name: str, size: int, count: int, what: str) -> int:
+    if size % count:
+        raise MaingradError(
+            f"tp cannot divide the {size} outputs of {name} into {count} {what}: give it another style "
+            "in tp_plan"
+        )
+    return size // count
+
+
+def _check_pairs(model: nn.Module, styles: Mapping[str, str]) -> None:
+    """Columns must end in a row, and each parameter near them must be known to lie between them or not."""
+    loose = {name: style for name, style in styles.items() if style in (*style_of.COLUMNS, style_of.ROW)}
+    holders = {ancestor for name in loose for ancestor in lineage(_parent(name))}
+    for holder in sorted(holders, key=lambda name: -len(lineage(name))):
+        within = {name: style for name, style in loose.items() if inside(name, holder)}
+        if len({style == style_of.ROW for style in within.values()}) == 2:
+            _check_neighbours(model.get_submodule(holder), holder, styles)
+            loose = {name: style for name, style in loose.items() if name not in within}
+    for name, style in loose.items():
+        partner, alone = ("colwise", style_of.CUTTING_ROW)
+        if style != style_of.ROW:
+            partner, alone = style_of.ROW, style_of.GATHERED_COLUMN
+        raise MaingradError(
+            f"{name} is {style}, but no {partner} layer goes with it: add one, or use {alone}"
+        )
+
+
+def _check_neighbours(module: nn.Module, holder: str, styles: Mapping[str, str]) -> None:
+    between = False
+    for key, _ in module.named_parameters():
+        name = f"{holder}.{key}".lstrip(".")
+        style = next((styles[owner] for owner in lineage(_parent(name)) if owner in styles), None)
+        if style in (*style_of.COLUMNS, style_of.ROW):
+            between = style != style_of.ROW
+        # Only a Sequential is sure to run in its declared order.
+        elif style is None and (between or type(module).forward is not nn.Sequential.forward):
+            near, whole = pattern_for(_parent(name)), pattern_for(holder) or "*"
+            remedy = (
+                f"If it acts on each head or feature alone between them, add '{near}={style_of.SUMMED}' to "
+                f"tp_plan; if it acts before or after them, add '{near}=replicated'. "
+            )
+            raise MaingradError(
+                f"{name} lies beside colwise and rowwise layers, and has no style. "
+                f"{remedy * (_parent(name) != holder)}To split nothing there, add '{whole}=replicated'"
+            )
+
+
+def _parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _number(owner: object, names: Sequence[str]) -> int | None:
+    values = (getattr(owner, name, None) for name in names)
+    return next((value for value in values if type(value) is int and value > 0), None)

@@ -1,0 +1,100 @@
+"""SplitPlan: how tensor and context parallel divide a model, in terms that know no model family."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from maingrad.errors import MaingradError
+from maingrad.plan.model import inside
+from maingrad.plan.spec import ParamSpec, Split
+
+
+@dataclass(frozen=True)
+class Borrowing:
+    """Key-value heads that several ranks need, of a weight that is split all the same.
+
+    Each rank keeps its first `kept` outputs. The ranks join the rest, and rank r takes `columns[r]` of that.
+    """
+
+    kept: int
+    columns: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A linear layer or an embedding with a split weight."""
+
+    kind: str
+    """``"column"`` splits the outputs, ``"row"`` the inputs, and ``"embedding"`` the vocabulary."""
+    split: Split
+    owner: str
+    """The module that the plan named: the layer itself, or the adapter that it is a part of."""
+    whole_outside: bool = False
+    """Whether a column's output is gathered, or a row's input is whole and must be cut first."""
+    borrowing: Borrowing | None = None
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(sum(stop - start for start, stop in part) for part in self.split.parts)
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """The module that calls some split layers: an attention or a feed-forward network."""
+
+    layers: tuple[str, ...]
+    together: tuple[str, ...] = ()
+    """Columns that are expected to get the same input."""
+    attributes: Mapping[str, int] = field(default_factory=dict)
+    """Counts of heads and features, as they are on one rank."""
+    settings: Mapping[str, int] = field(default_factory=dict)
+    """The same for the module's ``config``."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Where each rank holds a slice of the sequence: from the first block to the end of `last`."""
+
+    trunk: str
+    """The module that calls the blocks, and passes its keywords on to them."""
+    blocks: tuple[str, ...]
+    last: str
+    """The final norm, or else the last block."""
+    attentions: tuple[str, ...]
+    """The only modules in the blocks that look across positions."""
+
+
+@dataclass(frozen=True)
+class SplitPlan:
+    layers: Mapping[str, Layer] = field(default_factory=dict)
+    regions: Mapping[str, Sublayer] = field(default_factory=dict)
+    splits: Mapping[str, Split] = field(default_factory=dict)
+    """By the name of the parameter."""
+    summed: tuple[str, ...] = ()
+    """Modules whose whole parameters see only a part of the activations on each tensor-parallel rank."""
+    styled: tuple[str, ...] = ()
+    """All modules that have a tensor-parallel style."""
+    stack: Stack | None = None
+
+    def apply_to(self, specs: Sequence[ParamSpec]) -> list[ParamSpec]:
+        return [self._applied(spec) for spec in specs]
+
+    def _applied(self, spec: ParamSpec) -> ParamSpec:
+        names = (spec.name, *spec.aliases)
+        ways = {(self.splits.get(name), self._is_summed(name)) for name in names}
+        if len(ways) > 1:
+            raise MaingradError(
+                f"{' and '.join(names)} are one parameter, which tensor parallel would treat in different "
+                "ways: give their modules matching styles in tp_plan, or untie them"
+            )
+        split, summed = ways.pop()
+        if split is not None and spec.indivisible:
+            raise MaingradError(
+                f"{spec.name} is split by tp, but its optimizer may need the whole matrix. Use an "
+                "elementwise optimizer of torch.optim such as AdamW, or use zero, cp or pp instead of tp"
+            )
+        return replace(spec, split=split, sum_over=spec.sum_over + ("tp",) * summed)
+
+    def _is_summed(self, name: str) -> bool:
+        if name in self.splits:
+            return self.splits[name].copies > 1
+        return any(inside(name, module) for module in self.summed)

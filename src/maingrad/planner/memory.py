@@ -1,0 +1,175 @@
+"""The memory of one rank. State follows exactly from its buckets; activations are a model of a decoder."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from maingrad.plan.mesh import Mesh
+from maingrad.plan.policy import ShardPolicy
+
+_FP32 = 4
+_COMPACT_BITS = 17
+# One bucket collects gradients while two more are being scattered.
+_COLLECTORS = 3
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A decoder as one tensor-parallel rank has it. Counts are of elements, and for one block."""
+
+    hidden: int
+    queries: int
+    key_values: int
+    """Heads, as is `queries`."""
+    head_width: int
+    matrices: int
+    """The weights that a token is multiplied with."""
+    gated: bool
+    norms: int
+    regions: int
+    """The parts that tp splits, each with a sum over the ranks."""
+    vocabulary: int
+    splits_vocabulary: bool
+    logit_rows: int
+    """The tokens whose logits exist at once."""
+    keeps_scores: bool
+    """Whether attention is the eager kind, which keeps length x length scores."""
+    trained: float
+    """The share of the weights."""
+
+
+class Pile(NamedTuple):
+    """`buckets` buckets that are alike, with the sizes of one."""
+
+    size: int
+    shard: int
+    moments: int
+    itemsize: int
+    trainable: bool
+    transient: bool
+    in_block: bool
+    holders: int
+    """The ranks of the job that hold this shard."""
+    gathers: int
+    scatters: int
+    """In a step, as is `gathers`."""
+    buckets: int = 1
+
+
+class Stage(NamedTuple):
+    """What a rank of one pipeline stage holds."""
+
+    piles: Sequence[Pile]
+    blocks: float
+    recomputed: float
+    chunks: int
+    first: bool
+    last: bool
+    in_flight: float
+    """The most micro-batches whose activations it keeps at once."""
+    gathered: int
+    """The bytes of the largest block's transient buckets."""
+    put_off: float = 0
+    """The most micro-batches that wait for their weight gradients at once."""
+
+
+class RunShape(NamedTuple):
+    """What all stages of a layout share."""
+
+    shape: Shape
+    mesh: Mesh
+    policy: ShardPolicy
+    sequence_parallel: bool
+    compiled: bool
+    itemsize: int
+    stream_itemsize: int
+    """Of the residual stream, which is FP32 under autocast."""
+    length: int
+    rows: int
+    micro_batches: int
+    """Of the replica that has most."""
+
+    @property
+    def tokens(self) -> int:
+        """Of a micro-batch, on one context-parallel rank."""
+        return self.rows * -(-self.length // self.mesh.cp)
+
+    @property
+    def stream_tokens(self) -> int:
+        """Those between the blocks."""
+        return self.rows * -(-self.tokens // self.rows // (self.mesh.tp if self.sequence_parallel else 1))
+
+
+class Memory(NamedTuple):
+    """Bytes at a rank's peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    """Masters and moments."""
+    activations: int
+    buffers: int
+    """Gathered weights, gradients on their way into the shards, and the temporaries of backward."""
+    host: int
+    """What offload keeps off the device. It is no part of the total."""
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
+
+
+def state_memory(stage: Stage, policy: ShardPolicy) -> Memory:
+    weights = gradients = optimizer = host = 0
+    buffers, collectors = 2 * stage.gathered, []  # the block that runs, and the one that is prefetched
+    for pile in stage.piles:
+        if not pile.transient:
+            weights += pile.buckets * pile.size * pile.itemsize
+        elif policy.offload_weights:
+            host += pile.buckets * pile.shard * pile.itemsize
+        else:
+            weights += pile.buckets * pile.shard * pile.itemsize
+        if pile.transient and not pile.in_block:
+            buffers += pile.buckets * pile.size * pile.itemsize
+        if not pile.trainable:
+            continue
+        gradients += pile.buckets * (pile.shard if policy.shard_gradients else pile.size) * _FP32
+        collectors += [pile.size * _FP32] * min(pile.buckets, _COLLECTORS) * policy.shard_gradients
+        if policy.offload_state:
+            host += pile.buckets * (pile.shard + pile.moments) * _FP32
+        else:
+            masters = pile.shard * _COMPACT_BITS // 8 if policy.compact_masters else pile.shard * _FP32
+            optimizer += pile.buckets * (masters * (pile.itemsize != _FP32) + pile.moments * _FP32)
+    return Memory(weights, gradients, optimizer, 0, buffers + sum(sorted(collectors)[-_COLLECTORS:]), host)
+
+
+def block_activations(run: RunShape) -> int:
+    """What one block keeps of one micro-batch for backward.
+
+    Each matrix has `hidden` on one side, and a block keeps about one tensor as wide as its other side.
+    Uncompiled, it also keeps its gate's result, and its norms' steps in FP32.
+    """
+    shape = run.shape
+    inner = shape.matrices / shape.hidden
+    if shape.gated and not run.compiled:
+        inner += (inner - 2 * (shape.queries + shape.key_values) * shape.head_width) / 3
+    per_norm = run.itemsize + run.stream_itemsize + (0 if run.compiled else _FP32)
+    scores = shape.keeps_scores * shape.queries * run.length * (_FP32 + run.itemsize % _FP32)
+    inside = inner * run.itemsize + scores + shape.queries * _FP32
+    return int(run.tokens * inside + run.stream_tokens * shape.norms * shape.hidden * per_norm)
+
+
+def with_activations(state: Memory, stage: Stage, run: RunShape) -> Memory:
+    shape, block = run.shape, block_activations(run)
+    stream = run.stream_tokens * shape.hidden * run.stream_itemsize
+    kept = stage.in_flight * ((stage.blocks - stage.recomputed) * block + stage.recomputed * stream)
+    # What waits for its weight gradients holds both sides of every matrix, even in a recomputed block.
+    operands = run.tokens * (shape.matrices / shape.hidden + 4 * shape.hidden) * run.itemsize
+    kept += max(stage.put_off * stage.recomputed - 1, 0) * operands  # one is among the temporaries
+    whole = run.rows * run.length * shape.hidden * run.itemsize
+    # Backward makes the gradients of a block's widest tensors before it frees any, about half a block's.
+    temporary = block / 2 + block * (stage.recomputed > 0)
+    if stage.last:
+        kept += 2 * stream + whole
+        chunks = min(run.tokens, 2 * shape.logit_rows)  # one is let go only when the next exists
+        temporary = max(temporary, chunks * shape.vocabulary * run.itemsize + whole)
+    return state._replace(activations=int(kept), buffers=state.buffers + int(temporary))

@@ -1,0 +1,178 @@
+"""What each pipeline stage holds: exactly, from the engine's own plans, or roughly and much sooner."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.errors import MaingradError
+from maingrad.kernels.cross_entropy import chunk_rows
+from maingrad.plan.comm_order import Op, Pass, comm_order
+from maingrad.plan.layout import BucketLayout, aligned
+from maingrad.plan.model import inside
+from maingrad.plan.schedule import Pipe, Timed, peak_activations
+from maingrad.plan.splits import key_value_heads
+from maingrad.planner.memory import Pile, RunShape, Shape, Stage
+from maingrad.runtime.engine_plan import EnginePlan
+from maingrad.train.model import text_config
+from maingrad.transforms.recompute import recomputed_blocks
+
+
+def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) -> Shape:
+    config: Any = text_config(model)
+    plan, specs, splits = engine_plan.plan, engine_plan.specs, engine_plan.splits
+    hidden, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
+    if not (isinstance(hidden, int) and isinstance(heads, int) and plan.blocks and plan.head):
+        raise MaingradError(
+            f"plan knows the activations of transformer decoders, and {type(model).__name__} has no "
+            "hidden_size and num_attention_heads in its config, no repeated blocks or no head"
+        )
+    per_token = getattr(config, "num_experts_per_tok", None)
+    matrices = sum(
+        spec.local_numel(0) * (per_token / spec.shape[0] if per_token and len(spec.shape) == 3 else 1)
+        for spec in specs
+        if spec.block is not None and len(spec.shape) > 1
+    )
+    # Those of each head, such as Qwen3's, are left out.
+    norms = sum(
+        "norm" in type(module).__name__.lower() for module in model.get_submodule(plan.blocks[0]).children()
+    )
+    regions = [region for name, region in splits.regions.items() if inside(name, plan.blocks[0])]
+    ranks = engine_plan.mesh.tp if any(region.attributes or region.settings for region in regions) else 1
+    head = splits.layers.get(plan.head)
+    vocabulary = config.vocab_size if head is None else max(head.sizes)
+    sizes = [(math.prod(spec.shape), spec.trainable) for spec in specs]
+    return Shape(
+        hidden=hidden,
+        queries=heads // ranks,
+        key_values=len(
+            key_value_heads(heads, getattr(config, "num_key_value_heads", None) or heads, ranks)[0]
+        ),
+        head_width=getattr(config, "head_dim", None) or hidden // heads,
+        matrices=int(matrices / len(plan.blocks)),
+        gated=any("gate" in spec.name or ".w3." in spec.name for spec in specs),
+        norms=max(norms, 1),
+        regions=len(regions),
+        vocabulary=vocabulary,
+        splits_vocabulary=head is not None,
+        logit_rows=chunk_rows(device, vocabulary),
+        keeps_scores=config._attn_implementation == "eager",
+        trained=sum(size for size, trained in sizes if trained) / sum(size for size, _ in sizes),
+    )
+
+
+def exact_stage(
+    engine_plan: EnginePlan, layouts: Sequence[BucketLayout], passes: Sequence[Timed], stage: int, shard: int
+) -> Stage:
+    """Of the rank that has this `shard` of the `layouts`, and runs these `passes` in a step."""
+    mesh, policy, pipe = engine_plan.mesh, engine_plan.policy, engine_plan.stages.pipe
+    own = [layout for layout in layouts if stage in mesh.stages(layout.like)]
+    ops: Counter[Op] = Counter()
+    for (kind, chunk), times in Counter((one.action.kind, one.action.chunk) for one in passes).items():
+        ops.update(dict.fromkeys(comm_order(own, policy, kind, chunk), times))
+
+    piles: Counter[Pile] = Counter()
+    gathered: Counter[int] = Counter()
+    for index, layout in enumerate(own):
+        like, span = layout.like, layout.shard(shard)
+        pieces = [(slot.spec.indivisible, *slot.within(span)[1]) for slot in layout.slots]
+        copies = (like.split.copies if like.split else mesh.tp) * len(mesh.stages(like))
+        pile = Pile(
+            size=layout.size,
+            shard=span[1] - span[0],
+            # AdamW keeps two moments, and Muon one.
+            moments=sum(aligned(stop - start) * (2 - muon) for muon, start, stop in pieces),
+            itemsize=like.dtype.itemsize,
+            trainable=like.trainable,
+            transient=layout.transient,
+            in_block=like.block is not None,
+            holders=mesh.dp * mesh.cp // policy.shards * copies,
+            # What no pass has on its tape happens once in a step.
+            gathers=ops[Op(index, gather=True)] or int(like.trainable or layout.transient),
+            scatters=ops[Op(index, gather=False)] or int(like.trainable),
+        )
+        piles[pile] += 1
+        if layout.transient and like.block is not None:
+            gathered[like.block] += layout.size * pile.itemsize
+
+    depth = len(engine_plan.plan.blocks)
+    blocks = {block for block in range(depth) if engine_plan.stages.chunk_of(block) % mesh.pp == stage}
+    waiting = accumulate(
+        (one.action.kind is Pass.INPUT_GRADIENTS) - one.action.kind.catches_up for one in passes
+    )
+    return Stage(
+        [pile._replace(buckets=count) for pile, count in piles.items()],
+        blocks=len(blocks),
+        recomputed=len(blocks & recomputed_blocks(depth, float(engine_plan.strategy.recompute))),
+        chunks=pipe.chunks_per_stage,
+        first=stage == 0,
+        last=stage == mesh.pp - 1,
+        in_flight=peak_activations(pipe, 1 + max(one.action.micro_batch for one in passes), stage),
+        gathered=max(gathered.values(), default=0),
+        put_off=max(waiting) / pipe.chunks_per_stage,
+    )
+
+
+class Sketch:
+    """A model as equal blocks between an embedding and a head. It serves to sort thousands of layouts."""
+
+    def __init__(self, engine_plan: EnginePlan) -> None:
+        """`blueprint` has the tp of those layouts."""
+        self.depth = len(engine_plan.plan.blocks)
+        self._itemsize = min(spec.dtype.itemsize for spec in engine_plan.specs)
+        self._parts: Counter[tuple[str, bool]] = Counter()
+        self._tied = False
+        for spec in engine_plan.specs:
+            headed = [inside(name, engine_plan.plan.head or "") for name in (spec.name, *spec.aliases)]
+            part = "blocks" if spec.block is not None else "last" if headed[0] else "first"
+            self._parts[part, spec.trainable] += spec.local_numel(0)
+            self._tied |= any(headed[1:])
+
+    def ends(self, run: RunShape, pipe: Pipe) -> list[Stage]:
+        """The first stage, which keeps most activations, and the last, without recomputation."""
+        stages, chunks, count = pipe.stages, pipe.chunks_per_stage, run.micro_batches
+        if stages == 1:
+            return [self._stage(run, self.depth, 1, 1, first=True, last=True)]
+        head = run.shape.vocabulary * run.shape.hidden / run.shape.matrices
+        share = (self.depth + head) / stages
+        first = max(chunks, min(math.floor(share), (self.depth - chunks) // (stages - 1)))
+        last = max(chunks, min(math.ceil(share) - head, self.depth - chunks * (stages - 1)))
+        lead = count if pipe.schedule == "gpipe" else stages + (stages - 1) / chunks * (chunks > 1)
+        return [
+            self._stage(run, first, chunks, min(lead, count), first=True, last=False),
+            self._stage(run, last, chunks, min(max(lead - stages, 1), count), first=False, last=True),
+        ]
+
+    def _stage(
+        self, run: RunShape, blocks: float, chunks: int, in_flight: float, *, first: bool, last: bool
+    ) -> Stage:
+        policy, count = run.policy, run.micro_batches
+        holders, piles, gathered = run.mesh.dp * run.mesh.cp // policy.shards, [], 0
+        for (part, trained), size in self._parts.items():
+            if (part == "first" and not (first or (last and self._tied))) or (part == "last" and not last):
+                continue
+            in_block, buckets = part == "blocks", 1
+            if in_block:
+                buckets = round(blocks)
+                size = int(size * blocks / self.depth / buckets)
+                gathered += size * self._itemsize * policy.shard_weights
+            shard = size // policy.shards
+            gathers = 2 * count if policy.shard_weights and in_block else int(trained or policy.shard_weights)
+            scatters = trained * (count if policy.shard_gradients else 1)
+            kind = (self._itemsize, trained, policy.shard_weights, in_block, holders)
+            piles.append(Pile(size, shard, 2 * shard, *kind, gathers, scatters, buckets))
+        return Stage(piles, blocks, 0, chunks, first, last, in_flight, gathered)
+
+
+def rough_idle(pipe: Pipe, micro_batches: int) -> float:
+    """`idle_fraction` in closed form, in units of a micro-batch through a stage."""
+    waits = (pipe.stages - 1) / pipe.chunks_per_stage
+    if pipe.schedule == "zero_bubble":
+        waits /= 3
+    # Too few micro-batches to fill the pipeline leave gaps that no schedule closes.
+    waits = max(waits, (pipe.stages - micro_batches) * 2 / 3)
+    return waits / (waits + micro_batches)

@@ -1,0 +1,96 @@
+"""The collectives of one rank in one step."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from maingrad.plan.splits import key_value_heads
+from maingrad.planner.memory import RunShape, Stage
+
+_FP32 = 4
+# The loss, the count and the squared norm, in float64.
+_LOSS_SUMS = 3 * 8
+
+
+class Flow(NamedTuple):
+    collective: str
+    payload: float
+    """The bytes of all calls' whole buffers, as `comm.group.Traffic` counts them."""
+    calls: float
+    ranks: int
+    stride: int
+    """The distance between neighbouring ranks of the group."""
+
+    @property
+    def sent(self) -> float:
+        """The bytes that this rank puts on the wire, by ring algorithms."""
+        if self.collective == "send":
+            return self.payload
+        return self.payload * (self.ranks - 1) / self.ranks * (2 if self.collective == "all_reduce" else 1)
+
+
+def state_flows(stage: Stage, run: RunShape) -> list[Flow]:
+    """Of weights and gradients."""
+    shards, tp = run.policy.shards, run.mesh.tp
+    flows = [Flow("all_reduce", _LOSS_SUMS, 1, run.mesh.size, 1)]
+    for pile in stage.piles:
+        gathers, scatters = pile.buckets * pile.gathers, pile.buckets * pile.scatters
+        sums = pile.buckets * (pile.trainable and pile.shard > 0)
+        flows += [
+            Flow("all_gather", gathers * pile.size * pile.itemsize, gathers, shards, tp),
+            Flow("reduce_scatter", scatters * pile.size * _FP32, scatters, shards, tp),
+            Flow("all_reduce", sums * pile.shard * _FP32, sums, pile.holders, tp * shards),
+        ]
+    return [flow for flow in flows if flow.ranks > 1 and flow.calls]
+
+
+def activation_flows(stage: Stage, run: RunShape) -> list[Flow]:
+    """Of tensor, sequence, context and pipeline parallel."""
+    mesh, times = run.mesh, run.micro_batches
+    hand_overs = 2 * stage.chunks - stage.first - stage.last
+    stream = run.stream_tokens * run.shape.hidden * run.stream_itemsize
+    return [
+        Flow(collective, times * calls * size, times * calls, ranks, stride)
+        for ranks, stride, parts in (
+            (mesh.tp, 1, _tensor(stage, run)),
+            (mesh.cp, mesh.tp, _context(stage, run)),
+            (mesh.pp, mesh.size // mesh.pp, [("send", hand_overs, stream)]),
+        )
+        if ranks > 1
+        for collective, calls, size in parts
+        if calls
+    ]
+
+
+_Calls = Iterator[tuple[str, float, float]]
+"""For one micro-batch: a collective, how often it is called, and the bytes of one call."""
+
+
+def _tensor(stage: Stage, run: RunShape) -> _Calls:
+    """The ranks' terms of a product are summed in FP32."""
+    shape, tp = run.shape, run.mesh.tp
+    regions = shape.regions * stage.blocks
+    again = shape.regions * stage.recomputed
+    if run.sequence_parallel:
+        elements = tp * run.stream_tokens * shape.hidden
+        yield "all_gather", regions + again + stage.first + stage.last, elements * run.stream_itemsize
+        yield "all_gather", 2 * regions, elements * run.itemsize
+        yield "reduce_scatter", 2 * regions + again, elements * _FP32
+    else:
+        yield "all_reduce", 2 * regions + again, run.tokens * shape.hidden * _FP32
+    if shape.splits_vocabulary:
+        chunks = stage.last * -(-run.tokens // shape.logit_rows)
+        # Every chunk runs the code before the blocks, and with it the embedding's sum.
+        yield "all_reduce", stage.chunks, run.rows * run.length * shape.hidden * run.stream_itemsize
+        yield "all_gather", chunks, run.tokens / (chunks or 1) * tp * 2 * _FP32
+        yield "all_reduce", chunks, run.tokens / (chunks or 1) * shape.hidden * _FP32
+
+
+def _context(stage: Stage, run: RunShape) -> _Calls:
+    shape, cp = run.shape, run.mesh.cp
+    key_values = cp * len(key_value_heads(shape.queries, shape.key_values, cp)[0])
+    head = run.tokens * shape.head_width
+    passes = 2 * stage.blocks + stage.recomputed
+    yield "all_to_all", passes, (shape.queries + 2 * key_values) * head * run.stream_itemsize
+    yield "all_to_all", passes, shape.queries * head * run.itemsize
+    for collective in ("all_gather", "reduce_scatter"):
+        yield collective, stage.last, cp * run.tokens * shape.hidden * run.stream_itemsize

@@ -1,0 +1,1 @@
+"""Assembles a model's state and transforms, and runs schedules on it."""

@@ -1,0 +1,65 @@
+"""Blueprint: all that follows from a model and a Strategy, with no process group and no change to either."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from maingrad.errors import MaingradError
+from maingrad.hf.structure import plan_model
+from maingrad.optim.groups import Membership
+from maingrad.parallel.pipeline.plan import plan_stages
+from maingrad.parallel.tensor.splits import SplitPlan
+from maingrad.plan.layout import BucketLayout, plan_layout
+from maingrad.plan.mesh import Mesh
+from maingrad.plan.model import ModelPlan
+from maingrad.plan.policy import ShardPolicy, check_compact_masters
+from maingrad.plan.spec import ParamSpec
+from maingrad.plan.stages import Stages
+from maingrad.runtime.specs import describe_parameters
+from maingrad.runtime.splitting import plan_splits
+from maingrad.strategy import Strategy
+from maingrad.transforms.fuse import check_embeddings
+from maingrad.transforms.precision import fp32_modules
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    strategy: Strategy
+    mesh: Mesh
+    policy: ShardPolicy
+    plan: ModelPlan
+    in_fp32: list[str]
+    """The modules that compute in FP32."""
+    specs: list[ParamSpec]
+    stages: Stages
+    splits: SplitPlan
+
+    def layouts(self, tp_rank: int) -> list[BucketLayout]:
+        return plan_layout(self.specs, self.policy, tp_rank=tp_rank, bucket_mb=self.strategy.bucket_mb)
+
+
+def plan_engine(
+    model: nn.Module,
+    groups: Mapping[str, Membership],
+    strategy: Strategy,
+    world_size: int,
+    dtype: torch.dtype,
+) -> EnginePlan:
+    """Refuses what cannot work. `groups` has the parameters that are trained; `dtype` is the weights'."""
+    mesh = Mesh.of(strategy, world_size)
+    policy = ShardPolicy.of(strategy, mesh.dp * mesh.cp)
+    check_compact_masters(strategy, dtype, fused=all(one.fused for one in groups.values()))
+    check_embeddings(model, world_size)
+    plan = plan_model(model, strategy.blocks)
+    if strategy.recompute and not plan.blocks:
+        raise MaingradError("recompute finds no blocks in this model: name them with Strategy(blocks=...)")
+    in_fp32 = fp32_modules(model, strategy.keep_fp32)
+    specs = describe_parameters(
+        model, plan, groups, dtype=dtype, in_fp32=in_fp32, keep_whole=strategy.keep_whole
+    )
+    splits = plan_splits(model, plan, strategy, in_fp32)
+    specs = splits.apply_to(specs)
+    stages, specs = plan_stages(model, plan, strategy, specs)
+    return EnginePlan(strategy, mesh, policy, plan, in_fp32, specs, stages, splits)

@@ -1,0 +1,53 @@
+"""The layout in words, read from the buffers themselves."""
+
+from collections.abc import Iterable
+
+import torch
+
+from maingrad.optim.stepper import Stepper
+from maingrad.plan.mesh import Mesh
+from maingrad.plan.policy import ShardPolicy
+from maingrad.state.store import Store
+from maingrad.strategy import Strategy
+from maingrad.transforms.precision import DTYPES, Precision
+
+
+def describe(
+    store: Store, stepper: Stepper, mesh: Mesh, policy: ShardPolicy, precision: Precision, strategy: Strategy
+) -> dict[str, str]:
+    trained = [bucket for bucket in store.buckets if bucket.trainable]
+    shards = f", sharded over {policy.shards} ranks" if policy.shards > 1 else ""
+    host = ", on the host" if policy.offload_state else ""
+    gradients = _names(bucket.grad_shard.dtype for bucket in trained)
+    states = [
+        value.dtype
+        for updater in stepper.updaters
+        for state in updater.optimizer.state.values()
+        for value in state.values()
+        if isinstance(value, torch.Tensor) and value.is_floating_point()
+    ]
+    masters = [bucket.masters.dtype for bucket in trained]
+    axes = [f"dp {mesh.dp}"] + [
+        f"{axis} {size}" for axis in ("tp", "cp", "pp") if (size := getattr(mesh, axis)) > 1
+    ]
+    compact = " (compact)" * any(bucket.masters.compact for bucket in trained)
+    options = [f"zero {strategy.zero}"] * bool(strategy.zero) + ["recompute"] * bool(strategy.recompute)
+    optimizers = [type(u.optimizer).__name__ + (" (fused)" if u.fused else "") for u in stepper.updaters]
+    return {
+        "layout": f"{mesh.size} x {store.world.device.type}: " + ", ".join([" x ".join(axes), *options]),
+        "weights": _names(bucket.weight.dtype for bucket in store.buckets)
+        + (f" under {precision.name} autocast" if precision.autocast else "")
+        + (shards if policy.shard_weights else "")
+        + (host if policy.offload_weights else ""),
+        "accumulation": f"{gradients} in {len(trained)} bucket(s)"
+        + (shards if policy.shard_gradients else ""),
+        "reduction": gradients if mesh.size > 1 else "none, on one rank",
+        "optimizer state": f"{_names(masters + states)} masters{compact} and {', '.join(optimizers)}"
+        + shards
+        + host,
+    }
+
+
+def _names(dtypes: Iterable[torch.dtype]) -> str:
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    return " and ".join(sorted({names.get(dtype, str(dtype)) for dtype in dtypes}))

@@ -1,0 +1,1 @@
+"""Changes to a model's modules that every layout needs: fusion, precision, recomputation, compilation."""

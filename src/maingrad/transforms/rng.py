@@ -1,0 +1,181 @@
+"""Randomness keyed by seed, step, micro-batch and block, so that no layout can shift it."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.transforms.wrap import Wrapper
+
+_APART = 2**63
+_DRAWS: ContextVar["Draws | None"] = ContextVar("draws", default=None)
+
+Key = tuple[object, ...]
+
+
+def capturing() -> bool:
+    """A GPU's generator cannot be read or seeded while a graph is captured."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def generators(device: torch.device) -> list[torch.Generator]:
+    """The host's generator first: a model on a GPU may draw there too."""
+    if device.type != "cuda" or capturing():
+        return [torch.default_generator]
+    return [torch.default_generator, torch.cuda.default_generators[device.index]]
+
+
+class Draws:
+    """Gives a CUDA graph the random numbers that a plain run of the same micro-batch would draw.
+
+    A stretch lasts from one seeding to the next. A rehearsal shows which stretches draw, and how each seed
+    follows from an earlier one. In the capture each of those stretches has a generator of its own, whose
+    seed the graph reads anew at every replay.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.generators: dict[int, torch.Generator] = {}
+        """By the stretch's number."""
+        self.on_host = False
+        """Whether the model draws on the host too, which a graph would freeze."""
+        self._device = device
+        self._default = torch.cuda.default_generators[device.index]
+        self._own_state = self._default.graphsafe_get_state()
+        self._seeds: list[int] = []
+        self._recipes: list[tuple[int, Key]] = []
+        self._states: list[torch.Tensor] = []
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Around one micro-batch's forward and backward."""
+        self._seeds, self._recipes = [], []
+        with self._current():
+            yield
+
+    def seed(self, key: Key) -> None:
+        """Before a replay, with the key that `keyed` would get."""
+        seeds = [_hash(key)]
+        for parent, rest in self._recipes[1:] if self.generators else ():
+            seeds.append(_hash((seeds[parent], *rest)) if rest else seeds[parent])
+        for number, generator in self.generators.items():
+            generator.manual_seed(seeds[number])
+
+    def repeatable(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        """For a recomputed forward that starts at a seeding: its second call draws what its first drew."""
+        seed, calls = self._seeds[-1], count()
+
+        def run(*args: Any) -> Any:
+            if not next(calls):
+                return forward(*args)
+            with self._current(), _seeded(self._device, seed, (seed,)):  # backward has a thread of its own
+                return forward(*args)
+
+        return run
+
+    def begin(self, seed: int, key: Key) -> None:
+        """After a seeding. A `key` starts with the seed that it follows from, and may be only that."""
+        number = len(self._seeds)
+        self._recipes.append((self._seeds.index(key[0]) if key[0] in self._seeds else 0, key[1:]))
+        self._seeds.append(seed)
+        if not capturing():
+            self._states = [generator.get_state() for generator in generators(self._device)]
+        elif number in self.generators:
+            self._default.graphsafe_set_state(self.generators[number])
+
+    def end(self) -> None:
+        states, self._states = self._states, []
+        if capturing():
+            self._default.graphsafe_set_state(self._own_state)
+        elif states:
+            self.on_host |= not torch.equal(states[0], torch.default_generator.get_state())
+            if not torch.equal(states[1], self._default.get_state()):
+                self.generators[len(self._seeds) - 1] = self._default.clone_state()
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        token = _DRAWS.set(self)
+        try:
+            yield
+        finally:
+            _DRAWS.reset(token)
+
+
+def followed_draws() -> Draws | None:
+    """While a graph is rehearsed or captured."""
+    return _DRAWS.get()
+
+
+def seed_with(device: torch.device, *key: object) -> None:
+    _seed(device, _hash(key), key)
+
+
+def draw_apart(device: torch.device, rank: int) -> None:
+    """Gives this rank a stream of its own. The seed says so, since a checkpoint restores only that."""
+    if (seed := torch.default_generator.initial_seed()) < _APART:
+        _seed(device, _APART + _hash(seed) // 2 + rank)
+
+
+def draw_alike(device: torch.device, rank: int) -> None:
+    """Ends `draw_apart`: the ranks that shared a stream before it share one again."""
+    if (seed := torch.default_generator.initial_seed()) >= _APART:
+        _seed(device, _hash(seed - rank))
+
+
+def _hash(key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def _seed(device: torch.device, seed: int, key: Key = (None,)) -> None:
+    if (draws := _DRAWS.get()) is not None:
+        draws.end()
+    for generator in generators(device):
+        generator.manual_seed(seed)
+    if draws is not None:
+        draws.begin(seed, key)
+
+
+def keyed(device: torch.device, key: Key) -> AbstractContextManager[None]:
+    """Around one micro-batch's forward. The user's own stream of random numbers goes on untouched."""
+    return _seeded(device, _hash(key), key)
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int, key: Key) -> Iterator[None]:
+    states = [(generator, generator.get_state()) for generator in generators(device)]
+    _seed(device, seed, key)
+    try:
+        yield
+    finally:
+        if (draws := _DRAWS.get()) is not None:
+            draws.end()
+        for generator, state in states:
+            generator.set_state(state)
+
+
+class KeyedBlock(Wrapper):
+    """What a block draws depends on no draw before it, and what follows on none of the block's.
+
+    Each key is made from the seed that is current. A checkpoint restores that seed with the generator's
+    state, so its second forward finds the same keys, and a block that runs twice gets new ones.
+    """
+
+    def __init__(
+        self, module: nn.Module, block: int, device: torch.device, active: Callable[[], bool]
+    ) -> None:
+        """A block that the user calls by itself, while `active` is false, leaves the generators alone."""
+        super().__init__(module)
+        self._block, self._device, self._active = block, device, active
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._active():
+            return self.__wrapped__(*args, **kwargs)
+        before = torch.default_generator.initial_seed()
+        seed_with(self._device, before, self._block)
+        result = self.__wrapped__(*args, **kwargs)
+        seed_with(self._device, before, self._block, "after")
+        return result

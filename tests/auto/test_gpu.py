@@ -1,0 +1,85 @@
+"""maingrad.auto over NCCL, against one process on the CPU."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from placed import Case, batches, judge, mean_loss, meshes, optimizer_of, placed_model, train_all
+from ranks import run_ranks
+
+import maingrad
+from maingrad import auto
+from maingrad.auto import Shard
+from tests.auto.test_training import ALL, DATA, PIPELINE, TENSOR, UNCOMPILED, every_precision
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("host_kernels")]
+
+
+def check(world, cases):
+    cases = [replace(case, device="cuda") for case in cases]
+    for outcomes in run_ranks(world, train_all, cases, timeout=600, backend="nccl"):
+        for case, outcome in zip(cases, outcomes, strict=True):
+            judge(case, outcome)
+
+
+def test_two_meshes_eager_and_static():
+    cases = [Case(PIPELINE), Case(PIPELINE, static=True, options=UNCOMPILED), Case(PIPELINE, "fp16")]
+    cases += [Case(PIPELINE, "bf16", "O1", options={"recompute": True})]
+    cases += [Case(PIPELINE, "bf16", static=True, options={"pp": 2, "pp_schedule": "gpipe", **UNCOMPILED})]
+    check(2, cases)
+
+
+def test_one_mesh():
+    offloaded = {"zero": 3, "offload": True, "offload_weights": True}
+    cases = [
+        Case(DATA, "bf16", stage=1, optimizer="AdamW"),
+        Case(DATA, stage=3, optimizer="AdamW", options=offloaded),
+    ]
+    cases += [Case(TENSOR, "bf16", static=True, options=UNCOMPILED)]
+    check(2, cases)
+
+
+def test_two_meshes_of_two_ranks():
+    check(4, [Case((2, 2, 1), stage=3, static=True, options=UNCOMPILED), Case((2, 1, 2))])
+
+
+@pytest.mark.slow
+def test_two_meshes_compiled():
+    check(2, [Case(PIPELINE, static=True)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("world", "shape"), [(2, DATA), (2, TENSOR), (2, PIPELINE), (8, ALL)])
+def test_every_precision(world, shape):
+    check(world, every_precision(shape))
+
+
+def _devices_of_results():
+    mesh = auto.ProcessMesh([0], ["dp"])
+    placed = auto.shard_tensor(torch.ones(4, 3).requires_grad_(), mesh, [Shard(0)])
+    results = [placed * 2, placed.sum(), *placed.chunk(2, 1), placed.max(1).indices]
+    results.append(torch.autograd.grad(placed.exp().sum(), placed)[0])
+    return {(result.device.type, result.to_local().device.type) for result in results}
+
+
+def test_results_are_on_the_gpu_on_a_rank_outside_the_mesh_too():
+    assert run_ranks(2, _devices_of_results, backend="nccl") == [{("cuda", "cuda")}] * 2
+
+
+def _connections_after_the_first_forward(shape):
+    traffic, seen = sys.modules["simcuda"].traffic, []
+    model = placed_model(shape)
+    model.register_forward_hook(lambda *_: seen.append(traffic["nccl connections"]))
+    optimizer = auto.shard_optimizer(optimizer_of(model), auto.ShardingStage2("dp"), 4, max_grad_norm=0.5)
+    loader = auto.shard_dataloader(batches(), meshes(shape), shard_dims="dp")
+    static = auto.to_static(
+        model, loader, mean_loss, optimizer, maingrad.Strategy(precision="bf16", compile=False)
+    )
+    static(*next(iter(loader)))
+    assert seen[0] > 0
+    return traffic["nccl connections"] - seen[0]
+
+
+def test_nothing_connects_once_a_pipeline_has_made_its_first_forward(simulated):
+    assert run_ranks(4, _connections_after_the_first_forward, (2, 2, 1), backend="nccl") == [0] * 4

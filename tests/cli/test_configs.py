@@ -1,0 +1,416 @@
+import json
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import runs
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from paths import SHARED
+from ranks import run_ranks
+
+from maingrad import MaingradError, Strategy
+from maingrad.cli import config, train
+from maingrad.cli.config import foreign_keys
+from maingrad.cli.flags import Parser, from_flags
+from maingrad.train.arguments import TrainingArguments
+
+PARSER = Parser()
+train.add_flags(PARSER)
+
+
+def resolve(*words):
+    resolved = config.resolve(PARSER.parse_args(list(map(str, words))), [TrainingArguments, Strategy])
+    return (
+        from_flags(TrainingArguments, resolved.values),
+        from_flags(Strategy, resolved.values),
+        resolved.notes,
+    )
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Writes a config, as JSON unless it is text or bytes, and resolves it with these flags."""
+    monkeypatch.chdir(tmp_path)
+
+    def load(content, flags="", *, kind="--config", name=None):
+        name = name or ("c.json" if isinstance(content, dict) else "c.yaml")
+        content = json.dumps(content) if isinstance(content, dict) else content
+        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return resolve(kind, name, *flags.split())
+
+    return load
+
+
+def shared(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"needs {name}")
+    return SHARED / name
+
+
+YAML = """# Ünïcode
+model: 007
+output-dir: no
+learning_rate: 2e-5
+max_steps: 1e3
+data: [a.txt, b.txt]
+keep_fp32: "*.norm"
+eval_data: null
+packing: yes
+zero: 2
+"""
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        YAML,
+        YAML.replace("\n", "\r\n").encode("utf-8-sig"),
+        YAML.encode("utf-16"),
+        YAML.encode("utf-16-le"),
+        YAML.replace(": ", ":\xa0"),
+        '{\n\t"model": "007", "output_dir": "no", "learning_rate": 0.00002, "max_steps": 1000.0, "zero": 2,\n'
+        '\t"data": ["a.txt", "b.txt"], "keep_fp32": ["*.norm"], "packing": 1.0, "eval_data": null}',
+    ],
+)
+def test_a_config_is_read_as_its_author_meant(load, content):
+    assert load(content) == (
+        TrainingArguments(
+            model_name_or_path="007",
+            output_dir="no",
+            learning_rate=2e-5,
+            max_steps=1000,
+            data=["a.txt", "b.txt"],
+            packing=True,
+        ),
+        Strategy(zero=2, keep_fp32=["*.norm"]),
+        "",
+    )
+
+
+def test_flags_override_the_file_and_replace_its_rivals(load):
+    content = YAML + "warmup_ratio: 0.1\ngradient_accumulation_steps: 4\nprecision: fp16\n"
+    flags = "--data c.txt --no_packing --num_train_epochs 2 --warmup_steps 3 --global_batch_size 6 --bf16"
+    arguments, strategy, _ = load(content, flags)
+    assert (arguments.data, arguments.packing, arguments.learning_rate) == (("c.txt",), False, 2e-5)
+    assert (arguments.max_steps, arguments.num_train_epochs) == (None, 2)
+    assert (arguments.warmup_ratio, arguments.warmup_steps, arguments.batch_sizes(2)) == (None, 3, (1, 6))
+    assert strategy.precision == "bf16"
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("learning_rat: 1", r"c.yaml: unknown key learning_rat \(did you mean learning_rate\?\)"),
+        ({"tensor_paralel_degree": 2}, "did you mean tensor_parallel_degree"),
+        ("max_steps: many", "c.yaml: max_steps must be a whole number, not 'many'"),
+        ("max_steps: [1, 2]", "max_steps must be one value"),
+        ("seed: 1\nseed: 2", "gives seed twice"),
+        ("max-steps: 1\nmax_steps: 2", "gives max_steps twice"),
+        ("model: a\nmodel_name_or_path: b", "sets model_name_or_path to a, but .* to b"),
+        ("tp: 2\ntensor_parallel_degree: 4", "sets tp to 2, but .* to 4"),
+        ("max_steps: 1\nnum_train_epochs: 1", "give only one"),
+        ("a: 1\n b: 2", "c.yaml, line 2: not valid YAML"),
+        ({"output_dir": "a\0"}, "output_dir holds a NUL character"),
+        ("- a", "must hold keys with values"),
+        ("# nothing", "is empty"),
+        (b"seed: 1\nmodel: caf\xe9", "line 2: not UTF-8"),
+        ("a: &a [*a]", "nested more than 8 deep"),
+        pytest.param("[" * 5000, "nested more than 8 deep", id="deep"),
+        pytest.param("#" * 2**20 + "\n", "larger than 1 MiB", id="large"),
+        pytest.param(
+            "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 30}]\n" for n in range(6)),
+            "more than 10,000 values",
+            id="aliases",
+        ),
+        ({"zero_optimization": {"stage": 2}}, "give it as --deepspeed c.json"),
+        ({"bf16": True, "fp16": True}, "sets precision to bf16, but .* to fp16"),
+        ({"sharding": "stage4"}, "sharding=stage4: it takes one of"),
+        ({"pipeline_parallel_config": "enable_delay_scale_los"}, "did you mean enable_delay_scale_loss"),
+        ({"amp_custom_black_list": ["softmax"]}, "Use --keep_fp32"),
+        (
+            {"label_smoothing_factor": 0.1, "do_train": False},
+            "(?s)2 settings.*do_train.*label_smoothing_factor",
+        ),
+        ({"optim": "adafactor"}, "optim must be adamw or muon"),
+    ],
+)
+def test_a_bad_config_is_named_with_its_cause(load, content, cause):
+    with pytest.raises(MaingradError, match=cause):
+        load(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{\n"seed": 1\n"zero": 2}', r", line 3: not valid JSON"),
+        ('{\n// fixed\n"seed": 1}', r", line 2: not valid JSON \(JSON has no comments"),
+        ('{"seed": 1,}', r", line 1: not valid JSON \(a comma after the last item"),
+        ("\n", " is empty"),
+    ],
+)
+def test_broken_json_gives_its_line_and_cause(load, content, cause):
+    with pytest.raises(MaingradError, match=r"c\.json" + cause):
+        load(content, name="c.json")
+
+
+def test_a_paddlenlp_file_is_translated_and_says_how(load):
+    Path("set").mkdir()
+    for name in ("train.json", "dev.json"):
+        Path("set", name).touch()
+    content = {
+        "dataset_name_or_path": "set",
+        "sharding": "stage2 offload",
+        "sharding_parallel_degree": 4,
+        "tensor_parallel_degree": 2,
+        "pipeline_parallel_degree": 2,
+        "sep_parallel_degree": -1,
+        "virtual_pp_degree": 3,
+        "sequence_parallel": 1,
+        "pipeline_parallel_config": "enable_delay_scale_loss,enable_dp_comm_overlap",
+        "amp_master_grad": True,
+        "fp16": True,
+        "scale_loss": 32768,
+        "max_seq_length": 512,
+        "per_device_train_batch_size": 3,
+        "max_steps": -1,
+        "num_train_epochs": 2,
+        "warmup_steps": 0,
+        "warmup_ratio": 0.1,
+        "evaluation_strategy": "steps",
+        "eval_steps": 7,
+        "save_strategy": "epoch",
+        "save_steps": 500,
+        "zero_padding": True,
+        "lora": True,
+        "device": "gpu",
+    }
+    arguments, strategy, notes = load(content)
+    # PaddleNLP's default level is O1, and 32,768 over 3 x 512 targets is 21.
+    assert strategy == Strategy(
+        precision="fp16",
+        amp_level="O1",
+        initial_loss_scale=16,
+        zero=2,
+        zero_group=4,
+        offload=True,
+        tp=2,
+        sequence_parallel=True,
+        pp=2,
+        pp_schedule="interleaved",
+        pp_chunks=3,
+    )
+    assert arguments == TrainingArguments(
+        data=["set/train.json"],
+        eval_data=["set/dev.json"],
+        max_length=512,
+        per_device_train_batch_size=3,
+        num_train_epochs=2,
+        warmup_ratio=0.1,
+        eval_steps=7,
+        save_steps="epoch",
+        packing=True,
+        lora_rank=8,
+        device="cuda",
+        learning_rate=5e-5,
+        seed=42,
+    )
+    translated, needless = notes.split("nothing needed")
+    assert "zero=2 offload=true" in translated and "initial_loss_scale=16" in translated
+    assert "enable_delay_scale_loss, amp_master_grad: master gradients and the delayed loss" in needless
+
+    # What depended on an overridden option goes with it.
+    _, strategy, _ = load(content, "--tp 1 --pipeline_parallel_degree 1 --zero 0 --precision bf16")
+    assert strategy == Strategy(precision="bf16", amp_level="O1", offload=True)
+
+
+def test_hugging_faces_arguments_work_as_flags():
+    line = "--bf16 --gradient_checkpointing True --optim adamw_torch --report_to none --save-strategy epoch"
+    arguments, strategy, _ = resolve(*line.split(), "--sharding", "stage3", "offload")
+    assert arguments == TrainingArguments(save_steps="epoch")
+    assert strategy == Strategy(precision="bf16", recompute=True, zero=3, offload=True)
+
+
+def test_every_argument_and_token_of_paddlenlp_is_known(load):
+    releases = json.loads(shared("reference/paddlenlp_argument_names.json").read_text())
+    for release in releases.values():
+        defaults = {}
+        for name, field in release["fields"].items():
+            text = (field["default"] or "None").replace("2 ** 15", "32768").replace("pow(2, 32)", str(2**32))
+            defaults[name] = None if text == "None" else text.strip("'")
+        tokens = " ".join(token for tokens in release["config_token_lists"] for token in tokens)
+        arguments, strategy, _ = load(defaults | {"do_train": True, "tensor_parallel_config": tokens})
+        assert strategy == Strategy(precision="fp32")
+        assert arguments == TrainingArguments(
+            per_device_train_batch_size=8,
+            gradient_accumulation_steps=1,
+            learning_rate=5e-5,
+            num_train_epochs=1,
+            warmup_ratio=0,
+            logging_steps=500,
+            save_steps=500,
+            seed=42,
+            device="cuda",
+        )
+
+
+DEEPSPEED = {
+    "train_batch_size": 12,
+    "train_micro_batch_size_per_gpu": 2,
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": 0.5,
+    "fp16": {
+        "enabled": True,
+        "loss_scale": 0,
+        "initial_scale_power": 16,
+        "min_loss_scale": 1,
+        "hysteresis": 2,
+    },
+    "optimizer": {
+        "type": "Adam",
+        "params": {"lr": 1e-3, "betas": [0.8, 0.95], "eps": "auto", "weight_decay": 0.1},
+    },
+    "scheduler": {
+        "type": "WarmupDecayLR",
+        "params": {"warmup_min_lr": 0, "warmup_max_lr": 3e-4, "warmup_num_steps": 10, "total_num_steps": 90},
+    },
+    "zero_optimization": {"stage": 3, "offload_param": {"device": "cpu"}, "reduce_bucket_size": 5e8},
+    "tensorboard": {"enabled": True, "output_path": "x"},
+    "amp": {"enabled": False, "opt_level": "O1"},
+}
+
+
+def test_a_deepspeed_file_is_translated_and_auto_follows_the_flags(load):
+    arguments, strategy, notes = load(DEEPSPEED, "--adam_epsilon 1e-6 --max_length 128", kind="--deepspeed")
+    assert arguments == TrainingArguments(
+        global_batch_size=12,
+        per_device_train_batch_size=2,
+        max_length=128,
+        max_grad_norm=0.5,
+        learning_rate=3e-4,
+        adam_beta1=0.8,
+        adam_beta2=0.95,
+        adam_epsilon=1e-6,
+        weight_decay=0.1,
+        warmup_steps=10,
+        warmup_type="log",
+        decay_steps=90,
+        report_to=["tensorboard"],
+    )
+    scales = {"initial_loss_scale": 256, "min_loss_scale": 2**-8, "loss_scale_hysteresis": 2}
+    assert strategy == Strategy(precision="fp16", zero=3, offload=True, offload_weights=True, **scales)
+    assert 'optimizer.params.eps: "auto"' in notes
+    inline = {"deepspeed": DEEPSPEED, "adam_epsilon": 1e-6, "max_length": 128}
+    assert load(inline)[:2] == (arguments, strategy)
+    assert load(DEEPSPEED, "--bf16 --zero 1", kind="--deepspeed")[1] == Strategy(precision="bf16", zero=1)
+    with pytest.raises(
+        MaingradError, match=r"sets max_grad_norm to 1, but .*gradient_clipping sets it to 0.5"
+    ):
+        load(inline | {"max_grad_norm": 1})
+
+
+def test_a_static_loss_scale_stays_put(load):
+    strategy = load({"fp16": {"enabled": True, "loss_scale": 4096}}, kind="--deepspeed")[1]
+    assert strategy.initial_loss_scale == strategy.min_loss_scale == 4
+    assert strategy.loss_scale_growth_interval > 10**15
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ({"optimizer": {"type": "Lamb", "params": {"max_coeff": 1}}}, "^c.json: optimizer.type=Lamb"),
+        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": 0.1}}}, "decoupled"),
+        ({"scheduler": {"type": "OneCycle"}}, "scheduler.type=OneCycle"),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_min_lr": 1e-6}}}, "starts from 0"),
+        ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "host memory only"),
+        ({"zero_optimization": {"zero_quantized_gradients": True}}, "nothing is quantised"),
+        ({"zero_optimization": {"stagee": "auto"}}, "did you mean zero_optimization.stage"),
+    ],
+)
+def test_what_deepspeed_has_and_we_lack_is_an_error(load, content, cause):
+    with pytest.raises(MaingradError, match=cause):
+        load(content, kind="--deepspeed")
+
+
+FIX_DEEPSEEK = "--use_expert_parallel false --expert_parallel_degree 1 --using_fake_gate false "
+FIX_DEEPSEEK += "--autotuner_benchmark false --src_length 4097"
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "expected"),
+    [
+        ("deepspeed/dolly_z3_offload_scheduler", "", {"precision": "bf16", "zero": 3, "offload": True}),
+        ("deepspeed/fastchat_z2_offload", "--fp16", {"precision": "fp16", "zero": 2, "offload": True}),
+        ("deepspeed/llamafactory_z2", "", {"zero": 2, "overlap": False}),
+        (
+            "deepspeed/llamafactory_z3_offload",
+            "--bf16",
+            {"precision": "bf16", "zero": 3, "offload": True, "offload_weights": True, "overlap": False},
+        ),
+        ("paddlenlp/gpt3_pretrain_argument", "", {"precision": "fp16", "zero": 2}),
+        ("paddlenlp/llama_pretrain_argument", "", {"precision": "bf16", "zero": 2, "tp": 2}),
+        ("paddlenlp/llama2_70b_pretrain_auto_tuner", "", {"precision": "bf16", "zero": 1}),
+        (
+            "paddlenlp/deepseek_v3_sft_argument",
+            FIX_DEEPSEEK,
+            {"precision": "bf16", "zero": 1, "zero_group": 8, "pp": 8, "recompute": True, "offload": True},
+        ),
+    ],
+)
+def test_published_configs(file, flags, expected):
+    words = ["--deepspeed" if file.startswith("deepspeed") else "--config", shared(f"configs/{file}.json")]
+    arguments, strategy, _ = resolve(*words, *flags.split())
+    assert strategy == Strategy(**expected)
+    assert arguments.from_scratch == ("70b" in file)
+    if flags == FIX_DEEPSEEK:
+        with pytest.raises(MaingradError, match=r"(?s)5 settings.*expert_parallel.*using_fake_gate"):
+            resolve(*words)
+
+
+def train_on_each(files, tiny):
+    small = f"--model {tiny.model_name_or_path} --data {tiny.data[0]} --data_cache_dir {tiny.data_cache_dir} "
+    small += "--max_steps 2 --max_length 16 --device cpu --output_dir"
+    for file in files:
+        words = ["--deepspeed" if file.parent.name == "deepspeed" else "--config", file]
+        words += ["--tokenizer", tiny.model_name_or_path, *small.split(), f"{tiny.output_dir}/{file.stem}"]
+        words += [*FIX_DEEPSEEK.split(), "--pp", 2, "--zero_group", 1] * ("deepseek" in file.name)
+        runs.train(*resolve(*words)[:2])
+
+
+def test_published_configs_train_a_small_model(tmp_path):
+    files = sorted(shared("configs").glob("*/*.json"))
+    run_ranks(2, train_on_each, files, runs.tiny_run(tmp_path))
+    for file in files:
+        assert 5 < runs.column(tmp_path / "out" / file.stem, "loss")[-1] < 6, file
+
+
+OWN = [option.name for group in (TrainingArguments, Strategy) for option in fields(group)]
+VALUES = st.sampled_from(
+    [0, 1, -1, 2, 0.5, 1e400, True, False, None, "", "auto", "epoch", "stage1", [], [1], {}]
+)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.dictionaries(st.sampled_from(foreign_keys.TRANSLATED.split() + OWN), VALUES, max_size=3), st.booleans()
+)
+def test_any_value_of_any_key_is_taken_or_refused_in_words(load, content, paddle):
+    try:
+        arguments = load(content | {"sharding": "", "fp16": True} if paddle else content)[0]
+    except MaingradError as error:
+        assert any(key in str(error) for key in OWN + list(content))
+    else:
+        assert arguments.max_steps is None or arguments.max_steps >= 1
+
+
+@pytest.mark.parametrize("foreign", [{}, {"bf16": True}])
+def test_max_steps_of_minus_one_leaves_the_length_to_the_epochs(load, foreign):
+    arguments = load({"max_steps": 100, "num_train_epochs": 3} | foreign, "--max_steps -1")[0]
+    assert arguments.total_steps(10) == 30
+
+
+def test_warmup_steps_below_one_are_a_share(load):
+    assert resolve("--warmup_steps", "0.1")[0].total_warmup_steps(95) == 10
+    assert load({"warmup_steps": 0.25, "bf16": True})[0].total_warmup_steps(8) == 2
+    with pytest.raises(MaingradError, match="a share below 1 or a whole number"):
+        resolve("--warmup_steps", "1.5")

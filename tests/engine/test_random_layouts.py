@@ -1,0 +1,202 @@
+"""Any model on any layout meets the bounds of docs/numerics.md, or is refused before a rank starts.
+
+Each seed is one draw. ``MAINGRAD_SEEDS=0:500 pytest tests/engine/test_random_layouts.py`` runs a range.
+Of those, 481 fails by chance: one process is 1.6 times as far off as plain bf16 in a norm of 8 weights, where
+other batches give 0.6 to 1.5. Its layout meets its own bound.
+"""
+
+import os
+import random
+import traceback
+from dataclasses import dataclass, fields, replace
+
+import composition
+import pytest
+import torch
+import transformers
+import zoo
+from ranks import run_ranks
+from splitting import FAMILIES
+
+import maingrad
+from maingrad import Strategy
+
+SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:48").split(":")))
+TOGETHER = 24
+"""Draws that start their ranks once."""
+MORE_FAMILIES = ["granite", "cohere", "mixtral"]
+EMBEDDINGS = "*Embedding"
+
+
+@dataclass(frozen=True)
+class Draw:
+    seed: int
+    world: int
+    family: str
+    config: dict
+    frozen: tuple
+    strategy: dict
+
+    def model(self):
+        model = zoo.causal_lm(self.family, **self.config)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(not any(part in name for part in self.frozen))
+        return model
+
+    def steps(self):
+        """Replicas get different numbers of micro-batches, or none. Some are padded, packed or ignored."""
+        chance = random.Random(f"batches {self.seed}")
+        steps = []
+        for step in range(2):
+            lengths = [chance.randint(16, 40)] + [chance.randint(2, 40) for _ in range(chance.randint(0, 5))]
+            batches = zoo.token_batches(2 * self.seed + step, lengths, rows=chance.randint(1, 3))
+            for batch in batches[1:]:
+                shape, kind = (
+                    batch["labels"].shape,
+                    chance.choice(["plain", "padded", "packed", "ignored"] + ["plain"] * 2),
+                )
+                places, cut = torch.arange(shape[1]).expand(shape), chance.randint(1, shape[1])
+                if kind == "padded":
+                    batch["attention_mask"] = (places < cut).long()
+                    batch["labels"][places >= cut] = -100
+                elif kind == "packed":
+                    batch["position_ids"] = places % cut
+                    batch["labels"][places % cut == 0] = -100
+                elif kind == "ignored":
+                    batch["labels"][:] = -100
+            chance.shuffle(batches)
+            steps.append(batches)
+        return steps
+
+
+def draw(seed):
+    chance = random.Random(seed)
+
+    def sometimes(share, *values, otherwise=None):
+        return chance.choice(values) if chance.random() < share else otherwise
+
+    world = left = chance.choice([1, 2, 2, 3, 4, 4, 4, 6, 8] if seed >= 24 else [1, 2, 2, 3, 4, 4])
+    sizes = {}
+    for axis in chance.sample(["tp", "cp", "pp"], 3):
+        sizes[axis] = sometimes(0.5, *[n for n in (2, 2, 3, 4) if left % n == 0] or [1], otherwise=1)
+        left //= sizes[axis]
+    heads, key_values = chance.choice([(4, 2), (4, 1), (4, 4), (6, 2), (6, 3), (12, 4)])
+    layers = chance.randint(2, 5)
+    config = {"num_attention_heads": heads, "num_key_value_heads": key_values, "hidden_size": 8 * heads}
+    config |= {"num_hidden_layers": layers, "tie_word_embeddings": chance.random() < 0.5}
+
+    precision, zero = chance.choice(["auto", "fp32", "bf16", "bf16", "fp16"]), chance.randint(0, 3)
+    offload, tp, pp = chance.random() < 0.25, sizes["tp"] > 1, sizes["pp"] > 1
+    schedule = sometimes(pp, "gpipe", "1f1b", "interleaved", "zero_bubble")
+    chunks = sometimes(schedule == "interleaved", 1, 2, 2)
+    if schedule == "interleaved" and chunks != 2:
+        schedule = "1f1b"
+    cuts = sizes["pp"] * (chunks or 1) - 1
+    peers, fp16 = left * sizes["cp"], precision == "fp16"
+    strategy = sizes | {
+        "precision": precision,
+        "amp_level": sometimes(0.25, "O1"),
+        "keep_fp32": sometimes(0.2, ["*Norm"], ["*.1.mlp"], ["*.0"]),
+        "zero": zero,
+        "zero_group": sometimes(0.4 * bool(zero), *(n for n in range(1, peers + 1) if peers % n == 0)),
+        "keep_whole": sometimes(0.3 * (zero == 3), ["*.mlp"], [EMBEDDINGS]),
+        "offload": offload,
+        "offload_weights": sometimes(0.6 * (offload and zero == 3), True),
+        "sequence_parallel": sometimes(0.5 * tp, True),
+        "tp_plan": sometimes(0.25 * tp, ["*.mlp=replicated"], ["*.1.mlp=replicated"]),
+        "pp_schedule": schedule,
+        "pp_chunks": chunks,
+        "pp_cuts": sometimes(0.3 * pp, sorted(chance.sample(range(1, layers), min(cuts, layers - 1)))),
+        "pp_shared": sometimes(0.2 * pp, [EMBEDDINGS]),
+        "blocks": sometimes(0.15, ["*Layer"], ["*.mlp"]),
+        "recompute": sometimes(0.4, True, 0.5),
+        "overlap": sometimes(0.25, False),
+        "bucket_mb": sometimes(0.7, 0.001, 0.01, 0.05),
+        # Compiling takes as long as the dozens of other draws together.
+        "compile": True if seed % 50 == 49 else chance.choice([False, "auto"]),
+        "initial_loss_scale": sometimes(0.6 * fp16, 8.0, 2.0**16),
+        "min_loss_scale": sometimes(0.3 * fp16, 0.25),
+        "loss_scale_growth_interval": sometimes(0.5 * fp16, 1),
+        "loss_scale_hysteresis": sometimes(0.3 * fp16, 2),
+        "max_skipped_steps": sometimes(0.2, 1, 3),
+    }
+    compacts = precision == "bf16" and not (offload or strategy["amp_level"])
+    strategy["compact_masters"] = bool(seed % 3) if compacts else None
+    assert strategy.keys() == {option.name for option in fields(Strategy)}, "draw the new field too"
+    frozen = sometimes(0.2, ("embed", "wte"), (".0.",), ("mlp", "norm"), otherwise=())
+    chosen = {name: value for name, value in strategy.items() if value is not None}
+    family = chance.choice(FAMILIES + MORE_FAMILIES)
+    if family == "mixtral" and precision != "fp32":
+        # A last bit can send a token to another expert, and no bound on rounding covers that jump.
+        config["num_experts_per_tok"] = 4
+    return Draw(seed, world, family, config, frozen, chosen)
+
+
+def refusal(one):
+    with maingrad.empty_weights():
+        model = one.model()
+    return composition.refusal(model, zoo.adamw, one.strategy, one.world)
+
+
+def faults(draws, device):
+    found = []
+    for one in draws:
+        try:
+            report = maingrad.verify(
+                one.model(), Strategy(**one.strategy), one.steps(), optimizer=zoo.adamw, device=device
+            )
+        except Exception as error:
+            raise AssertionError(f"in {one}") from error
+        found += [] if report else [f"{one}\n{report}"]
+    return found
+
+
+@pytest.mark.parametrize("first", SEEDS[::TOGETHER])
+def test_draws(first):
+    check([draw(seed) for seed in range(first, min(first + TOGETHER, SEEDS.stop))], "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", range(48, 144, TOGETHER))
+def test_more_draws(first):
+    check([draw(seed) for seed in range(first, first + TOGETHER)], "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+@pytest.mark.parametrize(
+    "first", [0, 4, *(pytest.param(at, marks=pytest.mark.slow) for at in range(8, 48, 4))]
+)
+def test_draws_on_a_gpu(first):
+    draws = [draw(seed) for seed in range(first, first + 4)]
+    # On a GPU "auto" compiles, which takes longer than all the rest.
+    check([replace(one, strategy=one.strategy | {"compile": False}) for one in draws], "cuda:0")
+
+
+def check(draws, device):
+    reasons = {one.seed: refusal(one) for one in draws}
+    accepted = [one for one in draws if reasons[one.seed] is None]
+    print(f"{len(accepted)} of {len(draws)} run", *(f"{s}: {r}" for s, r in reasons.items() if r), sep="\n")
+    found = []
+    for world in sorted({one.world for one in accepted}):
+        try:
+            alike = [one for one in accepted if one.world == world]
+            found += run_ranks(world, faults, alike, device, timeout=1200)[0]
+        except AssertionError:
+            found.append(traceback.format_exc())
+    assert not found, "\n\n".join(found)
+
+
+def test_most_of_the_usual_draws_run_and_they_cover_every_axis():
+    accepted = [one.strategy for one in map(draw, range(24)) if refusal(one) is None]
+    assert len(accepted) >= 18
+    for name in ("tp", "cp", "pp"):
+        assert sum(strategy[name] > 1 for strategy in accepted) >= 3
+    assert {strategy["zero"] for strategy in accepted} == {0, 1, 2, 3}
+
+
+def test_the_table_of_what_composes_is_current():
+    pinned = (composition.PAGE.parents[1] / "constraints.txt").read_text().split()
+    if f"transformers=={transformers.__version__}" not in pinned:
+        pytest.skip("the table is of the pinned transformers, whose plans for tp differ from others'")
+    assert composition.PAGE.read_text() == composition.page(), "run python tests/support/composition.py"

@@ -1,0 +1,334 @@
+"""The plan's state and traffic are what real ranks measure, and its search finds what fits."""
+
+import gc
+import json
+import re
+import shlex
+from collections import Counter
+from functools import partial
+from itertools import accumulate
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.distributed as dist
+import zoo
+from ranks import run_ranks
+from runs import metrics, tiny_run
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers import LlamaConfig
+
+from maingrad import Engine, Strategy, empty_weights
+from maingrad.cli import main
+from maingrad.comm.group import Group
+from maingrad.optim.groups import as_list, memberships
+from maingrad.plan.schedule import Pipe, idle_fraction
+from maingrad.planner.estimate import Estimator, Workload, payloads
+from maingrad.planner.hardware import GIB, Hardware
+from maingrad.planner.memory import block_activations, state_memory
+from maingrad.planner.search import Search
+from maingrad.planner.traffic import activation_flows, state_flows
+from maingrad.transforms.precision import Precision
+
+CPU = torch.device("cpu")
+ROWS, LENGTH = 2, 10
+NOTE_BYTES = 4096
+
+
+def estimator_for(model, optimizer, strategy, workload, **hardware):
+    groups = memberships(as_list(optimizer), dict(model.named_parameters()))
+    return Estimator(model, groups, Precision.of(strategy, CPU), workload, Hardware(**hardware))
+
+
+def planned(model, optimizer, strategy, world, rank, micro_batches):
+    replicas = world // (strategy.tp * strategy.cp * strategy.pp)
+    workload = Workload(world, LENGTH, ROWS * micro_batches * replicas)
+    estimator = estimator_for(model, optimizer, strategy, workload)
+    run = estimator.run(strategy, ROWS)
+    place = run.mesh.place(rank)
+    shard = (place.dp * run.mesh.cp + place.cp) % run.policy.shards
+    stage = estimator.stages(strategy, run, place.tp, shard)[place.pp]
+    memory = state_memory(stage, run.policy)
+    traffic = payloads(state_flows(stage, run) + activation_flows(stage, run))
+    return (memory.weights, memory.gradients, memory.optimizer, memory.host), traffic
+
+
+def held(engine, optimizer):
+    """The bytes of the storages that exist between steps, each counted once."""
+    buckets, seen = engine._store.buckets, set()
+
+    def size(tensors):
+        storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+        fresh = sum(count for address, count in storages.items() if address not in seen)
+        seen.update(storages)
+        return fresh
+
+    weights = size(tensor for bucket in buckets for tensor in (bucket.weight, bucket.weight_shard))
+    gradients = size(bucket.grad_shard for bucket in buckets)
+    moments = [value for state in optimizer.state.values() for key, value in state.items() if key != "step"]
+    masters = [bucket.masters.held for bucket in buckets if bucket.trainable]
+    masters = [part for one in masters for part in ([one] if torch.is_tensor(one) else vars(one).values())]
+    state = size([*masters, *moments])
+    if engine.strategy.offload_weights:
+        away = sum(bucket.weight_shard.nbytes for bucket in buckets if bucket.layout.transient)
+        return weights - away, gradients, 0, state + away
+    return (weights, gradients, 0, state) if engine.strategy.offload else (weights, gradients, state, 0)
+
+
+def plan_and_measure(cases):
+    found = []
+    for tied, settings in cases:
+        model = zoo.causal_lm(tie_word_embeddings=tied, num_hidden_layers=4)
+        model.model.layers[1].mlp.up_proj.requires_grad_(False)
+        optimizer, strategy = (
+            zoo.adamw(model),
+            Strategy(**{"precision": "bf16", "bucket_mb": 0.02} | settings),
+        )
+        plan = planned(model, optimizer, strategy, dist.get_world_size(), dist.get_rank(), 3)
+        engine = Engine(model, optimizer, strategy, device="cpu")
+        before = Counter(engine._world.traffic.payload)
+        calls = engine._world.traffic.calls["send"]
+        engine.train_step(zoo.token_batches(0, lengths=(LENGTH,) * 3, rows=ROWS))
+        traffic = engine._world.traffic.payload - before
+        # The plan leaves out what the hosts tell each other. A message is a note in two parts, and a tensor.
+        traffic["send"] -= (engine._world.traffic.calls["send"] - calls) // 3 * NOTE_BYTES
+        del traffic["agreement"]
+        engine._store.weights.await_all()
+        found.append((plan, (held(engine, optimizer), dict(+traffic))))
+    return found
+
+
+def test_state_and_traffic_equal_what_each_of_four_ranks_measures():
+    cases = [(zero % 2 == 0, {"zero": zero}) for zero in range(4)]
+    cases += [
+        (True, {"zero": 3, "zero_group": 2, "recompute": 0.5, "precision": "fp32"}),
+        (False, {"zero": 3, "offload": True, "offload_weights": True}),
+        (False, {"zero": 1, "compact_masters": True, "keep_fp32": ["*Norm"]}),
+        (True, {"zero": 1, "tp": 2, "offload": True, "recompute": True}),
+        (False, {"tp": 4, "sequence_parallel": True, "recompute": 0.5}),
+        (False, {"zero": 2, "cp": 4, "recompute": True}),
+        (True, {"zero": 1, "tp": 2, "cp": 2, "sequence_parallel": True, "amp_level": "O1"}),
+        (True, {"zero": 2, "pp": 2, "pp_schedule": "zero_bubble"}),
+        (True, {"zero": 3, "pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2}),
+        (False, {"tp": 2, "pp": 2, "sequence_parallel": True}),
+    ]
+    wrong = [
+        (rank, case, plan, measured)
+        for rank, found in enumerate(run_ranks(4, plan_and_measure, cases, timeout=600))
+        for case, (plan, measured) in zip(cases, found, strict=True)
+        if plan != measured
+    ]
+    assert not wrong, "\n".join(map(str, wrong))
+
+
+def one_rank_of_1024():
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=517, world_size=1024)
+    with empty_weights():
+        model = zoo.causal_lm(hidden_size=256, intermediate_size=1024, vocab_size=5003, num_hidden_layers=4)
+    optimizer, strategy = zoo.adamw(model), Strategy(precision="bf16", zero=3, zero_group=16, tp=4, pp=2)
+    state, _ = planned(model, optimizer, strategy, 1024, 517, 1)
+    with patch.object(Group, "exchange", lambda group, value: [value] * group.size):
+        return state, held(Engine(model, optimizer, strategy, device="cpu"), optimizer)
+
+
+def test_state_of_one_rank_of_a_large_job_on_the_fake_group():
+    ((state, measured),) = run_ranks(1, one_rank_of_1024, timeout=600)
+    assert state == measured and min(state[:3]) > 0
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt_neox"])
+def test_a_blocks_activations_are_within_a_tenth_of_what_autograd_keeps(family):
+    model = zoo.causal_lm(family, hidden_size=128, intermediate_size=448, num_hidden_layers=2)
+    optimizer, strategy = zoo.adamw(model), Strategy(precision="fp32")
+    estimate = block_activations(
+        estimator_for(model, optimizer, strategy, Workload(1, 64, 2)).run(strategy, 2)
+    )
+    engine, kept = Engine(model, optimizer, strategy, device="cpu"), {}
+
+    def pack(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    block = model.base_model.layers[1]
+    block.register_forward_pre_hook(lambda *_: hooks.__enter__())
+    block.register_forward_hook(lambda *_: hooks.__exit__())
+    engine.accumulate(zoo.token_batches(0, lengths=(64,)))
+    for parameter in model.parameters():
+        kept.pop(parameter.untyped_storage().data_ptr(), None)
+    assert estimate == pytest.approx(sum(kept.values()), rel=0.1)
+
+
+def planned_and_measured_peaks(cases):
+    found, ids = [], torch.zeros(1, 128, dtype=torch.long)
+    for settings in cases:
+        strategy = Strategy(precision="fp32", pp=2, **settings)
+        with torch.profiler.profile(profile_memory=True) as profile:
+            with empty_weights():
+                model = zoo.causal_lm(hidden_size=64, intermediate_size=224, num_hidden_layers=6)
+            optimizer = zoo.adamw(model)
+            estimator = estimator_for(model, optimizer, strategy, Workload(2, 128, 3))
+            planned = estimator.estimate(strategy, 1).memory.total
+            engine = Engine(model, optimizer, strategy, device="cpu")
+            engine.train_step([{"input_ids": ids, "labels": ids}] * 3)
+        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        found.append((planned, max(accumulate(changes))))
+        del model, optimizer, estimator, engine
+        gc.collect()  # or the next profile would count this engine's memory as freed
+    return found
+
+
+def test_a_pipelines_peak_is_within_a_tenth_of_what_the_fuller_of_two_cpu_ranks_allocates():
+    cases = [{"pp_schedule": "1f1b"}, {"pp_schedule": "zero_bubble", "recompute": True}]
+    for first, second in zip(*run_ranks(2, planned_and_measured_peaks, cases, timeout=600), strict=True):
+        assert first[0] == pytest.approx(max(first[1], second[1]), rel=0.1)
+
+
+@pytest.fixture
+def plan(tmp_path, capsys):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    LlamaConfig(**sizes, num_hidden_layers=8, max_position_embeddings=2048).save_pretrained(
+        tmp_path / "config"
+    )
+
+    def run(flags, status=0):
+        assert main(["plan", "--model", str(tmp_path / "config"), *flags.split()]) == status
+        printed = capsys.readouterr()
+        return printed.err if status else json.loads(printed.out) if "--json" in flags else printed.out
+
+    return run
+
+
+def test_layouts_fit_are_sorted_and_keep_what_was_given(plan):
+    found = plan("--world_size 16 --memory_gb 16 --json --precision fp16 --cp 1")
+    layouts = found["layouts"]
+    assert len(layouts) == 10 and (found["max_length"], found["global_batch_size"]) == (1024, 128)
+    assert [one["step_seconds"] for one in layouts] == sorted(one["step_seconds"] for one in layouts)
+    for one in layouts:
+        strategy, memory = Strategy(**one["strategy"]), one["memory_bytes"]
+        assert memory.pop("total") == sum(memory.values()) - memory["host"] < 16 * GIB
+        # 18 bytes for each parameter must lie somewhere.
+        assert 16 * sum(memory.values()) > 18 * found["parameters"]
+        assert one["idle_fraction"] == idle_fraction(Pipe.of(strategy), one["micro_batches"])
+        assert (strategy.precision, strategy.cp, one["dp"] * strategy.tp * strategy.pp) == ("fp16", 1, 16)
+
+    # Pasted back, a layout's flags give that layout.
+    pasted = plan(f"--world_size 16 --memory_gb 16 --json {layouts[0]['flags']}")["layouts"][0]
+    assert (pasted["flags"], pasted["step_seconds"]) == (layouts[0]["flags"], layouts[0]["step_seconds"])
+
+
+def test_less_memory_or_a_slower_network_changes_the_choice(plan):
+    def best(flags):
+        return plan(f"--json --top 1 {flags}")["layouts"][0]
+
+    roomy, tight = best("--memory_gb 80"), best("--memory_gb 24")
+    assert not roomy["strategy"]["offload"] and not roomy["strategy"]["recompute"]
+    assert tight["strategy"]["offload"] and tight["step_seconds"] > roomy["step_seconds"]
+    nodes = "--world_size 4 --ranks_per_node 1 --global_batch_size 64 --network_gb_per_s"
+    assert best(f"{nodes} 400")["strategy"]["pp"] == 1 < best(f"{nodes} 0.5")["strategy"]["pp"]
+    assert re.search(r"^1  .*--global_batch_size 8 --max_length 1024$", plan("--top 1"), re.M)
+
+
+def test_the_flags_to_paste_have_the_adapters_that_the_figures_assume(plan):
+    adapters = "--lora_rank 4 --lora_target_modules q_proj v_proj"
+    assert adapters in plan(f"--json --top 1 {adapters}")["layouts"][0]["flags"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--memory_gb 1", "no layout fits on 1 rank(s) with 0.92 GiB to use on each. The smallest, --"),
+        ("--world_size 6 --tp 3", "which has 32 heads"),
+        ("--world_size 6 --pp 4", "needs a multiple of 4"),
+        ("--world_size 4 --pp 0", "pp must be a whole number"),
+        ("--world_size 2 --zero 0 --zero_group 2", "would have no effect"),
+        ("--world_size 4 --zero_group 3", "zero_group=3 does not divide"),
+        ("--world_size 3 --keep_whole nothing", "no module matches"),
+        ("--world_size 0", "at least 1"),
+        ("--memory_gb nan", "memory_gb must be a positive number"),
+        ("--max_length 4096", "context of 2048"),
+    ],
+)
+def test_refusals(plan, flags, message):
+    assert message in plan(flags, 2)
+
+
+def test_the_search_finds_the_best_of_all_its_candidates():
+    with empty_weights():
+        model = zoo.causal_lm(hidden_size=1024, intermediate_size=4096, vocab_size=32000, num_hidden_layers=4)
+    strategy, workload = Strategy(precision="bf16"), Workload(2, 256, 4)
+    estimator = estimator_for(model, zoo.adamw(model), strategy, workload, memory_gb=1.6, host_memory_gb=1e-6)
+    options = [{"zero": zero} for zero in range(4)] + [
+        {"tp": 2, "sequence_parallel": on} for on in (False, True)
+    ]
+    options += [{"pp": 2, "pp_schedule": name} for name in ("1f1b", "zero_bubble")]
+    every = [
+        estimator.estimate(Strategy(**option, recompute=again), rows)
+        for option in options
+        for again in (False, True)
+        for rows in (1, 2, 4)
+    ]
+    fitting = [one.seconds for one in every if one.memory.total <= estimator.hardware.usable]
+    assert 0 < len(fitting) < len(every)
+    assert Search(estimator, {}).best(1)[0].seconds <= min(fitting)
+
+
+def train_flags(given):
+    flags = ["--model", given.model_name_or_path, "--data", given.data[0], "--output_dir", given.output_dir]
+    return [
+        "train",
+        *flags,
+        "--data_cache_dir",
+        given.data_cache_dir,
+        "--device",
+        "cpu",
+        "--peak_tflops",
+        "1",
+    ]
+
+
+def train_on_auto(given):
+    with patch("maingrad.comm.world.leave"), patch("maingrad.cli.train.check_output_dir"):
+        return main([*train_flags(given), "--layout", "auto", "--precision", "fp32", "--max_steps", "2"])
+
+
+def test_train_with_layout_auto_takes_the_plans_first_choice_and_keeps_the_step(tmp_path, capfd):
+    given = tiny_run(tmp_path)
+    assert run_ranks(2, train_on_auto, given, timeout=600) == [0, 0]
+    options = json.loads((tmp_path / "out" / "run.json").read_text())["options"]
+    flags = "--device cpu --precision fp32 --world_size 2 --ranks_per_node 1 --global_batch_size 2 --json"
+    capfd.readouterr()
+    assert main(["plan", "--model", given.model_name_or_path, *flags.split()]) == 0
+    first = json.loads(capfd.readouterr().out)["layouts"][0]
+    assert first["strategy"].items() <= options.items() and options["global_batch_size"] == 2
+    assert [record["step"] for record in metrics(given.output_dir)] == [1, 2]
+
+
+def test_an_out_of_memory_error_ends_with_flags_that_train(tmp_path, capsys):
+    flags = [*train_flags(tiny_run(tmp_path)), "--max_steps", "1", "--per_device_train_batch_size", "4"]
+    flags += ["--gradient_accumulation_steps", "1", "--precision", "fp32"]
+    too_much = partial(torch.empty, 2**60, dtype=torch.uint8)
+    with patch.object(Engine, "train_step", lambda *_: too_much()):
+        assert main(flags) == 2
+    message = capsys.readouterr().err
+    assert "rank 0 ran out of memory" in message and "The nearest that fits" in message
+    advice = shlex.split(message.rpartition(" with ")[2])
+    assert advice[0] in ("--recompute", "--per_device_train_batch_size")
+    flags = flags[:-4] if "without --gradient_accumulation_steps" in message else flags
+    assert main([*flags, *advice, "--output_dir", str(tmp_path / "again")]) == 0
+
+    with patch.object(Engine, "train_step", side_effect=RuntimeError("other")), pytest.raises(RuntimeError):
+        main([*flags, "--output_dir", str(tmp_path / "third")])
+
+
+def test_after_layout_auto_the_advice_is_a_whole_layout_that_is_not_searched_again(tmp_path, capsys):
+    flags = [*train_flags(tiny_run(tmp_path)), "--max_steps", "1", "--precision", "fp32"]
+    auto = ["--layout", "auto", "--gradient_accumulation_steps", "4"]
+    with patch.object(Engine, "train_step", lambda *_: torch.empty(2**60, dtype=torch.uint8)):
+        assert main([*flags, *auto]) == 2
+    start, _, advice = capsys.readouterr().err.rpartition(" with ")
+    assert start.endswith("run again, without --layout and --gradient_accumulation_steps,")
+    assert re.search(r"--per_device_train_batch_size \d .*--global_batch_size 4$", advice.strip())
+    assert main([*flags, *shlex.split(advice), "--output_dir", str(tmp_path / "again")]) == 0

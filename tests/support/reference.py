@@ -1,0 +1,197 @@
+"""Compares any layout with its reference, by the bounds of docs/numerics.md.
+
+Each step's gradients are compared at the weights that the engine had before that step, and its update with
+what the plain optimizer makes of the engine's gradients. So no error hides behind Adam, and none piles up.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+import zoo
+from ranks import close_groups, run_ranks
+
+import maingrad
+
+NUMERIC_OPTIONS = ("precision", "amp_level", "keep_fp32", "compile", "initial_loss_scale", "blocks")
+
+
+@dataclass(frozen=True)
+class Case:
+    """`batches(step)` gives the step's micro-batches for all replicas: replica r takes every dp-th from r."""
+
+    strategy: dict = field(default_factory=dict)
+    model: Callable = zoo.causal_lm
+    batches: Callable = zoo.token_batches
+    loss_fn: Callable | None = None
+    optimizer: Callable = zoo.adamw
+    steps: int = 2
+    max_grad_norm: float | None = 0.5
+    random: bool = False
+    """With dropout only the engine on one rank can be the reference."""
+    device: str = "cpu"
+
+    def using(self, **strategy):
+        return replace(self, strategy=self.strategy | strategy)
+
+    def engine(self, **arguments):
+        model = self.model()
+        strategy = maingrad.Strategy(**{"precision": "fp32", "compile": False} | self.strategy)
+        arguments = {"loss_fn": self.loss_fn, "max_grad_norm": self.max_grad_norm} | arguments
+        return maingrad.Engine(model, self.optimizer(model), strategy, device=self.device, **arguments)
+
+    def share(self, engine, step):
+        return self.batches(step)[engine.dp_rank :: engine.dp_size]
+
+
+REGRESSION = Case(model=zoo.mlp, batches=zoo.vector_batches, loss_fn=zoo.squared_error)
+
+
+@dataclass
+class Record:
+    before: dict
+    gradients: dict
+    result: object
+    after: dict
+
+
+def observed_step(engine, batches, *, overlapped):
+    """One step and its gradients. `train_step` reduces behind backward, so it is watched from inside."""
+    if not overlapped:
+        engine.accumulate(batches)
+        return engine.full_gradients(), engine.step()
+    seen, step = [], engine._step
+
+    def watch():
+        engine._store.comms.seal()  # the step's own first act on a rank that had no micro-batch
+        seen.append(engine.full_gradients())
+        return step()
+
+    engine._step = watch
+    result = engine.train_step(batches)
+    del engine._step
+    return seen[0], result
+
+
+def record(case):
+    engine = case.engine()
+    records, weights = [], engine.full_parameters()
+    for step in range(case.steps):
+        gradients, result = observed_step(engine, case.share(engine, step), overlapped=step % 2 == 0)
+        records.append(Record(weights, gradients, result, engine.full_parameters()))
+        weights = records[-1].after
+    return records
+
+
+def _record_all(cases):
+    records = []
+    for case in cases:
+        try:
+            records.append(record(case))
+            close_groups()
+        except Exception as error:
+            raise AssertionError(f"in {case}") from error
+    return records
+
+
+def errors(found, expected):
+    """Relative L2 error by tensor. One whose true value is zero is judged against the whole model's norm."""
+    assert list(found) == list(expected)
+    total = math.sqrt(sum(float(value.double().square().sum()) for value in expected.values()))
+    result = {}
+    for name, value in expected.items():
+        norm = float(value.double().norm())
+        error = float((found[name].double() - value.double()).norm())
+        result[name] = error and error / (norm if norm > 1e-5 * total else total or 1)
+    return result
+
+
+def assert_close(found, expected, bound, context=""):
+    by_name = errors(found, expected)
+    bad = {name: error for name, error in by_name.items() if not error <= bound}
+    assert not bad, f"above {bound:g}: {bad} {context}"
+    return max(by_name.values())
+
+
+def _load(model, weights):
+    model.load_state_dict(weights, strict=False)
+
+
+def plain_gradients(model, batches, loss_fn=None):
+    """Plain PyTorch. Leaves the mean gradient in ``.grad``, and returns it, the mean loss and the count."""
+    model.zero_grad()
+    total = count = 0
+    for batch in batches:
+        if not isinstance(batch, dict):
+            loss, targets = (loss_fn or zoo.next_token_loss)(model(batch[0]), batch[1])
+        elif loss_fn is None and hasattr(model, "config"):  # transformers' own loss, with any auxiliary one
+            extra = {"output_router_logits": True} if hasattr(model.config, "output_router_logits") else {}
+            targets = int((batch["labels"][:, 1:] != -100).sum())
+            loss = model(**batch, use_cache=False, **extra).loss * targets if targets else 0
+        else:
+            inputs = {key: value for key, value in batch.items() if key != "labels"}
+            loss, targets = (loss_fn or zoo.next_token_loss)(model(**inputs), batch["labels"])
+        total, count = total + loss, count + targets
+    (total / count).backward()
+    gradients = {
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
+        for name, parameter in model.named_parameters()
+    }
+    return gradients, float(total.detach() / count), count
+
+
+def assert_matches(case, records):
+    """Returns the worst gradient error."""
+    half = case.strategy.get("precision", "fp32") != "fp32"
+    rounds_differently = half and case.strategy.get("tp", 1) * case.strategy.get("cp", 1) > 1
+    plain = case.model()
+    optimizers = case.optimizer(plain)
+    assert_close(records[0].before, {name: value.detach() for name, value in plain.named_parameters()}, 0)
+    alone = None
+    if half or case.random:
+        options = {key: value for key, value in case.strategy.items() if key in NUMERIC_OPTIONS}
+        alone = replace(case, strategy=options).engine()
+
+    worst = 0.0
+    for step, seen in enumerate(records):
+        context, batches = f"at step {step} of {case}", case.batches(step)
+        _load(plain, seen.before)
+        exact, loss, count = plain_gradients(plain, batches, case.loss_fn)
+        expected, bound = exact, 1e-5
+        if alone is not None:
+            _load(alone.model, seen.before)
+            single, result = observed_step(alone, batches, overlapped=False)
+            if rounds_differently:
+                bound = 1.5 * max(errors(single, exact).values())
+            else:
+                expected, loss, bound = single, result.loss, 1e-6
+        worst = max(worst, assert_close(seen.gradients, expected, bound, context))
+        assert (seen.result.count, seen.result.skipped) == (count, False), context
+        assert seen.result.loss == pytest.approx(loss, rel=bound), context
+
+        used = [
+            (name, parameter) for name, parameter in plain.named_parameters() if parameter.grad is not None
+        ]
+        for name, parameter in used:
+            parameter.grad = seen.gradients[name].clone()
+        norm = torch.nn.utils.clip_grad_norm_(plain.parameters(), case.max_grad_norm or math.inf)
+        assert seen.result.grad_norm == pytest.approx(float(norm), rel=1e-5), context
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            optimizer.step()
+        assert_close(seen.after, {name: p.detach() for name, p in plain.named_parameters()}, 1e-5, context)
+    return worst
+
+
+def check(world, *cases, timeout=120):
+    """Runs the cases on `world` real ranks, which must agree exactly. Returns the worst gradient errors."""
+    per_rank = run_ranks(world, _record_all, cases, timeout=timeout) if world > 1 else [_record_all(cases)]
+    for other in per_rank[1:]:
+        for case, ours, theirs in zip(cases, per_rank[0], other, strict=True):
+            assert [seen.result for seen in ours] == [seen.result for seen in theirs], case
+            assert_close(theirs[-1].after, ours[-1].after, 0, case)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*in no optimizer")
+        return [assert_matches(case, records) for case, records in zip(cases, per_rank[0], strict=True)]
