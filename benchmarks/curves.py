@@ -1,6 +1,6 @@
 """The default model's loss over many steps: plain fp32, maingrad in bf16 on two layouts, and plain bf16.
 
-    python benchmarks/curves.py --steps 1000 --chart docs/curves.svg
+    python benchmarks/curves.py --steps 1000 --chart docs/reference/curves.svg
 
 All four start from the same weights, and see the same samples in the same order. It needs matplotlib.
 """

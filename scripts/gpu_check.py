@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Checks and times maingrad on a GPU: offline, from a checkout, within deadlines. See docs/gpu-check.md.
+"""Checks and times maingrad on a GPU: offline, from a checkout, within deadlines.
+
+See docs/reference/gpu-check.md.
 
 scripts/gpu_check.py --gather-wheels      # beforehand, where there is a network
 scripts/gpu_check.py                      # all parts

@@ -1,4 +1,4 @@
-"""Any model on any layout meets the bounds of docs/numerics.md, or is refused before a rank starts.
+"""Any model on any layout meets the bounds of docs/reference/numerics.md, or is refused before a rank starts.
 
 Each seed is one draw. ``MAINGRAD_SEEDS=0:500 pytest tests/engine/test_random_layouts.py`` runs a range.
 Of those, 481 fails by chance: one process is 1.6 times as far off as plain bf16 in a norm of 8 weights, where
@@ -196,7 +196,7 @@ def test_most_of_the_usual_draws_run_and_they_cover_every_axis():
 
 
 def test_the_table_of_what_composes_is_current():
-    pinned = (composition.PAGE.parents[1] / "constraints.txt").read_text().split()
+    pinned = (composition.ROOT / "constraints.txt").read_text().split()
     if f"transformers=={transformers.__version__}" not in pinned:
         pytest.skip("the table is of the pinned transformers, whose plans for tp differ from others'")
     assert composition.PAGE.read_text() == composition.page(), "run python tests/support/composition.py"

@@ -161,5 +161,5 @@ def test_cuts_are_the_best_of_all():
 
 @pytest.mark.parametrize(("schedule", "chunks"), [*FORMS[:3], ("interleaved", 2)])
 def test_the_docs_show_what_runs(schedule, chunks):
-    page = (ROOT / "docs" / "pipeline.md").read_text()
+    page = (ROOT / "docs" / "reference" / "pipeline.md").read_text()
     assert f"\n{draw(Pipe(schedule, 3, chunks), 5)}\n" in page

@@ -1,4 +1,4 @@
-"""Writes docs/composition.md from the engine's own refusals: ``python tests/support/composition.py``."""
+"""Run as a script, writes docs/reference/composition.md from the errors that the engine raises."""
 
 from functools import partial
 
@@ -14,7 +14,7 @@ from maingrad import MaingradError, Strategy
 from maingrad.optim.groups import as_list, memberships
 from maingrad.runtime.engine_plan import plan_engine
 
-PAGE = ROOT / "docs" / "composition.md"
+PAGE = ROOT / "docs" / "reference" / "composition.md"
 WORLD = 16
 VERSION = f"transformers {transformers.__version__.rsplit('.', 1)[0]}."
 

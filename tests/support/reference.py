@@ -1,4 +1,4 @@
-"""Compares any layout with its reference, by the bounds of docs/numerics.md.
+"""Compares any layout with its reference, by the bounds of docs/reference/numerics.md.
 
 Each step's gradients are compared at the weights that the engine had before that step, and its update with
 what the plain optimizer makes of the engine's gradients. So no error hides behind Adam, and none piles up.

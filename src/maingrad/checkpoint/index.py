@@ -1,6 +1,6 @@
 """A checkpoint's index: its files, and which rectangle of which tensor each holds.
 
-docs/checkpoints.md specifies the format. Every later release must read what this one writes.
+docs/reference/checkpoints.md specifies the format. Every later release must read what this one writes.
 """
 
 import json

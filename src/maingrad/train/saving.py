@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Of what `Progress` saves. docs/checkpoints.md describes it, and every later release must read it.
+# Of what `Progress` saves. docs/reference/checkpoints.md describes it, and every later release must read it.
 _VERSION = 1
 # A resumed run follows its own values of these, and says so if they are not the checkpoint's.
 _MAY_CHANGE = [

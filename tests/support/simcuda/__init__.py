@@ -1,4 +1,4 @@
-"""A simulated CUDA device with real values, for a CPU build of torch. docs/testing.md describes it.
+"""A simulated CUDA device with real values, for a CPU build of torch. docs/reference/testing.md describes it.
 
 Importing this package installs the device in the whole process, for good. Import it before anything asks
 torch whether there is a GPU. Where it cannot be built, the ImportError says why.
