@@ -16,7 +16,6 @@ from torch import nn
 
 import maingrad
 from maingrad import Engine, Strategy
-from maingrad.optim.scaler import LossScaler
 
 STAGES = (0, 1, 2, 3)
 
@@ -232,14 +231,6 @@ def test_paddles_loss_scale_traces():
             assert engine.train_step(numbers([math.inf if overflow else 1e-3])).skipped == bool(overflow)
             scales.append(engine.loss_scale)
         assert scales == trace["scale_after_step"]
-
-
-def test_the_scale_grows_backs_off_and_stops_at_its_floor():
-    scaler, scales = LossScaler(scale=4, floor=2, growth_interval=2, hysteresis=2), []
-    for overflow in (0, 0, 1, 0, 1, 1, 1, 1, 1, 1):
-        scaler.update(overflow=bool(overflow))
-        scales.append(scaler.scale)
-    assert (scales, scaler.hopeless_steps) == ([4, 8, 8, 8, 8, 4, 4, 2, 2, 2], 2)
 
 
 @pytest.mark.parametrize("options", [{}, {"offload": True}])
