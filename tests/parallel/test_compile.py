@@ -18,7 +18,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 
 from maingrad import MaingradError
 from maingrad.comm.group import Group, Work
-from maingrad.kernels import split_linear
+from maingrad.parallel.tensor import linear as split_linear
 from maingrad.transforms.compile import Compiled
 
 TP, CP = {"tp": 2, "compile": True}, {"cp": 2, "compile": True}

@@ -24,7 +24,7 @@ from torch import nn
 
 import maingrad
 from maingrad.comm.group import Group, Work
-from maingrad.kernels import split_linear
+from maingrad.parallel.tensor import linear as split_linear
 
 BOTH = (False, True)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import maingrad
 from maingrad.optim.groups import memberships
-from maingrad.plan.splits import key_value_heads, spans
+from maingrad.parallel.tensor.partition import key_value_heads, spans
 from maingrad.runtime.engine_plan import plan_engine
 
 

@@ -11,11 +11,11 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.kernels.cross_entropy import chunk_rows
+from maingrad.parallel.tensor.partition import key_value_heads
 from maingrad.plan.comm_order import Op, Pass, comm_order
 from maingrad.plan.layout import BucketLayout, aligned
 from maingrad.plan.model import inside
 from maingrad.plan.schedule import Pipe, Timed, peak_activations
-from maingrad.plan.splits import key_value_heads
 from maingrad.planner.memory import Pile, RunShape, Shape, Stage
 from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.train.model import text_config

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from maingrad.plan.splits import key_value_heads
+from maingrad.parallel.tensor.partition import key_value_heads
 from maingrad.planner.memory import RunShape, Stage
 
 _FP32 = 4

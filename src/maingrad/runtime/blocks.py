@@ -6,6 +6,7 @@ from torch import nn
 
 from maingrad.errors import fall_back
 from maingrad.parallel.pipeline.apply import Chunks, Staged
+from maingrad.parallel.tensor.rng import rewrite_dropout
 from maingrad.plan.comm_order import Pass
 from maingrad.plan.model import ModelPlan
 from maingrad.state.store import Store
@@ -48,7 +49,11 @@ def wrap_blocks(
     """
     again = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
     communicates = strategy.tp * strategy.cp > 1
-    compiler = Compiler(communicates=communicates) if compiles(strategy, store.world.device) else None
+    compiler = (
+        Compiler(communicates=communicates, graph_pass=rewrite_dropout)
+        if compiles(strategy, store.world.device)
+        else None
+    )
     if compiler is not None and (reason := why_uncompiled(model, plan)):
         fall_back("torch.compile", reason)
     for block, name in enumerate(plan.blocks):

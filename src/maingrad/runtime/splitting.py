@@ -14,6 +14,7 @@ from maingrad.parallel.context.attention import Overlay, attend_across
 from maingrad.parallel.context.plan import plan_sequence
 from maingrad.parallel.tensor.apply import refuse_direct_use, split_layers
 from maingrad.parallel.tensor.plan import plan_tensor
+from maingrad.parallel.tensor.rng import Streams
 from maingrad.parallel.tensor.splits import SplitPlan
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.model import ModelPlan
@@ -21,7 +22,6 @@ from maingrad.plan.spec import ParamSpec
 from maingrad.strategy import Strategy
 from maingrad.transforms.compile import compiles
 from maingrad.transforms.fuse import Fused
-from maingrad.transforms.tp_rng import Streams
 
 
 def plan_splits(model: nn.Module, plan: ModelPlan, strategy: Strategy, in_fp32: Sequence[str]) -> SplitPlan:

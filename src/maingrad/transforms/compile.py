@@ -17,8 +17,11 @@ from maingrad.compat import (
 from maingrad.errors import MaingradError, fall_back, first_line
 from maingrad.kernels.merged import merge_projections
 from maingrad.strategy import Strategy
-from maingrad.transforms.tp_rng import settle_draws
 from maingrad.transforms.wrap import Wrapper, as_function
+
+Run = Callable[..., Any]
+GraphPass = Callable[[fx.GraphModule], Callable[[Run], Run]]
+"""Rewrites a traced graph in place, and returns a decorator for the compiled function."""
 
 
 def compiles(strategy: Strategy, device: torch.device) -> bool:
@@ -28,7 +31,8 @@ def compiles(strategy: Strategy, device: torch.device) -> bool:
 class Compiler:
     """Shared by a model's blocks, so that one failure is reported, and paid for, once."""
 
-    def __init__(self, *, communicates: bool) -> None:
+    def __init__(self, *, communicates: bool, graph_pass: GraphPass) -> None:
+        self.graph_pass = graph_pass
         self.communicates = communicates
         """Whether there are collectives within a block."""
         self.traces = True
@@ -45,7 +49,7 @@ def backend(module: fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[...,
     merge_projections(module.graph)
     try:
         # Even after a failure: this rank must draw the masks of those that compile.
-        with_streams = settle_draws(module)
+        with_streams = compiler.graph_pass(module)
     except Exception as error:
         compiler.failure, with_streams = compiler.failure or error, lambda run: run
     module.recompile()

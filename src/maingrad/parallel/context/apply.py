@@ -17,8 +17,8 @@ from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
 from maingrad.compat import tree_map_only
 from maingrad.errors import MaingradError
-from maingrad.kernels.split_linear import Gathered
 from maingrad.parallel.tensor.apply import SublayerCall
+from maingrad.parallel.tensor.linear import Gathered
 from maingrad.parallel.tensor.splits import Stack
 from maingrad.transforms.rng import seed_with
 from maingrad.transforms.wrap import Wrapper

@@ -14,7 +14,7 @@ from torch import nn
 
 from maingrad.comm.autograd import Cut, all_to_all
 from maingrad.parallel.context.apply import KEYWORD, Slicer
-from maingrad.plan.splits import key_value_heads
+from maingrad.parallel.tensor.partition import key_value_heads
 
 _NAME = "maingrad_context"
 

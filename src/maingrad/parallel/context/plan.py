@@ -9,11 +9,11 @@ from torch import nn
 
 from maingrad.compat import ConvBase, NormBase, own_children
 from maingrad.errors import MaingradError
-from maingrad.hf.tensor_styles import REPLICATED, SUMMED, is_attention, names_used, pattern_for
+from maingrad.parallel.tensor.partition import divisors
 from maingrad.parallel.tensor.plan import Heads
 from maingrad.parallel.tensor.splits import SplitPlan, Stack
+from maingrad.parallel.tensor.styles import REPLICATED, SUMMED, is_attention, names_used, pattern_for
 from maingrad.plan.model import ModelPlan, inside
-from maingrad.plan.splits import divisors
 from maingrad.strategy import Strategy
 
 FINAL_NORMS = ("norm", "ln_f", "norm_f", "final_layer_norm", "final_layernorm")

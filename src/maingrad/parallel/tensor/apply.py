@@ -11,11 +11,11 @@ from maingrad.comm.group import Group
 from maingrad.comm.opaque import handle_of
 from maingrad.compat import version_of
 from maingrad.errors import MaingradError
-from maingrad.kernels.split_linear import Gathered, LinearShard, columns, rows
+from maingrad.parallel.tensor.linear import Gathered, LinearShard, columns, rows
+from maingrad.parallel.tensor.rng import Streams
 from maingrad.parallel.tensor.splits import Layer, SplitPlan
 from maingrad.plan.model import inside
 from maingrad.transforms.fuse import Fused, FusedEmbedding, FusedLinear
-from maingrad.transforms.tp_rng import Streams
 from maingrad.transforms.wrap import Wrapper, uncompiled
 
 

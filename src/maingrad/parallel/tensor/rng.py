@@ -38,7 +38,7 @@ class Streams:
             (draw_apart if apart else draw_alike)(self.device, self._rank)
 
     def mark(self, apart: bool) -> None:
-        """Leaves the switch in the graph, for `settle_draws`. Another's torch.compile would not call that."""
+        """Leaves the switch in the graph, for `rewrite_dropout`. Another's torch.compile would not call that."""
         if self._compiled:
             _switch(handle_of(self), apart)
         else:
@@ -53,7 +53,7 @@ def _switch(handle: torch.Tensor, apart: bool) -> None:
 _switch.register_fake(lambda handle, apart: None)
 
 
-def settle_draws(module: fx.GraphModule) -> Callable[[_Run], _Run]:
+def rewrite_dropout(module: fx.GraphModule) -> Callable[[_Run], _Run]:
     """Rewrites a graph so that the order of its draws does not matter. Returns what must be put around it.
 
     If it raises, the graph is as it was, and right only uncompiled.
