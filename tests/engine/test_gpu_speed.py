@@ -2,12 +2,13 @@
 
 import dataclasses
 import re
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import zoo
-from reference import Case, assert_close, check, plain_gradients
+from reference import REGRESSION, Case, assert_close, check, plain_gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from maingrad.kernels import triton_support
@@ -91,9 +92,9 @@ def test_without_triton_it_trains_on_the_kernels_of_torch_and_says_so_once(witho
         check(1, dataclasses.replace(SMALL, batches=BATCHES).using(precision="fp32"))
     assert sum("Triton" in str(warning.message) for warning in caught) == 1
     assert "Triton loss, Triton AdamW (Failed to find C compiler" in SMALL.engine().describe()["not in use"]
-    engine, _, _ = scheduled()
+    engine, (inputs, labels) = replace(REGRESSION, device="cuda").engine(), zoo.vector_batches(0)[0]
     before = engine.full_parameters()
-    assert engine.train_step(batches_of(0, broken=True)).skipped
+    assert engine.train_step([(inputs, labels * torch.nan)]).skipped
     assert_close(engine.full_parameters(), before, 0)
 
 
