@@ -30,6 +30,13 @@ own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 non_persistent_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
 
+# The per-module steps of state_dict and load_state_dict. Their public hooks cannot replace either.
+SAVE_METHOD, LOAD_METHOD = "_save_to_state_dict", "_load_from_state_dict"
+# What nn.MultiheadAttention and nn.Transformer have in place of reset_parameters.
+PRIVATE_RESET = "_reset_parameters"
+# The only attribute that identifies torch.compile's wrapper of a module, whose class is private too.
+COMPILED_MODULE = "_orig_mod"
+
 # Base classes that also cover lazy, synchronised and third-party variants.
 NormBase, BatchNormBase = nn.modules.batchnorm._NormBase, nn.modules.batchnorm._BatchNorm
 ConvBase, DropoutBase = nn.modules.conv._ConvNd, nn.modules.dropout._DropoutNd
@@ -74,6 +81,8 @@ def set_function_modes(modes: Sequence[Any]) -> None:
 # Autograd numbers its nodes as it makes them, which tells the block and the step that a node belongs to.
 sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 next_sequence_number = torch._C._autograd._get_sequence_nr
+# On the node of a custom autograd Function, that Function. Nothing public leads back to it.
+FUNCTION_OF_NODE = "_forward_cls"
 # Nothing announces a plain backward(): these tell what it will reach, and when it is over.
 will_execute = torch._C._will_engine_execute_node
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -87,6 +96,25 @@ def in_backward() -> bool:
 
 # One launch for many tensors. torch.optim calls them, and offers them in no other way.
 foreach_norm, foreach_zero, fused_adamw = torch._foreach_norm, torch._foreach_zero_, torch._fused_adamw_
+
+
+# A scheduler warns unless it finds these marks: on ``optimizer.step``, and on an optimizer that has stepped.
+STEP_IS_WRAPPED, HAS_STEPPED = "_wrapped_by_lr_sched", "_opt_called"
+# Where SequentialLR and ChainedScheduler keep their parts. They have no accessor.
+INNER_SCHEDULERS = "_schedulers"
+# Makes GradScaler always call ``optimizer.step``; and the key of its state_dict that counts good steps.
+STEP_HANDLES_SCALING, GROWTH_TRACKER = "_step_supports_amp_scaling", "_growth_tracker"
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """They can be registered, but not listed."""
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def shut_down_workers(loader_iterator: Any) -> list[Any]:
+    """Returns the worker processes. A DataLoader otherwise stops them only when it is exhausted or freed."""
+    loader_iterator._shutdown_workers()
+    return list(loader_iterator._workers)
 
 
 def cpu_has_bf16() -> bool:
@@ -121,6 +149,8 @@ RETRACE = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fal
 dynamo_settings, autograd_compiler_settings = torch._dynamo.config.patch, torch._functorch.config.patch
 # Makes Inductor write a kernel's result in the layout that attention reads, where it would add a copy.
 force_stride_order = inductor_prims.force_stride_order
+# The operator that ``varlen_attn`` appears as in a traced graph.
+VARLEN_OPERATOR = "_varlen_attn"
 
 
 def never_compile_alone(code: CodeType) -> None:

@@ -1,14 +1,14 @@
-"""The errors that name a user's mistake, and the warning that names a slower path."""
+"""The exceptions for user errors, and the warning for a fallback to a slower path."""
 
 import warnings
 
 
 class MaingradError(Exception):
-    """A mistake that the user can mend. The message names the cause."""
+    """An error that the user can fix. The message names the cause."""
 
 
 class DivergenceError(MaingradError):
-    """Step after step was skipped because the gradients were not finite."""
+    """Too many steps in a row were skipped because the gradients were not finite."""
 
 
 class CheckpointError(MaingradError):
@@ -20,7 +20,7 @@ class DamagedCheckpointError(CheckpointError):
 
 
 def fall_back(path: str, reason: object) -> None:
-    """The one line that says why a faster path is not taken."""
+    """Warns, in one line, why a fast path is not taken."""
     warnings.warn(f"maingrad runs without {path}: {first_line(reason)}", stacklevel=1)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from maingrad.auto.api import find
 from maingrad.auto.training import Training
-from maingrad.compat import tree_map_only
+from maingrad.compat import GROWTH_TRACKER, tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.optim.results import StepResult
 from maingrad.optim.scaler import LossScaler
@@ -111,4 +111,4 @@ class ShardedScaler:
         return training
 
 
-_KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", "_growth_tracker")
+_KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", GROWTH_TRACKER)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from maingrad.auto.leaf import Leaf, OwnParts
 from maingrad.auto.placements import index_of, local_part
 from maingrad.auto.tensors import unshard_dtensor
-from maingrad.compat import own_parameters
+from maingrad.compat import LOAD_METHOD, SAVE_METHOD, own_parameters
 from maingrad.errors import MaingradError
 from maingrad.transforms.wrap import Wrapper
 
@@ -54,7 +54,7 @@ def guard_state_dict(layer: nn.Module) -> None:
 
 
 class _SavePlaced(Wrapper):
-    method = "_save_to_state_dict"
+    method = SAVE_METHOD
 
     def __call__(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         own: dict[str, Any] = {}
@@ -73,7 +73,7 @@ class _SavePlaced(Wrapper):
 
 
 class _LoadPlaced(Wrapper):
-    method = "_load_from_state_dict"
+    method = LOAD_METHOD
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)

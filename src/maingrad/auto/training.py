@@ -22,7 +22,7 @@ from maingrad.auto.state_dicts import OptimizerState, guard_state_dict
 from maingrad.auto.tensors import unshard_dtensor
 from maingrad.comm.group import Group
 from maingrad.comm.world import join
-from maingrad.compat import in_backward, own_parameters
+from maingrad.compat import STEP_HANDLES_SCALING, STEP_IS_WRAPPED, in_backward, own_parameters
 from maingrad.errors import MaingradError
 from maingrad.hf.structure import plan_model
 from maingrad.optim.groups import Membership, memberships
@@ -322,14 +322,14 @@ class Training:
             self.step()
             return loss
 
-        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+        setattr(step, STEP_IS_WRAPPED, True)
+        setattr(self.optimizer, STEP_HANDLES_SCALING, True)  # so that a plain GradScaler reaches the refusal
         state = OptimizerState(self)
         vars(self.optimizer).update(
             step=step,
             zero_grad=self.zero_grad,
             state_dict=state.as_dict,
             load_state_dict=state.accept,
-            _step_supports_amp_scaling=True,  # so that a plain GradScaler gets as far as the refusal
             _maingrad=self,
         )
 

@@ -18,6 +18,7 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from maingrad.compat import shut_down_workers
 from maingrad.data.collate import Collator
 from maingrad.errors import MaingradError
 
@@ -296,9 +297,8 @@ def _ignore_stop_signals(worker: int) -> None:
 
 
 def _stop_workers(batches: Any) -> None:
-    batches._shutdown_workers()
     # torch's last resort for a worker that is stuck is SIGTERM.
-    for worker in batches._workers:
+    for worker in shut_down_workers(batches):
         worker.kill()
         worker.join()
 

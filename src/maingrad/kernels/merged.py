@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from maingrad.comm.autograd import apply
+from maingrad.compat import VARLEN_OPERATOR
 from maingrad.kernels.linear import add_outer, as_rows, extended, project
 from maingrad.kernels.matmul import product
 from maingrad.kernels.sink import Sink
@@ -17,7 +18,7 @@ _IN_PLACE = frozenset(
     getattr(operator, name) for name in ("setitem", "iadd", "isub", "imul", "itruediv", "ipow", "imatmul")
 )
 _VIEWS = frozenset({"view", "reshape", "transpose", "permute", "flatten", "unflatten", "contiguous", "to"})
-_ATTENTIONS = ("scaled_dot_product_attention", "_varlen_attn")
+_ATTENTIONS = ("scaled_dot_product_attention", VARLEN_OPERATOR)
 
 
 def merge_projections(graph: fx.Graph) -> int:

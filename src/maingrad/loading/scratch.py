@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.compat import own_buffers, own_parameters, version_of
+from maingrad.compat import PRIVATE_RESET, own_buffers, own_parameters, version_of
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_transformers_model, lineage, listed, meta_copy
 
@@ -102,8 +102,7 @@ class Initialiser:
 
     def _reset(self, path: str) -> Rule | None:
         module = self._model.get_submodule(path)
-        # nn.MultiheadAttention and nn.Transformer use the private name.
-        return _method(module, "reset_parameters", 0) or _method(module, "_reset_parameters", 0)
+        return _method(module, "reset_parameters", 0) or _method(module, PRIVATE_RESET, 0)
 
     def _init_weights(self, path: str) -> Rule | None:
         """``_init_weights(module)`` of the nearest model around it, as in transformers and timm."""

@@ -1,1 +1,1 @@
-"""The update: one decision, one scale, and the optimizers on the masters."""
+"""The optimizer step: gradient norm, clipping, loss scaling, and the update of the FP32 masters."""

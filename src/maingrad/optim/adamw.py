@@ -1,4 +1,4 @@
-"""torch's AdamW, as few passes of the fused kernel over each bucket."""
+"""torch's Adam and AdamW, in as few launches of the fused kernel per bucket as possible."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from maingrad.compat import has_step_hooks
 from maingrad.kernels.adamw import AdamRange, AdamSettings, adamw
 from maingrad.optim.pieces import Piece
 from maingrad.plan.layout import aligned
@@ -16,7 +17,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class _Span(NamedTuple):
-    """Neighbours in a shard that have the same settings."""
+    """Adjacent parameters of a shard that have the same hyperparameters and step count."""
 
     bucket: Bucket
     settings: AdamSettings
@@ -31,7 +32,7 @@ class FusedAdamW:
         self, optimizer: torch.optim.Optimizer, pieces: Sequence[Piece], device: torch.device
     ) -> None:
         self._optimizer, self._pieces = optimizer, pieces
-        # Where a bucket is shared with another optimizer, only our stretch of it needs moments.
+        # Where a bucket is shared with another optimizer, only our range of it needs moments.
         self._first: dict[Bucket, int] = {}
         ends: dict[Bucket, int] = {}
         for piece in pieces:
@@ -51,7 +52,7 @@ class FusedAdamW:
     def fits(optimizer: torch.optim.Optimizer) -> bool:
         if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
             return False
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if has_step_hooks(optimizer):
             return False
         return all(
             not group["amsgrad"]
@@ -61,15 +62,15 @@ class FusedAdamW:
         )
 
     def adopt_state(self) -> None:
-        """Takes in state that was there before, or that ``load_state_dict`` or the user has put there."""
+        """Copies into the flat moments any state from before, from ``load_state_dict`` or set by the user."""
         for piece, views in zip(self._pieces, self._states, strict=True):
             state = self._optimizer.state[piece.master]
             for key, view in views.items():
                 if state.get(key) is not view:
                     state[key] = view.copy_(torch.as_tensor(state.get(key, 0.0)))
 
-    def hand_back(self) -> None:
-        """Leaves the state as torch's own step expects it."""
+    def restore_torch_state(self) -> None:
+        """Converts the state to what torch's own step expects."""
         self.adopt_state()
         for piece in self._pieces:
             state, group = self._optimizer.state[piece.master], self._optimizer.param_groups[piece.group]
@@ -81,49 +82,49 @@ class FusedAdamW:
     def update(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
         self.adopt_state()
         if self._staging is None:
-            for run in self._runs(used):
-                bucket, where = run.bucket, slice(run.start, run.stop)
+            for span in self._spans(used):
+                bucket, where = span.bucket, slice(span.start, span.stop)
                 weight = bucket.weight_shard[where] if bucket.masters.apart else None
-                self._update(run, divisor, bucket.grad_shard[where], weight)
+                self._update(span, divisor, bucket.grad_shard[where], weight)
         elif not (divisor := divisor.cpu()).isnan():
             self._staging.run(self._jobs(used, divisor, self._staging.size))
 
-    def count(self, used: Sequence[bool]) -> None:
+    def count_step(self, used: Sequence[bool]) -> None:
         self.steps += torch.tensor([used[piece.position] for piece in self._pieces], device="cpu")
 
     def _jobs(self, used: Sequence[bool], divisor: torch.Tensor, size: int) -> Iterator[HostUpdate]:
-        for run in self._runs(used):
-            for start in range(run.start, run.stop, size):
-                chunk = run._replace(start=start, stop=min(start + size, run.stop))
+        for span in self._spans(used):
+            for start in range(span.start, span.stop, size):
+                chunk = span._replace(start=start, stop=min(start + size, span.stop))
                 grad, weight = (
-                    t[start : chunk.stop] for t in (run.bucket.grad_shard, run.bucket.weight_shard)
+                    t[start : chunk.stop] for t in (span.bucket.grad_shard, span.bucket.weight_shard)
                 )
                 yield HostUpdate(grad, weight, partial(self._update, chunk, divisor))
 
     def _update(
-        self, run: _Span, divisor: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor | None
+        self, span: _Span, divisor: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor | None
     ) -> None:
-        first = self._first[run.bucket]
+        first = self._first[span.bucket]
         exp_avg, exp_avg_sq = (
-            flat[run.start - first : run.stop - first] for flat in self._moments[run.bucket]
+            flat[span.start - first : span.stop - first] for flat in self._moments[span.bucket]
         )
-        master = run.bucket.masters.held[run.start : run.stop]
-        adamw(AdamRange(master, grad, exp_avg, exp_avg_sq, weight), run.settings, divisor)
+        master = span.bucket.masters.held[span.start : span.stop]
+        adamw(AdamRange(master, grad, exp_avg, exp_avg_sq, weight), span.settings, divisor)
 
-    def _runs(self, used: Sequence[bool]) -> list[_Span]:
+    def _spans(self, used: Sequence[bool]) -> list[_Span]:
         groups = [
             tuple(map(float, (group["lr"], *group["betas"], group["eps"], group["weight_decay"])))
             for group in self._optimizer.param_groups
         ]
-        runs: list[_Span] = []
+        spans: list[_Span] = []
         for piece, step in zip(self._pieces, self.steps.tolist(), strict=True):
             if used[piece.position]:
                 settings = AdamSettings._make((*groups[piece.group], step + 1))
-                run = _Span(piece.bucket, settings, piece.where.start, aligned(piece.where.stop))
-                if runs and runs[-1][:2] == run[:2] and runs[-1].stop == run.start:
-                    run = run._replace(start=runs.pop().start)
-                runs.append(run)
-        return runs
+                span = _Span(piece.bucket, settings, piece.where.start, aligned(piece.where.stop))
+                if spans and spans[-1][:2] == span[:2] and spans[-1].stop == span.start:
+                    span = span._replace(start=spans.pop().start)
+                spans.append(span)
+        return spans
 
     def _views(self, piece: Piece, step: torch.Tensor) -> dict[str, torch.Tensor]:
         start, count = piece.where.start - self._first[piece.bucket], piece.master.numel()

@@ -1,4 +1,4 @@
-"""What the engine needs to know of the user's optimizers before it changes anything."""
+"""Validates the user's optimizers and schedulers, and finds each parameter's group, before any change."""
 
 import math
 import warnings
@@ -23,8 +23,9 @@ _REFUSED = {
 
 class Membership(NamedTuple):
     group: int
-    """Numbered through all optimizers."""
+    """Numbered across all optimizers."""
     indivisible: bool
+    """Whether the optimizer needs the whole tensor: one that we do not know may use rows or norms."""
     fused: bool
     """Whether the fused AdamW updates it."""
 
@@ -65,7 +66,6 @@ def memberships(
                 )
             if (name := names[id(parameter)]) in found:
                 raise MaingradError(f"{name} is given to the optimizers twice: list each parameter once")
-            # An optimizer that we do not know may look at rows, columns or norms.
             found[name] = Membership(number, kind not in _ELEMENTWISE, FusedAdamW.fits(optimizer))
     found = {name: membership for name, membership in found.items() if named[name].requires_grad}
     if not found:

@@ -30,8 +30,8 @@ def mean_loss(loss: float, count: float) -> EvalResult:
     return EvalResult(loss / count if count else math.nan, int(count) if count.is_integer() else count)
 
 
-class Reading:
-    """Values on their way to the host. Reading them does not wait for kernels launched in the meantime."""
+class HostCopy:
+    """An asynchronous copy to the host. Reading it does not wait for kernels that were launched later."""
 
     def __init__(self, values: torch.Tensor) -> None:
         self._values = values.to("cpu", non_blocking=True)
@@ -43,14 +43,14 @@ class Reading:
         return self._values.tolist()
 
 
-def unread(read: Callable[[], StepResult]) -> StepResult:
-    """A result that calls `read` at its first use of any kind, and is an ordinary one from then on."""
-    result = object.__new__(_Unread)
+def lazy_result(read: Callable[[], StepResult]) -> StepResult:
+    """A result that calls `read` when it is first used in any way, and then becomes a plain StepResult."""
+    result = object.__new__(_LazyResult)
     object.__setattr__(result, "read", read)
     return result
 
 
-class _Unread(StepResult):
+class _LazyResult(StepResult):
     def __getattribute__(self, name: str) -> Any:
         fields = object.__getattribute__(self, "__dict__")
         fields.update(vars(fields["read"]()))

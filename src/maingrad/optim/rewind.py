@@ -1,4 +1,4 @@
-"""Takes back what the host did for a step that turns out to have been skipped."""
+"""Undoes the host's step counting and scheduling for a step that the GPU turns out to have skipped."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from maingrad.compat import INNER_SCHEDULERS
 from maingrad.optim.updater import Updater
 
 
@@ -18,7 +19,7 @@ def can_rewind(updaters: Sequence[Updater], schedulers: Sequence[Any]) -> bool:
 
 @contextmanager
 def rewindable(updaters: Sequence[Updater], schedulers: Sequence[Any]) -> Iterator[Callable[[], None]]:
-    """Yields what undoes the body's counting and scheduling. What the user has set since then stays."""
+    """Yields a function that undoes the body's counting and scheduling. Later changes by the user stay."""
     counts = [(fused.steps, fused.steps.clone()) for one in updaters if (fused := one.fused) is not None]
     settings: list[dict[str, Any]] = [*_groups(updaters), *(one.__dict__ for one in _nested(schedulers))]
     before, after = [dict(one) for one in settings], list[dict[str, Any]]()
@@ -40,4 +41,4 @@ def _groups(updaters: Sequence[Updater]) -> list[dict[str, Any]]:
 def _nested(schedulers: Sequence[Any]) -> Iterator[Any]:
     for scheduler in schedulers:
         yield scheduler
-        yield from _nested(getattr(scheduler, "_schedulers", ()))
+        yield from _nested(getattr(scheduler, INNER_SCHEDULERS, ()))

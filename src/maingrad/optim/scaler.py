@@ -1,4 +1,4 @@
-"""The loss scale of fp16, and the patience that every precision has with skipped steps."""
+"""Dynamic loss scaling for fp16, and the count of consecutive skipped steps for every precision."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class LossScaler:
     good_steps: int = 0
     overflows: int = 0
     hopeless_steps: int = 0
-    """Skipped steps in a row that a lower scale can no longer explain."""
+    """Consecutive steps skipped with the scale already at its floor. Checkpoints store it by this name."""
 
     @classmethod
     def of(cls, strategy: Strategy, *, dynamic: bool) -> "LossScaler":

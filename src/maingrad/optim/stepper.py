@@ -1,4 +1,4 @@
-"""The end of a step: one norm, one decision and one divisor, the same on every rank."""
+"""The end of a step: the gradient norm, the decision to skip and the update, the same on every rank."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch
 
 from maingrad.errors import DivergenceError
 from maingrad.kernels.norm import sum_of_squares
-from maingrad.optim.results import Reading, StepResult, mean_loss, unread
+from maingrad.optim.results import HostCopy, StepResult, lazy_result, mean_loss
 from maingrad.optim.rewind import can_rewind, rewindable
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.updater import Updater
@@ -17,10 +17,10 @@ from maingrad.state.store import Store
 
 
 class LossSums:
-    """This rank's sum of losses and of counts. Adding never waits for the device."""
+    """This rank's sum of losses and of counts. Adding causes no device sync."""
 
     def __init__(self, device: torch.device, *, contributes: bool) -> None:
-        """A rank that only repeats another's loss, as under tensor parallel, does not speak."""
+        """`contributes` is false on a rank that duplicates another's loss, as under tensor parallel."""
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)
         self.loss = self._sums[0]
         self._count, self._contributes = 0.0, contributes
@@ -40,7 +40,7 @@ class LossSums:
         self._count, self.empty = 0.0, True
 
     def over_all_ranks(self, store: Store, *more: torch.Tensor) -> torch.Tensor:
-        """Loss, count and any further float64 scalars, in one collective."""
+        """Loss, count and any further float64 scalars, in one all-reduce."""
         own = self._sums.clone() if self._contributes else torch.zeros_like(self._sums)
         own[1] += self._count * self._contributes
         sums = torch.cat([own, *(value.reshape(1) for value in more)])
@@ -64,12 +64,12 @@ class Stepper:
         self.schedulers, self.scaler, self.sums = schedulers, scaler, sums
         self.max_grad_norm = max_grad_norm
         self.steps = 0
-        """Steps so far, skipped ones too."""
+        """Steps so far, including skipped ones."""
         self.before_update: Callable[[], None] = lambda: None
-        """Waits for whoever still reads the masters and the optimizers' state."""
+        """Waits for a background save that still reads the masters and the optimizer state."""
         self._store, self._max_skipped_steps = store, max_skipped_steps
-        self._culprit = ""
-        self._unread: StepResult | None = None
+        self._non_finite = ""
+        self._pending: StepResult | None = None
         for optimizer in optimizers:
             optimizer.register_state_dict_pre_hook(lambda _: self.settle())
             optimizer.register_load_state_dict_pre_hook(lambda *_: self.settle())
@@ -89,10 +89,10 @@ class Stepper:
     def _update(
         self, used: Sequence[bool], loss: torch.Tensor, count: torch.Tensor, squares: torch.Tensor
     ) -> StepResult:
-        self.settle()  # this step's kernels are queued behind that one's, so the GPU does not run dry
+        self.settle()  # this step's backward is already queued, so the wait does not idle the GPU
         norm = squares.sqrt() / (count * self.scaler.scale)
         divisor = self._divisor(count, norm)
-        reading = Reading(torch.stack([loss, count, norm, divisor.double()]))
+        reading = HostCopy(torch.stack([loss, count, norm, divisor.double()]))
         self.before_update()
         for updater in self.updaters:
             updater.launch(used, divisor)
@@ -100,18 +100,18 @@ class Stepper:
         if late and can_rewind(self.updaters, self.schedulers):
             with rewindable(self.updaters, self.schedulers) as rewind:
                 self._complete(used, divisor)
-            result = self._unread = unread(partial(self._correct, reading, rewind))
+            result = self._pending = lazy_result(partial(self._correct, reading, rewind))
         else:
             result = self._read(reading)
             if not result.skipped:
                 self._complete(used, divisor)
             elif late:
-                self._store.weights.publish()  # as any rank does that has gone on
-            elif result.count and self.scaler.hopeless_steps and not self._culprit:
-                self._culprit = self._find_culprit(result.loss)
+                self._store.weights.publish()  # matches the all-gather of the ranks that ran ahead
+            elif result.count and self.scaler.hopeless_steps and not self._non_finite:
+                self._non_finite = self._find_non_finite(result.loss)
         self.steps += 1
         self.discard()
-        self._stop_if_hopeless()
+        self._stop_if_diverged()
         return result
 
     def _complete(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
@@ -122,9 +122,9 @@ class Stepper:
             scheduler.step()
 
     def _skip_may_be_found_late(self) -> bool:
-        """Whether a host may go on as if the step were not skipped. All ranks answer alike.
+        """Whether the host may run ahead as if the step were not skipped. The same on all ranks.
 
-        A skip that is found late must need no collective and raise nothing: only one rank may be looking.
+        A skip that is found late must need no collective and raise nothing: perhaps only one rank reads it.
         """
         scaler = self.scaler
         return (
@@ -133,14 +133,14 @@ class Stepper:
             and self._max_skipped_steps > 1
         )
 
-    def _read(self, reading: Reading) -> StepResult:
+    def _read(self, reading: HostCopy) -> StepResult:
         total, targets, grad_norm, divisor = reading.values()
         skipped, mean = math.isnan(divisor), mean_loss(total, targets)
         if targets:
             self.scaler.update(overflow=skipped)
         return StepResult(mean.loss, grad_norm if targets else 0.0, mean.count, skipped)
 
-    def _correct(self, reading: Reading, rewind: Callable[[], None]) -> StepResult:
+    def _correct(self, reading: HostCopy, rewind: Callable[[], None]) -> StepResult:
         result = self._read(reading)
         if result.skipped:
             rewind()
@@ -148,9 +148,9 @@ class Stepper:
 
     def settle(self) -> None:
         """Waits for the last step's result, if it is unread. Step counts and schedules are then exact."""
-        if self._unread is not None:
-            _ = self._unread.skipped
-            self._unread = None
+        if self._pending is not None:
+            _ = self._pending.skipped
+            self._pending = None
 
     def discard(self) -> None:
         """Forgets the gradients, losses and counts so far."""
@@ -158,10 +158,8 @@ class Stepper:
         self.sums.clear()
 
     def _sum_of_squares(self) -> torch.Tensor:
-        buckets, device = (
-            [bucket for bucket in self._store.buckets if bucket.trainable],
-            self._store.world.device,
-        )
+        buckets = [bucket for bucket in self._store.buckets if bucket.trainable]
+        device = self._store.world.device
         total = torch.zeros((), dtype=torch.float64, device=device)
         # Each of the k ranks that hold a shard counts a k-th of it, so a NaN on any of them is seen.
         for holders in sorted({bucket.peers.holders for bucket in buckets}):
@@ -170,14 +168,15 @@ class Stepper:
         return total
 
     def _divisor(self, count: torch.Tensor, norm: torch.Tensor) -> torch.Tensor:
+        """Averages, unscales and clips the gradient in one division. NaN means that the step is skipped."""
         divisor = count * self.scaler.scale
         if self.max_grad_norm is not None:
             divisor = divisor * ((norm + 1e-6) / self.max_grad_norm).clamp(min=1)  # as clip_grad_norm_
         divisor = divisor.float()
         return divisor.where(norm.isfinite() & divisor.isfinite() & (divisor > 0), torch.nan)
 
-    def _find_culprit(self, loss: float) -> str:
-        """Backward reaches the last parameter first, and what is not finite spreads from there."""
+    def _find_non_finite(self, loss: float) -> str:
+        """Names the last parameter with a non-finite gradient: backward reaches it first."""
         store = self._store
         broken = [
             slot.position
@@ -191,13 +190,13 @@ class Stepper:
         found += "" if math.isfinite(loss) else f", with a loss of {loss}"
         return f"In step {self.steps + 1}, the first value that was not finite was {found}"
 
-    def _stop_if_hopeless(self) -> None:
+    def _stop_if_diverged(self) -> None:
         scaler = self.scaler
         if not scaler.hopeless_steps:
-            self._culprit = ""
+            self._non_finite = ""
         elif scaler.hopeless_steps >= self._max_skipped_steps:
             floor = f" at the lowest loss scale, {scaler.floor:g}" if scaler.growth_interval else ""
             raise DivergenceError(
-                f"{scaler.hopeless_steps} steps in a row were skipped{floor}. {self._culprit}. Check the "
+                f"{scaler.hopeless_steps} steps in a row were skipped{floor}. {self._non_finite}. Check the "
                 "data and lower the learning rate" + (", or use precision bf16" if floor else "")
             )

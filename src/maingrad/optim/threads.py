@@ -1,4 +1,4 @@
-"""The cores that a rank's update on the host may use."""
+"""The CPU threads of an offloaded optimizer step."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def host_threads() -> Iterator[None]:
-    """Within it, a rank that torchrun has left with one thread has its share of the machine's cores."""
+    """Temporarily gives a rank that torchrun limited to one thread its share of the machine's cores."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     # torchrun sets OMP_NUM_THREADS=1 for several ranks, where it is unset. Every other setting is the user's.
     by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and ranks > 1 and os.getenv("OMP_NUM_THREADS") == "1"
@@ -24,7 +24,7 @@ def host_threads() -> Iterator[None]:
 
 
 def _share_of_cores(ranks: int) -> int:
-    """The ranks divide their launcher's cores. One that is bound to some of them uses no more than those."""
+    """The ranks divide their launcher's cores. A rank that is pinned to some cores uses only those."""
     if not hasattr(os, "sched_getaffinity"):
         return max(1, (os.cpu_count() or 1) // ranks)
     own = os.sched_getaffinity(0)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from maingrad.compat import HAS_STEPPED, STEP_IS_WRAPPED
 from maingrad.errors import MaingradError
 from maingrad.optim.adamw import FusedAdamW
 from maingrad.optim.pieces import point_at_masters
@@ -14,7 +15,7 @@ from maingrad.state.store import Store
 
 
 class Updater:
-    """AdamW takes the fused kernel. Anything else steps itself, on gradients that are already divided."""
+    """AdamW uses the fused kernel. Any other optimizer runs its own step, on gradients already unscaled."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, store: Store) -> None:
         self.optimizer = optimizer
@@ -26,11 +27,11 @@ class Updater:
         )
         self._threads = host_threads if any(piece.bucket.offloaded for piece in self.pieces) else nullcontext
         self._own_step: Callable[[], Any] = optimizer.step
-        self._take_over_methods()
+        self._replace_methods()
 
     @property
     def fused(self) -> FusedAdamW | None:
-        """The fused kernel, if it does what the optimizer's settings say now."""
+        """The fused AdamW, if it supports the optimizer's current settings."""
         return self._fused if FusedAdamW.fits(self.optimizer) else None
 
     def check(self) -> None:
@@ -41,25 +42,24 @@ class Updater:
             )
 
     def launch(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
-        """Starts what needs no decision from the host: a NaN divisor makes the kernel do nothing."""
+        """Launches the fused update without a host sync: a NaN divisor turns the kernel into a no-op."""
         if (fused := self.fused) is not None:
             with self._threads():
                 fused.update(used, divisor)
 
     def complete(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
-        """Once the step is known not to be skipped."""
+        """The part of the update that must not run for a skipped step."""
         if (fused := self.fused) is not None:
-            fused.count(used)
+            fused.count_step(used)
         else:
             with self._threads():
-                self._step_itself(used, divisor)
-        # A scheduler warns if it is stepped and this is not set.
-        self.optimizer._opt_called = True  # type: ignore[attr-defined]
+                self._step_unfused(used, divisor)
+        setattr(self.optimizer, HAS_STEPPED, True)
 
-    def _step_itself(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
+    def _step_unfused(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
         pieces = [piece for piece in self.pieces if used[piece.position]]
         if self._fused is not None:
-            self._fused.hand_back()
+            self._fused.restore_torch_state()
             self._fused = None
         for piece in pieces:
             bucket, master = piece.bucket, piece.master
@@ -73,7 +73,7 @@ class Updater:
     def _group_lengths(self) -> list[int]:
         return [len(group["params"]) for group in self.optimizer.param_groups]
 
-    def _take_over_methods(self) -> None:
+    def _replace_methods(self) -> None:
         def step(closure: Any = None) -> None:
             raise MaingradError(
                 "optimizer.step() would skip the reduction, the division by the number of targets and the "
@@ -85,5 +85,5 @@ class Updater:
                 parameter.grad = None
 
         # Without this mark a scheduler that is built later would wrap the method, and one built earlier warn.
-        step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+        setattr(step, STEP_IS_WRAPPED, True)
         vars(self.optimizer).update(step=step, zero_grad=zero_grad)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import nn
 
-from maingrad.compat import own_children, own_parameters
+from maingrad.compat import COMPILED_MODULE, own_children, own_parameters
 from maingrad.errors import MaingradError
 from maingrad.optim.groups import Membership
 from maingrad.plan.model import ModelPlan, matching
@@ -27,7 +27,7 @@ def check_model(model: object) -> None:
             raise MaingradError(
                 f"the model is or holds a {type(module).__name__}: give the Engine the plain model"
             )
-        if hasattr(module, "_orig_mod"):
+        if hasattr(module, COMPILED_MODULE):
             raise MaingradError(
                 "the model is already compiled: give the plain one, with Strategy(compile=True)"
             )

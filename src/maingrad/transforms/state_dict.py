@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.compat import own_parameters
+from maingrad.compat import LOAD_METHOD, SAVE_METHOD, own_parameters
 from maingrad.errors import MaingradError
 from maingrad.state.store import Store
 from maingrad.transforms.wrap import Wrapper
@@ -21,7 +21,7 @@ class _Given:
 
 
 class _Load(Wrapper):
-    method = "_load_from_state_dict"
+    method = LOAD_METHOD
 
     def __init__(self, module: nn.Module, positions: Mapping[str, int], store: Store, whole: bool) -> None:
         super().__init__(module)
@@ -50,7 +50,7 @@ class _Load(Wrapper):
 
 
 class _RefuseSave(Wrapper):
-    method = "_save_to_state_dict"
+    method = SAVE_METHOD
 
     def __call__(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         raise MaingradError(

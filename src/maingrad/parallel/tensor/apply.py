@@ -9,7 +9,7 @@ from torch import nn
 from maingrad.comm.autograd import Collective, Cut, summed
 from maingrad.comm.group import Group
 from maingrad.comm.opaque import handle_of
-from maingrad.compat import version_of
+from maingrad.compat import FUNCTION_OF_NODE, version_of
 from maingrad.errors import MaingradError
 from maingrad.parallel.tensor.linear import Gathered, LinearShard, columns, rows
 from maingrad.parallel.tensor.rng import Streams
@@ -176,7 +176,7 @@ def refuse_direct_use(partial: Mapping[int, str], loss: torch.Tensor, group: Gro
     nodes: list[Any] = [loss.grad_fn] if partial else []
     while nodes:
         node = nodes.pop()
-        if node is None or node in seen or issubclass(getattr(node, "_forward_cls", object), Collective):
+        if node is None or node in seen or issubclass(getattr(node, FUNCTION_OF_NODE, object), Collective):
             continue
         seen.add(node)
         if name := partial.get(id(getattr(node, "variable", None))):
