@@ -15,6 +15,7 @@ import zoo
 from ranks import close_groups, run_ranks
 
 import maingrad
+from maingrad.verification.watched import observe_step
 
 NUMERIC_OPTIONS = ("precision", "amp_level", "keep_fp32", "compile", "initial_loss_scale", "blocks")
 
@@ -59,21 +60,12 @@ class Record:
 
 
 def observed_step(engine, batches, *, overlapped):
-    """One step and its gradients. `train_step` reduces behind backward, so it is watched from inside."""
+    """One step's mean gradients and its result. `train_step`'s are read as `maingrad verify` reads them."""
     if not overlapped:
         engine.accumulate(batches)
         return engine.full_gradients(), engine.step()
-    seen, step = [], engine._step
-
-    def watch():
-        engine._store.comms.seal()  # the step's own first act on a rank that had no micro-batch
-        seen.append(engine.full_gradients())
-        return step()
-
-    engine._step = watch
-    result = engine.train_step(batches)
-    del engine._step
-    return seen[0], result
+    seen = observe_step(engine, batches, overlapped=True)
+    return seen.outcome().gradients, seen.result
 
 
 def record(case):

@@ -30,6 +30,31 @@ class Observation:
         return Outcome(self.result.loss, self.result.count, means)
 
 
+def observe_step(engine: Engine, batches: Sequence[Any], *, overlapped: bool) -> Observation:
+    """Runs one step, and reads the gradients between their reduction and the optimizer's update.
+
+    With `overlapped` it calls `train_step`, and otherwise `accumulate` and `step`.
+    """
+    stepper, scale, unreduced = engine._stepper, engine.loss_scale, None
+    usual = stepper.before_update
+    sums: Tensors = {}
+
+    def read_gradients() -> None:
+        usual()
+        sums.update(whole_gradients(engine._store))
+
+    stepper.before_update = read_gradients
+    try:
+        if overlapped:
+            result = engine.train_step(batches)
+        else:
+            engine.accumulate(batches)
+            unreduced, result = engine.full_gradients(), engine.step()
+    finally:
+        stepper.before_update = usual
+    return Observation(result, scale, sums, unreduced)
+
+
 class Watched(Engine):
     @property
     def world(self) -> World:
@@ -43,29 +68,9 @@ class Watched(Engine):
     def observe(self, batches: Sequence[Any], *, overlapped: bool = True) -> Observation:
         """One step. After an overflow in fp16 it is tried again, until the loss scale can fall no further."""
         while True:
-            seen = self._observe(batches, overlapped)
+            seen = observe_step(self, batches, overlapped=overlapped)
             if not (seen.result.skipped and seen.result.count and seen.scale > self._stepper.scaler.floor):
                 return seen
-
-    def _observe(self, batches: Sequence[Any], overlapped: bool) -> Observation:
-        stepper, scale, unreduced = self._stepper, self.loss_scale, None
-        usual = stepper.before_update
-        sums: Tensors = {}
-
-        def look() -> None:
-            usual()
-            sums.update(whole_gradients(self._store))
-
-        stepper.before_update = look
-        try:
-            if overlapped:
-                result = self.train_step(batches)
-            else:
-                self.accumulate(batches)
-                unreduced, result = self.full_gradients(), self.step()
-        finally:
-            stepper.before_update = usual
-        return Observation(result, scale, sums, unreduced)
 
     def paths(self) -> tuple[list[str], list[str]]:
         """The trained parameters whose gradient a fused kernel writes, and those that autograd yields."""
