@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 # With their dependencies. pyarrow is left out: it is large, and no check on a GPU reads Parquet or Arrow.
 PACKAGES = """
-    xxhash charset-normalizer rich markdown-it-py mdurl pygments
+    xxhash chardet rich markdown-it-py mdurl pygments
     pytest iniconfig pluggy hypothesis sortedcontainers peft accelerate psutil
 """.split()  # noqa: SIM905
 _PYTHON = "python-version"

@@ -1,4 +1,6 @@
 import json
+import re
+import tracemalloc
 from dataclasses import fields
 from pathlib import Path
 
@@ -74,7 +76,7 @@ zero: 2
     ],
 )
 def test_a_config_is_read_as_its_author_meant(load, content):
-    assert load(content) == (
+    assert load(content)[:2] == (
         TrainingArguments(
             model_name_or_path="007",
             output_dir="no",
@@ -84,8 +86,34 @@ def test_a_config_is_read_as_its_author_meant(load, content):
             packing=True,
         ),
         Strategy(zero=2, keep_fp32=["*.norm"]),
-        "",
     )
+
+
+def test_a_config_in_a_legacy_encoding_is_read_and_reported(load):
+    arguments, _, notes = load("# Résumé de l'été\noutput_dir: modèle".encode("cp1252"))
+    assert arguments.output_dir == "modèle" and re.fullmatch(r"c.yaml: read as \S+, as in 'Résumé'\n", notes)
+
+
+def test_a_config_with_only_our_keys_has_no_notes(load):
+    assert load(YAML)[2] == ""
+
+
+def test_yaml_aliases_are_expanded(load):
+    arguments = load("data: &files [a.txt, b.txt]\neval_data: *files")[0]
+    assert arguments.data == arguments.eval_data == ("a.txt", "b.txt")
+
+
+@pytest.mark.parametrize("entry", ["? [{}]\n: 1", "sharding: [{}]"], ids=["key", "value"])
+def test_9000_aliases_of_a_long_text_are_refused_before_they_are_expanded(load, entry):
+    content = f"run_name: &a {'x' * 20_000}\n" + entry.format("*a," * 9000)
+    tracemalloc.start()
+    try:
+        with pytest.raises(MaingradError, match="1 MiB of text, so it is no config"):
+            load(content)
+        # Expanded, it would take 180 MB.
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_flags_override_the_file_and_replace_its_rivals(load):
@@ -114,9 +142,10 @@ def test_flags_override_the_file_and_replace_its_rivals(load):
         ({"output_dir": "a\0"}, "output_dir holds a NUL character"),
         ("- a", "must hold keys with values"),
         ("# nothing", "is empty"),
-        (b"seed: 1\nmodel: caf\xe9", "line 2: not UTF-8"),
-        ("a: &a [*a]", "nested more than 8 deep"),
-        pytest.param("[" * 5000, "nested more than 8 deep", id="deep"),
+        ("# naïve été\n".encode() + b"model: caf\xe9", "c.yaml: 'utf-8' codec can't decode byte 0xe9"),
+        ("? [a, b]\n: 1", "has a key that is not a name"),
+        ("a: &a [*a]", "line 1: not valid YAML .*recursive"),
+        pytest.param("[" * 5000, "nested more than 64 levels", id="deep"),
         pytest.param("#" * 2**20 + "\n", "larger than 1 MiB", id="large"),
         pytest.param(
             "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 30}]\n" for n in range(6)),
@@ -332,6 +361,33 @@ def test_what_deepspeed_has_and_we_lack_is_an_error(load, content, cause):
         load(content, kind="--deepspeed")
 
 
+# Small files in the style of the published ones, for a clone that has none of those.
+OUR_FILES = {
+    "deepspeed/zero2": (
+        {
+            "bf16": {"enabled": "auto"},
+            "train_batch_size": "auto",
+            "zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": True}},
+        },
+        Strategy(zero=2, offload=True),
+    ),
+    "paddlenlp/pretrain": (
+        {"input_dir": "./data", "bf16": True, "fp16_opt_level": "O2", "sharding": "stage1", "do_train": True},
+        Strategy(precision="bf16", zero=1),
+    ),
+    "trl/sft": (
+        {"bf16": True, "gradient_checkpointing": True, "use_liger_kernel": True, "save_strategy": "no"},
+        Strategy(precision="bf16", recompute=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OUR_FILES)
+def test_each_trainers_file_gives_its_strategy(load, name):
+    content, expected = OUR_FILES[name]
+    assert load(content, kind="--deepspeed" if name.startswith("deepspeed") else "--config")[1] == expected
+
+
 FIX_DEEPSEEK = "--use_expert_parallel false --expert_parallel_degree 1 --using_fake_gate false "
 FIX_DEEPSEEK += "--autotuner_benchmark false --src_length 4097"
 
@@ -377,8 +433,12 @@ def train_on_each(files, tiny):
         runs.train(*resolve(*words)[:2])
 
 
-def test_published_configs_train_a_small_model(tmp_path):
-    files = sorted(shared("configs").glob("*/*.json"))
+def test_imported_configs_train_a_small_model(tmp_path):
+    files = sorted(SHARED.glob("configs/*/*.json"))
+    for name, (content, _) in OUR_FILES.items():
+        files.append(tmp_path / f"{name}.json")
+        files[-1].parent.mkdir()
+        files[-1].write_text(json.dumps(content))
     run_ranks(2, train_on_each, files, runs.tiny_run(tmp_path))
     for file in files:
         assert 5 < runs.column(tmp_path / "out" / file.stem, "loss")[-1] < 6, file
@@ -390,15 +450,35 @@ VALUES = st.sampled_from(
 )
 
 
+def names_an_option(message, options):
+    """As a whole word: `tp` is in "output", and `data` in "metadata"."""
+    return not set(re.findall(r"\w+", message)).isdisjoint(options)
+
+
+@pytest.mark.parametrize(
+    ("message", "named"),
+    [
+        ("tp must be at least 1", True),
+        ("give --tp=2", True),
+        ("the output is wrong", False),
+        ("pp is 0", False),
+    ],
+)
+def test_the_check_that_a_message_names_an_option(message, named):
+    assert names_an_option(message, ["tp"]) == named
+
+
 @settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     st.dictionaries(st.sampled_from(foreign_keys.TRANSLATED.split() + OWN), VALUES, max_size=3), st.booleans()
 )
 def test_any_value_of_any_key_is_taken_or_refused_in_words(load, content, paddle):
+    content = content | {"sharding": "", "fp16": True} if paddle else content
     try:
-        arguments = load(content | {"sharding": "", "fp16": True} if paddle else content)[0]
+        arguments = load(content)[0]
     except MaingradError as error:
-        assert any(key in str(error) for key in OWN + list(content))
+        # A key of the file, or the option that one was translated to.
+        assert names_an_option(str(error), content), content
     else:
         assert arguments.max_steps is None or arguments.max_steps >= 1
 

@@ -90,12 +90,12 @@ def test_a_position_in_other_data_is_refused():
             other.load_state_dict(SampleOrder(7, 2, 0).state_dict())
 
 
-def test_n2_ten_micro_batches_in_fours_make_three_steps():
+def test_ten_micro_batches_in_fours_make_three_steps():
     (replica,) = replicas(range(20), total=8, micro=2, dp_size=1)
     assert [len(replica.take()) for _ in range(replica.order.steps_per_epoch)] == [4, 4, 2]
 
 
-def test_h3_seven_samples_on_two_replicas_count_once():
+def test_seven_samples_on_two_replicas_count_once():
     pair = replicas(range(7), total=2, micro=1, dp_size=2)
     steps = [[replica.take() for replica in pair] for _ in range(4)]
     assert sorted(sample for step in steps for sample in in_step_order(step)) == list(range(7))
@@ -103,7 +103,7 @@ def test_h3_seven_samples_on_two_replicas_count_once():
 
 
 @pytest.mark.parametrize("size", [1, 7, 8, 9, 30])
-def test_h3_evaluation_counts_each_sample_once_in_equally_many_calls(size):
+def test_evaluation_counts_each_sample_once_in_equally_many_calls(size):
     calls = [
         list(eval_batches(range(size), list, micro_batch_size=2, dp_rank=rank, dp_size=2, per_call=2))
         for rank in range(2)
@@ -252,7 +252,7 @@ def tiny(family, attention=None, **config):
     ],
 )
 @torch.no_grad()
-def test_d3_packed_documents_do_not_see_each_other(tmp_path, family, attention, force_mask):
+def test_packed_documents_do_not_see_each_other(tmp_path, family, attention, force_mask):
     pairs = [("first", "answer one"), ("2", "b"), ("the third one", "c d"), ("four", "the longest answer")]
     (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"prompt": p, "completion": c}) for p, c in pairs))
     unpacked, packed = (
@@ -348,7 +348,7 @@ def _through_the_engine():
     return steps, counts
 
 
-def test_d2_n2_h3_short_steps_and_a_sample_without_targets_give_the_reference_on_two_ranks():
+def test_short_steps_and_a_sample_without_targets_give_the_reference_on_two_ranks():
     rows, order, model = _rows(7), SampleOrder(7, 3, seed=0), tiny("llama")
     expected = []
     for _ in range(3):

@@ -9,6 +9,7 @@ import lzma
 import re
 import subprocess
 import sys
+import tracemalloc
 
 import pyarrow
 import pyarrow.feather
@@ -60,7 +61,7 @@ FILES = {
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-def test_d4_every_record_survives_however_the_file_was_saved(read, encoding, newline):
+def test_every_record_survives_however_the_file_was_saved(read, encoding, newline):
     for name, text in FILES.items():
         assert read(name, text.replace("\n", newline).encode(encoding)) == ROWS, name
     text = "  naïve\u2028語, and more\n\n\nend\f\n"
@@ -77,6 +78,8 @@ def test_compressed_files(read, suffix, module):
 
 LEGACY = {
     "cp1252": "Où est le café? “Zürich” costs 5 € – naïve, isn’t it",  # noqa: RUF001
+    "cp1250": "učenici čitaju",
+    "iso8859-7": "Άλλη",
     "cp1251": "Вчера мы долго гуляли по городу и говорили про то, что будет дальше и как нам теперь жить",
     "gbk": "我们今天在学校里学习了很多新的知识,大家都觉得这个问题可以用不同的方法来解决",
     "cp932": "きょうは天気がとてもよかったので、ともだちと公園へ行ってサッカーをしました",
@@ -85,22 +88,36 @@ LEGACY = {
 
 
 @pytest.mark.parametrize("encoding", LEGACY)
-def test_a_legacy_encoding_is_found_and_told(read, caplog, encoding):
-    # Its first byte outside ASCII comes after the first block.
-    rows = [{"text": "x" * 1000}] * 300 + [{"text": LEGACY[encoding]}] * 4
-    assert read("a.csv", table(rows).encode(encoding)) == rows
-    assert "a.csv: read as" in caplog.text
+def test_a_legacy_encoding_is_detected_and_reported(read, caplog, encoding):
+    text = LEGACY[encoding]
+    assert read("a.csv", table([{"text": text}]).encode(encoding)) == [{"text": text}]
+    word = re.search(r"a\.csv: read as \S+, as in '(.+)' \(--encoding", caplog.text)[1]
+    assert word in text and not word.isascii()
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [("cp1250", "Zażółć gęślą"), ("cp1250", "příliš žluťoučký"), ("mac_roman", "café"), ("cp1251", "Привет")],
-)
-def test_an_ambiguous_encoding_is_not_guessed(read, encoding, text):
-    content = f"text\nfine\n{text}\n".encode(encoding)
-    with pytest.raises(MaingradError, match=rf"a.csv, line 3: .* ambiguous .*{encoding} reads .*--encoding"):
-        read("a.csv", content)
-    assert read("a.csv", content, encoding=encoding)[1] == {"text": text}
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1251", "cp932"])
+def test_the_first_accent_may_follow_megabytes_of_ascii(read, encoding):
+    rows = [{"text": "x\n" * 500}] * 2000 + [{"text": LEGACY.get(encoding, "naïve")}]
+    lines = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+    assert read("a.jsonl", lines.encode(encoding)) == rows
+
+
+def test_utf8_is_read_without_a_note(read, caplog):
+    text = '<meta charset="iso-8859-1"> café +AOk- ~{<:~}'
+    assert read("a.txt", text) == [{"text": text}] and caplog.text == ""
+
+
+def test_one_stray_byte_in_utf8_is_refused_and_not_taken_for_a_code_page(read):
+    with pytest.raises(MaingradError, match=r"a.txt, line 51: byte 0xe9 is not valid utf-8.*--encoding"):
+        read("a.txt", "naïve café\n".encode() * 50 + b"caf\xe9\n")
+
+
+def test_the_encoding_option_overrules_the_detector(read):
+    assert read("a.txt", "café".encode("cp1252"), encoding="cp1251") == [{"text": "cafй"}]
+
+
+def test_a_byte_order_mark_overrules_the_encoding_option(read):
+    assert read("a.txt", "café".encode("utf-8-sig"), encoding="cp1251") == [{"text": "café"}]
 
 
 CLEAN = [{"prompt": "Hi, there", "completion": "007"}, {"prompt": "a;b", "completion": "NA"}]
@@ -129,24 +146,49 @@ def test_a_table_as_people_save_it(read, text):
     assert read("a.csv", text) == CLEAN
 
 
-def test_tables_that_could_be_misread(read):
+@pytest.mark.parametrize("title", ["Questions,", "By,me\n", "Exported,2024-05-03", "Owner:,me"])
+def test_title_rows_above_a_text_column_are_skipped_with_a_note(read, caplog, title):
+    rows = [{"text": "a b", "id": "1"}, {"text": "c", "id": "2"}]
+    assert read("a.csv", f"{title}\n{table(rows)}") == rows
+    assert "the lines above it are passed over" in caplog.text
+
+
+@pytest.mark.parametrize("title", ["", "Title\n"])
+@pytest.mark.parametrize("kinds", [("image", "text", "audio", "image"), ("text", "image", "text")])
+def test_a_cell_that_says_text_does_not_make_its_row_the_header(read, title, kinds):
+    rows = [{"sentence": f"word{at}", "kind": kind} for at, kind in enumerate(kinds)]
+    assert read("a.csv", title + table(rows)) == rows
+
+
+def test_commas_in_a_table_of_one_column_are_text(read):
     assert read("a.csv", 'text\nyes, sure\n"no, never"\na;b\n') == [
         {"text": text} for text in ("yes, sure", "no, never", "a;b")
     ]
+
+
+def test_quotes_in_an_unquoted_tsv_are_text(read):
     assert read("a.tsv", 'text\tid\n"Hi" he said\t1\n5" disk\t2\n') == [
         {"text": '"Hi" he said', "id": "1"},
         {"text": '5" disk', "id": "2"},
     ]
-    kinds = [{"name": "a", "kind": "text"}, {"name": "b", "kind": "image"}, {"name": "c", "kind": "text"}]
-    assert read("a.csv", table(kinds)) == kinds
-    assert read("a.csv", "Title\n" + table(kinds)) == kinds
-    assert read("a.csv", table([{"text": "x" * 200_000, "id": "1"}])) == [{"text": "x" * 200_000, "id": "1"}]
 
 
-def test_table_options(read):
-    assert read("a.csv", BODY, column_names=["prompt", "completion"]) == CLEAN
-    assert read("a.csv", "x,y\nq,a\n1,2\n", header_line=2) == [{"q": "1", "a": "2"}]
-    assert read("a.dat", "q:a\n1:2\n", separator=":") == [{"q": "1", "a": "2"}]
+def test_a_long_cell_is_read_and_the_csv_modules_limit_is_left_alone(read):
+    limit = csv.field_size_limit()
+    rows = [{"text": "x" * 200_000, "id": "1"}]
+    assert read("a.csv", table(rows)) == rows and csv.field_size_limit() == limit
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "options", "expected"),
+    [
+        ("a.csv", BODY, {"column_names": ["prompt", "completion"]}, CLEAN),
+        ("a.csv", "x,y\nq,a\n1,2\n", {"header_line": 2}, [{"q": "1", "a": "2"}]),
+        ("a.dat", "q:a\n1:2\n", {"separator": ":"}, [{"q": "1", "a": "2"}]),
+    ],
+)
+def test_an_option_settles_how_a_table_is_read(read, name, text, options, expected):
+    assert read(name, text, **options) == expected
 
 
 def test_records_under_a_name_that_hides_them(read):
@@ -177,7 +219,7 @@ def test_an_array_is_read_alike_wherever_its_blocks_end(tmp_path_factory, items,
     text = json.dumps(rows, indent=indent, ensure_ascii=escaped)
     path.write_bytes(text.replace("\n", "\r\n").encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "_BLOCK", block)
+        patch.setattr(decoding, "BLOCK", block)
         records = list(read_records(path, DataOptions(encoding="utf-8")))
     assert [record.fields for record in records] == rows
     starts = [at for at, line in enumerate(text.split("\n"), 1) if line == " {"]
@@ -194,14 +236,14 @@ def test_an_array_is_read_alike_wherever_its_blocks_end(tmp_path_factory, items,
         (b'{"text": "a", "text": "b"}', "not valid JSON (one of the keys"),
         (b'{"text": "a", "Text": "b"}', "two of the fields"),
         (b'["a"]', "expected an object"),
-        (b'{"text": "caf\xe9"}', "byte 0xe9 is not UTF-8"),
+        (b'{"text": "caf\xe9"}', "byte 0xe9 is not valid utf-8"),
         (b'{"text": "\\ud83d"}', "not valid JSON (a string holds \\ud83d"),
         (b"{\0}", "a NUL byte"),
         pytest.param(b"[" * 100_000, "not valid JSON (nested more than 64", id="very deep"),
         pytest.param(b'{"a":' + b"[" * 64 + b"]" * 64 + b"}", "not valid JSON (nested more", id="deep"),
     ],
 )
-def test_d5_a_broken_line_is_named(read, line, cause):
+def test_a_broken_line_is_named(read, line, cause):
     with pytest.raises(MaingradError, match=re.escape(f"a.jsonl, line 3: {cause}")):
         read("a.jsonl", '{"text": "fïne"}\n\n'.encode() + line + b"\n")
 
@@ -224,7 +266,7 @@ def test_d5_a_broken_line_is_named(read, line, cause):
         ("a.json", "[]", "a.json is empty"),
         ("a.txt", "", "a.txt is empty"),
         ("a.txt", "\ufeff \r\n", "a.txt is empty"),
-        ("a.txt", "a\nbc".encode("utf-16")[:-1], "line 2: byte 0x63 is not valid utf-16"),
+        ("a.txt", "a\nbc".encode("utf-16")[:-1], "a.txt: 'utf-16-le' codec can't decode byte 0x63"),
         ("a.parquet", "text\n", "a.parquet as Parquet"),
         ("a.xlsx", "PK", "Save the sheet as CSV"),
     ],
@@ -249,6 +291,26 @@ def test_a_huge_record_is_refused_before_its_end_is_read(read, name, start, fill
     content = gzip.compress((start + filler * ((4 << 20) // len(filler)) + "\0").encode(), 1)
     with pytest.raises(MaingradError, match="line 2: the record is larger than 1 MB"):
         read(name + ".gz", content, max_record_mb=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "row", "end"),
+    [
+        ("a.jsonl", "", '{"text": "%s"}\n', ""),
+        ("a.json", "[", '{"text": "%s"},', "{}]"),
+        ("a.csv", "text\n", "%s\n", ""),
+    ],
+)
+def test_memory_does_not_grow_with_the_file(tmp_path, name, start, row, end):
+    (tmp_path / name).write_text(start + row % ("x" * 20_000) * 1000 + end)
+    records = read_records(tmp_path / name)
+    next(read_records(tmp_path / name))
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in records) >= 1000
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_parquet_and_arrow(tmp_path):

@@ -119,10 +119,32 @@ def test_each_format_trains_on_the_right_tokens(load, record, options, expected)
         ({"input_ids": [1.5]}, '"input_ids" must be a list of whole numbers'),
     ],
 )
-def test_d5_a_record_that_makes_no_sense_is_named(load, tmp_path, record, cause):
+def test_a_record_that_makes_no_sense_is_named(load, tmp_path, record, cause):
     with pytest.raises(MaingradError, match=re.escape(f"a.jsonl, line 2: {cause}")):
         load([{"text": "fine"}, record])
     assert [path.suffix for path in (tmp_path / "cache").iterdir()] in ([], [".lock"])
+
+
+def test_a_table_without_a_known_column_is_refused_though_a_cell_says_text(load):
+    table = "sentence,kind\nhello,image\nthere,text\nagain,audio\n"
+    with pytest.raises(
+        MaingradError, match=r'line 2: its fields are \["sentence", "kind"\].*--dataset_text_field'
+    ):
+        load(table, name="a.csv")
+    assert len(load(table, name="a.csv", dataset_text_field="sentence")) == 3
+
+
+FILES = {
+    "chats.jsonl": json.dumps({"messages": turns(*"qarb")}),
+    "sharegpt.json": json.dumps([{"id": "x", "conversations": SHAREGPT}], indent=2),
+    "alpaca.json": json.dumps([{"instruction": "r", "input": "", "output": "b", "history": [["q", "a"]]}]),
+    "chats.tsv": f"id\tmessages\n1\t{json.dumps(turns(*'qarb'))}\n",
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_one_conversation_gives_the_same_sample_from_each_kind_of_file(load, name):
+    assert [marked(sample) for sample in load(FILES[name], name=name)] == [TWO]
 
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "sum", "arguments": '{"é": 1}'}}
@@ -265,13 +287,13 @@ HABITS = {
 
 
 @pytest.mark.parametrize("habit", HABITS)
-def test_d1_the_labels_are_the_assistants_turns_whatever_the_template(load, habit):
+def test_the_labels_are_the_assistants_turns_whatever_the_template(load, habit):
     jinja, record, expected = HABITS[habit]
     tokenizer = with_template(jinja, bos=True)
     assert marked(load([record], tokenizer)[0], tokenizer) == expected
 
 
-def test_d1_one_start_token_and_one_stop_token_that_is_also_the_padding(load):
+def test_one_start_token_and_one_stop_token_that_is_also_the_padding(load):
     tokenizer = with_template(None, bos=True)
     assert tokenizer.pad_token_id == tokenizer.eos_token_id
     records = [
@@ -304,7 +326,7 @@ def test_a_template_from_a_file_and_templates_that_fail(load, tmp_path):
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample files")
-def test_d1_real_files_with_smollm2_agree_with_transformers_own_mask(tmp_path):
+def test_real_files_with_smollm2_agree_with_transformers_own_mask(tmp_path):
     try:
         tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     except OSError:
@@ -332,7 +354,9 @@ def test_d1_real_files_with_smollm2_agree_with_transformers_own_mask(tmp_path):
     assert (len(rows), len({row["category"] for row in rows})) == (3080, 77)
 
 
-PAIRS = [("q", "a"), ("qq", "aaaaaaa"), ("qqqqqqq", "a"), ("q", " ")]
+PAIRS = [
+    {"prompt": p, "completion": c} for p, c in [("q", "a"), ("qq", "aaaaaaa"), ("qqqqqqq", "a"), ("q", " ")]
+]
 
 
 @pytest.mark.parametrize(
@@ -343,8 +367,8 @@ PAIRS = [("q", "a"), ("qq", "aaaaaaa"), ("qqqqqqq", "a"), ("q", " ")]
         ("drop", [f"q«a{END}»"], 0, 3),
     ],
 )
-def test_d2_truncation_is_counted(load, mode, expected, truncated, dropped):
-    samples = load([{"prompt": p, "completion": c} for p, c in PAIRS], max_length=5, truncation_mode=mode)
+def test_truncation_is_counted(load, mode, expected, truncated, dropped):
+    samples = load(PAIRS, max_length=5, truncation_mode=mode)
     assert [marked(sample) for sample in samples] == expected
     counts = samples.counts
     assert (counts.records, counts.truncated, counts.dropped, counts.highest_id) == (
@@ -357,15 +381,18 @@ def test_d2_truncation_is_counted(load, mode, expected, truncated, dropped):
     assert counts.tokens == sum(len(sample["input_ids"]) for sample in samples)
 
 
-def test_d2_a_data_set_without_targets_is_an_error(load):
-    with pytest.raises(MaingradError, match=r"max_length=5 leaves no token to train on in .* up to 9 tokens"):
-        load([{"prompt": "qqqqqqq", "completion": "a"}], max_length=5)
-    with pytest.raises(MaingradError, match="line 2: the record has 10 tokens, more than max_length=5"):
-        load([{"prompt": p, "completion": c} for p, c in PAIRS], max_length=5, truncation_mode="error")
-    with pytest.raises(MaingradError, match=r"no record in .* has an answer"):
-        load([{"messages": turns("q")}])
-    with pytest.raises(MaingradError, match=r"a\.jsonl is empty"):
-        load([{"text": " "}])
+@pytest.mark.parametrize(
+    ("records", "mode", "cause"),
+    [
+        ([PAIRS[2]], "keep_start", r"max_length=5 leaves no token to train on in .* up to 9 tokens"),
+        (PAIRS, "error", "line 2: the record has 10 tokens, more than max_length=5"),
+        ([{"messages": turns("q")}], "keep_start", r"no record in .* has an answer"),
+        ([{"text": " "}], "keep_start", r"a\.jsonl is empty"),
+    ],
+)
+def test_a_data_set_that_cannot_be_trained_on_is_refused(load, records, mode, cause):
+    with pytest.raises(MaingradError, match=cause):
+        load(records, max_length=5, truncation_mode=mode)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -438,6 +465,19 @@ def test_the_cache_is_keyed_by_file_tokenizer_and_options_but_not_by_length(load
     assert marked(pickle.loads(pickle.dumps(load(chat)))[0]) == ONE
     with pytest.raises(MaingradError, match="--data_cache_dir"):
         load(chat, data_cache_dir=str(tmp_path / "a.jsonl" / "cache"))
+
+
+def test_the_encoding_is_part_of_the_caches_key(load):
+    texts = [marked(load("café", name="a.txt", encoding=name)[0]) for name in (None, "cp1252")]
+    assert texts == [f"c«afé{END}»", f"c«afÃ©{END}»"]
+
+
+def test_a_detected_encoding_is_reported_from_the_cache_too(tmp_path, encodes):
+    (tmp_path / "a.txt").write_text("učenici čitaju", encoding="cp1250")
+    options = DataOptions(data_cache_dir=str(tmp_path / "cache"))
+    for _ in range(2):
+        assert "as in 'učenici'" in load_samples(tmp_path / "a.txt", byte_tokenizer(), 99, options).describe()
+    assert len(encodes) == 1
 
 
 def test_a_large_file_has_its_own_entry_which_an_edit_renews(tmp_path, monkeypatch, encodes):

@@ -1,4 +1,4 @@
-"""Which samples make each step, whatever the layout, and which of them this replica takes."""
+"""Samples each step's global batch, independently of the layout, and shards it over the replicas."""
 
 import atexit
 import copy
@@ -22,12 +22,12 @@ from maingrad.compat import shut_down_workers
 from maingrad.data.collate import Collator
 from maingrad.errors import MaingradError
 
-# A micro-batch before it is fetched: the place of its first sample in the run, and its samples' indices.
-_Order = tuple[int, list[int]]
+# A micro-batch before it is fetched: its first sample's position in the run, and its samples' indices.
+_Indices = tuple[int, list[int]]
 
 
 class Samples(Protocol):
-    """Any map-style data set."""
+    """Any map-style dataset."""
 
     def __len__(self) -> int: ...
 
@@ -40,8 +40,6 @@ def _shuffled(size: int, *key: int) -> npt.NDArray[np.int64]:
 
 
 class Subset:
-    """Some of a data set's samples."""
-
     def __init__(self, whole: Samples, indices: npt.NDArray[np.int64]) -> None:
         self.whole = whole
         self.indices = indices
@@ -62,16 +60,16 @@ def hold_out(samples: Samples, fraction: float, seed: int = 0) -> tuple[Subset, 
     if size < 2:
         raise MaingradError(f"cannot hold out a part of {size} sample(s). Give more data, or eval_data")
     count = min(max(round(fraction * size), 1), size - 1)
-    # A longer key than any epoch's.
+    # The key is longer than an epoch's, so the shuffles differ.
     order = _shuffled(size, seed, 0, 1)
     return Subset(samples, np.sort(order[count:])), Subset(samples, np.sort(order[:count]))
 
 
 class SampleOrder:
-    """The samples of step after step: each epoch is a seeded shuffle, cut into global batches.
+    """A resumable sampler: each epoch is a seeded shuffle, cut into global batches.
 
-    An epoch's last step is short, or with `drop_last` left out. `position`, the number of samples gone by,
-    is all the state there is: set it to resume, on any layout.
+    An epoch's last step is short, or with `drop_last` left out. `position`, the number of samples consumed,
+    is the only state: set it to resume, on any layout.
     """
 
     def __init__(
@@ -125,7 +123,7 @@ class SampleOrder:
         return {"position": self.position, "size": self.size, "seed": self.seed, "shuffle": self.shuffle}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved position. The batch size may differ; what fixes the order may not."""
+        """Resume from a saved position. The batch size may differ; size, seed and shuffle may not."""
         for name in ("size", "seed", "shuffle"):
             if state[name] != getattr(self, name):
                 what = "number of samples" if name == "size" else name
@@ -139,7 +137,7 @@ class SampleOrder:
 
 @dataclass(frozen=True)
 class _Fetcher(Dataset[list[Any]]):
-    """Makes the micro-batches of a step."""
+    """Fetches and collates a step's micro-batches, seeding the global RNGs for each."""
 
     samples: Samples
     collate: Callable[[list[Any]], Any]
@@ -149,13 +147,13 @@ class _Fetcher(Dataset[list[Any]]):
     def draws_random_numbers(self) -> bool:
         return getattr(self.samples, "draws_random_numbers", True) or type(self.collate) is not Collator
 
-    def __getitem__(self, step: Sequence[_Order]) -> list[Any]:
+    def __getitem__(self, step: Sequence[_Indices]) -> list[Any]:
         if not self.draws_random_numbers:
             return [self._fetch(indices) for _, indices in step]
         batches = []
-        with _generators_kept():
-            for place, indices in step:
-                key = int(np.random.SeedSequence([self.seed, place]).generate_state(1)[0])
+        with _forked_rngs():
+            for position, indices in step:
+                key = int(np.random.SeedSequence([self.seed, position]).generate_state(1)[0])
                 random.seed(key)
                 np.random.seed(key)
                 torch.default_generator.manual_seed(key)
@@ -167,7 +165,7 @@ class _Fetcher(Dataset[list[Any]]):
 
 
 @contextmanager
-def _generators_kept() -> Iterator[None]:
+def _forked_rngs() -> Iterator[None]:
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -177,24 +175,20 @@ def _generators_kept() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def _dealt(indices: Sequence[int], place: int, size: int, dp_rank: int, dp_size: int) -> list[_Order]:
+def _shard(indices: Sequence[int], position: int, size: int, dp_rank: int, dp_size: int) -> list[_Indices]:
     starts = range(dp_rank * size, len(indices), dp_size * size)
-    return [(place + at, list(indices[at : at + size])) for at in starts]
-
-
-def _unchanged(step: Any) -> Any:
-    return step
+    return [(position + at, list(indices[at : at + size])) for at in starts]
 
 
 class StepBatches:
     """One replica's micro-batches, a step at a time.
 
-    They are dealt out in turn, so replica r's i-th is the step's (i x dp_size + r)-th: the place by which
-    the engine keys dropout. Random numbers that the user's data set or collator draws are keyed by the
-    micro-batch's place too, so augmentation survives a resume and a change of layout.
+    Micro-batches go round-robin: replica r's i-th is the step's (i x dp_size + r)-th, which is the index
+    that seeds dropout in the engine. Random numbers that the user's dataset or collator draws are seeded by
+    the micro-batch's position too, so augmentation survives a resume and a change of layout.
 
-    `prefetch` steps are made ahead, by `workers` processes or else by a thread. A thread would share the
-    global generators with dropout, so without workers the user's own code runs when its batch is taken.
+    `prefetch` steps are prepared ahead, by `workers` processes or else by a thread. A thread would share the
+    global RNGs with dropout, so without workers the user's own code is not prefetched.
     """
 
     def __init__(
@@ -222,7 +216,7 @@ class StepBatches:
         """The next step's micro-batches. On a short step there may be none."""
         if self._ahead is None or self._expected != self.order.position:
             self.close()
-            self._ahead = self._fetched(_steps(copy.copy(self.order), self._share))
+            self._ahead = self._fetched()
         # If the fetch raises, the position stays and the next call starts afresh.
         self._expected = None
         batches = next(self._ahead)
@@ -230,10 +224,10 @@ class StepBatches:
         self._expected = self.order.position
         return batches
 
-    def _fetched(self, steps: Iterator[list[_Order]]) -> Generator[list[Any], None, None]:
+    def _fetched(self) -> Generator[list[Any], None, None]:
+        fetcher, steps = self._fetcher, _steps(copy.copy(self.order), self._share)
         if self._workers:
-            return _in_workers(self._fetcher, steps, max(self._prefetch, 1), self._workers)
-        fetcher = self._fetcher
+            return _in_workers(fetcher, steps, max(self._prefetch, 1), self._workers)
         if self._prefetch and not fetcher.draws_random_numbers:
             return _in_thread(fetcher, steps, self._prefetch)
         return (fetcher[step] for step in steps)
@@ -246,7 +240,7 @@ class StepBatches:
         self.order.load_state_dict(state)
 
     def close(self) -> None:
-        """End the thread or the workers."""
+        """Stop the prefetch thread or the workers."""
         if self._ahead is not None:
             self._ahead.close()
         self._ahead = None
@@ -258,29 +252,29 @@ class StepBatches:
         self.close()
 
 
-def _steps(order: SampleOrder, share: tuple[int, int, int]) -> Iterator[list[_Order]]:
+def _steps(order: SampleOrder, share: tuple[int, int, int]) -> Iterator[list[_Indices]]:
     while True:
-        place = order.position
-        yield _dealt(order.take(), place, *share)
+        position = order.position
+        yield _shard(order.take(), position, *share)
 
 
 def _in_workers(
-    fetcher: _Fetcher, steps: Iterator[list[_Order]], depth: int, workers: int
+    fetcher: _Fetcher, steps: Iterator[list[_Indices]], depth: int, workers: int
 ) -> Generator[list[Any], None, None]:
     loader = DataLoader(
         fetcher,
         batch_size=None,
         sampler=steps,
-        collate_fn=_unchanged,
+        collate_fn=list,
         num_workers=workers,
         prefetch_factor=depth,
         worker_init_fn=_ignore_stop_signals,
-        # Its own, or starting the workers would draw from the global one.
+        # Without its own generator, starting the workers would advance the global one.
         generator=torch.Generator(),
     )
     batches = iter(loader)
-    # At exit multiprocessing sends its children SIGTERM and waits, so they must be gone by then, closed or
-    # not. Finalize sees to that in a process that it started; atexit, before torch stops shutting them down.
+    # At exit multiprocessing sends its children SIGTERM and waits, and the workers ignore SIGTERM. So stop
+    # them first: by Finalize in a multiprocessing child, and by atexit before torch disables its shutdown.
     stop = Finalize(None, _stop_workers, (batches,), exitpriority=20)
     atexit.register(stop)
     try:
@@ -304,7 +298,7 @@ def _stop_workers(batches: Any) -> None:
 
 
 def _in_thread(
-    fetcher: _Fetcher, steps: Iterator[list[_Order]], depth: int
+    fetcher: _Fetcher, steps: Iterator[list[_Indices]], depth: int
 ) -> Generator[list[Any], None, None]:
     pool = ThreadPoolExecutor(1, thread_name_prefix="maingrad-prefetch")
     pending: deque[Future[list[Any]]] = deque()
@@ -333,4 +327,4 @@ def eval_batches(
     fetcher, size = _Fetcher(samples, collate, seed=0), micro_batch_size * dp_size * per_call
     for start in range(0, len(samples), size):
         indices = range(start, min(start + size, len(samples)))
-        yield fetcher[_dealt(indices, start, micro_batch_size, dp_rank, dp_size)]
+        yield fetcher[_shard(indices, start, micro_batch_size, dp_rank, dp_size)]

@@ -1,13 +1,12 @@
-"""A folder of files that are made once, by whichever rank comes first, and appear whole or not at all.
+"""The token cache. The first rank to ask for an entry builds it, and publishes it by an atomic rename.
 
-A file is its arrays' bytes, a JSON footer that says where each array is, and the footer's length.
+An entry is a file with its arrays' bytes, a JSON footer with their offsets, and the footer's length.
 """
 
 import filecmp
 import hashlib
 import json
 import os
-import re
 import time
 import uuid
 from collections.abc import Callable
@@ -23,10 +22,10 @@ from maingrad.errors import MaingradError
 
 _POLL_SECONDS = 0.2
 _ABANDONED_SECONDS = 3600
-# The folder may be one that holds the user's files too.
-_OUR_PARTIAL = re.compile(r"[0-9a-f]{32}\.[a-z]+\.[0-9a-f]{32}\.partial")
+# The folder may hold the user's files too.
+_OUR_PARTIALS = f"{'[0-9a-f]' * 32}.*.{'[0-9a-f]' * 32}.partial"
 
-# Told how many bytes of the input are done.
+# Called with how many bytes of the input are done.
 Report = Callable[[int], None]
 # Writes the arrays, and returns the footer.
 Builder = Callable[[BinaryIO, Report], dict[str, Any]]
@@ -47,7 +46,7 @@ class Cache:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         self.folder = Path(options.data_cache_dir or Path(home, "maingrad", "data")).absolute()
         self._fresh_after = time.time() if options.overwrite_cache else 0
-        # Any change to the code may change the tokens, and nobody has to remember a version number.
+        # Any change to this package may change the tokens, so its source is part of every key.
         self._code = digest([file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))])
 
     def get(self, kind: str, key: object, build: Builder, report: Report = lambda done: None) -> CacheEntry:
@@ -87,26 +86,23 @@ class Cache:
             return None
 
     def _build(self, path: Path, build: Builder, progress: Path, report: Report) -> CacheEntry:
-        told = time.monotonic()
+        reported = time.monotonic()
 
-        def tell(done: int) -> None:
-            nonlocal told
+        def share_progress(done: int) -> None:
+            nonlocal reported
             report(done)
-            if time.monotonic() - told > _POLL_SECONDS:
+            if time.monotonic() - reported > _POLL_SECONDS:
                 progress.write_text(str(done))
-                told = time.monotonic()
+                reported = time.monotonic()
 
-        for old in self.folder.glob("*.partial"):
+        for old in self.folder.glob(_OUR_PARTIALS):
             with suppress(OSError):
-                if (
-                    _OUR_PARTIAL.fullmatch(old.name)
-                    and time.time() - old.stat().st_mtime > _ABANDONED_SECONDS
-                ):
+                if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
                     old.unlink()
         partial = Path(f"{path}.{uuid.uuid4().hex}.partial")
         try:
             with open(partial, "wb") as file:
-                footer = build(file, tell) | {"bytes": file.tell()}
+                footer = build(file, share_progress) | {"bytes": file.tell()}
                 text = json.dumps(footer).encode()
                 file.write(text + len(text).to_bytes(8, "little"))
                 file.flush()

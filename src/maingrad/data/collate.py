@@ -15,12 +15,13 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 @dataclass(frozen=True)
 class Collator:
-    """Pads token samples on the right, with labels that are ignored, and stacks any others as they are.
+    """Right-pads token samples, with ignored labels, and stacks any other samples as they are.
 
-    Causal attention never looks right, so by default there is no `attention_mask`, and it runs its fastest
-    kernels. A classifier's batch, or one whose samples bring a mask, gets one. Packed samples (a `causal`
-    model's, with `position_ids` and a label for each token) never do, because with it transformers lets
-    documents see each other. `document_mask` gives them a 4-D mask instead: see `needs_document_mask`.
+    A sample is lists or tensors, with or without labels, or has a classifier's "label", or is an (inputs,
+    labels) pair. Right padding needs no `attention_mask` under causal attention, so by default there is none
+    and the fastest kernels run. A classifier's batch, or one whose samples have a mask, gets one. Packed
+    samples (`causal`, with `position_ids` and a label for each token) never do, because transformers would
+    then attend across documents. `document_mask` gives them a 4-D mask: see `needs_document_mask`.
 
     `pad_to_multiple_of` never pads beyond `max_length`.
     """
@@ -59,12 +60,12 @@ class Collator:
 
         real = torch.arange(width) < torch.tensor([len(row) for row in ids])[:, None]
         if "position_ids" in batch and self.causal and per_token:
-            self._keep_apart(batch, real)
+            self._isolate_documents(batch, real)
         elif self.attention_mask or not per_token:
             batch.setdefault("attention_mask", real.long())
         return batch
 
-    def _keep_apart(self, batch: dict[str, torch.Tensor], real: torch.Tensor) -> None:
+    def _isolate_documents(self, batch: dict[str, torch.Tensor], real: torch.Tensor) -> None:
         # The padding is one more document, rather than many of one token.
         positions = batch["position_ids"] = torch.where(real, batch["position_ids"], (~real).cumsum(1) - 1)
         starts = positions.diff(dim=1, prepend=positions[:, :1]) != 1

@@ -1,22 +1,20 @@
-"""What the user sees of the data: the progress of tokenising, and a preview of the samples."""
+"""The tokenising progress bar, and the preview of the samples."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 from rich.text import Text
+from transformers import PreTrainedTokenizerBase
 
 from maingrad.data.batches import Samples
 from maingrad.data.collate import IGNORED, Collator
 from maingrad.errors import MaingradError
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
 
 _SECONDS_PER_FRAME = 0.1
 _SECONDS_PER_LINE = 10
@@ -25,10 +23,11 @@ _LONGEST_RUN = 1200
 
 @contextmanager
 def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function of the bytes in earlier files and in this one. A pipe gets a line now and then."""
+    """Yields `report(bytes in earlier files, bytes in this one)`. A pipe gets occasional lines, not a bar."""
     console, last = Console(stderr=True), time.monotonic()
+    interval = _SECONDS_PER_FRAME if console.is_terminal else _SECONDS_PER_LINE
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    # Refreshed by hand: a refreshing thread might hold a lock when the workers fork.
+    # Refreshed manually: a refresh thread might hold a lock when the workers fork.
     bar = Progress(
         "tokenising",
         *columns,
@@ -42,9 +41,7 @@ def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int, int], None]
 
     def report(earlier: int, done: int) -> None:
         nonlocal last
-        if shown and time.monotonic() - last > (
-            _SECONDS_PER_FRAME if console.is_terminal else _SECONDS_PER_LINE
-        ):
+        if shown and time.monotonic() - last > interval:
             last = time.monotonic()
             if console.is_terminal:
                 bar.start()
@@ -59,8 +56,8 @@ def progress_bar(total: int, shown: bool) -> Iterator[Callable[[int, int], None]
             bar.stop()
 
 
-def preview(samples: Samples, tokenizer: "PreTrainedTokenizerBase", count: int = 3) -> Text:
-    """A few samples from all over the data set, with their trained tokens between ⟦ and ⟧, then the counts.
+def preview(samples: Samples, tokenizer: PreTrainedTokenizerBase, count: int = 3) -> Text:
+    """A few samples spread over the dataset, with their trained tokens between ⟦ and ⟧, then the counts.
 
     Print it with rich, or print its `.plain`. The data's own control characters are shown as escapes.
     """
@@ -77,7 +74,7 @@ def preview(samples: Samples, tokenizer: "PreTrainedTokenizerBase", count: int =
 
 
 def _add_sample(
-    text: Text, title: str, sample: Mapping[str, Any], tokenizer: "PreTrainedTokenizerBase"
+    text: Text, title: str, sample: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase
 ) -> None:
     numeric = {name: value for name, value in sample.items() if not isinstance(value, str)}
     row = {name: value[0] for name, value in Collator()([numeric]).items()}
@@ -101,8 +98,8 @@ def _add_sample(
     text.append("\n")
 
 
-def _decoded(tokenizer: "PreTrainedTokenizerBase", before: list[int], ids: list[int]) -> str:
-    # After a token, because many tokenizers drop the space that a text starts with.
+def _decoded(tokenizer: PreTrainedTokenizerBase, before: list[int], ids: list[int]) -> str:
+    # Decoded after the previous token, because many tokenizers drop the space that a text starts with.
     context, joined, alone = (
         str(tokenizer.decode(part, clean_up_tokenization_spaces=False))
         for part in (before, before + ids, ids)
@@ -114,7 +111,7 @@ def _decoded(tokenizer: "PreTrainedTokenizerBase", before: list[int], ids: list[
 
 
 def _visible(words: str) -> str:
-    """With escapes for whatever could steer a terminal, hide, or pass for our own marks."""
+    """Escape control characters, invisible ones, and the brackets that mark trained tokens."""
     return "".join(
         char if char == "\n" or (char.isprintable() and char not in "⟦⟧") else ascii(char)[1:-1]
         for char in words

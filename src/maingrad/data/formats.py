@@ -1,8 +1,8 @@
-"""What a record means: a text, a conversation, a prompt with its completion, or ready tokens."""
+"""Parses a record into an example: text, a conversation, a prompt and completion, or token ids."""
 
 import ast
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -13,10 +13,13 @@ from maingrad.data.options import DataOptions
 from maingrad.data.records import brief, field_name
 
 Message = dict[str, Any]
-MAX_MESSAGES = 1000
+_MAX_MESSAGES = 1000
 # Python's parser takes hundreds of times a literal's size in memory.
 _LONGEST_LITERAL = 1 << 20
 _LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_PIECE = 1 << 16
+# Where tokenizers split anyway: before the space that starts a word, else before a line break.
+_CUTS = [re.compile(cut, re.S) for cut in (r".*\S(?= \w)", r".*\w(?=\n)", r".*\w(?=[^\w<>|])")]
 
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
@@ -27,12 +30,16 @@ _ROLES = {
 
 
 class BadRecord(ValueError):
-    """The cause alone: the caller knows the place."""
+    """Gives the cause. The caller adds the file and line."""
 
 
 @dataclass(frozen=True)
 class Text:
+    """A document, or a piece of a long one. `before` is the end of the previous piece, if there is one."""
+
     text: str
+    before: str = ""
+    last: bool = True
 
 
 @dataclass(frozen=True)
@@ -51,15 +58,29 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Ready:
-    """`lengths` are those of its documents: several, if the record was packed."""
+class Pretokenized:
+    """`lengths` has one entry for each document: several if the record was packed."""
 
     ids: list[int]
     trained: list[bool] | None
     lengths: list[int]
 
 
-Example = Text | Chat | Completion | Ready
+Example = Text | Chat | Completion | Pretokenized
+
+
+def pieces_of(blocks: Iterable[str]) -> Iterator[Text]:
+    """One document in pieces, because a tokenizer takes a hundred times its input's size in memory."""
+    text, before = "", ""
+    for block in blocks:
+        text, at = text + block, 0
+        while len(text) - at > _PIECE:
+            cuts = (cut.match(text, at + _PIECE // 2, at + _PIECE) for cut in _CUTS)
+            end = next((cut.end() for cut in cuts if cut), at + _PIECE)
+            yield Text(text[at:end], before, last=False)
+            before, at = text[end - 64 : end], end
+        text = text[at:]
+    yield Text(text, before)
 
 
 class Formats:
@@ -70,7 +91,7 @@ class Formats:
         text, messages = options.dataset_text_field, options.dataset_messages_field
         pair = options.dataset_prompt_field, options.dataset_completion_field
         table: list[tuple[str, tuple[str, ...], tuple[str | None, ...], Callable[..., Example]]] = [
-            ("input_ids", ("input_ids",), (None,), _ready),
+            ("input_ids", ("input_ids",), (None,), _pretokenized),
             ("messages", ("messages",), (messages,), _conversation),
             ("sharegpt", ("conversations",), (messages,), _conversation),
             ("sharegpt", ("conversation",), (messages,), _conversation),
@@ -80,7 +101,7 @@ class Formats:
             ("src_tgt", ("src", "tgt"), pair, self._src_tgt),
             ("text", ("text",), (text,), lambda fields, name: Text(_string(fields[name], name))),
         ]
-        # A field that the user names rules out the formats that have no use for it.
+        # Naming a field rules out the formats that do not use it.
         named = bool(text or messages or any(pair))
         self._table = [
             (form, [field_name(new or old) for old, new in zip(usual, given, strict=True)], read)
@@ -92,7 +113,7 @@ class Formats:
         return any(all(name in names for name in needed) for _, needed, _ in self._table)
 
     def read(self, fields: dict[str, Any]) -> tuple[str, Example]:
-        """The record's format and what it holds."""
+        """The name of the record's format, and its example."""
         fitting = [row for row in self._table if all(name in fields for name in row[1])]
         if not fitting:
             for _, needed, _ in self._table:
@@ -119,9 +140,8 @@ class Formats:
             chat = _chat(_turns(before, prompt, "user") + answer, fields)
             untrained = len(chat.messages) - len(answer)
             return Chat(chat.messages, [False] * untrained + chat.trained[untrained:], chat.tools)
-        return self._dialogue(
-            [(_string(before, prompt), _string(after, completion))], fields, usually_chat=False
-        )
+        pair = _string(before, prompt), _string(after, completion)
+        return self._dialogue([pair], fields, usually_chat=False)
 
     def _alpaca(self, fields: dict[str, Any], instruction: str, output: str) -> Example:
         parts = [_string(fields[instruction], instruction)]
@@ -159,7 +179,7 @@ class Formats:
 
 
 def _string(value: object, name: str) -> str:
-    # A float is refused: its spelling, such as 1.10, is already lost.
+    # A float is refused, because parsing has lost how it was written (1.10).
     if type(value) is int:
         return str(value)
     if not isinstance(value, str):
@@ -192,7 +212,7 @@ def _list(value: Any, name: str) -> list[Any]:
 
 
 def _messages_or_text(value: Any) -> Any:
-    """The list, if the string spells one of messages. Other JSON is text that a model may have to write."""
+    """Parse a string that holds a list of messages. Any other JSON stays text, for the model to learn."""
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
         with suppress(BadRecord):
             turns = _list(value, "")
@@ -212,8 +232,8 @@ def _conversation(fields: dict[str, Any], name: str) -> Chat:
 
 
 def _chat(turns: list[Any], fields: dict[str, Any]) -> Chat:
-    if len(turns) > MAX_MESSAGES:
-        raise BadRecord(f"the conversation has {len(turns):,} messages; the limit is {MAX_MESSAGES:,}")
+    if len(turns) > _MAX_MESSAGES:
+        raise BadRecord(f"the conversation has {len(turns):,} messages; the limit is {_MAX_MESSAGES:,}")
     messages, trained = [], []
     for number, turn in enumerate(turns, 1):
         try:
@@ -224,9 +244,9 @@ def _chat(turns: list[Any], fields: dict[str, Any]) -> Chat:
         weight = message.pop("weight", 1)
         if weight not in (0, 1):
             raise BadRecord(f'message {number}: "weight" must be 0 or 1, not {brief(weight)}')
-        said = bool(message["content"].strip() or message.get("tool_calls"))
+        has_content = bool(message["content"].strip() or message.get("tool_calls"))
         messages.append(message)
-        trained.append(message["role"] == "assistant" and said and weight == 1)
+        trained.append(message["role"] == "assistant" and has_content and weight == 1)
     if fields.get("system") and not (messages and messages[0]["role"] == "system"):
         messages.insert(0, {"role": "system", "content": _string(fields["system"], "system")})
         trained.insert(0, False)
@@ -242,7 +262,7 @@ def _tool(tool: Any) -> dict[str, Any]:
 
 
 def _message(turn: Any) -> Message:
-    """One message as chat templates expect it, from OpenAI's or ShareGPT's spelling."""
+    """One message as chat templates expect it, from OpenAI's or ShareGPT's format."""
     if not isinstance(turn, dict):
         raise BadRecord(f'expected an object with "role" and "content", not {brief(turn)}')
     message = {field_name(name): value for name, value in turn.items() if value is not None}
@@ -282,7 +302,7 @@ def _call(call: Any) -> dict[str, Any]:
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _ready(fields: dict[str, Any], name: str) -> Ready:
+def _pretokenized(fields: dict[str, Any], name: str) -> Pretokenized:
     columns = {
         key: _list(fields[key], key)
         for key in (name, "labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids")
@@ -307,11 +327,13 @@ def _ready(fields: dict[str, Any], name: str) -> Ready:
     starts = [0, *(n for n, (a, b) in enumerate(pairwise(kept), 1) if documents[a] != documents[b])]
     spans = list(pairwise([*starts, len(kept)]))
     whole = all(all(trained[start + 1 : end]) for start, end in spans)
-    return Ready([ids[at] for at in kept], None if whole else trained, [end - start for start, end in spans])
+    return Pretokenized(
+        [ids[at] for at in kept], None if whole else trained, [end - start for start, end in spans]
+    )
 
 
 def _document_numbers(fields: dict[str, Any], positions: Sequence[int]) -> list[int]:
-    """For each token. A document starts where its position does not follow, or where `seq_lengths` say."""
+    """Each token's document. One starts where the positions jump, or where `seq_lengths` say."""
     if fields.get("seq_lengths") is None:
         counted: Sequence[int] = range(len(positions))
     else:
@@ -323,7 +345,7 @@ def _document_numbers(fields: dict[str, Any], positions: Sequence[int]) -> list[
 
 
 def positions_of(lengths: list[Any], total: int) -> list[int]:
-    """The `position_ids` that TRL's `seq_lengths` stand for."""
+    """Convert TRL's `seq_lengths` to `position_ids`."""
     if not all(type(length) is int and length >= 0 for length in lengths) or sum(lengths) != total:
         raise BadRecord(
             f'"seq_lengths" must be lengths that add up to the {total} of input_ids, not {brief(lengths)}'

@@ -1,10 +1,11 @@
-"""Finds out whether a model keeps packed documents apart, by trying it.
+"""Tests whether a model attends across packed documents, by running it.
 
 Families differ, and change between releases of transformers: some build their mask from `position_ids`, some
-only take one that is given, and recurrent ones carry their state across documents whatever they are told.
+only take one that is given, and recurrent ones always carry their state across documents.
 """
 
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from transformers import PreTrainedModel
 from maingrad.data.collate import Collator
 from maingrad.errors import MaingradError
 
-_HEAD = 16
+_HEAD_DIM = 16
 _SMALL = {
     "vocab_size": 32,
     "vocab_size_per_layer_input": 32,
@@ -31,9 +32,9 @@ _DOCUMENTS = ([5, 6, 7, 8], [9, 10, 11], [12, 13, 14, 15, 3])
 
 
 def needs_document_mask(model: nn.Module, max_length: int) -> bool:
-    """False if `position_ids` keep the documents apart; True if it takes `Collator(document_mask=True)`.
+    """False if `position_ids` keep the documents apart; True if it needs `Collator(document_mask=True)`.
 
-    It raises if neither does. Call it before the engine has the model, which may be on the meta device.
+    It raises if neither does. Call it before building the engine. The model may be on the meta device.
     """
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     name, causes = type(inner or model).__name__, []
@@ -43,8 +44,8 @@ def needs_document_mask(model: nn.Module, max_length: int) -> bool:
             torch.default_generator.manual_seed(0)
             for masked in (False, True):
                 try:
-                    probe = (model if inner is None else _miniature(inner)).eval()
-                    if _keeps_apart(probe, masked, {} if inner is None else {"use_cache": False}):
+                    probe = (model if inner is None else _narrow_copy(inner)).eval()
+                    if _isolates(probe, masked, {} if inner is None else {"use_cache": False}):
                         break
                     causes.append("its documents see each other")
                 except Exception as error:
@@ -67,23 +68,19 @@ def needs_document_mask(model: nn.Module, max_length: int) -> bool:
     return masked
 
 
-def _miniature(model: PreTrainedModel) -> nn.Module:
-    """The same architecture and layers, narrow enough to run on the CPU at once whatever its real size."""
+def _narrow_copy(model: PreTrainedModel) -> nn.Module:
+    """The same architecture and layers, narrow enough to run quickly on the CPU whatever the real size."""
     config = copy.deepcopy(model.config)
     text = config.get_text_config()
-    heads = getattr(text, "num_attention_heads", None)
-    sizes: dict[str, Any] = dict(_SMALL)
-    if isinstance(heads, int):
-        sizes |= {"num_attention_heads": 2, "hidden_size": 2 * _HEAD}
-        sizes |= {"num_key_value_heads": 2, "num_kv_heads": 2, "word_embed_proj_dim": 2 * _HEAD}
+    sizes = _SMALL | {"hidden_size": 2 * _HEAD_DIM}
+    if isinstance(getattr(text, "num_attention_heads", None), int):
+        sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_kv_heads"), 2)
+        sizes["word_embed_proj_dim"] = 2 * _HEAD_DIM
         # Latent attention sizes its heads by other fields.
-        sizes |= {} if hasattr(text, "kv_lora_rank") else {"head_dim": _HEAD}
-    else:
-        sizes["hidden_size"] = 2 * _HEAD
+        sizes |= {} if hasattr(text, "kv_lora_rank") else {"head_dim": _HEAD_DIM}
     for name, size in sizes.items():
-        if isinstance(getattr(text, name, None), int) and not isinstance(
-            getattr(type(text), name, 0), property
-        ):
+        derived = isinstance(getattr(type(text), name, None), property)
+        if isinstance(getattr(text, name, None), int) and not derived:
             setattr(text, name, size)
     if "short_factor" in (rope := getattr(text, "rope_parameters", None) or {}):
         # LongRoPE has a factor for each pair of a head's dimensions.
@@ -93,21 +90,22 @@ def _miniature(model: PreTrainedModel) -> nn.Module:
     if config._attn_implementation != "sdpa":
         config._attn_implementation = "eager"
     with torch.device("cpu"):
-        miniature: nn.Module = type(model)(config).float()
-    # Large enough for any leak to show, and with no gate left at zero to hide one.
-    for parameter in miniature.parameters():
+        narrow: nn.Module = type(model)(config).float()
+    # Noise makes any leak visible, even behind a gate that is initialised to zero.
+    for parameter in narrow.parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.1)
-    return miniature
+    return narrow
 
 
-def _keeps_apart(model: nn.Module, masked: bool, extra: dict[str, Any]) -> bool:
+def _isolates(model: nn.Module, masked: bool, extra: dict[str, Any]) -> bool:
     device = next(model.parameters(), torch.empty(0)).device
 
     def logits(batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        output = model(
-            **{name: value.to(device) for name, value in batch.items() if name != "labels"}, **extra
-        )
-        result: torch.Tensor = output if isinstance(output, torch.Tensor) else next(iter(_values(output)))
+        inputs = {name: value.to(device) for name, value in batch.items() if name != "labels"}
+        output = model(**inputs, **extra)
+        if isinstance(output, Mapping):
+            output = tuple(output.values())
+        result: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
         return result[0]
 
     packed = {
@@ -118,7 +116,3 @@ def _keeps_apart(model: nn.Module, masked: bool, extra: dict[str, Any]) -> bool:
     alone = torch.cat([logits(Collator()([{"input_ids": ids}])) for ids in _DOCUMENTS])
     bound = max(1e-4, 4 * torch.finfo(alone.dtype).eps)
     return together.shape == alone.shape and bool((together - alone).norm() <= bound * alone.norm())
-
-
-def _values(output: Any) -> Any:
-    return output.values() if hasattr(output, "values") else output

@@ -1,6 +1,5 @@
-"""How to read and prepare the data. It imports no torch, so the command line can read it."""
+"""How to read and prepare the data. This does not import torch, so the command line starts fast."""
 
-import codecs
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,6 +8,12 @@ from maingrad.errors import MaingradError
 from maingrad.options import COUNT, check_options, option
 
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
+_FIELD_FORMATS = {
+    "dataset_text_field": ("text",),
+    "dataset_messages_field": ("messages", "sharegpt"),
+    "dataset_prompt_field": ("prompt_completion", "alpaca", "src_tgt"),
+    "dataset_completion_field": ("prompt_completion", "alpaca", "src_tgt"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,9 +23,9 @@ class DataOptions:
     file_format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"] = option(
         "auto", "the files' format; auto goes by their names and contents"
     )
-    encoding: str | None = option(None, "the files' encoding, such as cp1252 or gbk (default: found)")
-    separator: str | None = option(None, "between a table's cells: a character, or tab (default: found)")
-    header_line: int | None = option(None, "the line of a table's column names (default: found)", COUNT)
+    encoding: str | None = option(None, "the files' encoding, such as cp1252 or gbk (default: detected)")
+    separator: str | None = option(None, "between a table's cells: a character, or tab (default: detected)")
+    header_line: int | None = option(None, "the line of a table's column names (default: detected)", COUNT)
     column_names: Sequence[str] = option((), "names for the columns of a table that has no header")
     max_record_mb: int = option(16, "refuse a record that is larger than this", COUNT)
     dataset_config: str | None = option(
@@ -65,11 +70,18 @@ class DataOptions:
     overwrite_cache: bool = option(False, "tokenise again, even if the cache holds these files")
 
     def __post_init__(self) -> None:
-        self._take_loose_forms()
+        # Also accepted: a data frame's columns, a `datasets.Split`, and None for a flag that was not given.
+        if isinstance(self.column_names, Iterable) and not isinstance(self.column_names, str):
+            object.__setattr__(self, "column_names", tuple(self.column_names))
+        if self.dataset_split is not None:
+            object.__setattr__(self, "dataset_split", str(self.dataset_split))
+        for name in ("assistant_only_loss", "packing", "overwrite_cache"):
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, False)
         check_options(self)
         if self.encoding is not None:
             try:
-                "".encode(codecs.lookup(self.encoding).name)
+                "".encode(self.encoding)
             except LookupError:
                 raise MaingradError(
                     f"encoding {self.encoding!r} is unknown. Examples: utf-8, cp1252, gbk, shift_jis"
@@ -81,27 +93,6 @@ class DataOptions:
             object.__setattr__(self, "separator", separator)
         if self.column_names and self.header_line is not None:
             raise MaingradError("column_names is for a table without a header: leave header_line out")
-        self._check_fields()
-
-    def _take_loose_forms(self) -> None:
-        """Such as a data frame's columns, a ``datasets.Split``, and the None of a flag that was not given."""
-        if isinstance(self.column_names, Iterable) and not isinstance(self.column_names, str):
-            object.__setattr__(self, "column_names", tuple(self.column_names))
-        if self.dataset_split is not None:
-            object.__setattr__(self, "dataset_split", str(self.dataset_split))
-        for name in ("assistant_only_loss", "packing", "overwrite_cache"):
-            if getattr(self, name) is None:
-                object.__setattr__(self, name, False)
-
-    def _check_fields(self) -> None:
-        uses = {
-            "dataset_text_field": ("text",),
-            "dataset_messages_field": ("messages", "sharegpt"),
-            "dataset_prompt_field": ("prompt_completion", "alpaca", "src_tgt"),
-            "dataset_completion_field": ("prompt_completion", "alpaca", "src_tgt"),
-        }
-        for name, formats in uses.items():
-            if getattr(self, name) and self.record_format not in ("auto", *formats):
-                raise MaingradError(
-                    f"record_format={self.record_format} has no use for {name}: leave one out"
-                )
+        for name, formats in _FIELD_FORMATS.items():
+            if getattr(self, name) and (form := self.record_format) not in ("auto", *formats):
+                raise MaingradError(f"record_format={form} has no use for {name}: leave one out")

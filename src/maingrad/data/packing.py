@@ -1,4 +1,4 @@
-"""Cuts documents into segments of at most `max_length` tokens, and lays the segments out in samples."""
+"""Cuts documents into segments of at most `max_length` tokens, and packs the segments into samples."""
 
 import hashlib
 import os
@@ -15,28 +15,28 @@ import numpy as np
 from maingrad.data.cache import CacheEntry, Report
 from maingrad.data.options import DataOptions
 
-# Segments that are packed together. More would fill the samples no better, and memory must stay flat.
+# Segments are packed this many at a time, which keeps memory flat. More would pack no tighter.
 _BLOCK = 1 << 14
 
-# The entry, the first token's place in it, and the length.
+# The cache entry, the offset of the first token in it, and the length.
 Segment = tuple[int, int, int]
 
 
 class TooLong(Exception):
-    """Its arguments are the record's number among all, from 1, and its length."""
+    """Its arguments are the document's number, from 1, and its length."""
 
 
 def windows(length: int, max_length: int) -> Iterator[tuple[int, int]]:
-    """The start and length of each window on running text.
+    """The start and length of each window on a document.
 
-    A window's first token is no target, so neighbours share one token. Every token but the text's first is
-    then a target exactly once.
+    A window's first token is never a target, so windows overlap by one token. Every token but the
+    document's first is then a target exactly once.
     """
     return ((at, min(max_length, length - at)) for at in range(0, length - 1, max_length - 1))
 
 
 def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
-    """Indices in bins: each item, the longest first, goes to the fullest bin that has room for it."""
+    """Best-fit decreasing bin packing. Returns the indices in each bin."""
     bins: list[list[int]] = []
     room: list[tuple[int, int]] = []
     for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
@@ -55,7 +55,7 @@ def best_fit(lengths: Sequence[int], capacity: int) -> list[list[int]]:
 def build_index(
     entries: list[CacheEntry], max_length: int, options: DataOptions, file: BinaryIO, report: Report
 ) -> dict[str, Any]:
-    """Write the segments as rows of three int64, then where each sample's segments start and the last end."""
+    """Write the segments as rows of three int64, then the samples' offsets into those rows."""
     counts: Counter[str] = Counter()
     segments = (
         segment
@@ -86,12 +86,12 @@ def _segments(
     # Read, not mapped: mapped pages would count as this process's memory.
     with open(entry.path, "rb") as file:
         end = 0
-        for length, targets, running in _documents(file, entry):
+        for length, targets, windowed in _documents(file, entry):
             start, end = end, end + length
             counts["records"] += 1
             if not targets:
                 counts["dropped"] += 1
-            elif running or length <= max_length:
+            elif windowed or length <= max_length:
                 counts["targets"] += targets
                 yield from ((number, start + at, size) for at, size in windows(length, max_length))
             elif mode == "error":

@@ -1,184 +1,155 @@
 """Picks the reader for each source, and streams its records."""
 
+import io
 import logging
+import lzma
 import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from maingrad.data import jsons
-from maingrad.data.decoding import TextFile, lines_of, too_large
-from maingrad.data.formats import Formats
+from maingrad.data.decoding import TextFile
+from maingrad.data.formats import Formats, Text, pieces_of
 from maingrad.data.options import DataOptions
-from maingrad.data.records import Record, field_name, record_of
+from maingrad.data.records import Record, field_name, record_of, too_large
 from maingrad.data.sources import FORMATS, Names, Source, find_sources, suffix_of
 from maingrad.data.tables import read_table
 from maingrad.errors import MaingradError
 
-_PIECE = 1 << 16
-_CONTEXT = 64
 _ROWS_PER_BATCH = 64
-# Where tokenizers split anyway: before the space that starts a word, else before a line break.
-_CUTS = (
-    re.compile(r".*\S(?= \w)", re.S),
-    re.compile(r".*\w(?=\n)", re.S),
-    re.compile(r".*\w(?=[^\w<>|])", re.S),
-)
-
-
-@dataclass(frozen=True)
-class TextPiece:
-    """A stretch of a long text. `before` is the end of the previous one, and empty for the first."""
-
-    text: str
-    before: str
-    last: bool
-
-
-def pieces_of(blocks: Iterable[str]) -> Iterator[TextPiece]:
-    text, before = "", ""
-    for block in blocks:
-        text, at = text + block, 0
-        while len(text) - at > _PIECE:
-            cuts = (cut.match(text, at + _PIECE // 2, at + _PIECE) for cut in _CUTS)
-            end = next((cut.end() for cut in cuts if cut), at + _PIECE)
-            yield TextPiece(text[at:end], before, last=False)
-            before, at = text[end - _CONTEXT : end], end
-        text = text[at:]
-    yield TextPiece(text, before, last=True)
 
 
 def read_records(sources: Names, options: DataOptions | None = None) -> Iterator[Record]:
-    """Each record of these files, folders, patterns or hub data sets, with its file and line.
+    """Each record of these files, folders, globs or hub datasets, with its file and line.
 
     Field names are in lower case and values are as written: a table's cells are strings. A plain text file
-    is one record with the field "text". What was guessed or passed over is logged as a warning.
+    is one record with the field "text". Anything detected or skipped is logged as a warning.
     """
-    found = find_sources(sources)
-    for source in found.sources:
+    found, notes = find_sources(sources)
+    for source in found:
         reader, text = Reader(source, options or DataOptions()), []
         for item in reader:
             if isinstance(item, Record):
                 yield item
-                continue
-            text.append(item.text)
-            if item.last:
-                yield Record(source.name, 1, {"text": "".join(text)}, source.name)
-        found.notes += reader.notes
-    for note in found.notes:
+            else:
+                text.append(item.text)
+        if text:
+            yield Record(source.name, 1, {"text": "".join(text)}, source.name)
+        notes += reader.notes
+    for note in notes:
         logging.getLogger("maingrad.data").warning(note)
 
 
 class Reader:
-    """One pass over a source. Plain text comes in pieces, so that a file of any size fits in memory."""
+    """One pass over a source. Plain text comes in pieces, so memory is flat for a file of any size."""
 
     def __init__(self, source: Source, options: DataOptions) -> None:
         self.source = source
         self.notes: list[str] = []
-        self._options = options
-        self._limit = options.max_record_mb << 20
-        self._formats = Formats(options)
-        self._file = TextFile(source.name, options.encoding, self.notes)
-        self._share = 0.0
-        self._dataset = _from_hub(source.name, options) if source.kind == "hub" else None
-        if self._dataset is not None:
-            self.size = int(self._dataset.data.nbytes)
-        else:
-            self.size = os.path.getsize(source.name) if source.kind == "file" else 0
+        self.formats = Formats(options)
+        self.dataset = _from_hub(source.name, options) if source.kind == "hub" else None
+        self.size = os.path.getsize(source.name) if source.kind == "file" else 0
+        if self.dataset is not None:
+            self.size = int(self.dataset.data.nbytes)
+        self._options, self._limit = options, options.max_record_mb << 20
+        self._raw: io.BufferedReader | None = None
+        self._arrow_bytes = 0
 
     @property
     def bytes_read(self) -> int:
-        return self._file.bytes_read or int(self._share * self.size)
+        return self._raw.tell() if self._raw else self._arrow_bytes
 
-    @property
-    def hub_fingerprint(self) -> str | None:
-        return None if self._dataset is None else str(self._dataset._fingerprint)
-
-    def __iter__(self) -> Iterator[Record | TextPiece]:
+    def __iter__(self) -> Iterator[Record | Text]:
+        items: Iterator[Record | Text]
+        if self.dataset is not None:
+            items = self._rows(self.dataset.with_format("arrow").iter(_ROWS_PER_BATCH))
+        else:
+            items = self._file() if self.source.kind == "file" else _language_reference(self.source.name)
         empty = True
-        for item in self._items():
-            empty = empty and isinstance(item, TextPiece) and not item.text.strip()
+        for item in items:
+            empty = empty and isinstance(item, Text) and not item.text.strip()
             yield item
         if empty:
             raise MaingradError(f"data file {self.source.name} is empty: it holds no record")
 
-    def _items(self) -> Iterator[Record | TextPiece]:
-        name, chosen = self.source.name, self._options.file_format
-        form = FORMATS.get(suffix_of(name), "text") if chosen == "auto" else chosen
-        if self.source.kind == "builtin":
-            return _language_reference(name)
-        if self._dataset is not None:
-            return self._rows(self._dataset.with_format("arrow").iter(_ROWS_PER_BATCH), len(self._dataset))
-        return self._columnar(form) if form in ("parquet", "arrow") else self._textual(form)
+    def _file(self) -> Iterator[Record | Text]:
+        path, chosen = self.source.name, self._options.file_format
+        form = FORMATS.get(suffix_of(path), "text") if chosen == "auto" else chosen
+        try:
+            with open(path, "rb") as self._raw:
+                yield from (self._columnar if form in ("parquet", "arrow") else self._textual)(
+                    self._raw, form
+                )
+        except UnicodeError as error:
+            raise MaingradError(f"{path}: {error}. Save it as UTF-8, or set --encoding") from None
+        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+            cause = (
+                getattr(error, "strerror", None) or f"the compressed file is damaged or cut short ({error})"
+            )
+            raise MaingradError(f"cannot read data file {path}: {cause}") from None
 
-    def _textual(self, form: str) -> Iterator[Record | TextPiece]:
-        path, blocks = self.source.name, self._file.blocks()
-        start = next(blocks, "")
-        blocks = chain([start], blocks)
+    def _textual(self, raw: io.BufferedReader, form: str) -> Iterator[Record | Text]:
+        file = TextFile(raw, self._options.encoding, self._limit, self.notes)
+        start = next(file.blocks(), "")
         first = start.lstrip().partition("\n")[0].rstrip()
-        if (
-            form == "text"
-            and self._options.file_format == "auto"
-            and (other := self._looks_like(start, first))
-        ):
-            form = other
-            self.notes.append(f"{path}: read as {form} (--file_format text reads it as it is)")
+        if form == "text" and self._options.file_format == "auto" and (found := self._sniff(start, first)):
+            form = found
+            self.notes.append(f"{file.path}: read as {form} (--file_format text reads it as it is)")
         if form == "text":
-            yield from pieces_of(blocks)
-        elif first.startswith("```"):
+            return pieces_of(file.blocks())
+        if first.startswith("```"):
             line = start.count("\n", 0, start.index("```")) + 1
             raise MaingradError(
-                f"{path}, line {line}: a Markdown code fence. Remove it, and the one at the end"
+                f"{file.path}, line {line}: a Markdown code fence. Remove it, and the last one"
             )
-        elif form in ("csv", "tsv"):
-            lines, usual = lines_of(blocks, path, self._limit), "," if form == "csv" else "\t"
-            yield from read_table(lines, path, usual, self._options, self._formats.knows, self.notes)
-        elif form == "json" or first == "{" or first.startswith("["):
-            yield from jsons.read_values(blocks, path, self._limit, self._formats.knows)
-        else:
-            yield from jsons.read_lines(blocks, path, self._limit)
+        if form in ("csv", "tsv"):
+            return read_table(
+                file, "," if form == "csv" else "\t", self._options, self.formats.knows, self.notes
+            )
+        if form == "json" or first == "{" or first.startswith("["):
+            return jsons.read_values(file, self.formats.knows)
+        return jsons.read_lines(file)
 
-    def _looks_like(self, start: str, first: str) -> str | None:
-        """The format of records under a name that does not tell it, as Excel's "Unicode text" has."""
+    def _sniff(self, start: str, first: str) -> str | None:
+        """The format of records whose suffix hides it, such as Excel's "Unicode text" (.txt)."""
         if re.match(r'\s*(\[\s*)?\{\s*"', start):
-            names, form = re.findall(r'"([^"\n]{1,60})"\s*:', start[:_PIECE]), "json"
+            names, form = re.findall(r'"([^"\n]{1,60})"\s*:', start[: 1 << 16]), "json"
         else:
             names, form = [cell.strip('"') for cell in re.split("[\t,;]", first[:1000])], "tsv"
             if self._options.column_names or self._options.separator or self._options.header_line:
                 return form
             if len(names) < 2 or any(" " in name.strip() for name in names):
                 return None
-        return form if self._formats.knows([field_name(name) for name in names]) else None
+        return form if self.formats.knows([field_name(name) for name in names]) else None
 
-    def _columnar(self, form: str) -> Iterator[Record]:
+    def _columnar(self, raw: io.BufferedReader, form: str) -> Iterator[Record]:
         import pyarrow
         import pyarrow.parquet
 
-        path = self.source.name
         try:
-            with open(path, "rb") as raw:
-                if form == "parquet":
-                    # Buffered, or a whole row group would be read at once.
-                    file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-                    batches = file.iter_batches(_ROWS_PER_BATCH, use_threads=False)
-                    yield from self._rows(batches, file.metadata.num_rows)
-                elif raw.peek(6).startswith(b"ARROW1"):
-                    yield from self._rows(
-                        (table := pyarrow.ipc.open_file(raw).read_all()).to_batches(1024), len(table)
-                    )
-                else:
-                    for record in self._rows(pyarrow.ipc.open_stream(raw), None):
-                        self._share = raw.tell() / self.size
-                        yield record
+            if form == "parquet":
+                # Buffered, or a whole row group would be read at once.
+                file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+                batches = file.iter_batches(_ROWS_PER_BATCH, use_threads=False)
+            elif raw.peek(6).startswith(b"ARROW1"):
+                file = pyarrow.ipc.open_file(raw)
+                batches = map(file.get_batch, range(file.num_record_batches))
+            else:
+                batches = pyarrow.ipc.open_stream(raw)
+            yield from self._rows(batches)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
-            raise MaingradError(f"cannot read {path} as {form.capitalize()}: {cause}") from None
+            raise MaingradError(f"cannot read {raw.name} as {form.capitalize()}: {cause}") from None
 
-    def _rows(self, batches: Iterable[Any], total: int | None) -> Iterator[Record]:
+    def _rows(self, batches: Iterable[Any]) -> Iterator[Record]:
         name, row = self.source.name, 0
-        for batch in batches:
+        slices = (
+            one.slice(at, _ROWS_PER_BATCH) for one in batches for at in range(0, len(one), _ROWS_PER_BATCH)
+        )
+        for batch in slices:
+            self._arrow_bytes += batch.nbytes
             for at in range(len(batch) if batch.nbytes > self._limit else 0):
                 if batch.slice(at, 1).nbytes > self._limit:
                     raise too_large(f"{name}, row {row + at + 1}", self._limit)
@@ -186,35 +157,33 @@ class Reader:
             for cells in batch.to_pylist():
                 row += 1
                 try:
-                    fields = {column: _restored(cell, kinds[column]) for column, cell in cells.items()}
+                    fields = {column: _from_arrow(cell, kinds[column]) for column, cell in cells.items()}
                 except ValueError as error:
                     raise MaingradError(f"{name}, row {row}: not valid JSON ({error})") from None
                 yield record_of(fields, name, row, f"{name}, row {row}")
-            if total:
-                self._share = row / total
 
 
-def _restored(value: Any, kind: Any) -> Any:
-    """A cell as it was before Arrow had it.
+def _from_arrow(value: Any, kind: Any) -> Any:
+    """A cell as it was before its conversion to Arrow.
 
-    Arrow gives each object in a column the fields of all, so a tool call would get the others' arguments as
-    nulls. The datasets library stores objects that differ as JSON text instead.
+    Arrow gives every struct in a column the union of their fields, so a tool call would get other calls'
+    arguments as nulls. The datasets library stores objects of differing shapes as JSON text instead.
     """
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         return jsons.parse(value)
     if isinstance(value, dict) and kind.num_fields:
-        return {name: _restored(item, kind[name].type) for name, item in value.items() if item is not None}
+        return {name: _from_arrow(item, kind[name].type) for name, item in value.items() if item is not None}
     inner = getattr(kind, "value_type", None) if isinstance(value, list) else None
-    # A list of numbers is long, and needs nothing.
+    # Lists of numbers are long, and need no conversion.
     if inner is not None and (inner.num_fields or hasattr(inner, "extension_name")):
-        return [_restored(item, inner) for item in value]
+        return [_from_arrow(item, inner) for item in value]
     return value
 
 
 def _language_reference(name: str) -> Iterator[Record]:
     from pydoc_data.topics import topics
 
-    # Several topics repeat each other.
+    # Several topics have the same text.
     for number, text in enumerate(dict.fromkeys(topics[topic] for topic in sorted(topics)), 1):
         yield Record(name, number, {"text": text}, f"{name}, topic {number}")
 

@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""The record that every reader yields, and helpers for error messages about it."""
 
 import json
 import unicodedata
@@ -8,12 +8,10 @@ from typing import Any
 
 from maingrad.errors import MaingradError
 
-MAX_DEPTH = 64
-
 
 @dataclass(frozen=True)
 class Record:
-    """One record. `line` counts from 1, and is the row in a file without lines. `place` is for messages."""
+    """`line` counts from 1, and is the row in a file without lines. `place` locates it in a message."""
 
     path: str
     line: int
@@ -22,22 +20,8 @@ class Record:
 
 
 def field_name(name: str) -> str:
-    """A name as it is compared: in lower case, without the spaces around it."""
+    """A name normalised for comparison: lower case, with no surrounding spaces."""
     return unicodedata.normalize("NFC", name).replace("\xa0", " ").strip(" \t\n\ufeff").lower()
-
-
-def brief(value: object) -> str:
-    """A value for a message: short, and with no control characters."""
-    text = json.dumps(
-        value[:80] if isinstance(value, str | list) else value, ensure_ascii=False, default=repr
-    )
-    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:121])
-    return text if len(text) <= 120 else text[:117] + "..."
-
-
-def first_few(names: Sequence[str]) -> str:
-    """Names for a message."""
-    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
 
 
 def record_of(value: object, path: str, line: int, place: str) -> Record:
@@ -47,3 +31,21 @@ def record_of(value: object, path: str, line: int, place: str) -> Record:
     if len(fields) < len(value):
         raise MaingradError(f"{place}: two of the fields {brief(list(value))} differ only in case or spaces")
     return Record(path, line, fields, place)
+
+
+def brief(value: object) -> str:
+    """A value as a message shows it: shortened, with control characters escaped."""
+    start = value[:80] if isinstance(value, str | list) else value
+    text = json.dumps(start, ensure_ascii=False, default=repr)
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:121])
+    return text if len(text) <= 120 else text[:117] + "..."
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+
+
+def too_large(place: str, limit: int, hint: str = "") -> MaingradError:
+    return MaingradError(
+        f"{place}: the record is larger than {limit >> 20} MB{hint}. Split it, or raise --max_record_mb"
+    )

@@ -1,4 +1,4 @@
-"""The data set of a run: samples read from the memory-mapped cache."""
+"""The training dataset: samples read from the memory-mapped token cache."""
 
 import mmap
 from collections import Counter
@@ -15,13 +15,13 @@ from transformers import PreTrainedTokenizerBase
 
 from maingrad.data.cache import Cache, CacheEntry, digest
 from maingrad.data.collate import IGNORED
-from maingrad.data.formats import Formats, Ready
+from maingrad.data.formats import Pretokenized, Text
 from maingrad.data.options import DataOptions
 from maingrad.data.packing import TooLong, build_index
 from maingrad.data.readers import Reader
-from maingrad.data.records import Record, first_few
+from maingrad.data.records import first_few
 from maingrad.data.sources import Names, Source, find_sources
-from maingrad.data.tokenise import tokenise
+from maingrad.data.tokenise import items_of, tokenise
 from maingrad.data.tokens import Encoder, ids_of
 from maingrad.errors import MaingradError
 
@@ -32,7 +32,7 @@ _NOTES_SHOWN = 6
 
 @dataclass(frozen=True)
 class Counts:
-    """`truncated` records lost tokens but are trained on. `dropped` ones have no target, or none left."""
+    """`truncated` records lost tokens but are trained on. `dropped` ones have no target token left."""
 
     records: int
     samples: int
@@ -98,7 +98,7 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
                     mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             except OSError as error:
                 raise MaingradError(f"cannot read the token cache's {path}: {error.strerror}") from None
-            # A new dictionary, not an edit: the prefetching thread may be here too.
+            # Replaced, not mutated, because the prefetch thread may be here too.
             self._maps = dict([*list(self._maps.items())[-_OPEN_MAPS:], (path, mapped)])
         return mapped
 
@@ -106,17 +106,14 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
         return vars(self) | {"_maps": {}}
 
     def describe(self) -> str:
+        """One line with the formats, the counts and the notes."""
         counts = self.counts
         kinds = ", ".join(f"{count:,} {name}" for name, count in self.formats.items())
-        full = (
-            f" tokens, packed {counts.tokens / (len(self) * self.max_length):.0%} full"
-            if self.packed
-            else " tokens"
-        )
+        full = f", packed {counts.tokens / (len(self) * self.max_length):.0%} full" if self.packed else ""
         hidden = len(self.notes) - _NOTES_SHOWN
         return "; ".join(
             [
-                f"{kinds} record(s) in {counts.samples:,} sample(s) of up to {self.max_length:,}{full}",
+                f"{kinds} record(s) in {len(self):,} sample(s) of up to {self.max_length:,} tokens{full}",
                 f"{counts.targets:,} of {counts.tokens:,} tokens are targets",
                 f"{counts.truncated:,} truncated, {counts.dropped:,} dropped",
                 *self.notes[:_NOTES_SHOWN],
@@ -134,7 +131,7 @@ def load_samples(
     progress: bool = False,
     held_out: Names = (),
 ) -> TokenSamples:
-    """The samples of these files, folders, patterns or hub data sets, tokenised unless the cache has them.
+    """The samples of these files, folders, globs or hub datasets, tokenised unless they are cached.
 
     Every rank may call it at once, with no process group: of those that share the cache's folder, one does
     the work and the others wait. `progress` shows a bar on standard error. Files that `held_out` names too
@@ -143,24 +140,22 @@ def load_samples(
     if max_length < 2:
         raise MaingradError(f"max_length must be at least 2, not {max_length}")
     options = options or DataOptions()
-    found, cache, encoder = find_sources(sources, held_out), Cache(options), Encoder(tokenizer, options)
-    entries = tokenise(found.sources, encoder, tokenizer, options, cache, progress)
-    key = [[entry.path.name for entry in entries], [entry.footer["digest"] for entry in entries]]
+    found, notes = find_sources(sources, held_out)
+    cache, encoder = Cache(options), Encoder(tokenizer, options)
+    entries = tokenise(found, encoder, tokenizer, options, cache, progress)
+    contents = [(entry.path.name, entry.footer["digest"]) for entry in entries]
+    key = [contents, max_length, options.packing, options.truncation_mode]
     try:
-        index = cache.get(
-            "index",
-            [key, max_length, options.packing, options.truncation_mode],
-            partial(build_index, entries, max_length, options),
-        )
+        index = cache.get("index", key, partial(build_index, entries, max_length, options))
     except TooLong as error:
         number, length = error.args
         raise MaingradError(
-            f"{_place(found.sources, options, number)}: the record has {length:,} tokens, more than "
+            f"{_place(found, options, number)}: the record has {length:,} tokens, more than "
             f"max_length={max_length}. Raise max_length, or choose another truncation_mode"
         ) from None
     counts = Counter(index.footer["counts"])
     if not counts["samples"]:
-        where = first_few([source.name for source in found.sources])
+        where = first_few([source.name for source in found])
         if counts["too_long"]:
             raise MaingradError(
                 f"max_length={max_length} leaves no token to train on in {where}, whose records have up to "
@@ -169,21 +164,16 @@ def load_samples(
         raise MaingradError(
             f"the data set is empty: no record in {where} has an answer, or a text of two tokens, to train on"
         )
-    return TokenSamples(entries, index, max_length, options.packing, encoder.chat_template, found.notes)
+    return TokenSamples(entries, index, max_length, options.packing, encoder.chat_template, notes)
 
 
 def _place(sources: list[Source], options: DataOptions, number: int) -> str:
-    """Where a document is. The cache keeps no lines, so this reads the data again."""
-    formats = Formats(options)
-
-    def documents(record: Record) -> int:
-        _, example = formats.read(record.fields)
-        return len(example.lengths) if isinstance(example, Ready) else 1
-
+    """The file and line of a document. The cache keeps neither, so this reads the data again."""
     places = (
-        item.place if isinstance(item, Record) else source.name
+        place
         for source in sources
-        for item in Reader(source, options)
-        for _ in range(documents(item) if isinstance(item, Record) else item.last)
+        for place, item in items_of(Reader(source, options), options, Counter())
+        if not isinstance(item, Text) or item.last
+        for _ in (item.lengths if isinstance(item, Pretokenized) else [item])
     )
     return next(islice(places, number - 1, None), f"record {number:,}")

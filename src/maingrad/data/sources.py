@@ -1,13 +1,13 @@
-"""From what the user named to the files and hub data sets that it means."""
+"""Expands the names that the user gave into files and hub datasets."""
 
 import glob
 import os
 import re
+import stat
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from maingrad.data.records import first_few
 from maingrad.errors import MaingradError
@@ -29,114 +29,93 @@ FORMATS = {
 }
 _COMPRESSED = (".gz", ".bz2", ".xz")
 # Read as plain text, these would train on their markup.
-_UNREAD = {
+_UNSUPPORTED = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV"),
     **dict.fromkeys((".pdf", ".docx", ".doc", ".odt", ".rtf"), "Save it as plain text"),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".zst"), "Unpack it first"),
     **dict.fromkeys((".npy", ".npz", ".bin", ".idx", ".pt", ".pkl"), "Save it as JSONL or Parquet"),
 }
-_ABOUT_THE_DATA = re.compile(
+_METADATA = re.compile(
     r"(readme|licen[sc]e|notice)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow", re.I
 )
 _HUB_PREFIX = "hf://datasets/"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^/]+)?", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     name: str
     kind: Literal["file", "hub", "builtin"] = "file"
 
 
-@dataclass
-class Found:
-    sources: list[Source] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
 def suffix_of(path: str) -> str:
-    """The suffix that tells the format: `.jsonl` of `A.JSONL.gz`."""
+    """The suffix that gives the format: `.jsonl` for `A.JSONL.gz`."""
     file = Path(path.lower())
     return Path(file.stem).suffix if file.suffix in _COMPRESSED else file.suffix
 
 
 def check_sources(sources: Names) -> None:
-    """Refuse a name that leads to no data, without reading any. Hub names are looked up later."""
+    """Refuse a name that matches no data, without reading any. Hub names are looked up later."""
     find_sources(sources)
 
 
-def find_sources(names: Names, held_out: Names = ()) -> Found:
+def find_sources(names: Names, held_out: Names = ()) -> tuple[list[Source], list[str]]:
+    """The sources, without those in `held_out` unless none would be left, and notes for the user."""
     listed = [names] if isinstance(names, str | os.PathLike) else names
-    found = Found() if listed else Found([Source("pydoc_data.topics", "builtin")])
-    for name in listed:
-        try:
-            _add(os.path.expanduser(name), found)
-        except OSError as error:
-            raise MaingradError(f"cannot read data file {error.filename or name}: {error.strerror}") from None
-    if held_out:
-        _leave_out(find_sources(held_out).sources, found)
-    return found
+    notes: list[str] = []
+    try:
+        sources = [source for name in listed for source in _expand(os.path.expanduser(name), notes)]
+    except OSError as error:
+        raise MaingradError(f"cannot read data file {error.filename}: {error.strerror}") from None
+    sources = sources or [Source("pydoc_data.topics", "builtin")]
+    held = {os.path.realpath(source.name) for source in find_sources(held_out)[0]} if held_out else set()
+    both = [source.name for source in sources if os.path.realpath(source.name) in held]
+    if len(both) == len(sources):
+        notes.insert(0, "all of it is evaluated on too")
+    elif both:
+        sources = [source for source in sources if os.path.realpath(source.name) not in held]
+        notes.insert(0, f"left out {len(both)} file(s) that are evaluated on ({first_few(both)})")
+    return sources, notes
 
 
-def _leave_out(held_out: list[Source], found: Found) -> None:
-    paths = {os.path.realpath(source.name) for source in held_out}
-    both = [source.name for source in found.sources if os.path.realpath(source.name) in paths]
-    if not both:
-        return
-    if rest := [source for source in found.sources if os.path.realpath(source.name) not in paths]:
-        found.sources = rest
-        found.notes.insert(0, f"left out {len(both)} file(s) that are evaluated on ({first_few(both)})")
-    else:
-        found.notes.insert(0, "all of it is evaluated on too")
-
-
-def _add(name: str, found: Found) -> None:
-    if os.path.isdir(name):
-        _add_folder(name, found)
-    elif os.path.exists(name):
-        found.sources.append(_file(name))
-    elif _is_hub_name(name):
+def _expand(name: str, notes: list[str]) -> list[Source]:
+    if os.path.exists(name):
+        return _local(name, notes)
+    if _is_hub_name(name):
         if find_spec("datasets") is None:
             raise MaingradError(
                 f"{name} does not exist here. To read it from the Hugging Face hub: pip install datasets"
             )
-        found.sources.append(Source(name.removeprefix(_HUB_PREFIX), "hub"))
-    elif "://" in name:
+        return [Source(name.removeprefix(_HUB_PREFIX), "hub")]
+    if "://" in name:
         raise MaingradError(f"{name} is an address: download the file, or name a hub data set as OWNER/NAME")
-    elif re.search(r"[*?[]", name):
-        matches = sorted(glob.glob(name, recursive=True))
-        if not matches:
-            raise MaingradError(f"no data file matches {name}")
-        # `**` matches a folder and also the files in it.
-        paths = set(map(Path, matches))
-        for match in matches:
-            if not paths.isdisjoint(Path(match).parents):
-                continue
-            if os.path.isdir(match):
-                _add_folder(match, found)
-            else:
-                found.sources.append(_file(match))
-    else:
+    if not re.search(r"[*?[]", name):
         raise MaingradError(f"data file {name} does not exist")
+    if not (matches := sorted(glob.glob(name, recursive=True))):
+        raise MaingradError(f"no data file matches {name}")
+    # `**` matches a folder and also the files in it.
+    paths = set(map(Path, matches))
+    outermost = [match for match in matches if paths.isdisjoint(Path(match).parents)]
+    return [source for match in outermost for source in _local(match, notes)]
 
 
 def _is_hub_name(name: str) -> bool:
     if name.startswith(_HUB_PREFIX):
         return True
-    local = suffix_of(name) in FORMATS.keys() | _UNREAD.keys() or os.path.isdir(name.partition("/")[0])
+    local = suffix_of(name) in FORMATS.keys() | _UNSUPPORTED.keys() or os.path.isdir(name.partition("/")[0])
     return not local and _HUB_NAME.fullmatch(name) is not None
 
 
-def _file(path: str) -> Source:
-    if not os.path.isfile(path):
-        os.stat(path)
+def _local(path: str, notes: list[str]) -> list[Source]:
+    if os.path.isdir(path):
+        return [source for file in _data_files(path, notes) for source in _local(file, notes)]
+    if not stat.S_ISREG(os.stat(path).st_mode):
         raise MaingradError(f"{path} is not a regular file: every rank must be able to read the data")
-    if advice := _UNREAD.get(suffix_of(path)):
+    if advice := _UNSUPPORTED.get(suffix_of(path)):
         raise MaingradError(f"{path}: {suffix_of(path)} files are not read. {advice}")
-    return Source(path)
+    return [Source(path)]
 
 
-def _add_folder(folder: str, found: Found) -> None:
+def _data_files(folder: str, notes: list[str]) -> list[str]:
     def refuse(error: OSError) -> None:
         raise error
 
@@ -150,14 +129,14 @@ def _add_folder(folder: str, found: Found) -> None:
             for name in folders
             if not name.startswith((".", "__")) and os.path.realpath(os.path.join(root, name)) not in seen
         )
-        # `~$` is the lock file of a sheet that is open.
+        # `~$` starts the name of Excel's lock files.
         for name in sorted(name for name in files if not name.startswith((".", "~$"))):
-            wanted = suffix_of(name) in FORMATS and not _ABOUT_THE_DATA.fullmatch(name)
+            wanted = suffix_of(name) in FORMATS and not _METADATA.fullmatch(name)
             (data if wanted else others).append(os.path.join(root, name))
     listed = first_few([os.path.relpath(path, folder) for path in others])
     if not data:
         advice = f" Name others, such as {listed}, by a pattern" if others else ""
         raise MaingradError(f"the folder {folder} holds no data file ({' '.join(FORMATS)}).{advice}")
     if others:
-        found.notes.append(f"{folder}: passed over {len(others)} file(s) ({listed})")
-    found.sources += map(_file, data)
+        notes.append(f"{folder}: passed over {len(others)} file(s) ({listed})")
+    return data

@@ -1,30 +1,30 @@
 """Renders a conversation with a chat template, and finds the assistant's turns in the text.
 
-Few stock templates mark those turns. So the conversation is rendered again with a mark in place of an answer,
-and what differs between the two texts is that answer.
+Few templates have `{% generation %}` tags. So the conversation is rendered again with a sentinel in place of
+an answer, and the span in which the two texts differ is that answer.
 """
 
 import re
 from bisect import bisect_left
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from maingrad.data import jsons
 from maingrad.data.formats import BadRecord, Chat, Message
 from maingrad.errors import MaingradError
 
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
-
 Span = tuple[int, int]
 
-_MARK = "\ue000maingrad\ue001"
-_ANSWER = {"role": "assistant", "content": _MARK}
+_SENTINEL = "\ue000maingrad\ue001"
+_ANSWER = {"role": "assistant", "content": _SENTINEL}
+_TRY_PLAIN = "Try --chat_template plain"
 _QUESTION = {"role": "user", "content": "?"}
 # OpenAI's older files end each completion with it, whatever the model.
-_OLD_END = "<|endoftext|>"
-# With the real date, the tokens would change under a resumed run. A macro, because transformers hands a
+_LEGACY_EOS = "<|endoftext|>"
+# With the real date, a resumed run would get other tokens. A macro, because transformers hands a
 # template only plain data, never a function.
 _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% for part in format.split('%%') %}"
@@ -54,11 +54,11 @@ _PLAIN = r"""
 """.strip()
 
 
-def adds_bos(tokenizer: "PreTrainedTokenizerBase") -> bool:
+def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
     return bool(tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id])
 
 
-def choose_template(tokenizer: "PreTrainedTokenizerBase", choice: str | None) -> Any:
+def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> Any:
     """The Jinja text; or, where the tokenizer has several, its mapping of them."""
     own = tokenizer.chat_template
     if choice is None and own:
@@ -85,8 +85,8 @@ def choose_template(tokenizer: "PreTrainedTokenizerBase", choice: str | None) ->
 
 
 def without_end(answer: str, ends: list[str]) -> str:
-    """An answer without the stop tokens that it ends in, for it is about to get one."""
-    ends, length = [*ends, _OLD_END], len(answer)
+    """Strip trailing stop tokens from an answer that is about to get one."""
+    ends, length = [*ends, _LEGACY_EOS], len(answer)
     while True:
         at = length
         while at and answer[at - 1].isspace():
@@ -97,8 +97,7 @@ def without_end(answer: str, ends: list[str]) -> str:
         length = at - len(end)
 
 
-def _shared(text: str, other: str) -> int:
-    """The length of the start that they have in common."""
+def _common_prefix(text: str, other: str) -> int:
     return bisect_left(range(len(other)), True, key=lambda at: not text.startswith(other[: at + 1]))
 
 
@@ -107,17 +106,17 @@ def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 class Template:
-    """One chat template. `notes` gathers what had to be rewritten for it."""
+    """A chat template. Probe renderings show what it supports; `notes` lists what was rewritten for it."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerBase", template: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Any) -> None:
         self.notes: set[str] = set()
         self._tokenizer, self._template = tokenizer, template
         self._eos = str(tokenizer.eos_token or "")
         added = {str(token) for token in tokenizer.added_tokens_decoder.values()} | {self._eos}
         self._specials = sorted((token for token in added if token.strip()), key=len, reverse=True)
-        _, found, after = self._render([_QUESTION, _ANSWER]).partition(_MARK)
+        _, found, after = self._render([_QUESTION, _ANSWER]).partition(_SENTINEL)
         if not found:
-            raise BadRecord("the chat template leaves out the assistant's text. Try --chat_template plain")
+            raise BadRecord(f"the chat template leaves out the assistant's text. {_TRY_PLAIN}")
         self._stop = re.compile(rf"\s*({'|'.join(map(re.escape, self._specials)) or '(?!)'})")
         stop = self._stop.match(after)
         self._ends = [end for end in (self._eos, stop and stop[1]) if end]
@@ -148,9 +147,7 @@ class Template:
     def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         template = self._template
         if isinstance(template, dict):
-            template = (
-                template.get("tool_use") if tools and "tool_use" in template else template.get("default")
-            )
+            template = template.get("tool_use" if tools and "tool_use" in template else "default")
         if template and "strftime_now" in template:
             template = _FIXED_CLOCK + template
         try:
@@ -159,7 +156,7 @@ class Template:
             )
         except Exception as error:
             # A template is a program, and may raise anything.
-            raise BadRecord(f"the chat template fails ({error}). Try --chat_template plain") from None
+            raise BadRecord(f"the chat template fails ({error}). {_TRY_PLAIN}") from None
         return str(text)
 
     def render(self, chat: Chat) -> tuple[str, list[Span]]:
@@ -170,7 +167,7 @@ class Template:
         if not turns:
             return text, []
         if bodies := self._verbatim(text, messages, tools, turns):
-            # The last turn may open with more than a prompt for it does, as with Qwen3's empty thought.
+            # The last turn may start with text that the generation prompt lacks: Qwen3's empty <think>.
             bodies[-1] = self._start(text, messages, tools, turns[-1], bodies[-1][0]), bodies[-1][1]
         else:
             bodies = [self._differing(text, messages, tools, turn) for turn in turns]
@@ -186,19 +183,17 @@ class Template:
     def _check_kept(self, message: Message, written: str) -> None:
         for name in (call["function"]["name"] for call in message.get("tool_calls", ())):
             if name not in written:
-                raise BadRecord(
-                    f"the chat template leaves out the call of {name!r}. Try --chat_template plain"
-                )
+                raise BadRecord(f"the chat template leaves out the call of {name!r}. {_TRY_PLAIN}")
         if str(message.get("reasoning_content", "")).strip() not in written:
             self.notes.add("the chat template leaves out some reasoning_content")
 
     def _verbatim(self, text: str, messages: list[Message], tools: Any, turns: list[int]) -> list[Span]:
-        """All the answers in one more rendering, if the template writes each as it is. Else none."""
+        """Fast path: all spans from one more rendering, if the template copies answers verbatim. Else []."""
         if any("tool_calls" in messages[turn] for turn in turns):
             return []
         chosen = set(turns)
         marked = [_ANSWER if at in chosen else message for at, message in enumerate(messages)]
-        between = self._render(marked, tools).split(_MARK)
+        between = self._render(marked, tools).split(_SENTINEL)
         if len(between) != len(turns) + 1 or not text.startswith(between[0]):
             return []
         spans, at = [], len(between[0])
@@ -214,28 +209,28 @@ class Template:
         return spans if at == len(text) else []
 
     def _differing(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
-        """Where the text differs from one that has a mark for this turn."""
+        """Where the text differs from one that has the sentinel for this turn."""
         try:
             marked = self._render([*messages[:turn], _ANSWER, *messages[turn + 1 :]], tools)
-            head, found, tail = marked.partition(_MARK)
-            start = _shared(text, head)
-            end = len(text) - _shared(text[start:][::-1], tail[::-1])
+            head, found, tail = marked.partition(_SENTINEL)
+            start = _common_prefix(text, head)
+            end = len(text) - _common_prefix(text[start:][::-1], tail[::-1])
         except BadRecord:
-            # Some refuse a tool's result after a turn that called none. Render up to the turn instead.
+            # Some templates refuse a tool result that follows no call. Render prefixes instead.
             head = self._render(messages[:turn], tools, prompt=True)
             so_far = self._render(messages[: turn + 1], tools).rstrip()
-            found = _MARK if text.startswith(so_far) and text.startswith(head) else ""
+            found = _SENTINEL if text.startswith(so_far) and text.startswith(head) else ""
             start, end = len(head), len(so_far) - 1
         if not found:
             raise BadRecord(
                 f"cannot find message {turn + 1} in what the chat template writes. "
-                "Try --chat_template plain, or --assistant_only_loss false"
+                f"{_TRY_PLAIN}, or --assistant_only_loss false"
             )
         if following := [message for message in messages[turn + 1 : turn + 2] if message["role"] == "tool"]:
             # Gemma 4 writes a tool's result inside the turn that called it, and only there.
-            marked = self._render([*messages[: turn + 1], following[0] | {"content": _MARK}], tools)
-            if start < _shared(text, marked) < end and _MARK in marked:
-                end = _shared(text, self._render(messages[: turn + 1], tools).rstrip()) - 1
+            marked = self._render([*messages[: turn + 1], following[0] | {"content": _SENTINEL}], tools)
+            if start < _common_prefix(text, marked) < end and _SENTINEL in marked:
+                end = _common_prefix(text, self._render(messages[: turn + 1], tools).rstrip()) - 1
         return self._start(text, messages, tools, turn, start), end
 
     def _start(self, text: str, messages: list[Message], tools: Any, turn: int, start: int) -> int:
@@ -247,7 +242,7 @@ class Template:
         return min(start, len(prompt)) if text.startswith(prompt) else start
 
     def _end(self, text: str, end: int) -> int:
-        """The end of the stop token. The body may end inside it: `<|eom_id|>` against `<|eot_id|>`."""
+        """The end of the stop token. The span may end inside it: `<|eom_id|>` against `<|eot_id|>`."""
         if stop := self._stop.match(text, end):
             return stop.end()
         for at in range(end - 1, max(end - self._longest_special, 0), -1):
@@ -256,12 +251,8 @@ class Template:
         return end + len(self._closing) * text.startswith(self._closing, end)
 
     def _adapted(self, chat: Chat) -> tuple[list[Message], list[bool], list[Any] | None]:
-        """The conversation with whatever this template would drop or refuse moved into plain text."""
-        messages, trained, tools = (
-            [dict(message) for message in chat.messages],
-            list(chat.trained),
-            chat.tools,
-        )
+        """Move whatever this template would drop or refuse into the messages' content."""
+        messages, trained, tools = [dict(message) for message in chat.messages], chat.trained, chat.tools
         for message in messages:
             if message["role"] == "assistant":
                 message["content"] = without_end(message["content"], self._ends)

@@ -1,7 +1,7 @@
 """Tokenises sources into the cache, in parallel and in constant memory.
 
-An entry is the int32 tokens of its documents end to end, then three int64 for each document: its length, its
-targets, and whether it is running text.
+A cache entry holds the concatenated int32 tokens, then three int64 for each document: its length, its number
+of targets, and whether it may be cut into windows.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -24,9 +24,9 @@ from transformers import PreTrainedTokenizerBase
 
 from maingrad.data.cache import Cache, CacheEntry, Report, digest
 from maingrad.data.display import progress_bar
-from maingrad.data.formats import BadRecord, Chat, Completion, Example, Formats, Ready, Text
+from maingrad.data.formats import BadRecord, Chat, Completion, Example, Pretokenized, Text, pieces_of
 from maingrad.data.options import DataOptions
-from maingrad.data.readers import Reader, TextPiece
+from maingrad.data.readers import Reader
 from maingrad.data.sources import Source
 from maingrad.data.tokens import Encoded, Encoder, Item, ids_of
 from maingrad.errors import MaingradError
@@ -38,7 +38,7 @@ _SMALL_FILE = 4 << 20
 # Options that act after tokenising, or only on its speed.
 _NOT_IN_KEY = ("truncation_mode", "packing", "dataset_num_proc", "data_cache_dir", "overwrite_cache")
 
-# Items with the bytes of input read so far; or the error that ends them, which must come in its turn.
+# Items with the bytes read so far. An error travels as a chunk too, so the first in the file is reported.
 _Chunk = tuple[list[Item], int] | MaingradError
 
 
@@ -51,13 +51,15 @@ def tokenise(
     progress: bool,
 ) -> list[CacheEntry]:
     """One entry for each large source, and one for each run of small ones."""
-    # Not those of a subclass: the trainer's arguments are one, and a new learning rate needs no new tokens.
+    # DataOptions' fields only: TrainingArguments is a subclass, and a new learning rate needs no new tokens.
     settings = {f.name: getattr(options, f.name) for f in fields(DataOptions) if f.name not in _NOT_IN_KEY}
     how = digest([_tokenizer_key(tokenizer), encoder.chat_template, settings])
     readers = [Reader(source, options) for source in sources]
     entries, done = [], 0
     with progress_bar(sum(reader.size for reader in readers), progress) as report:
-        for group in _grouped(readers):
+        # A large source's key is its reader, which equals no neighbour's.
+        for _, run in groupby(readers, lambda reader: reader.size < _SMALL_FILE or reader):
+            group = list(run)
             key = [how, [_source_key(reader) for reader in group]]
             build = partial(_build, group, encoder, options)
             entries.append(cache.get("tokens", key, build, partial(report, done)))
@@ -65,22 +67,8 @@ def tokenise(
     return entries
 
 
-def _grouped(readers: list[Reader]) -> Iterator[list[Reader]]:
-    small: list[Reader] = []
-    for reader in readers:
-        if reader.size < _SMALL_FILE:
-            small.append(reader)
-            continue
-        if small:
-            yield small
-        yield [reader]
-        small = []
-    if small:
-        yield small
-
-
 def _tokenizer_key(tokenizer: PreTrainedTokenizerBase) -> object:
-    # This call also clears the padding and truncation that an earlier one left in the backend.
+    # This call also clears the padding and truncation that an earlier call left in the backend.
     probe = tokenizer("A naïve  test,\n1234 語", truncation=False, padding=False, verbose=False)["input_ids"]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     return [
@@ -94,7 +82,7 @@ def _tokenizer_key(tokenizer: PreTrainedTokenizerBase) -> object:
 def _source_key(reader: Reader) -> object:
     name = reader.source.name
     if reader.source.kind != "file":
-        return [name, reader.hub_fingerprint or digest([vars(record) for record in reader])]
+        return [name, list(reader) if reader.dataset is None else reader.dataset._fingerprint]
     try:
         if reader.size < _SMALL_FILE:
             # Its time stamp may be too coarse to show a quick edit.
@@ -118,12 +106,12 @@ def _build(
             contents.update(encoded.tokens.data)
             highest = max(highest, int(ids_of(encoded.tokens).max(initial=0)))
             rows, at = [], 0
-            for size, last, running in encoded.parts:
-                # A document's first token is no target.
+            for size, last, windowed in encoded.parts:
+                # A document's first token is never a target.
                 targets += int(np.count_nonzero(encoded.tokens[at + (length == 0) : at + size] >= 0))
                 length, at = length + size, at + size
                 if last:
-                    rows.append((length, targets, running))
+                    rows.append((length, targets, windowed))
                     length = targets = 0
             table.write(np.asarray(rows, np.int64).tobytes())
             documents += len(rows)
@@ -143,38 +131,39 @@ def _build(
     }
 
 
-def _items(reader: Reader, options: DataOptions, counts: Counter[str]) -> Iterator[Item]:
-    formats, name, empty = Formats(options), reader.source.name, True
+def items_of(reader: Reader, options: DataOptions, counts: Counter[str]) -> Iterator[Item]:
+    """A source's examples, with long texts in pieces. `counts` gets the records of each format."""
+    name, empty = reader.source.name, True
     for record in reader:
-        item: Example | TextPiece
-        if isinstance(record, TextPiece):
+        if isinstance(record, Text):
             if options.record_format not in ("auto", "text"):
                 raise MaingradError(
                     f"{name} is read as plain text, which has no {options.record_format} records. "
                     "Name its format with --file_format"
                 )
-            place, item = name, record
             counts["text"] += record.last
-        else:
-            try:
-                form, item = formats.read(record.fields)
-            except BadRecord as error:
-                raise MaingradError(f"{record.place}: {error}") from None
-            place = record.place
-            counts.update([form, "chats"] if isinstance(item, Chat) else [form])
-        empty = empty and isinstance(item, Text | TextPiece) and not item.text.strip()
-        yield place, item
+            empty = False
+            yield name, record
+            continue
+        try:
+            form, example = reader.formats.read(record.fields)
+        except BadRecord as error:
+            raise MaingradError(f"{record.place}: {error}") from None
+        counts.update([form, "chats"] if isinstance(example, Chat) else [form])
+        empty = empty and isinstance(example, Text) and not example.text.strip()
+        for piece in pieces_of([example.text]) if isinstance(example, Text) else [example]:
+            yield record.place, piece
     if empty:
         raise MaingradError(f"data file {name} is empty: it holds nothing to train on")
 
 
-def _size(item: Example | TextPiece) -> int:
+def _size(item: Example) -> int:
     match item:
-        case Text() | TextPiece():
+        case Text():
             return len(item.text)
         case Completion():
             return len(item.prompt) + len(item.completion)
-        case Ready():
+        case Pretokenized():
             return len(item.ids)
         case Chat():
             return sum(len(message["content"]) + 200 for message in item.messages)
@@ -185,7 +174,7 @@ def _chunks(readers: list[Reader], options: DataOptions, counts: Counter[str]) -
     size = done = 0
     try:
         for reader in readers:
-            for place, item in _items(reader, options, counts):
+            for place, item in items_of(reader, options, counts):
                 items.append((place, item))
                 if (size := size + _size(item) + 100) >= _CHUNK_CHARACTERS:
                     yield items, done + reader.bytes_read
@@ -200,10 +189,10 @@ def _chunks(readers: list[Reader], options: DataOptions, counts: Counter[str]) -
 
 @dataclass(frozen=True)
 class _Tokeniser(Dataset[tuple[Encoded, int] | MaingradError]):
-    """Encoding as a data set whose indices are chunks.
+    """A dataset indexed by chunks, so that DataLoader can be the process pool.
 
-    DataLoader then gives what a pool would have to: results in order, a bounded queue, workers that inherit
-    the tokenizer, and an error instead of a hang when one is killed.
+    It gives ordered results, a bounded queue, workers that inherit the tokenizer, and an error instead of a
+    hang when one is killed.
     """
 
     encoder: Encoder
@@ -214,12 +203,8 @@ class _Tokeniser(Dataset[tuple[Encoded, int] | MaingradError]):
         try:
             return self.encoder.encode(chunk[0]), chunk[1]
         except MaingradError as error:
-            # Raised, it would come back wrapped in a traceback.
+            # DataLoader would wrap a raised error in a traceback.
             return error
-
-
-def _one_thread(worker: int) -> None:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 def _encoded(
@@ -234,7 +219,7 @@ def _encoded(
     results: Iterator[Any]
     if workers > 1 and can_fork and len(first) > _CHUNKS_WITHOUT_WORKERS:
         with warnings.catch_warnings():
-            # Of more workers than cores, and of forking beside threads, which these workers never touch.
+            # Silences "more workers than cores" and "fork with threads": the workers use no other thread.
             warnings.simplefilter("ignore")
             loader = DataLoader(
                 _Tokeniser(encoder),
@@ -242,7 +227,7 @@ def _encoded(
                 sampler=chain(first, chunks),
                 collate_fn=lambda result: result,
                 num_workers=workers,
-                worker_init_fn=_one_thread,
+                worker_init_fn=lambda _: os.environ.update(TOKENIZERS_PARALLELISM="false"),
                 multiprocessing_context="fork",
                 generator=torch.Generator(),
             )

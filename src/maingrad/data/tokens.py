@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +12,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from maingrad.data.formats import BadRecord, Chat, Completion, Example, Ready, Text
+from maingrad.data.formats import BadRecord, Chat, Completion, Example, Pretokenized, Text
 from maingrad.data.options import DataOptions
-from maingrad.data.readers import TextPiece, pieces_of
 from maingrad.data.templates import Span, Template, adds_bos, choose_template, without_end
 from maingrad.errors import MaingradError
 
 # A target is stored as its id and any other token as ~id, so one array holds the inputs and the labels.
 Tokens = npt.NDArray[np.int32]
-# What is to be encoded, with its place for messages.
-Item = tuple[str, Example | TextPiece]
+# An example, with its place for error messages.
+Item = tuple[str, Example]
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -40,11 +39,11 @@ def ids_of(tokens: Tokens) -> Tokens:
 
 @dataclass
 class Encoded:
-    """Items' tokens, end to end. `parts` has (length, ends a document, is running text) of each."""
+    """Concatenated tokens. `parts` has (length, ends a document, may be cut into windows) for each item."""
 
     tokens: Tokens
     parts: list[tuple[int, bool, bool]]
-    notes: set[str] = field(default_factory=set)
+    notes: set[str]
 
 
 class Encoder:
@@ -57,7 +56,7 @@ class Encoder:
 
     @cached_property
     def _template(self) -> Template:
-        # Not before a conversation needs it: a broken template should not stop a run on plain text.
+        # Lazy, so that a broken template does not stop a run on plain text.
         return Template(self._tokenizer, self.chat_template)
 
     def encode(self, items: Sequence[Item]) -> Encoded:
@@ -67,30 +66,28 @@ class Encoder:
                 arrays.append(self._encode(item))
             except BadRecord as error:
                 raise MaingradError(f"{place}: {error}") from None
-            if isinstance(item, Ready):
+            if isinstance(item, Pretokenized):
                 parts += [(length, True, item.trained is None) for length in item.lengths]
             else:
-                running = isinstance(item, Text | TextPiece)
-                parts.append((len(arrays[-1]), not isinstance(item, TextPiece) or item.last, running))
+                parts.append(
+                    (len(arrays[-1]), not isinstance(item, Text) or item.last, isinstance(item, Text))
+                )
         chats = any(isinstance(item, Chat) for _, item in items)
         return Encoded(np.concatenate(arrays), parts, self._template.notes if chats else set())
 
-    def _encode(self, item: Example | TextPiece) -> Tokens:
+    def _encode(self, item: Example) -> Tokens:
         match item:
-            case TextPiece():
-                return self._piece(item)
             case Text():
-                # A tokenizer takes a hundred times its text's size in memory.
-                return np.concatenate([self._piece(piece) for piece in pieces_of([item.text])])
-            case Ready():
-                return _marked(item.ids, item.trained or True)
+                return self._text(item)
+            case Pretokenized():
+                return _with_mask(item.ids, item.trained or True)
             case Completion():
                 return self._completion(item)
             case Chat():
                 return self._chat(item)
 
     def _call(self, text: str, offsets: bool = False) -> Any:
-        # verbose=False: a text may be longer than the model's context, for it is cut later.
+        # verbose=False: a text may be longer than the model's context, as it is cut later.
         return self._tokenizer(
             text,
             add_special_tokens=False,
@@ -107,41 +104,41 @@ class Encoder:
         ids: list[int] = self._call(before + text)["input_ids"]
         if ids[: len(context)] == context:
             return ids[len(context) :]
-        # A token spans the joint. Nothing merges with a line break before a word.
+        # A token spans the boundary. Retry after a line break, which never merges with a word.
         return self._ids(text, "" if before == "\n" else "\n")
 
-    def _started(self, ids: list[int]) -> list[int]:
+    def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self._bos else self._bos + ids
 
-    def _piece(self, piece: TextPiece) -> Tokens:
-        """Running text gets one start token, if the tokenizer adds one, and one end token."""
+    def _text(self, piece: Text) -> Tokens:
+        """A document gets one BOS, if the tokenizer adds one, and one EOS."""
         if not piece.before and piece.last and not piece.text.strip():
-            return _marked([], True)
+            return _with_mask([], True)
         ids = self._ids(piece.text, piece.before)
-        ids = ids if piece.before else self._started(ids)
-        return _marked(ids + self._eos if piece.last and ids[-1:] != self._eos else ids, True)
+        ids = ids if piece.before else self._with_bos(ids)
+        return _with_mask(ids + self._eos if piece.last and ids[-1:] != self._eos else ids, True)
 
     def _completion(self, item: Completion) -> Tokens:
         completion = without_end(item.completion, [str(self._tokenizer.eos_token)] * len(self._eos))
         if not completion.strip():
-            return _marked([], True)
-        # The prompt keeps the tokens that it will have when the model is asked.
-        prompt = self._started(self._ids(item.prompt))
+            return _with_mask([], True)
+        # The prompt is tokenised alone, as it will be at inference.
+        prompt = self._with_bos(self._ids(item.prompt))
         answer = self._ids(completion, item.prompt[-64:]) + self._eos
-        return np.concatenate([_marked(prompt, not self._answers_only), _marked(answer, True)])
+        return np.concatenate([_with_mask(prompt, not self._answers_only), _with_mask(answer, True)])
 
     def _chat(self, chat: Chat) -> Tokens:
         if not chat.messages or (self._answers_only and not any(chat.trained)):
-            return _marked([], True)
+            return _with_mask([], True)
         if not self._answers_only:
             text, _ = self._template.render(Chat(chat.messages, [False] * len(chat.trained), chat.tools))
-            return _marked(self._ids(text), True)
+            return _with_mask(self._ids(text), True)
         text, spans = self._template.render(chat)
         ids, ranges = self._with_ranges(text, spans)
         trained = np.zeros(len(ids), bool)
         for start, end in ranges:
             trained[start:end] = True
-        return _marked(ids, trained)
+        return _with_mask(ids, trained)
 
     def _with_ranges(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
         """The ids, and the range of those that overlap each span of characters."""
@@ -153,6 +150,6 @@ class Encoder:
         return encoded["input_ids"], [(bisect_right(ends, a), bisect_left(starts, b)) for a, b in spans]
 
 
-def _marked(ids: list[int], trained: bool | list[bool] | npt.NDArray[np.bool_]) -> Tokens:
+def _with_mask(ids: list[int], trained: bool | list[bool] | npt.NDArray[np.bool_]) -> Tokens:
     tokens = np.asarray(ids, np.int32)
     return np.where(trained, tokens, ~tokens)

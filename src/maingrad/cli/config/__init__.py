@@ -1,4 +1,4 @@
-"""`--config` and `--deepspeed`: files in our words or another trainer's, with the flags on top."""
+"""`--config` and `--deepspeed`: maingrad's or another trainer's config files, overridden by the flags."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from typing import Any, TextIO, get_type_hints
 
 from maingrad.cli import launch
 from maingrad.cli.config import deepspeed, foreign_keys, trainers
-from maingrad.cli.config.files import ConfigValue, Text, read_config
+from maingrad.cli.config.files import ConfigValue, mapping, read_config
 from maingrad.cli.config.translation import FILE, FLAG, Settings, Translation, place, read_entry
 from maingrad.cli.flags import from_flags, say
 from maingrad.errors import MaingradError
@@ -18,7 +18,7 @@ from maingrad.train.arguments import TrainingArguments
 
 __all__ = ["Resolved", "add_flags", "read_options", "resolve"]
 
-_DEEPSPEED_MARKS = {"zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size"}
+_DEEPSPEED_ONLY = {"zero_optimization", "train_micro_batch_size_per_gpu", "train_batch_size"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Resolved:
     values: dict[str, Any]
     """The options that were set, by field name."""
     notes: str
-    """What became of another trainer's keys; empty if there were none."""
+    """How another trainer's keys were translated; empty if there were none."""
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,9 +44,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def read_options(
     flags: argparse.Namespace, only: Collection[str] | None = None, *, notes_to: TextIO | None = None
 ) -> tuple[TrainingArguments, dict[str, Any]]:
-    """A command's arguments, of which it may use `only` some, and every option that was set.
+    """The command's arguments, limited to `only` if that is given, and every option that was set.
 
-    What became of another trainer's keys is said once, on `notes_to` or else on standard error.
+    The first rank prints the translation notes, to `notes_to` or else to standard error.
     """
     resolved = resolve(flags, [TrainingArguments, Strategy])
     if resolved.notes and launch.is_first():
@@ -68,11 +68,12 @@ def resolve(flags: argparse.Namespace, options: Sequence[type[Any]]) -> Resolved
         settings.put(name, given[name], FLAG, f"--{name}")
 
     file = given.get("config")
-    config = {} if file is None else _read(file)
+    notes: list[str] = []
+    config = {} if file is None else _read(file, notes)
     inline = config.pop("deepspeed", None)
     foreign = {key: ConfigValue(text, file) for key, text in config.items() if key not in own}
     foreign_file = bool(foreign.keys() & foreign_keys.KEYS)
-    paddle = bool(foreign.keys() & foreign_keys.PADDLE_MARKS)
+    paddle = bool(foreign.keys() & foreign_keys.PADDLE_ONLY)
     for key in sorted(given.keys() & foreign_keys.KEYS):
         foreign[key] = ConfigValue(" ".join(given[key]) if given[key] else "true", None)
     keys = Translation(foreign, settings)
@@ -82,31 +83,28 @@ def resolve(flags: argparse.Namespace, options: Sequence[type[Any]]) -> Resolved
             continue
         (option, hint), entry = own[key], ConfigValue(text, file)
         if foreign_file and (key, text) == ("num_cycles", "0.5"):
-            keys.needless(key, "half a cosine is the usual decay")
+            keys.ignore(key, "half a cosine is the usual decay")
         elif key == "gradient_accumulation_steps" and "global_batch_size" in given:
-            keys.needless(key, "it follows from --global_batch_size")
+            keys.ignore(key, "it follows from --global_batch_size")
         else:
             value = read_entry(key, entry, hint, option.metadata.get("synonyms", ()))
             settings.put(option.name, value, FILE, place(key, entry))
     trainers.translate(keys, paddle=paddle, foreign_file=foreign_file)
-    notes = keys.finish(os.path.basename(file) if file else "flags", [*own, *foreign_keys.KEYS, "deepspeed"])
+    notes += keys.finish(os.path.basename(file) if file else "flags", [*own, *foreign_keys.KEYS, "deepspeed"])
 
     source = given.get("deepspeed", inline)
     if isinstance(source, str):
-        notes += deepspeed.translate(read_config(source), source, settings)
+        notes += deepspeed.translate(read_config(source, notes), source, settings)
     elif isinstance(source, dict):
         notes += deepspeed.translate(source, f"{file} (deepspeed)", settings)
     elif source is not None:
         raise MaingradError(f"{file}: deepspeed must be a file's name, or its contents")
-    return Resolved(settings.values(), notes)
+    return Resolved(settings.values, "".join(note + "\n" for note in notes))
 
 
-def _read(file: str) -> dict[str, Text]:
-    config: dict[str, Text] = {}
-    for key, text in read_config(file).items():
-        name = key.strip().removeprefix("--").replace("-", "_")
-        if config.setdefault(name, text) != text:
-            raise MaingradError(f"{file} gives {name} twice, with different values")
-    if config.keys() & _DEEPSPEED_MARKS:
+def _read(file: str, notes: list[str]) -> dict[str, Any]:
+    pairs = read_config(file, notes).items()
+    config = mapping(((key.strip().removeprefix("--").replace("-", "_"), text) for key, text in pairs), file)
+    if config.keys() & _DEEPSPEED_ONLY:
         raise MaingradError(f"{file} is a DeepSpeed config: give it as --deepspeed {file}")
     return config

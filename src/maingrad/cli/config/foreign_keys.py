@@ -1,4 +1,4 @@
-"""The keys of PaddleNLP, Hugging Face's Trainer and TRL that are not ours, and why most need nothing."""
+"""Keys of PaddleNLP, Hugging Face's Trainer and TRL that maingrad ignores, refuses or translates."""
 
 ALWAYS_FP32 = "master gradients and the delayed loss scale are always on"
 FUSED = "kernels are fused and chosen by themselves"
@@ -6,7 +6,7 @@ COMMUNICATION = "it tunes communication or memory, never the result"
 CHECKPOINTS = "every checkpoint is asynchronous, written once and loads on any layout"
 RECOMPUTE = "whole blocks are recomputed, with the same result"
 
-NEEDLESS = {
+IGNORED = {
     ALWAYS_FP32: "amp_master_grad average_tokens_across_devices",
     FUSED: """use_flash_attention flash_mask use_fused_rms_norm use_fused_rope use_fast_layer_norm
         use_fused_linear use_fused_dropout_add use_fused_linear_cross_entropy use_fused_head_and_loss_fn
@@ -37,8 +37,8 @@ NEEDLESS = {
 }
 
 _OFF = "false 0 -1 no none"
-# For each thing that maingrad lacks: the keys that ask for it, and the values with which they do not.
-LACKING = {
+# For each unsupported feature: the keys that ask for it, and the values that leave it off.
+UNSUPPORTED = {
     "there is no expert parallelism. Turn it off; --zero 3 shards the experts too": (
         "use_expert_parallel expert_parallel_degree expert_tensor_parallel_degree",
         "false 0 -1 1",
@@ -106,7 +106,7 @@ LACKING = {
 TOKEN_LISTS = """data_parallel_config tensor_parallel_config pipeline_parallel_config sharding_parallel_config
     sequence_parallel_config unified_checkpoint_config"""
 
-NEEDLESS_TOKENS = {
+IGNORED_TOKENS = {
     ALWAYS_FP32: """enable_delay_scale_loss enable_allreduce_avg_in_gradinent_scale disable_stage1_reduce_avg
         gradient_sync_after_accumulate""",
     FUSED: """enable_mp_fused_linear_param_grad_add replace_with_c_embedding
@@ -133,11 +133,13 @@ TRANSLATED = """bf16 fp16 fp16_opt_level scale_loss sharding sharding_degree sha
     evaluation_strategy eval_strategy save_strategy logging_strategy"""
 
 KEYS = frozenset(
-    " ".join([TRANSLATED, TOKEN_LISTS, *NEEDLESS.values(), *(keys for keys, _ in LACKING.values())]).split()
+    " ".join(
+        [TRANSLATED, TOKEN_LISTS, *IGNORED.values(), *(keys for keys, _ in UNSUPPORTED.values())]
+    ).split()
 )
 
-# A file with one of these is PaddleNLP's, and what it leaves out has PaddleNLP's default.
-PADDLE_MARKS = frozenset(
+# A file with one of these is PaddleNLP's, so absent keys get PaddleNLP's defaults.
+PADDLE_ONLY = frozenset(
     f"""{TOKEN_LISTS} sharding sharding_degree sharding_parallel_degree tensor_parallel_degree scale_loss
     pipeline_parallel_degree sep_parallel_degree context_parallel_degree virtual_pp_degree amp_master_grad
     unified_checkpoint continue_training input_dir dataset_name_or_path use_flash_attention""".split()
