@@ -98,27 +98,31 @@ def plan_and_measure(cases):
     return found
 
 
-def test_state_and_traffic_equal_what_each_of_four_ranks_measures():
-    cases = [(zero % 2 == 0, {"zero": zero}) for zero in range(4)]
-    cases += [
-        (True, {"zero": 3, "zero_group": 2, "recompute": 0.5, "precision": "fp32"}),
-        (False, {"zero": 3, "offload": True, "offload_weights": True}),
-        (False, {"zero": 1, "compact_masters": True, "keep_fp32": ["*Norm"]}),
-        (True, {"zero": 1, "tp": 2, "offload": True, "recompute": True}),
-        (False, {"tp": 4, "sequence_parallel": True, "recompute": 0.5}),
-        (False, {"zero": 2, "cp": 4, "recompute": True}),
-        (True, {"zero": 1, "tp": 2, "cp": 2, "sequence_parallel": True, "amp_level": "O1"}),
-        (True, {"zero": 2, "pp": 2, "pp_schedule": "zero_bubble"}),
-        (True, {"zero": 3, "pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2}),
-        (False, {"tp": 2, "pp": 2, "sequence_parallel": True}),
-    ]
-    wrong = [
-        (rank, case, plan, measured)
-        for rank, found in enumerate(run_ranks(4, plan_and_measure, cases, timeout=600))
-        for case, (plan, measured) in zip(cases, found, strict=True)
-        if plan != measured
-    ]
-    assert not wrong, "\n".join(map(str, wrong))
+LAYOUTS = [(zero % 2 == 0, {"zero": zero}) for zero in range(4)]
+LAYOUTS += [
+    (True, {"zero": 3, "zero_group": 2, "recompute": 0.5, "precision": "fp32"}),
+    (False, {"zero": 3, "offload": True, "offload_weights": True}),
+    (False, {"zero": 1, "compact_masters": True, "keep_fp32": ["*Norm"]}),
+    (True, {"zero": 1, "tp": 2, "offload": True, "recompute": True}),
+    (False, {"tp": 4, "sequence_parallel": True, "recompute": 0.5}),
+    (False, {"zero": 2, "cp": 4, "recompute": True}),
+    (True, {"zero": 1, "tp": 2, "cp": 2, "sequence_parallel": True, "amp_level": "O1"}),
+    (True, {"zero": 2, "pp": 2, "pp_schedule": "zero_bubble"}),
+    (True, {"zero": 3, "pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2}),
+    (False, {"tp": 2, "pp": 2, "sequence_parallel": True}),
+]
+
+
+@pytest.fixture(scope="module")
+def four_ranks():
+    return run_ranks(4, plan_and_measure, LAYOUTS, timeout=600)
+
+
+@pytest.mark.xdist_group("planned state")
+@pytest.mark.parametrize("case", LAYOUTS, ids=str)
+def test_state_and_traffic_equal_what_each_of_four_ranks_measures(four_ranks, case):
+    plans, measured = zip(*(found[LAYOUTS.index(case)] for found in four_ranks), strict=True)
+    assert plans == measured
 
 
 def one_rank_of_1024():
@@ -180,10 +184,19 @@ def planned_and_measured_peaks(cases):
     return found
 
 
-def test_a_pipelines_peak_is_within_a_tenth_of_what_the_fuller_of_two_cpu_ranks_allocates():
-    cases = [{"pp_schedule": "1f1b"}, {"pp_schedule": "zero_bubble", "recompute": True}]
-    for first, second in zip(*run_ranks(2, planned_and_measured_peaks, cases, timeout=600), strict=True):
-        assert first[0] == pytest.approx(max(first[1], second[1]), rel=0.1)
+SCHEDULES = [{"pp_schedule": "1f1b"}, {"pp_schedule": "zero_bubble", "recompute": True}]
+
+
+@pytest.fixture(scope="module")
+def peaks():
+    return run_ranks(2, planned_and_measured_peaks, SCHEDULES, timeout=600)
+
+
+@pytest.mark.xdist_group("planned peaks")
+@pytest.mark.parametrize("case", SCHEDULES, ids=str)
+def test_a_pipelines_peak_is_within_a_tenth_of_what_the_fuller_of_two_cpu_ranks_allocates(peaks, case):
+    first, second = (found[SCHEDULES.index(case)] for found in peaks)
+    assert first[0] == pytest.approx(max(first[1], second[1]), rel=0.1)
 
 
 @pytest.fixture
@@ -219,15 +232,22 @@ def test_layouts_fit_are_sorted_and_keep_what_was_given(plan):
     assert (pasted["flags"], pasted["step_seconds"]) == (layouts[0]["flags"], layouts[0]["step_seconds"])
 
 
-def test_less_memory_or_a_slower_network_changes_the_choice(plan):
-    def best(flags):
-        return plan(f"--json --top 1 {flags}")["layouts"][0]
+def best(plan, flags):
+    return plan(f"--json --top 1 {flags}")["layouts"][0]
 
-    roomy, tight = best("--memory_gb 80"), best("--memory_gb 24")
+
+def test_less_memory_gives_a_slower_layout_with_offload(plan):
+    roomy, tight = best(plan, "--memory_gb 80"), best(plan, "--memory_gb 24")
     assert not roomy["strategy"]["offload"] and not roomy["strategy"]["recompute"]
     assert tight["strategy"]["offload"] and tight["step_seconds"] > roomy["step_seconds"]
+
+
+def test_a_slower_network_gives_a_pipeline(plan):
     nodes = "--world_size 4 --ranks_per_node 1 --global_batch_size 64 --network_gb_per_s"
-    assert best(f"{nodes} 400")["strategy"]["pp"] == 1 < best(f"{nodes} 0.5")["strategy"]["pp"]
+    assert best(plan, f"{nodes} 400")["strategy"]["pp"] == 1 < best(plan, f"{nodes} 0.5")["strategy"]["pp"]
+
+
+def test_the_table_ends_with_the_flags_to_paste(plan):
     assert re.search(r"^1  .*--global_batch_size 8 --max_length 1024$", plan("--top 1"), re.M)
 
 
@@ -251,7 +271,7 @@ def test_the_flags_to_paste_have_the_adapters_that_the_figures_assume(plan):
         ("--max_length 4096", "context of 2048"),
     ],
 )
-def test_refusals(plan, flags, message):
+def test_an_impossible_plan_is_refused_with_its_cause(plan, flags, message):
     assert message in plan(flags, 2)
 
 
@@ -290,7 +310,7 @@ def train_flags(given):
 
 
 def train_on_auto(given):
-    with patch("maingrad.comm.world.leave"), patch("maingrad.cli.train.check_output_dir"):
+    with patch("maingrad.comm.world.leave"), patch("maingrad.cli.train.OutputFolder"):
         return main([*train_flags(given), "--layout", "auto", "--precision", "fp32", "--max_steps", "2"])
 
 

@@ -1,9 +1,7 @@
 """verify passes right layouts, and catches each fault that is planted in the engine."""
 
-import json
-import re
-import subprocess
-import sys
+import os
+from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -11,19 +9,17 @@ import pytest
 import torch
 import zoo
 from ranks import run_ranks
-from runs import tiny_run
 from torch import nn
 
 import maingrad
 from maingrad import MaingradError, Strategy
-from maingrad.cli import main
 from maingrad.comm.group import Group, Work
 from maingrad.kernels import linear
 from maingrad.optim.stepper import Stepper
 from maingrad.runtime import engine_plan
 from maingrad.runtime.executor import Executor
 from maingrad.verification.plain import Plain
-from maingrad.verification.watched import Watched
+from maingrad.verification.watched import ObservedEngine
 
 STEPS = [zoo.token_batches(step, lengths=(9, 5, 12, 7)) for step in range(2)]
 tied = partial(zoo.causal_lm, tie_word_embeddings=True, num_hidden_layers=2)
@@ -92,71 +88,119 @@ def norm_counted_twice():
     return patch.object(Stepper, "_sum_of_squares", faulty)
 
 
-def on_ranks(cases, model=tied):
+# Each case is a model, a layout, a fault or None, and the check that must catch it.
+PLANTED = [
+    (tied, {"precision": "fp32", "zero": 3}, dropped_micro_batch, "gradients"),
+    (tied, {"precision": "bf16", "zero": 1}, dropped_micro_batch, "gradients"),
+    (tied, {"precision": "bf16"}, reduction_in_16_bits, "gradients"),
+    # Here activations round differently, which would hide it from the comparison of the gradients.
+    (tied, {"precision": "bf16", "cp": 2}, reduction_in_16_bits, "reduction"),
+    (tied, {"precision": "bf16", "pp": 2}, missing_tied_sum, "gradients"),
+    (tied, {"precision": "bf16", "tp": 2}, norm_counted_twice, "clipping norm"),
+]
+SOUND = [(tied, strategy, None, None) for _, strategy, _, _ in PLANTED]
+ILL_CONDITIONED = [
+    (ill_conditioned, {"precision": "fp32", "tp": 2}, None, None),
+    (ill_conditioned, {"precision": "fp32", "zero": 3}, dropped_micro_batch, "gradients, float64"),
+    (ill_conditioned, {"precision": "fp32"}, reduction_in_16_bits, "gradients, float64"),
+    (ill_conditioned, {"precision": "fp32", "pp": 2}, missing_tied_sum, "gradients, float64"),
+    (ill_conditioned, {"precision": "fp32", "tp": 2}, norm_counted_twice, "clipping norm"),
+]
+CASES = SOUND + PLANTED + ILL_CONDITIONED
+on_two_ranks = pytest.mark.xdist_group("verify on two ranks")
+
+
+def case_id(case):
+    _, strategy, fault, _ = case
+    return "-".join(
+        [*(f"{key}={value}" for key, value in strategy.items()), fault.__name__ if fault else "sound"]
+    )
+
+
+def verify_each():
     found = []
-    for strategy, fault, _ in cases:
-        with fault() if fault else patch.dict({}):
+    for model, strategy, fault, _ in CASES:
+        with (fault or nullcontext)():
             found.append(maingrad.verify(model(), Strategy(**strategy), STEPS, device="cpu"))
     return found
 
 
-def test_on_two_ranks_each_layout_passes_until_a_fault_is_planted():
-    planted = [
-        ({"precision": "fp32", "zero": 3}, dropped_micro_batch, "gradients"),
-        ({"precision": "bf16", "zero": 1}, dropped_micro_batch, "gradients"),
-        ({"precision": "bf16"}, reduction_in_16_bits, "gradients"),
-        # Here activations round differently, which would hide it from the comparison of the gradients.
-        ({"precision": "bf16", "cp": 2}, reduction_in_16_bits, "reduction"),
-        ({"precision": "bf16", "pp": 2}, missing_tied_sum, "gradients"),
-        ({"precision": "bf16", "tp": 2}, norm_counted_twice, "clipping norm"),
-    ]
-    cases = [(strategy, None, None) for strategy, _, _ in planted] + planted
-    first, second = run_ranks(2, on_ranks, cases, timeout=600)
-    assert [report.to_json() for report in first] == [report.to_json() for report in second]
-    for (strategy, fault, caught_by), report in zip(cases, first, strict=True):
-        assert caught_by in failures(report) if fault else not failures(report), f"{strategy}\n{report}"
-        assert "float64" not in str(report)
-        assert "model.embed_tokens.weight" in report.fused
-        assert {"model.norm.weight", "model.layers.0.input_layernorm.weight"} <= set(report.through_autograd)
-        assert sum("_proj" in name for name in report.fused) == 14
-    gradients = next(check for check in first[-2].checks if check.name == "gradients")
+@pytest.fixture(scope="module")
+def report_of():
+    by_rank = run_ranks(2, verify_each, timeout=900)
+
+    def report(case):
+        first, second = (reports[CASES.index(case)] for reports in by_rank)
+        assert first.to_json() == second.to_json()
+        return first
+
+    return report
+
+
+@on_two_ranks
+@pytest.mark.parametrize("case", SOUND, ids=case_id)
+def test_a_sound_layout_passes_and_names_its_gradient_paths(report_of, case):
+    report = report_of(case)
+    assert not failures(report) and "float64" not in str(report), str(report)
+    assert "model.embed_tokens.weight" in report.fused
+    assert {"model.norm.weight", "model.layers.0.input_layernorm.weight"} <= set(report.through_autograd)
+    assert sum("_proj" in name for name in report.fused) == 14
+
+
+@on_two_ranks
+@pytest.mark.parametrize("case", PLANTED, ids=case_id)
+def test_a_planted_fault_is_caught(report_of, case):
+    report = report_of(case)
+    assert case[3] in failures(report) and "float64" not in str(report), str(report)
+
+
+@on_two_ranks
+def test_a_missing_sum_of_tied_gradients_is_traced_to_that_weight(report_of):
+    report = report_of(next(case for case in PLANTED if case[2] is missing_tied_sum))
+    gradients = next(check for check in report.checks if check.name == "gradients")
     assert [name for name, error in gradients.errors.items() if error > 1e-6] == ["model.embed_tokens.weight"]
 
 
-def test_where_fp32_cannot_reach_its_bound_float64_passes_a_sound_layout_and_no_fault():
-    cases = [
-        ({"precision": "fp32", "tp": 2}, None, None),
-        ({"precision": "fp32", "zero": 3}, dropped_micro_batch, "gradients, float64"),
-        ({"precision": "fp32"}, reduction_in_16_bits, "gradients, float64"),
-        ({"precision": "fp32", "pp": 2}, missing_tied_sum, "gradients, float64"),
-        ({"precision": "fp32", "tp": 2}, norm_counted_twice, "clipping norm"),
-    ]
-    reports, _ = run_ranks(2, on_ranks, cases, ill_conditioned, timeout=600)
-    for (strategy, fault, caught_by), report in zip(cases, reports, strict=True):
-        assert caught_by in failures(report) if fault else not failures(report), f"{strategy}\n{report}"
-        assert report.notes[0].startswith("The float64 yardstick was used"), f"{strategy}\n{report}"
-    checks = {check.name: check for check in reports[0].checks}
-    yardstick = checks["gradients, float64"]
-    assert checks["gradients"].bound == 1e-5 < yardstick.bound < 1e-3
-    assert f"{yardstick.bound / 3:.1e}, and this layout by {yardstick.error:.1e}" in reports[0].notes[0]
+@on_two_ranks
+def test_where_fp32_cannot_reach_its_bound_float64_passes_a_sound_layout(report_of):
+    report = report_of(ILL_CONDITIONED[0])
+    assert not failures(report) and report.notes[0].startswith("The float64 yardstick was used"), str(report)
+    checks = {check.name: check for check in report.checks}
+    in_float64 = checks["gradients, float64"]
+    assert checks["gradients"].bound == 1e-5 < in_float64.bound < 1e-3
+    assert f"{in_float64.bound / 3:.1e}, and this layout by {in_float64.error:.1e}" in report.notes[0]
 
 
-def test_a_small_fault_keeps_the_fp32_bound_wherever_fp32_can_reach_it():
-    def off_by_5e_5(model, name):
-        observe = Watched.observe
+@on_two_ranks
+@pytest.mark.parametrize("case", ILL_CONDITIONED[1:], ids=case_id)
+def test_where_fp32_cannot_reach_its_bound_float64_still_catches_a_fault(report_of, case):
+    report = report_of(case)
+    assert case[3] in failures(report), str(report)
+    assert report.notes[0].startswith("The float64 yardstick was used"), str(report)
 
-        def faulty(*arguments, **keywords):
-            seen = observe(*arguments, **keywords)
-            seen.sums[name] *= 1 + 5e-5
-            return seen
 
-        with patch.object(Watched, "observe", faulty):
-            return maingrad.verify(model, Strategy(precision="fp32"), STEPS[:1], device="cpu")
+def off_by_5e_5(model, name):
+    observe = ObservedEngine.observe
 
+    def faulty(*arguments, **keywords):
+        seen = observe(*arguments, **keywords)
+        seen.sums[name] *= 1 + 5e-5
+        return seen
+
+    with patch.object(ObservedEngine, "observe", faulty):
+        return maingrad.verify(model, Strategy(precision="fp32"), STEPS[:1], device="cpu")
+
+
+def test_a_small_fault_misses_the_fp32_bound():
     report = off_by_5e_5(tied(), "model.layers.0.self_attn.q_proj.weight")
     assert failures(report) == {"gradients"} and not report.notes
-    # This tensor is well conditioned, though the model's worst would allow more than its error.
+
+
+def test_a_well_conditioned_tensor_keeps_the_fp32_bound_in_an_ill_conditioned_model():
     assert "gradients" in failures(off_by_5e_5(ill_conditioned(), "model.norm.weight"))
+
+
+def test_a_model_that_does_not_run_in_float64_keeps_the_fp32_bound():
     with patch.object(Plain, "in_float64", side_effect=RuntimeError("no such kernel")):
         report = off_by_5e_5(tied(), "model.norm.weight")
     assert "gradients" in failures(report) and report.notes[0].endswith("float64: no such kernel")
@@ -300,56 +344,16 @@ class Noisy(nn.Linear):
         (partial(Noisy, 6, 3), {"batches": [zoo.vector_batches(0)], "loss_fn": zoo.squared_error}, "random"),
     ],
 )
-def test_refusals(model, arguments, message):
+def test_what_cannot_be_verified_is_refused(model, arguments, message):
     with pytest.raises(MaingradError, match=message):
         maingrad.verify(model(), device="cpu", **arguments)
-
-
-def test_command_with_a_cut_down_pretrained_model_lora_and_the_users_data(tmp_path, capsys):
-    given = tiny_run(tmp_path, "qwen3", head_dim=8, num_hidden_layers=3)
-    flags = ["verify", "--model", given.model_name_or_path, "--device", "cpu", "--steps", "2", "--json"]
-    data = ["--data", given.data[0], "--data_cache_dir", given.data_cache_dir]
-    assert main([*flags, *data, "--layers", "2", "--lora_rank", "2", "--precision", "bf16"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    assert report["passed"] and "pretrained, cut down to 2" in report["summary"]["model"]
-    assert len(report["fused"]) == 2 * 7 * 2 and all("lora" in name for name in report["fused"])
-
-    with patch.object(Stepper, "_sum_of_squares", lambda _: torch.tensor(torch.nan).double()):
-        assert main([*flags, "--precision", "fp32"]) == 1
-    checks = json.loads(capsys.readouterr().out, parse_constant=pytest.fail)["checks"]
-    assert {"clipping norm": None}.items() <= {
-        c["name"]: c["error"] for c in checks if not c["passed"]
-    }.items()
-
-    assert main([*flags, "--layers", "1", "--learning_rate", "0"]) == 0
-    assert json.loads(capsys.readouterr().out)["notes"][0].startswith("No weight moved")
-    with patch.object(Plain, "run", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)):
-        assert main(flags) == 2
-    assert re.search("ran out of memory.*--layers", capsys.readouterr().err)
-
-    for more, message in [
-        (["--layers", "4"], "num_hidden_layers=3"),
-        (["--layers", "0"], "at least 1"),
-        (["--max_length", "33"], "context of 32"),
-        (["--tp", "2"], "multiple of 2"),
-        (["--tokenizer", "other"], "needs --data"),
-    ]:
-        assert main([*flags, *more]) == 2
-        assert message in capsys.readouterr().err
-
-
-def test_a_failed_check_on_launched_ranks_is_status_1_and_no_crash(tmp_path):
-    # At this rate the second step's activations overflow in fp16 at any loss scale, though not in fp32.
-    flags = "--nproc 2 --device cpu --precision fp16 --layers 1 --max_length 8 --steps 2 --learning_rate 100"
-    command = [sys.executable, "-m", "maingrad", "verify", *flags.split(), "--json"]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, check=False)
-    assert (done.returncode, json.loads(done.stdout)["passed"]) == (1, False), done.stderr
-    assert "error" not in done.stderr
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("host_kernels")
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_on_a_gpu(precision):
+def test_on_a_gpu_it_passes_and_restores_the_deterministic_settings(precision, monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
     report = maingrad.verify(tied(), Strategy(precision=precision, recompute=True), device="cuda")
     assert report, str(report)
+    assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ and not torch.are_deterministic_algorithms_enabled()

@@ -29,7 +29,7 @@ class Parser(argparse.ArgumentParser):
         raise MaingradError(f"{message}. See `{self.prog} --help`")
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
-        flags, unknown = super().parse_known_args([self._respell(word) for word in args], namespace)
+        flags, unknown = super().parse_known_args([self._with_underscores(word) for word in args], namespace)
         if unknown:
             word = unknown[0].partition("=")[0]
             if not word.startswith("-"):
@@ -40,7 +40,7 @@ class Parser(argparse.ArgumentParser):
             self.error(f"unknown flag {word}{suggestion(word, shown)}")
         return flags, unknown
 
-    def _respell(self, word: str) -> str:
+    def _with_underscores(self, word: str) -> str:
         name, equals, value = word.partition("=")
         known = name[:2] + name[2:].replace("-", "_")
         return known + equals + value if known in self._option_string_actions else word
@@ -66,7 +66,7 @@ def add_fields(
     only: Collection[str] | None = None,
     helps: Mapping[str, str] | None = None,
 ) -> None:
-    """Add a group with a flag for each field. Its metadata gives `help`, and may give `aliases`."""
+    """Adds a group with a flag for each field. Its metadata gives `help`, and may give `aliases`."""
     group = parser.add_argument_group(title)
     hints = get_type_hints(options)
     for option in fields(options):
@@ -78,7 +78,7 @@ def add_fields(
             "dest": option.name,
             "help": (helps or {}).get(option.name) or _help(option),
             "type": partial(_read_flag, hint=hint, synonyms=option.metadata.get("synonyms", ())),
-            "metavar": "|".join(map(_shown, kinds(hint))),
+            "metavar": "|".join(map(_metavar, kinds(hint))),
         }
         if is_list(hint):
             group.add_argument(*names, nargs="+", action="extend", **settings)
@@ -92,14 +92,14 @@ def add_fields(
 
 
 def from_flags(options: type[T], flags: argparse.Namespace | Mapping[str, Any]) -> T:
-    """Build the dataclass from those of its flags that were given."""
+    """Builds the dataclass from those of its flags that were given."""
     names = {option.name for option in fields(options)}  # type: ignore[arg-type]
     given = flags if isinstance(flags, Mapping) else vars(flags)
     return options(**{name: value for name, value in given.items() if name in names})
 
 
 def read_value(text: str, hint: Any, synonyms: Collection[Any] = ()) -> Any:
-    """The value of this type that a flag or a config file spells, or ValueError with what was wanted."""
+    """Parses a flag's or a config file's text as this type. A ValueError says what was expected."""
     if "\0" in text:
         raise ValueError(f"holds a NUL character: {text!r}")
     if text in synonyms:
@@ -133,7 +133,7 @@ def _read_flag(text: str, hint: Any, synonyms: Collection[Any]) -> Any:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _shown(kind: Any) -> str:
+def _metavar(kind: Any) -> str:
     return {bool: "true|false", int: "N", float: "X", str: "TEXT"}.get(kind, str(kind))
 
 

@@ -1,4 +1,4 @@
-"""Starts local ranks with torch's launcher, and reports a mistake once however many ranks meet it."""
+"""Starts local ranks with torch's launcher, and prints an error once however many ranks raise it."""
 
 import argparse
 import atexit
@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from maingrad.errors import MaingradError
@@ -20,13 +21,13 @@ if TYPE_CHECKING:
 _REFUSED = 2
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 15
-_LAST_WORDS_SECONDS = 2
+_TERMINATE_SECONDS = 2
 _STOPS = (signal.SIGTERM, signal.SIGINT)
-# Set for the ranks that we start. One that has lost a peer exits with _LOST, and leaves the talking to us.
-_OURS = "MAINGRAD_LAUNCHED"
+# Set for the ranks that we start. One that has lost a peer exits with _LOST, and we print the error.
+_LAUNCHED = "MAINGRAD_LAUNCHED"
 _LOST = 75
-# Its command's own status of 1, which must not look like a crash.
-_NEGATIVE = 76
+# A rank's status in place of its command's 1, which would look like a crash.
+_CHECK_FAILED = 76
 # `python -m` would let a file in the user's folder, say tokenize.py, shadow an installed module, and
 # PYTHONSAFEPATH needs Python 3.11.
 _RANK = "import sys; sys.path = [*filter(None, sys.path)]; from maingrad.cli import main; sys.exit(main())"
@@ -44,23 +45,24 @@ def is_rank() -> bool:
 
 
 def is_first() -> bool:
-    """Whether this process speaks before the ranks have met: our launcher, or else the first rank."""
-    return _OURS not in os.environ and os.environ.get("RANK", "0") == "0"
+    """Whether this process prints before the ranks have joined: our launcher, or else rank 0."""
+    return _LAUNCHED not in os.environ and os.environ.get("RANK", "0") == "0"
 
 
 def refuse(error: MaingradError, *, alone: bool = False) -> int:
-    """Print a user's mistake, once on each machine, and return the exit status."""
+    """Prints a user's mistake, once on each machine, and returns the exit status."""
     if not alone and is_rank() and os.environ.get("LOCAL_RANK", "0") != "0":
-        # The first rank normally has the same error, and the launcher stops us when it exits. To exit now
-        # could get it stopped before it has spoken. If nobody stops us, the error is ours alone.
-        signal.signal(signal.SIGTERM, lambda *_: os._exit(_REFUSED))
+        # Local rank 0 normally has the same error, and the launcher stops us when it exits. Exiting now
+        # could get it stopped before it has printed. If nobody stops us, only this rank has the error.
+        previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(_REFUSED))
         time.sleep(_GRACE_SECONDS)
+        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
     print(f"maingrad: error: {error}", file=sys.stderr, flush=True)
     return _REFUSED
 
 
 def on_ranks(work: Callable[[], int], nproc: int | None, argv: Sequence[str]) -> int:
-    """Do `work` on every rank and return the exit status. New ranks get here by running `argv` again."""
+    """Does `work` on every rank and returns the exit status. New ranks get here by running `argv` again."""
     if nproc is not None and nproc < 1:
         raise MaingradError(f"nproc must be a whole number of at least 1, not {nproc}")
     if is_rank():
@@ -81,13 +83,13 @@ def on_ranks(work: Callable[[], int], nproc: int | None, argv: Sequence[str]) ->
     status, returned = 1, False
     try:
         status, returned = work(), True
-        if status == 1 and _OURS in os.environ:
-            status = _NEGATIVE
+        if status == 1 and _LAUNCHED in os.environ:
+            status = _CHECK_FAILED
     except MaingradError as error:
         # Before leaving: a rank that lost its peers would bury the message under a traceback.
         status = refuse(error, alone=failed_alone())
     except RankLostError as error:
-        if error.orphaned or (error.first and _OURS not in os.environ):
+        if error.orphaned or (error.first and _LAUNCHED not in os.environ):
             print(f"maingrad: error: {error}\n" * error.first, end="", file=sys.stderr, flush=True)
         # A group with a lost rank cannot be closed, nor a thread that waits on one be joined.
         os._exit(_LOST)
@@ -98,12 +100,14 @@ def on_ranks(work: Callable[[], int], nproc: int | None, argv: Sequence[str]) ->
             raise
         status = stop.code or 0
     finally:
-        # This rank may be alone with what was raised. To close a group is collective in NCCL, and in gloo it
-        # waits for the collectives in flight, so the groups are left open.
+        # Perhaps only this rank raised. Destroying a group is collective in NCCL, and in gloo it waits for
+        # the collectives in flight, so the groups are then left open.
         if returned or job_size() <= 1:
             leave()
         elif is_rank():
             failure.append(status)
+        if not failure:
+            atexit.unregister(_exit_at_once)
     return status
 
 
@@ -146,12 +150,16 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
         "LOCAL_WORLD_SIZE": str(nproc),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
-        _OURS: "1",
+        _LAUNCHED: "1",
     }
-    # The ranks say what went wrong; torch would add a line for each process that it ends.
-    logging.getLogger("torch.distributed.elastic.multiprocessing.api").setLevel(logging.CRITICAL)
     handlers = {number: signal.getsignal(number) for number in (*_STOPS, signal.SIGHUP, signal.SIGQUIT)}
-    with tempfile.TemporaryDirectory(prefix="maingrad-") as logs:
+    with tempfile.TemporaryDirectory(prefix="maingrad-") as logs, ExitStack() as cleanup:
+        for number, handler in handlers.items():
+            cleanup.callback(signal.signal, number, handler)
+        # The ranks say what went wrong; torch would add a line for each process that it ends.
+        logger = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
+        cleanup.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
         context = start_processes(
             "maingrad",
             sys.executable,
@@ -159,35 +167,30 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
             envs={rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)},
             logs_specs=DefaultLogsSpecs(log_dir=logs),
         )
+        cleanup.callback(context.close, signal.SIGTERM, timeout=_TERMINATE_SECONDS)
         assert isinstance(context, SubprocessContext)
         ranks = [context.subprocess_handlers[rank].proc for rank in range(nproc)]
 
-        def pass_on(number: int, frame: object) -> None:
+        def forward(number: int, frame: object) -> None:
             # torch's own handler would kill the ranks after 30 s, however long the step and the save take.
             for rank in ranks:
                 rank.send_signal(number if number in _STOPS else signal.SIGTERM)
 
         for number, handler in handlers.items():
             # Under nohup, a hang-up stays ignored.
-            signal.signal(
-                number, handler if number == signal.SIGHUP and handler == signal.SIG_IGN else pass_on
-            )
-        try:
-            while None in (codes := [rank.poll() for rank in ranks]) and not any(map(_failed, codes)):
-                time.sleep(0.05)
-            posts = read_posts(store, nproc)
-        finally:
-            context.close(signal.SIGTERM, timeout=_LAST_WORDS_SECONDS)
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-    return _status(codes, posts)
+            ignored = number == signal.SIGHUP and handler == signal.SIG_IGN
+            signal.signal(number, handler if ignored else forward)
+        while None in (codes := [rank.poll() for rank in ranks]) and not any(map(_failed, codes)):
+            time.sleep(0.05)
+        beats = read_posts(store, nproc)
+    return _status(codes, beats)
 
 
 def _failed(code: int | None) -> bool:
     return code not in (None, 0, *(128 + number for number in _STOPS))
 
 
-def _status(codes: Sequence[int | None], posts: "list[Heartbeat]") -> int:
+def _status(codes: Sequence[int | None], beats: "list[Heartbeat]") -> int:
     """The job's exit status, from those of the ranks that had ended when the first one failed."""
     from maingrad.train.watch import blame
 
@@ -195,18 +198,18 @@ def _status(codes: Sequence[int | None], posts: "list[Heartbeat]") -> int:
         return max(code or 0 for code in codes)
     if _REFUSED in codes:
         return _REFUSED
-    if _NEGATIVE in codes:
+    if _CHECK_FAILED in codes:
         return 1
     causes = [(rank, code) for rank, code in enumerate(codes) if code and _failed(code) and code != _LOST]
     if not causes:
-        print(f"maingrad: error: {blame(posts)}", file=sys.stderr)
+        print(f"maingrad: error: {blame(beats)}", file=sys.stderr)
         return 1
     rank, code = min(causes, key=lambda cause: cause[1] > 0)
     ending = f"exited with status {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
-    message = f"rank {rank} {ending} in {posts[rank].phase}" + " (out of memory?)" * (code == -signal.SIGKILL)
-    if code == -signal.SIGABRT and len(posts) > len(causes):
-        # NCCL aborts the ranks that waited, and the one that they waited for lives on.
-        gave_up = [post._replace(ending="waited") if codes[at] else post for at, post in enumerate(posts)]
+    message = f"rank {rank} {ending} in {beats[rank].phase}" + " (out of memory?)" * (code == -signal.SIGKILL)
+    if code == -signal.SIGABRT and len(beats) > len(causes):
+        # NCCL aborts the ranks that waited, and the one that they waited for is still running.
+        gave_up = [beat._replace(ending="waited") if codes[at] else beat for at, beat in enumerate(beats)]
         message += f". If that was NCCL's timeout, {blame(gave_up)}"
     print(f"maingrad: error: {message}", file=sys.stderr)
     return 128 - code if -code in _STOPS else 1

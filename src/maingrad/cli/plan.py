@@ -2,7 +2,6 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import fields
 
 from maingrad.cli import config, launch
 from maingrad.cli.flags import add_fields, count, from_flags, say
@@ -38,11 +37,10 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
         return 0
     arguments, given = config.read_options(flags, (*_MODEL, *_STEP, "device"))
     from_flags(Hardware, flags)  # refuses a bad figure before torch is imported
-    figures = {one.name: getattr(flags, one.name) for one in fields(Hardware) if one.name in flags}
 
     from maingrad.planner.command import plan
     from maingrad.planner.display import as_json, as_text
 
-    found = plan(arguments, given | figures, flags.world_size, flags.top)
+    found = plan(arguments, vars(flags) | given, flags.world_size, flags.top)
     say((as_json if flags.json else as_text)(found, arguments.model_name_or_path or "small Llama"))
     return 0

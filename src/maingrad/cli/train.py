@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from contextlib import closing
 
 from maingrad.cli import config, launch
 from maingrad.cli.flags import add_fields, from_flags, say
@@ -12,7 +13,7 @@ from maingrad.errors import MaingradError
 from maingrad.strategy import Strategy
 from maingrad.train import arguments as groups
 from maingrad.train.arguments import TrainingArguments
-from maingrad.train.output import check_output_dir
+from maingrad.train.output import OutputFolder
 
 _GROUPS = {
     "model": groups.ModelOptions,
@@ -60,16 +61,17 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
         # The ranks check these too, but only after the seconds that it takes to import torch.
         check_sources([*arguments.data, *arguments.eval_data])
         if flags.preview is None:
-            check_output_dir(arguments.output_dir, resume=arguments.resume_from_checkpoint is not None)
+            with closing(OutputFolder(arguments)) as output:
+                output.reserve()
     if flags.preview is not None:
         return _preview(arguments, flags.preview) if launch.is_first() else 0
 
     def work() -> int:
-        from maingrad.planner.command import choose_layout, memory_advice
+        from maingrad.planner.command import choose_layout, if_out_of_memory, memory_advice
         from maingrad.train.trainer import Trainer
 
         job = (arguments, strategy) if strategy else choose_layout(arguments, given, say)
-        with memory_advice(*job, chosen_from=given if flags.layout else None):
+        with if_out_of_memory(lambda: memory_advice(*job, given if flags.layout else None)):
             Trainer(None, *job).train()
         return 0
 
@@ -82,12 +84,11 @@ def _preview(arguments: TrainingArguments, count: int) -> int:
     from rich.console import Console
 
     from maingrad.data import preview
-    from maingrad.train.datasets import read_samples
-    from maingrad.train.model import load_model, load_tokenizer, pin_names
+    from maingrad.train.datasets import DataPreparer
+    from maingrad.train.model import pin_names
+    from maingrad.train.model_setup import ModelSetup
 
-    arguments = pin_names(arguments)
-    model, weights = load_model(arguments, arguments.max_length)
-    tokenizer = load_tokenizer(arguments, model, pretrained=weights is not None)
-    samples = read_samples(arguments.data, arguments, model, tokenizer, progress=True)
-    Console(soft_wrap=True).print(preview(samples, tokenizer, count))
+    setup = ModelSetup(arguments := pin_names(arguments))
+    samples = DataPreparer(arguments, setup.model, setup.load_tokenizer, progress=True).read(arguments.data)
+    Console(soft_wrap=True).print(preview(samples, setup.tokenizer, count))
     return 0

@@ -57,7 +57,7 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
         from maingrad.verification.command import verify_arguments
 
         report = verify_arguments(arguments, strategy, flags.steps, flags.layers)
-        # One rank speaks and fails: a launcher would stop it, unheard, as soon as another failed.
+        # Only rank 0 prints and fails: had another failed first, the launcher would stop it too early.
         if launch.is_rank() and os.environ["RANK"] != "0":
             return 0
         say(report.to_json() if flags.json else str(report))

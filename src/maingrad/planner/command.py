@@ -1,9 +1,10 @@
-"""From the arguments of `maingrad train` to a plan."""
+"""Plans from the arguments of `maingrad train`: for `plan`, `--layout auto` and out-of-memory errors."""
 
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,10 @@ from maingrad.planner.hardware import CPU, GIB, Hardware
 from maingrad.planner.search import ROWS, SEARCHED, Search
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import ADAPTER_OPTIONS, TrainingArguments
-from maingrad.train.lora import add_adapters
+from maingrad.train.lora import with_lora
 from maingrad.train.model import load_model, pin_names, sample_length, usual_micro_batch
 from maingrad.train.optimizer import build_optimizers
+from maingrad.train.state import on_main
 from maingrad.transforms.precision import Precision
 
 _SAMPLES_PER_RANK, _MOST_TOKENS = 8, 2**22
@@ -31,7 +33,6 @@ _SMALLER = 0.85
 @dataclass(frozen=True)
 class Plan:
     estimator: Estimator
-    parameters: int
     layouts: list[Estimate]
     assumed: dict[str, Any]
     """The options beside the layout that were given, and without which the figures would not hold."""
@@ -40,72 +41,62 @@ class Plan:
 def plan(arguments: TrainingArguments, given: Mapping[str, Any], world_size: int, count: int) -> Plan:
     """`given` has the options that the user has set, of which those of Strategy and Hardware count here."""
     device = torch.device(arguments.device or "cuda")
-    figures: dict[str, Any] = {one.name: given[one.name] for one in fields(Hardware) if one.name in given}
-    hardware = replace(CPU if device.type == "cpu" else Hardware(), **figures)
+    hardware = replace(CPU if device.type == "cpu" else Hardware(), **_given_fields(Hardware, given))
     batch = arguments.given("global_batch_size", "gradient_accumulation_steps")
     samples = _samples(arguments, world_size) if batch else None
-    estimator, parameters = make_estimator(arguments, given, world_size, samples, device, hardware)
+    estimator = make_estimator(arguments, given, world_size, samples, device, hardware)
     layouts = Search(estimator, _fixed(arguments, given, device)).best(count)
     assumed = arguments.given(*ADAPTER_OPTIONS, "optim")
-    return Plan(estimator, parameters, layouts, {name: getattr(arguments, name) for name in assumed})
+    return Plan(estimator, layouts, {name: getattr(arguments, name) for name in assumed})
 
 
 def choose_layout(
     arguments: TrainingArguments, given: Mapping[str, Any], say: Callable[[str], None]
 ) -> tuple[TrainingArguments, Strategy]:
-    """For this rank's job: the plan's first choice, which rank 0 says. All ranks call it."""
-    world, chosen = join(arguments.device, arguments.timeout), None
+    """The plan's first choice for this job, which rank 0 prints. It is collective."""
+    world = join(arguments.device, arguments.timeout)
     arguments = pin_names(arguments, world)
     # The smallest device decides, and one rank searches.
-    hardware = world.host.fold(
-        _hardware_of(world.device), lambda *two: min(two, key=lambda one: one.memory_gb)
-    )
+    hardware = world.host.fold(_hardware_of(world.device), partial(min, key=lambda one: one.memory_gb))
     samples = _samples(arguments, world.size)
-    with world.together():
-        if world.rank == 0:
-            precision = {"precision": Precision.of(_numerics(given), world.device).name}
-            estimator, _ = make_estimator(
-                arguments, {**given, **precision}, world.size, samples, world.device, hardware
-            )
-            chosen = Search(estimator, _fixed(arguments, given, world.device)).best(1)[0]
-    best: Estimate = world.first(chosen)
+
+    def search() -> Estimate:
+        settings = {**given, "precision": Precision.of(_numerics(given), world.device).name}
+        estimator = make_estimator(arguments, settings, world.size, samples, world.device, hardware)
+        return Search(estimator, _fixed(arguments, given, world.device)).best(1)[0]
+
+    best = on_main(world, search)
     batch: dict[str, Any] = {ROWS: best.run.rows, "global_batch_size": samples}
     if world.rank == 0:
         say(f"--layout auto chose {as_flags(best.settings | batch)}")
     return replace(arguments, gradient_accumulation_steps=None, **batch), best.strategy
 
 
-def memory_advice(
-    arguments: TrainingArguments, strategy: Strategy, *, chosen_from: Collection[str] | None = None
-) -> AbstractContextManager[None]:
-    """Ends an out-of-memory error with the nearest layout that fits. It needs no other rank.
-
-    `chosen_from` has the options that the user gave, if the layout is `choose_layout`'s.
-    """
-
-    def advice() -> str:
-        try:
-            return _nearest(arguments, strategy, chosen_from)
-        except MaingradError as refusal:
-            return f"The planner has no advice: {refusal}"
-
-    return if_out_of_memory(advice)
-
-
 @contextmanager
 def if_out_of_memory(advice: Callable[[], str]) -> Iterator[None]:
+    """Turns an out-of-memory error into a MaingradError that ends with the `advice`."""
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
         if not (on_host or isinstance(error, torch.OutOfMemoryError)):
             raise
-        said = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
-        where = f"rank {os.environ.get('RANK', 0)} ran out of memory" + f" ({said})" * bool(said)
-        raise MaingradError(f"{where}. {advice()}") from error
+        cause = ". ".join(str(error).partition("\n")[0].split(". ")[:3]).rstrip(".")
+        where = f"rank {os.environ.get('RANK', 0)} ran out of memory" + f" ({cause})" * bool(cause)
+        try:
+            hint = advice()
+        except MaingradError as refusal:
+            hint = f"The planner has no advice: {refusal}"
+        raise MaingradError(f"{where}. {hint}") from error
 
 
-def _nearest(arguments: TrainingArguments, strategy: Strategy, chosen_from: Collection[str] | None) -> str:
+def memory_advice(
+    arguments: TrainingArguments, strategy: Strategy, chosen_from: Collection[str] | None
+) -> str:
+    """Names the nearest layout that fits. It needs no other rank.
+
+    `chosen_from` has the options that the user gave, if the layout is `choose_layout`'s.
+    """
     cuda = arguments.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda", torch.cuda.current_device()) if cuda else torch.device("cpu")
     world_size = int(os.environ.get("WORLD_SIZE", "1"))
@@ -113,10 +104,10 @@ def _nearest(arguments: TrainingArguments, strategy: Strategy, chosen_from: Coll
     rows, samples = arguments.batch_sizes(replicas, usual_micro_batch(arguments))
     settings = asdict(strategy) | {ROWS: rows, "precision": Precision.of(strategy, device).name}
     hardware = _hardware_of(device)
-    estimator, _ = make_estimator(arguments, settings, world_size, samples, device, hardware)
+    estimator = make_estimator(arguments, settings, world_size, samples, device, hardware)
     now = estimator.estimate(strategy, rows).memory.total
     near = {name: settings[name] for name in SEARCHED}
-    fixed = {name: value for name, value in settings.items() if name not in near} | _not_on(device)
+    fixed = {name: value for name, value in settings.items() if name not in near} | _ruled_out_on(device)
     best = Search(estimator, fixed, limit=min(hardware.usable, _SMALLER * now), near=near).best(1)[0]
     theirs = asdict(best.strategy) | {ROWS: best.run.rows}
     changes = {name: theirs[name] for name in SEARCHED if theirs[name] != near[name]}
@@ -145,12 +136,11 @@ def make_estimator(
     samples: int | None,
     device: torch.device,
     hardware: Hardware,
-) -> tuple[Estimator, int]:
-    """And the model's number of parameters. Only the config is read, and the device need not be here."""
-    model: torch.nn.Module = load_model(replace(arguments, from_scratch=True), arguments.max_length)[0]
+) -> Estimator:
+    """Only the model's config is read, and the device need not be on this machine."""
+    model, _ = load_model(replace(arguments, from_scratch=True))
     length = sample_length(model, arguments.max_length)
-    if arguments.lora_rank:
-        model = add_adapters(model, arguments)
+    model = with_lora(model, arguments)
     groups = memberships(build_optimizers(model, arguments, 0.0), dict(model.named_parameters()))
     numerics = _numerics(given)
     if device.type == "cuda":
@@ -160,7 +150,11 @@ def make_estimator(
         precision = Precision.of(numerics, device)
     usual = world_size * max(1, min(_SAMPLES_PER_RANK, _MOST_TOKENS // (length * world_size)))
     workload = Workload(world_size, length, samples or usual)
-    return Estimator(model, groups, precision, workload, hardware), sum(p.numel() for p in model.parameters())
+    return Estimator(model, groups, precision, workload, hardware)
+
+
+def _given_fields(options: type[Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {one.name: given[one.name] for one in fields(options) if one.name in given}
 
 
 def _numerics(given: Mapping[str, Any]) -> Strategy:
@@ -168,12 +162,11 @@ def _numerics(given: Mapping[str, Any]) -> Strategy:
 
 
 def _fixed(arguments: TrainingArguments, given: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
-    fixed = {one.name: given[one.name] for one in fields(Strategy) if one.name in given}
     rows = arguments.per_device_train_batch_size
-    return _not_on(device) | fixed | ({} if rows is None else {ROWS: rows})
+    return _ruled_out_on(device) | _given_fields(Strategy, given) | ({} if rows is None else {ROWS: rows})
 
 
-def _not_on(device: torch.device) -> dict[str, Any]:
+def _ruled_out_on(device: torch.device) -> dict[str, Any]:
     """On a CPU, offload moves nothing out of the rank's memory."""
     return {"offload": False} if device.type == "cpu" else {}
 

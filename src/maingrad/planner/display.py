@@ -1,4 +1,4 @@
-"""A plan for people, and as JSON."""
+"""Formats a plan as a table or as JSON."""
 
 import json
 from dataclasses import asdict
@@ -28,15 +28,15 @@ def as_json(plan: Plan, model: str) -> str:
         }
         for one in plan.layouts
     ]
-    about: dict[str, Any] = {"model": model, "parameters": plan.parameters}
+    about: dict[str, Any] = {"model": model, "parameters": estimator.parameters}
     about |= {"world_size": estimator.workload.world_size, "precision": estimator.precision.name}
-    return json.dumps(
-        about | _batch(plan) | {"hardware": asdict(estimator.hardware), "layouts": layouts}, indent=2
-    )
+    about |= _batch(plan) | {"hardware": asdict(estimator.hardware), "layouts": layouts}
+    return json.dumps(about, indent=2)
 
 
 def as_text(plan: Plan, model: str) -> str:
-    (ranks, length, samples), hardware = plan.estimator.workload, plan.estimator.hardware
+    estimator = plan.estimator
+    (ranks, length, samples), hardware = estimator.workload, estimator.hardware
     rows = [_COLUMNS.split()]
     for number, one in enumerate(plan.layouts, 1):
         mesh, (*parts, host) = one.run.mesh, one.memory
@@ -47,7 +47,7 @@ def as_text(plan: Plan, model: str) -> str:
     figures = {name: f"{value:g}" for name, value in asdict(hardware).items()}
     return "\n".join(
         [
-            f"model     {model}, {plan.parameters:,} parameters, in {plan.estimator.precision.name}",
+            f"model     {model}, {estimator.parameters:,} parameters, in {estimator.precision.name}",
             f"step      {samples:,} samples of {length:,} tokens on {ranks:,} rank(s)",
             f"hardware  {as_flags(figures)}",
             "",
@@ -63,10 +63,8 @@ def as_text(plan: Plan, model: str) -> str:
 
 
 def _batch(plan: Plan) -> dict[str, int]:
-    return {
-        "global_batch_size": plan.estimator.workload.samples,
-        "max_length": plan.estimator.workload.length,
-    }
+    _, length, samples = plan.estimator.workload
+    return {"global_batch_size": samples, "max_length": length}
 
 
 def _flags(plan: Plan, layout: Estimate) -> str:

@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -11,10 +12,10 @@ from torch import nn
 from maingrad.optim.groups import Membership
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.policy import ShardPolicy
-from maingrad.plan.schedule import Pipe, Timed, idle_share, timeline
+from maingrad.plan.schedule import Pipe, idle_share, timeline
 from maingrad.planner.hardware import Hardware
-from maingrad.planner.memory import Memory, RunShape, Shape, Stage, state_memory, with_activations
-from maingrad.planner.stage_costs import Sketch, exact_stage, shape_of
+from maingrad.planner.memory import Memory, RunShape, Stage, state_memory, with_activations
+from maingrad.planner.stage_costs import RoughModel, exact_stage, shape_of
 from maingrad.planner.timing import step_seconds
 from maingrad.planner.traffic import Flow, activation_flows, state_flows
 from maingrad.runtime.engine_plan import EnginePlan, plan_engine
@@ -22,8 +23,8 @@ from maingrad.strategy import Strategy
 from maingrad.transforms.compile import compiles
 from maingrad.transforms.precision import Precision
 
-SKETCHED = ("tp", "tp_plan", "keep_fp32", "blocks")
-"""The options that a sketch depends on."""
+ROUGH_MODEL_OPTIONS = ("tp", "tp_plan", "keep_fp32", "blocks")
+"""The options that a `RoughModel` depends on."""
 
 
 class Workload(NamedTuple):
@@ -65,7 +66,7 @@ def as_flags(settings: Mapping[str, Any]) -> str:
 
 
 def payloads(flows: list[Flow]) -> dict[str, int]:
-    """By collective, as a rank counts them."""
+    """Bytes by collective, as `comm.group.Traffic` counts them."""
     sums: Counter[str] = Counter()
     for flow in flows:
         sums[flow.collective] += round(flow.payload)
@@ -73,7 +74,7 @@ def payloads(flows: list[Flow]) -> dict[str, int]:
 
 
 class Estimator:
-    """For one model, which may be on the meta device, and one workload. It remembers what layouts share."""
+    """For one model, which may be on the meta device, and one workload. It caches what layouts share."""
 
     def __init__(
         self,
@@ -84,23 +85,27 @@ class Estimator:
         hardware: Hardware,
     ) -> None:
         self.workload, self.hardware, self.precision = workload, hardware, precision
-        self._model, self._groups = model, groups
-        self._engine_plans: dict[Strategy, EnginePlan] = {}
-        self._sketches: dict[int, tuple[Sketch, Shape]] = {}
-        self._timelines: dict[tuple[Pipe, int], list[list[Timed]]] = {}
+        self.parameters = sum(parameter.numel() for parameter in model.parameters())
+        self._model, self._timeline = model, cache(timeline)
+        self._plan = cache(
+            lambda key: plan_engine(model, groups, key, workload.world_size, precision.weights)
+        )
+        self._rough_models: dict[int, RoughModel] = {}
 
-    def sketch(self, strategy: Strategy) -> Sketch:
-        if strategy.tp not in self._sketches:
-            engine_plan = self._engine_plan(Strategy(**{name: getattr(strategy, name) for name in SKETCHED}))
-            shape = shape_of(self._model, engine_plan, self.precision.device)
-            self._sketches[strategy.tp] = Sketch(engine_plan), shape
-        return self._sketches[strategy.tp][0]
+    def rough_model(self, strategy: Strategy) -> RoughModel:
+        if strategy.tp not in self._rough_models:
+            plan = self._engine_plan(
+                Strategy(**{name: getattr(strategy, name) for name in ROUGH_MODEL_OPTIONS})
+            )
+            self._rough_models[strategy.tp] = RoughModel(
+                plan, shape_of(self._model, plan, self.precision.device)
+            )
+        return self._rough_models[strategy.tp]
 
     def run(self, strategy: Strategy, rows: int) -> RunShape:
         mesh, precision = Mesh.of(strategy, self.workload.world_size), self.precision
-        self.sketch(strategy)
         return RunShape(
-            self._sketches[strategy.tp][1],
+            self.rough_model(strategy).shape,
             mesh,
             ShardPolicy.of(strategy, mesh.dp * mesh.cp),
             strategy.sequence_parallel,
@@ -113,18 +118,21 @@ class Estimator:
         )
 
     def check_sequence(self, strategy: Strategy) -> None:
-        """Refuses a split of the sequence at less cost than `estimate`, whatever the pipeline."""
+        """Raises if the model refuses this split of the sequence. It is cheaper than `estimate`."""
         self._engine_plan(replace(strategy, pp=1, pp_schedule="1f1b", pp_chunks=1, pp_cuts=(), pp_shared=()))
 
     def stages(self, strategy: Strategy, run: RunShape, tp_rank: int = 0, shard: int = 0) -> list[Stage]:
         engine_plan = replace(self._engine_plan(strategy), strategy=strategy, policy=run.policy)
-        layouts, rows = engine_plan.layouts(tp_rank), self._timeline(strategy, run)
+        layouts, rows = engine_plan.layouts(tp_rank), self._timeline(Pipe.of(strategy), run.micro_batches)
         return [exact_stage(engine_plan, layouts, row, stage, shard) for stage, row in enumerate(rows)]
 
     def estimate(self, strategy: Strategy, rows: int) -> Estimate:
         """Raises what the engine would, if it cannot run this layout."""
         run = self.run(strategy, rows)
-        stages, idle = self.stages(strategy, run), idle_share(self._timeline(strategy, run))
+        stages, idle = (
+            self.stages(strategy, run),
+            idle_share(self._timeline(Pipe.of(strategy), run.micro_batches)),
+        )
         memories = [with_activations(state_memory(stage, run.policy), stage, run) for stage in stages]
         flows = (state_flows(stage, run) + activation_flows(stage, run) for stage in stages)
         return Estimate(
@@ -137,18 +145,7 @@ class Estimator:
         )
 
     def _engine_plan(self, strategy: Strategy) -> EnginePlan:
-        """Without what only the policy reads, which is the part that most layouts differ in."""
-        key = replace(
-            strategy, zero=3, zero_group=None, offload=False, offload_weights=False, recompute=False
+        """Cached without the options that only the ShardPolicy reads, in which most layouts differ."""
+        return self._plan(
+            replace(strategy, zero=3, zero_group=None, offload=False, offload_weights=False, recompute=False)
         )
-        if key not in self._engine_plans:
-            self._engine_plans[key] = plan_engine(
-                self._model, self._groups, key, self.workload.world_size, self.precision.weights
-            )
-        return self._engine_plans[key]
-
-    def _timeline(self, strategy: Strategy, run: RunShape) -> list[list[Timed]]:
-        key = Pipe.of(strategy), run.micro_batches
-        if key not in self._timelines:
-            self._timelines[key] = timeline(*key)
-        return self._timelines[key]

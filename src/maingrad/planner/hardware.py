@@ -1,11 +1,11 @@
-"""The figures that a plan rests on. It imports no torch, so the command line can read it."""
+"""The hardware figures that a plan assumes. It imports no torch, so the command line can read it."""
 
 from dataclasses import dataclass
 
 from maingrad.options import COUNT, POSITIVE, check_options, option
 
 GIB = 2**30
-# The CUDA context, NCCL's buffers and the allocator's gaps take the rest.
+# The CUDA context, NCCL's buffers and fragmentation take the rest.
 USABLE = 0.92
 
 

@@ -9,7 +9,7 @@ from maingrad.plan.policy import ShardPolicy
 
 _FP32 = 4
 _COMPACT_BITS = 17
-# One bucket collects gradients while two more are being scattered.
+# One bucket accumulates gradients while two more are being reduce-scattered.
 _COLLECTORS = 3
 
 
@@ -27,7 +27,7 @@ class Shape:
     gated: bool
     norms: int
     regions: int
-    """The parts that tp splits, each with a sum over the ranks."""
+    """The parts that tp splits, each ending in an all-reduce."""
     vocabulary: int
     splits_vocabulary: bool
     logit_rows: int
@@ -38,7 +38,7 @@ class Shape:
     """The share of the weights."""
 
 
-class Pile(NamedTuple):
+class BucketGroup(NamedTuple):
     """`buckets` buckets that are alike, with the sizes of one."""
 
     size: int
@@ -52,14 +52,14 @@ class Pile(NamedTuple):
     """The ranks of the job that hold this shard."""
     gathers: int
     scatters: int
-    """In a step, as is `gathers`."""
+    """Reduce-scatters per step, as `gathers` is all-gathers."""
     buckets: int = 1
 
 
 class Stage(NamedTuple):
     """What a rank of one pipeline stage holds."""
 
-    piles: Sequence[Pile]
+    groups: Sequence[BucketGroup]
     blocks: float
     recomputed: float
     chunks: int
@@ -69,7 +69,7 @@ class Stage(NamedTuple):
     """The most micro-batches whose activations it keeps at once."""
     gathered: int
     """The bytes of the largest block's transient buckets."""
-    put_off: float = 0
+    deferred: float = 0
     """The most micro-batches that wait for their weight gradients at once."""
 
 
@@ -121,24 +121,24 @@ class Memory(NamedTuple):
 def state_memory(stage: Stage, policy: ShardPolicy) -> Memory:
     weights = gradients = optimizer = host = 0
     buffers, collectors = 2 * stage.gathered, []  # the block that runs, and the one that is prefetched
-    for pile in stage.piles:
-        if not pile.transient:
-            weights += pile.buckets * pile.size * pile.itemsize
+    for group in stage.groups:
+        if not group.transient:
+            weights += group.buckets * group.size * group.itemsize
         elif policy.offload_weights:
-            host += pile.buckets * pile.shard * pile.itemsize
+            host += group.buckets * group.shard * group.itemsize
         else:
-            weights += pile.buckets * pile.shard * pile.itemsize
-        if pile.transient and not pile.in_block:
-            buffers += pile.buckets * pile.size * pile.itemsize
-        if not pile.trainable:
+            weights += group.buckets * group.shard * group.itemsize
+        if group.transient and not group.in_block:
+            buffers += group.buckets * group.size * group.itemsize
+        if not group.trainable:
             continue
-        gradients += pile.buckets * (pile.shard if policy.shard_gradients else pile.size) * _FP32
-        collectors += [pile.size * _FP32] * min(pile.buckets, _COLLECTORS) * policy.shard_gradients
+        gradients += group.buckets * (group.shard if policy.shard_gradients else group.size) * _FP32
+        collectors += [group.size * _FP32] * min(group.buckets, _COLLECTORS) * policy.shard_gradients
         if policy.offload_state:
-            host += pile.buckets * (pile.shard + pile.moments) * _FP32
+            host += group.buckets * (group.shard + group.moments) * _FP32
         else:
-            masters = pile.shard * _COMPACT_BITS // 8 if policy.compact_masters else pile.shard * _FP32
-            optimizer += pile.buckets * (masters * (pile.itemsize != _FP32) + pile.moments * _FP32)
+            masters = group.shard * _COMPACT_BITS // 8 if policy.compact_masters else group.shard * _FP32
+            optimizer += group.buckets * (masters * (group.itemsize != _FP32) + group.moments * _FP32)
     return Memory(weights, gradients, optimizer, 0, buffers + sum(sorted(collectors)[-_COLLECTORS:]), host)
 
 
@@ -162,14 +162,14 @@ def with_activations(state: Memory, stage: Stage, run: RunShape) -> Memory:
     shape, block = run.shape, block_activations(run)
     stream = run.stream_tokens * shape.hidden * run.stream_itemsize
     kept = stage.in_flight * ((stage.blocks - stage.recomputed) * block + stage.recomputed * stream)
-    # What waits for its weight gradients holds both sides of every matrix, even in a recomputed block.
+    # Deferred weight-gradient GEMMs keep both of their operands, even in a recomputed block.
     operands = run.tokens * (shape.matrices / shape.hidden + 4 * shape.hidden) * run.itemsize
-    kept += max(stage.put_off * stage.recomputed - 1, 0) * operands  # one is among the temporaries
+    kept += max(stage.deferred * stage.recomputed - 1, 0) * operands  # one is among the temporaries
     whole = run.rows * run.length * shape.hidden * run.itemsize
     # Backward makes the gradients of a block's widest tensors before it frees any, about half a block's.
     temporary = block / 2 + block * (stage.recomputed > 0)
     if stage.last:
         kept += 2 * stream + whole
-        chunks = min(run.tokens, 2 * shape.logit_rows)  # one is let go only when the next exists
+        chunks = min(run.tokens, 2 * shape.logit_rows)  # one is freed only once the next exists
         temporary = max(temporary, chunks * shape.vocabulary * run.itemsize + whole)
     return state._replace(activations=int(kept), buffers=state.buffers + int(temporary))

@@ -1,4 +1,4 @@
-"""The search over layouts: all are sorted by a rough estimate, and the engine's own plans judge the best."""
+"""The search over layouts: a rough estimate sorts them all, and the best are then estimated exactly."""
 
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from maingrad.errors import MaingradError
 from maingrad.plan.schedule import Pipe
-from maingrad.planner.estimate import SKETCHED, Estimate, Estimator, as_flags
+from maingrad.planner.estimate import ROUGH_MODEL_OPTIONS, Estimate, Estimator, as_flags
 from maingrad.planner.hardware import GIB
 from maingrad.planner.memory import Memory, state_memory, with_activations
 from maingrad.planner.stage_costs import rough_idle
@@ -20,22 +20,22 @@ SEARCHED = (
     *("zero", "zero_group", "offload", "offload_weights", "recompute", ROWS),
 )
 SHORTLIST = 10
-"""At least this many layouts that fit are worked out exactly, since the rough order may be wrong."""
+"""At least this many layouts that fit are estimated exactly, since the rough order may be wrong."""
 
 _SCHEDULES = (("1f1b", 1), ("zero_bubble", 1), ("interleaved", 2), ("interleaved", 4))
 _SHORTEST_SLICE = 1024
 # Beyond this many tokens, a larger micro-batch is no faster.
 _FULL_MICRO_BATCH = 16384
 # The rough memory can be off by this factor, so within it the next setting that saves memory is kept too.
-_DOUBT = 1.15
-# It errs on the low side, so only this much above the limit is worth an exact look.
-_HOPE = 1.02
+_ROUGH_ERROR = 1.15
+# It tends to be too low, so only layouts within this factor of the limit get an exact estimate.
+_ROUGH_SLACK = 1.02
 
 Settings = dict[str, Any]
 
 
 class _Cause(IntEnum):
-    """Of a refusal. If all layouts are refused, the first kind says most about what the user gave."""
+    """Why a layout was refused. If all are, the error with the lowest cause is the most informative."""
 
     MODEL = 0
     RANKS = 1
@@ -74,17 +74,17 @@ class Search:
     def best(self, count: int = SHORTLIST) -> list[Estimate]:
         """Best first. If none fits, it raises an error that says why."""
         found: dict[tuple[int, ...], tuple[int, Estimate]] = {}
-        barred = set()
+        refused = set()
         for candidate in sorted(self._candidates(), key=lambda one: (self._changes(one), one.seconds)):
             settings = candidate.settings
             splits = tuple(settings[name] for name in ("tp", "sequence_parallel", "cp"))
-            if candidate.family in found or splits in barred:
+            if candidate.family in found or splits in refused:
                 continue
             try:
                 self._estimator.check_sequence(_strategy(settings))
             except MaingradError as error:
                 self._refusals.setdefault(_Cause.MODEL, error)
-                barred.add(splits)
+                refused.add(splits)
                 continue
             estimate = self._estimate(settings)
             if estimate is not None and self._fits(estimate.memory):
@@ -92,7 +92,7 @@ class Search:
                 if len(found) >= max(count, SHORTLIST):
                     break
         if not found:
-            return [self._last_resort()]
+            return [self._smallest_or_raise()]
         ranked = sorted(found.values(), key=lambda one: (one[0], one[1].seconds))
         return [estimate for _, estimate in ranked[:count]]
 
@@ -103,7 +103,7 @@ class Search:
             self._refusals.setdefault(_Cause.MODEL, error)
             return None
 
-    def _last_resort(self) -> Estimate:
+    def _smallest_or_raise(self) -> Estimate:
         least = self._smallest and self._estimate(self._smallest.settings)
         if not least:
             raise self._refusals[min(self._refusals)]
@@ -120,9 +120,9 @@ class Search:
     def _changes(self, candidate: Candidate) -> int:
         return sum(candidate.settings[name] != value for name, value in self._near.items())
 
-    def _fits(self, memory: Memory, doubt: float = 1) -> bool:
+    def _fits(self, memory: Memory, margin: float = 1) -> bool:
         host = self._estimator.hardware.host_memory_gb * GIB
-        return memory.total * doubt <= self._limit and memory.host * doubt <= host
+        return memory.total * margin <= self._limit and memory.host * margin <= host
 
     def _values(self, name: str, usual: list[Any]) -> list[Any]:
         if name in self._fixed:
@@ -132,10 +132,11 @@ class Search:
     def _meshes(self) -> Iterator[Settings]:
         world, length, _ = self._estimator.workload
         sizes = [size for size in range(1, world + 1) if world % size == 0]
-        kept = {name: self._fixed[name] for name in SKETCHED if name in self._fixed}
+        kept = {name: self._fixed[name] for name in ROUGH_MODEL_OPTIONS if name in self._fixed}
+        given = self._fixed.get("cp", 1), self._fixed.get("pp", 1)
         for tp in self._values("tp", [n for n in sizes if n <= self._estimator.hardware.ranks_per_node]):
             try:
-                depth = self._estimator.sketch(Strategy(**kept | {"tp": tp})).depth
+                depth = self._estimator.rough_model(Strategy(**kept | {"tp": tp})).depth
             except MaingradError as error:
                 self._refusals.setdefault(_Cause.TP, error)
                 continue
@@ -143,11 +144,8 @@ class Search:
                 self._values("cp", [n for n in sizes if n == 1 or length // n >= _SHORTEST_SLICE]),
                 self._values("pp", [n for n in sizes if n <= depth]),
             ):
-                # What the user has fixed goes on, and is refused in the engine's words.
-                if world % (tp * cp * pp) and (cp, pp) != (
-                    self._fixed.get("cp", 1),
-                    self._fixed.get("pp", 1),
-                ):
+                # Sizes that the user has fixed are kept, so that the engine's own error refuses them.
+                if world % (tp * cp * pp) and (cp, pp) != given:
                     continue
                 for split, schedule in product(
                     self._values("sequence_parallel", [False, True][: 1 + (tp > 1)]),
@@ -173,11 +171,10 @@ class Search:
             for zero in self._values("zero", [0, 1, 2, 3] if peers > 1 else [0, 3]):
                 by_node = zero > 1 and 1 < in_node < peers and peers % in_node == 0
                 for group in self._values("zero_group", [None] + [in_node] * by_node):
-                    yield from self._ladder(
-                        {**self._fixed, **mesh, "zero": zero, "zero_group": group}, sizes, peers
-                    )
+                    base = {**self._fixed, **mesh, "zero": zero, "zero_group": group}
+                    yield from self._with_memory_savings(base, sizes, peers)
 
-    def _ladder(self, base: Settings, sizes: list[int], peers: int) -> Iterator[Candidate]:
+    def _with_memory_savings(self, base: Settings, sizes: list[int], peers: int) -> Iterator[Candidate]:
         """Offload and recomputation only cost time, so each is tried only where less of it may not fit."""
         estimator, open_sizes = self._estimator, list(sizes)
         for offload, weights in product(
@@ -196,29 +193,27 @@ class Search:
             except MaingradError as error:
                 self._refusals.setdefault(cause, error)
                 continue
-            pipe, sketch = Pipe.of(strategy), estimator.sketch(strategy)
+            pipe, rough_model = Pipe.of(strategy), estimator.rough_model(strategy)
             for run in runs:
-                ends = sketch.ends(run, pipe)
+                ends = rough_model.ends(run, pipe)
                 states = [state_memory(stage, run.policy) for stage in ends]
                 for recompute in self._values("recompute", [False, 0.25, 0.5, True]):
                     stages = [stage._replace(recomputed=stage.blocks * recompute) for stage in ends]
-                    memory = max(
-                        (with_activations(*pair, run) for pair in zip(states, stages, strict=True)),
-                        key=lambda one: one.total,
-                    )
+                    memories = (with_activations(*pair, run) for pair in zip(states, stages, strict=True))
+                    memory = max(memories, key=lambda one: one.total)
                     chosen = settings | {"recompute": recompute, ROWS: run.rows}
                     if self._smallest is None or self._size(memory) < self._size(self._smallest.memory):
                         self._smallest = Candidate(chosen, memory, 0)
-                    if self._fits(memory, 1 / _HOPE):
+                    if self._fits(memory, 1 / _ROUGH_SLACK):
                         idle = rough_idle(pipe, run.micro_batches)
                         seconds = step_seconds(stages, run, idle, estimator.hardware, strategy.overlap)
                         yield Candidate(chosen, memory, seconds)
-                    if self._fits(memory, _DOUBT) and not self._near:
+                    if self._fits(memory, _ROUGH_ERROR) and not self._near:
                         open_sizes.remove(run.rows)
                         break
 
     def _size(self, memory: Memory) -> tuple[float, int]:
-        """As a multiple of what there is. Where the host's memory decides that, the device's breaks ties."""
+        """As a share of what is available. Where host memory decides that, device memory breaks ties."""
         host = memory.host / (self._estimator.hardware.host_memory_gb * GIB)
         return max(memory.total / self._limit, host), memory.total
 

@@ -1,4 +1,4 @@
-"""What each pipeline stage holds: exactly, from the engine's own plans, or roughly and much sooner."""
+"""What each pipeline stage holds: exactly, from the engine's own plans, or roughly and much faster."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ from maingrad.plan.comm_order import Op, Pass, comm_order
 from maingrad.plan.layout import BucketLayout, aligned
 from maingrad.plan.model import inside
 from maingrad.plan.schedule import Pipe, Timed, peak_activations
-from maingrad.planner.memory import Pile, RunShape, Shape, Stage
+from maingrad.planner.memory import BucketGroup, RunShape, Shape, Stage
 from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.train.model import text_config
 from maingrad.transforms.recompute import recomputed_blocks
@@ -37,7 +37,7 @@ def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) ->
         for spec in specs
         if spec.block is not None and len(spec.shape) > 1
     )
-    # Those of each head, such as Qwen3's, are left out.
+    # Per-head norms, such as Qwen3's, are left out.
     norms = sum(
         "norm" in type(module).__name__.lower() for module in model.get_submodule(plan.blocks[0]).children()
     )
@@ -46,12 +46,11 @@ def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) ->
     head = splits.layers.get(plan.head)
     vocabulary = config.vocab_size if head is None else max(head.sizes)
     sizes = [(math.prod(spec.shape), spec.trainable) for spec in specs]
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
     return Shape(
         hidden=hidden,
         queries=heads // ranks,
-        key_values=len(
-            key_value_heads(heads, getattr(config, "num_key_value_heads", None) or heads, ranks)[0]
-        ),
+        key_values=len(key_value_heads(heads, kv_heads, ranks)[0]),
         head_width=getattr(config, "head_dim", None) or hidden // heads,
         matrices=int(matrices / len(plan.blocks)),
         gated=any("gate" in spec.name or ".w3." in spec.name for spec in specs),
@@ -68,20 +67,20 @@ def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) ->
 def exact_stage(
     engine_plan: EnginePlan, layouts: Sequence[BucketLayout], passes: Sequence[Timed], stage: int, shard: int
 ) -> Stage:
-    """Of the rank that has this `shard` of the `layouts`, and runs these `passes` in a step."""
+    """What the rank holds that has this `shard` of the `layouts`, and runs these `passes` in a step."""
     mesh, policy, pipe = engine_plan.mesh, engine_plan.policy, engine_plan.stages.pipe
     own = [layout for layout in layouts if stage in mesh.stages(layout.like)]
     ops: Counter[Op] = Counter()
     for (kind, chunk), times in Counter((one.action.kind, one.action.chunk) for one in passes).items():
         ops.update(dict.fromkeys(comm_order(own, policy, kind, chunk), times))
 
-    piles: Counter[Pile] = Counter()
+    groups: Counter[BucketGroup] = Counter()
     gathered: Counter[int] = Counter()
     for index, layout in enumerate(own):
         like, span = layout.like, layout.shard(shard)
         pieces = [(slot.spec.indivisible, *slot.within(span)[1]) for slot in layout.slots]
         copies = (like.split.copies if like.split else mesh.tp) * len(mesh.stages(like))
-        pile = Pile(
+        group = BucketGroup(
             size=layout.size,
             shard=span[1] - span[0],
             # AdamW keeps two moments, and Muon one.
@@ -91,13 +90,13 @@ def exact_stage(
             transient=layout.transient,
             in_block=like.block is not None,
             holders=mesh.dp * mesh.cp // policy.shards * copies,
-            # What no pass has on its tape happens once in a step.
+            # A collective that is in no pass's communication order runs once per step.
             gathers=ops[Op(index, gather=True)] or int(like.trainable or layout.transient),
             scatters=ops[Op(index, gather=False)] or int(like.trainable),
         )
-        piles[pile] += 1
+        groups[group] += 1
         if layout.transient and like.block is not None:
-            gathered[like.block] += layout.size * pile.itemsize
+            gathered[like.block] += layout.size * group.itemsize
 
     depth = len(engine_plan.plan.blocks)
     blocks = {block for block in range(depth) if engine_plan.stages.chunk_of(block) % mesh.pp == stage}
@@ -105,7 +104,7 @@ def exact_stage(
         (one.action.kind is Pass.INPUT_GRADIENTS) - one.action.kind.catches_up for one in passes
     )
     return Stage(
-        [pile._replace(buckets=count) for pile, count in piles.items()],
+        [group._replace(buckets=count) for group, count in groups.items()],
         blocks=len(blocks),
         recomputed=len(blocks & recomputed_blocks(depth, float(engine_plan.strategy.recompute))),
         chunks=pipe.chunks_per_stage,
@@ -113,16 +112,16 @@ def exact_stage(
         last=stage == mesh.pp - 1,
         in_flight=peak_activations(pipe, 1 + max(one.action.micro_batch for one in passes), stage),
         gathered=max(gathered.values(), default=0),
-        put_off=max(waiting) / pipe.chunks_per_stage,
+        deferred=max(waiting) / pipe.chunks_per_stage,
     )
 
 
-class Sketch:
-    """A model as equal blocks between an embedding and a head. It serves to sort thousands of layouts."""
+class RoughModel:
+    """A model as equal blocks between an embedding and a head. Fast enough to sort thousands of layouts."""
 
-    def __init__(self, engine_plan: EnginePlan) -> None:
-        """`blueprint` has the tp of those layouts."""
-        self.depth = len(engine_plan.plan.blocks)
+    def __init__(self, engine_plan: EnginePlan, shape: Shape) -> None:
+        """`engine_plan` has the tp of those layouts."""
+        self.shape, self.depth = shape, len(engine_plan.plan.blocks)
         self._itemsize = min(spec.dtype.itemsize for spec in engine_plan.specs)
         self._parts: Counter[tuple[str, bool]] = Counter()
         self._tied = False
@@ -151,7 +150,7 @@ class Sketch:
         self, run: RunShape, blocks: float, chunks: int, in_flight: float, *, first: bool, last: bool
     ) -> Stage:
         policy, count = run.policy, run.micro_batches
-        holders, piles, gathered = run.mesh.dp * run.mesh.cp // policy.shards, [], 0
+        holders, groups, gathered = run.mesh.dp * run.mesh.cp // policy.shards, [], 0
         for (part, trained), size in self._parts.items():
             if (part == "first" and not (first or (last and self._tied))) or (part == "last" and not last):
                 continue
@@ -164,8 +163,8 @@ class Sketch:
             gathers = 2 * count if policy.shard_weights and in_block else int(trained or policy.shard_weights)
             scatters = trained * (count if policy.shard_gradients else 1)
             kind = (self._itemsize, trained, policy.shard_weights, in_block, holders)
-            piles.append(Pile(size, shard, 2 * shard, *kind, gathers, scatters, buckets))
-        return Stage(piles, blocks, 0, chunks, first, last, in_flight, gathered)
+            groups.append(BucketGroup(size, shard, 2 * shard, *kind, gathers, scatters, buckets))
+        return Stage(groups, blocks, 0, chunks, first, last, in_flight, gathered)
 
 
 def rough_idle(pipe: Pipe, micro_batches: int) -> float:

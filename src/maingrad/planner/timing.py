@@ -11,11 +11,11 @@ from maingrad.planner.traffic import Flow, activation_flows, state_flows
 _BYTES_PER_WEIGHT = 12
 # The update reads and writes the gradient, the master and two moments, and writes the weight.
 _BYTES_PER_UPDATE = 34
-# A collective that runs behind compute still takes this share of its time from it.
+# A collective that overlaps compute still slows it by this share of the collective's time.
 _CONTENTION = 0.15
-# The first gather of a pass and its last reduction have nothing to hide behind.
-_COVER = 0.8
-# A stage's tensors wait for a note that goes by the hosts.
+# The first gather of a pass and its last reduction overlap nothing.
+_OVERLAPPED = 0.8
+# A send between stages first waits for its metadata, which goes through the hosts.
 _HOPS_OF_A_MESSAGE = 10
 
 
@@ -27,21 +27,20 @@ def step_seconds(
     for stage in stages:
         compute = _compute(stage, run, hardware)
         waits = sum(_seconds(flow, hardware) for flow in activation_flows(stage, run))
-        each = last = 0.0
+        per_pass = per_step = 0.0
         for flow in state_flows(stage, run):
             if in_every_pass.get(flow.collective):
-                each += _seconds(flow, hardware)
+                per_pass += _seconds(flow, hardware)
             else:
-                last += _seconds(flow, hardware)
+                per_step += _seconds(flow, hardware)
         if run.policy.offload_weights:
-            fetched = sum(pile.buckets * pile.gathers * pile.shard * pile.itemsize for pile in stage.piles)
-            each += fetched / (hardware.host_gb_per_s * 1e9)
-        busy = max(
-            busy, compute * run.micro_batches + waits + _exposed(each, compute * run.micro_batches * overlap)
-        )
+            fetched = sum(one.buckets * one.gathers * one.shard * one.itemsize for one in stage.groups)
+            per_pass += fetched / (hardware.host_gb_per_s * 1e9)
+        computing = compute * run.micro_batches
+        busy = max(busy, computing + waits + _exposed(per_pass, computing * overlap))
         speed = hardware.host_gb_per_s if run.policy.offload_state else hardware.memory_gb_per_s
-        updated = sum(pile.buckets * pile.shard for pile in stage.piles if pile.trainable)
-        once = max(once, _exposed(last, compute * overlap) + updated * _BYTES_PER_UPDATE / (speed * 1e9))
+        updated = sum(group.buckets * group.shard for group in stage.groups if group.trainable)
+        once = max(once, _exposed(per_step, compute * overlap) + updated * _BYTES_PER_UPDATE / (speed * 1e9))
     return busy / (1 - idle) + once
 
 
@@ -49,16 +48,15 @@ def _compute(stage: Stage, run: RunShape, hardware: Hardware) -> float:
     """Of one micro-batch."""
     shape = run.shape
     weights = stage.blocks * shape.matrices + stage.last * shape.vocabulary * shape.hidden
-    attention = shape.queries * shape.head_width * run.length  # causal, so half of two products
+    attention = shape.queries * shape.head_width * run.length  # causal, so half of two GEMMs
     flops = (4 + 2 * shape.trained) * weights + 6 * attention * stage.blocks
     flops += 2 * (shape.matrices + attention) * stage.recomputed
-    return run.tokens * flops / (hardware.tflops * 1e12) + weights * _BYTES_PER_WEIGHT / (
-        hardware.memory_gb_per_s * 1e9
-    )
+    reading = weights * _BYTES_PER_WEIGHT / (hardware.memory_gb_per_s * 1e9)
+    return run.tokens * flops / (hardware.tflops * 1e12) + reading
 
 
-def _exposed(seconds: float, cover: float) -> float:
-    return seconds - (1 - _CONTENTION) * min(seconds, _COVER * cover)
+def _exposed(seconds: float, compute: float) -> float:
+    return seconds - (1 - _CONTENTION) * min(seconds, _OVERLAPPED * compute)
 
 
 def _seconds(flow: Flow, hardware: Hardware) -> float:

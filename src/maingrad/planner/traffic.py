@@ -29,31 +29,31 @@ class Flow(NamedTuple):
 
 
 def state_flows(stage: Stage, run: RunShape) -> list[Flow]:
-    """Of weights and gradients."""
+    """The collectives on weights and gradients."""
     shards, tp = run.policy.shards, run.mesh.tp
     flows = [Flow("all_reduce", _LOSS_SUMS, 1, run.mesh.size, 1)]
-    for pile in stage.piles:
-        gathers, scatters = pile.buckets * pile.gathers, pile.buckets * pile.scatters
-        sums = pile.buckets * (pile.trainable and pile.shard > 0)
+    for group in stage.groups:
+        gathers, scatters = group.buckets * group.gathers, group.buckets * group.scatters
+        sums = group.buckets * (group.trainable and group.shard > 0)
         flows += [
-            Flow("all_gather", gathers * pile.size * pile.itemsize, gathers, shards, tp),
-            Flow("reduce_scatter", scatters * pile.size * _FP32, scatters, shards, tp),
-            Flow("all_reduce", sums * pile.shard * _FP32, sums, pile.holders, tp * shards),
+            Flow("all_gather", gathers * group.size * group.itemsize, gathers, shards, tp),
+            Flow("reduce_scatter", scatters * group.size * _FP32, scatters, shards, tp),
+            Flow("all_reduce", sums * group.shard * _FP32, sums, group.holders, tp * shards),
         ]
     return [flow for flow in flows if flow.ranks > 1 and flow.calls]
 
 
 def activation_flows(stage: Stage, run: RunShape) -> list[Flow]:
-    """Of tensor, sequence, context and pipeline parallel."""
+    """The collectives of tensor, sequence, context and pipeline parallel."""
     mesh, times = run.mesh, run.micro_batches
-    hand_overs = 2 * stage.chunks - stage.first - stage.last
+    sends = 2 * stage.chunks - stage.first - stage.last
     stream = run.stream_tokens * run.shape.hidden * run.stream_itemsize
     return [
         Flow(collective, times * calls * size, times * calls, ranks, stride)
         for ranks, stride, parts in (
             (mesh.tp, 1, _tensor(stage, run)),
             (mesh.cp, mesh.tp, _context(stage, run)),
-            (mesh.pp, mesh.size // mesh.pp, [("send", hand_overs, stream)]),
+            (mesh.pp, mesh.size // mesh.pp, [("send", sends, stream)]),
         )
         if ranks > 1
         for collective, calls, size in parts
@@ -66,20 +66,20 @@ _Calls = Iterator[tuple[str, float, float]]
 
 
 def _tensor(stage: Stage, run: RunShape) -> _Calls:
-    """The ranks' terms of a product are summed in FP32."""
+    """The partial outputs of a split GEMM are reduced in FP32."""
     shape, tp = run.shape, run.mesh.tp
     regions = shape.regions * stage.blocks
-    again = shape.regions * stage.recomputed
+    recomputed = shape.regions * stage.recomputed
     if run.sequence_parallel:
         elements = tp * run.stream_tokens * shape.hidden
-        yield "all_gather", regions + again + stage.first + stage.last, elements * run.stream_itemsize
+        yield "all_gather", regions + recomputed + stage.first + stage.last, elements * run.stream_itemsize
         yield "all_gather", 2 * regions, elements * run.itemsize
-        yield "reduce_scatter", 2 * regions + again, elements * _FP32
+        yield "reduce_scatter", 2 * regions + recomputed, elements * _FP32
     else:
-        yield "all_reduce", 2 * regions + again, run.tokens * shape.hidden * _FP32
+        yield "all_reduce", 2 * regions + recomputed, run.tokens * shape.hidden * _FP32
     if shape.splits_vocabulary:
         chunks = stage.last * -(-run.tokens // shape.logit_rows)
-        # Every chunk runs the code before the blocks, and with it the embedding's sum.
+        # Every chunk runs the code before the blocks, and with it the embedding's all-reduce.
         yield "all_reduce", stage.chunks, run.rows * run.length * shape.hidden * run.stream_itemsize
         yield "all_gather", chunks, run.tokens / (chunks or 1) * tp * 2 * _FP32
         yield "all_reduce", chunks, run.tokens / (chunks or 1) * shape.hidden * _FP32

@@ -226,7 +226,7 @@ class TrainingArguments(
         ]
 
     def require(self, names: str | type, acts: bool, remedy: str) -> None:
-        """Refuse these options, named or as a group, if they were set and cannot act."""
+        """Refuses these options, named or as a group, if they were set but would have no effect."""
         group = names.split() if isinstance(names, str) else [one.name for one in fields(names)]
         if not acts and (given := self.given(*group)):
             raise MaingradError(

@@ -1,4 +1,4 @@
-"""From the arguments' files, or the user's data sets, to the samples of a run and their collator."""
+"""Turns the arguments' files, or the user's data sets, into a run's samples and their collator."""
 
 import hashlib
 import inspect
@@ -6,12 +6,12 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from maingrad.data import (
     Collator,
@@ -32,7 +32,7 @@ from maingrad.train.arguments import TrainingArguments
 from maingrad.train.model import sample_length, text_config, without_adapters
 
 Collate = Callable[[list[Any]], Any]
-# How many samples are looked at for one with a prompt.
+# How many samples are searched for one that has a prompt.
 _SEARCHED = 256
 
 
@@ -46,56 +46,41 @@ class Data:
     rows: dict[str, str]
 
 
-def read_samples(
-    sources: Sequence[str],
-    arguments: TrainingArguments,
-    model: nn.Module,
-    tokenizer: Any,
-    *,
-    progress: bool,
-    evaluation: bool = False,
-) -> TokenSamples:
-    length = sample_length(model, arguments.max_length)
-    held_out = () if evaluation else arguments.eval_data
-    samples = load_samples(sources, tokenizer, length, arguments, progress=progress, held_out=held_out)
-    highest, vocabulary = samples.counts.highest_id, getattr(text_config(model), "vocab_size", None)
-    if vocabulary is not None and highest >= vocabulary:
+def check_cache_folder(arguments: TrainingArguments) -> None:
+    # Tokenising comes first, and the run would then find its output folder in use.
+    cache = Cache(arguments).folder
+    if Path(os.path.realpath(cache)).is_relative_to(os.path.realpath(arguments.output_dir)):
         raise MaingradError(
-            f"the tokenizer ({tokenizer.name_or_path or 'bytes'}) gives token {highest}, but the model has "
-            f"vocab_size={vocabulary}. Give a config with vocab_size of {len(tokenizer)} or more, "
-            "or another --tokenizer_name_or_path"
+            f"the token cache, {cache}, is inside output_dir {arguments.output_dir}, which may hold only "
+            "what the run exports and saves. Name a folder outside it with --data_cache_dir"
         )
-    return samples
 
 
+@dataclass
 class DataPreparer:
-    """`tokenizer` is called only if there is text to tokenise. `few_shapes` suits compiled code."""
+    """`tokenizer` is called only if there is text to tokenise. `few_shapes` pads for compiled code."""
 
-    def __init__(
-        self,
-        arguments: TrainingArguments,
-        model: Any,
-        tokenizer: Callable[[], Any],
-        collate: Collate | None,
-        *,
-        causal: bool,
-        progress: bool,
-        few_shapes: bool = False,
-    ) -> None:
-        self._arguments, self._model, self._collate = arguments, model, collate
-        self._few_shapes = few_shapes
-        self._tokenizer, self._causal, self._progress = cache(tokenizer), causal, progress
-        self._inputs = set(inspect.signature(without_adapters(model).forward).parameters)
+    arguments: TrainingArguments
+    model: Any
+    tokenizer: Callable[[], Any]
+    collate: Collate | None = None
+    _: KW_ONLY
+    causal: bool = True
+    progress: bool = False
+    few_shapes: bool = False
+
+    def __post_init__(self) -> None:
+        self._inputs = set(inspect.signature(without_adapters(self.model).forward).parameters)
 
     def prepare(self, train_dataset: Any, eval_dataset: Any, pad_token_id: int | None) -> Data:
-        arguments = self._arguments
+        arguments = self.arguments
         arguments.require("data", train_dataset is None, "no train_dataset")
         arguments.require("eval_data eval_fraction", eval_dataset is None, "no eval_dataset")
-        whole = self._read(arguments.data) if train_dataset is None else self.samples(train_dataset)
+        whole = self.read(arguments.data) if train_dataset is None else self.samples(train_dataset)
         train: Samples = whole
         evaluation = None if eval_dataset is None else self.samples(eval_dataset)
         if arguments.eval_data:
-            evaluation = self._read(arguments.eval_data, evaluation=True)
+            evaluation = self.read(arguments.eval_data, evaluation=True)
         source = "train_dataset" if train_dataset is not None else ", ".join(arguments.data)
         rows = {"data": _described(source or "pydoc_data.topics", whole)}
         if evaluation is not None:
@@ -109,13 +94,11 @@ class DataPreparer:
         arguments.require(DataOptions, from_text, remedy)
         arguments.require("max_length", from_text, remedy)
         arguments.require(
-            "packing", self._collate is None, "the default collator, which keeps documents apart"
+            "packing", self.collate is None, "the default collator, which keeps documents apart"
         )
         fingerprint = whole.fingerprint if isinstance(whole, TokenSamples) else None
         parts = [whole] if evaluation is None else [whole, evaluation]
-        return Data(
-            train, evaluation, self._collate or self._collator(parts, pad_token_id), fingerprint, rows
-        )
+        return Data(train, evaluation, self.collate or self._collator(parts, pad_token_id), fingerprint, rows)
 
     def samples(self, dataset: Any) -> Samples:
         """A user's data set, tokenised if it holds records of text."""
@@ -133,51 +116,63 @@ class DataPreparer:
             raise MaingradError("the data set is empty")
         samples: Samples = dataset
         # A collator of the user's own may want any field, and do its own tokenising.
-        stock = self._collate is None or type(self._collate).__module__.startswith("transformers.")
+        stock = self.collate is None or type(self.collate).__module__.startswith("transformers.")
         if not stock or not isinstance(first := dataset[0], Mapping):
             return samples
-        if self._collate is None and self._causal and not first.keys() & (self._inputs | {"input_ids"}):
-            return self._read([self._written(dataset)])
+        if self.collate is None and self.causal and not first.keys() & (self._inputs | {"input_ids"}):
+            return self.read([self._write_records(dataset)])
         wanted = self._inputs | {"labels", "label", "label_ids", "completion_mask", "assistant_masks"}
-        if self._causal:
+        if self.causal:
             # Whether or not forward names them, they say where packed documents start.
             wanted.add("position_ids")
             if "input_ids" in first and "seq_lengths" in first and "position_ids" not in first:
-                samples = _WithPositions(samples)
+                samples = _Mapped(samples, _with_positions)
         unused = first.keys() - wanted
-        return _Without(samples, unused) if unused and first.keys() & self._inputs else samples
+        # The model does not take these fields, such as the text that was tokenised.
+        return (
+            _Mapped(samples, partial(_without, unused)) if unused and first.keys() & self._inputs else samples
+        )
 
-    def _read(self, sources: Sequence[str], *, evaluation: bool = False) -> TokenSamples:
-        if not self._causal:
+    def read(self, sources: Sequence[str], *, evaluation: bool = False) -> TokenSamples:
+        if not self.causal:
             raise MaingradError(
                 "text files give samples for a causal language model only: for this one, pass a train_dataset"
             )
-        tokenizer = self._tokenizer()
-        samples = read_samples(
-            sources, self._arguments, self._model, tokenizer, progress=self._progress, evaluation=evaluation
+        arguments, tokenizer = self.arguments, self.tokenizer()
+        length = sample_length(self.model, arguments.max_length)
+        held_out = () if evaluation else arguments.eval_data
+        samples = load_samples(
+            sources, tokenizer, length, arguments, progress=self.progress, held_out=held_out
         )
-        if self._collate is not None:
-            _check_labels_kept(samples, self._collate)
+        highest, vocabulary = samples.counts.highest_id, getattr(text_config(self.model), "vocab_size", None)
+        if vocabulary is not None and highest >= vocabulary:
+            raise MaingradError(
+                f"the tokenizer ({tokenizer.name_or_path or 'bytes'}) gives token {highest}, but the model "
+                f"has vocab_size={vocabulary}. Give a config with vocab_size of {len(tokenizer)} or more, "
+                "or another --tokenizer_name_or_path"
+            )
+        if self.collate is not None:
+            _check_labels_kept(samples, self.collate)
         if samples.chat_template is not None:
-            # The exported tokenizer must lay a chat out as the model has learnt it.
+            # The exported tokenizer must have the chat template that the model was trained with.
             tokenizer.chat_template = samples.chat_template
         return samples
 
-    def _written(self, dataset: Any) -> str:
+    def _write_records(self, dataset: Any) -> str:
         """The records as a file in the cache, named by its contents, so that they are tokenised once."""
-        folder, digest = Cache(self._arguments).folder, hashlib.sha256()
+        folder, digest = Cache(self.arguments).folder, hashlib.sha256()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                partial = os.path.join(scratch, "records")
-                with open(partial, "wb") as file:
+                unfinished = os.path.join(scratch, "records")
+                with open(unfinished, "wb") as file:
                     for index in range(len(dataset)):
                         line = json.dumps(dict(dataset[index])).encode() + b"\n"
                         digest.update(line)
                         file.write(line)
                 path = folder / f"records-{digest.hexdigest()[:32]}.jsonl"
                 if not path.exists():
-                    os.replace(partial, path)
+                    os.replace(unfinished, path)
         except TypeError as error:
             raise MaingradError(
                 f"the samples have no input_ids, and are no records of text ({error}). Pass a data_collator"
@@ -187,30 +182,29 @@ class DataPreparer:
         return str(path)
 
     def _collator(self, parts: list[Samples], pad_token_id: int | None) -> Collator:
-        config, firsts = text_config(self._model), [samples[0] for samples in parts]
-        length = sample_length(self._model, self._arguments.max_length)
-        packed = self._causal and any(
+        config, firsts = text_config(self.model), [samples[0] for samples in parts]
+        length = sample_length(self.model, self.arguments.max_length)
+        packed = self.causal and any(
             isinstance(first, Mapping) and "position_ids" in first for first in firsts
         )
         # The user's own samples are not cut to max_length.
         cut = isinstance(parts[0], TokenSamples)
         # A router's balancing loss is the one thing in a causal model that would see the padding.
-        masked = bool(auxiliary_coefficient(self._model)) or not self._causal
+        masked = bool(auxiliary_coefficient(self.model)) or not self.causal
+        own_pad = getattr(config, "pad_token_id", None)
         return Collator(
-            pad_token_id=pad_token_id
-            if (own := getattr(config, "pad_token_id", None)) is None
-            else max(own, 0),
+            pad_token_id=pad_token_id if own_pad is None else max(own_pad, 0),
             attention_mask=masked and "attention_mask" in self._inputs,
-            document_mask=packed and needs_document_mask(self._model, length),
-            # Nearly full rows then all have one shape, which one CUDA graph serves.
-            pad_to_multiple_of=128 if self._few_shapes and self._causal else 1,
+            document_mask=packed and needs_document_mask(self.model, length),
+            # Nearly full rows then all have one shape, and so share one CUDA graph.
+            pad_to_multiple_of=128 if self.few_shapes and self.causal else 1,
             max_length=length if cut else getattr(config, "max_position_embeddings", None),
-            causal=self._causal,
+            causal=self.causal,
         )
 
 
 def _check_labels_kept(samples: TokenSamples, collate: Collate) -> None:
-    """Refuse a collator that makes its own labels of the ids, and so would train on the prompts."""
+    """Refuses a collator that makes its own labels of the ids, and so would train on the prompts."""
     count = min(len(samples), _SEARCHED)
     spread = (samples[at * len(samples) // count] for at in range(count))
     sample = next((sample for sample in spread if (sample["labels"][1:] == IGNORED).any()), None)
@@ -233,38 +227,33 @@ def _check_labels_kept(samples: TokenSamples, collate: Collate) -> None:
             )
 
 
-class _WithPositions:
-    """A data set that TRL has packed, with the `position_ids` that its `seq_lengths` stand for."""
+@dataclass(frozen=True)
+class _Mapped:
+    """A data set whose samples pass through ``change(index, sample)`` when they are read."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = dict(self._dataset[index])
-        lengths = torch.as_tensor(sample["seq_lengths"]).flatten().tolist()
-        try:
-            return sample | {"position_ids": positions_of(lengths, len(sample["input_ids"]))}
-        except BadRecord as error:
-            raise MaingradError(f"sample {index}: {error}") from None
-
-
-class _Without:
-    """A data set without the fields that the model does not take, such as the text that was tokenised."""
-
-    def __init__(self, dataset: Any, fields: set[str]) -> None:
-        self._dataset, self._fields = dataset, fields
+    dataset: Any
+    change: Callable[[int, Any], dict[str, Any]]
 
     def __len__(self) -> int:
-        return len(self._dataset)
+        return len(self.dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return {name: value for name, value in self._dataset[index].items() if name not in self._fields}
+        return self.change(index, self.dataset[index])
+
+
+def _with_positions(index: int, sample: Any) -> dict[str, Any]:
+    """A sample that TRL has packed, with the `position_ids` that its `seq_lengths` stand for."""
+    lengths = torch.as_tensor(sample["seq_lengths"]).flatten().tolist()
+    try:
+        return {**sample, "position_ids": positions_of(lengths, len(sample["input_ids"]))}
+    except BadRecord as error:
+        raise MaingradError(f"sample {index}: {error}") from None
+
+
+def _without(fields: set[str], index: int, sample: Any) -> dict[str, Any]:
+    return {name: value for name, value in sample.items() if name not in fields}
 
 
 def _described(source: str, samples: Samples) -> str:
-    return f"{source}: " + (
-        samples.describe() if isinstance(samples, TokenSamples) else f"{len(samples):,} samples"
-    )
+    contents = samples.describe() if isinstance(samples, TokenSamples) else f"{len(samples):,} samples"
+    return f"{source}: {contents}"

@@ -7,63 +7,45 @@ from typing import Any
 from maingrad.comm.world import World
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
+from maingrad.optim.results import mean_loss
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import TrainerState
 from maingrad.train.losses import TaskLoss
 from maingrad.train.metrics import NOT_FINITE
 
-# The exponential of anything larger is no float.
+# The exponential of anything larger overflows.
 _LARGEST_LOSS = 700
 
 
-def evaluate(
-    engine: Engine, world: World, objective: TaskLoss, calls: Iterable[list[Any]]
-) -> dict[str, float]:
+def evaluate(engine: Engine, world: World, task: TaskLoss, calls: Iterable[list[Any]]) -> dict[str, float]:
     """`calls` has this replica's micro-batches, in as many lists as every other replica's."""
-    scorer, total, count = objective.scorer, 0.0, 0.0
     sums: dict[str | None, float] = {}
-    if scorer is not None:
-        scorer.sums = sums
+    task.sums = sums
     try:
-        for micro_batches in calls:
-            result = engine.evaluate(micro_batches)
-            if result.count:
-                total, count = total + result.loss * result.count, count + result.count
+        results = [result for result in map(engine.evaluate, calls) if result.count]
     finally:
-        if scorer is not None:
-            scorer.sums = None
-    if not count:
+        task.sums = None
+    if not results:
         raise MaingradError("the evaluation data has no target: every label is ignored")
-    loss = total / count
-    metrics = {"loss": loss if math.isfinite(loss) else NOT_FINITE}
-    if objective.perplexity and math.isfinite(loss):
-        metrics["perplexity"] = math.exp(min(loss, _LARGEST_LOSS))
-    if scorer is not None:
-        metrics |= scorer.means(world.host.fold(sums, _added))
-    return {
-        f"eval_{name}": value
-        for name, value in (metrics | {"count": int(count) if count % 1 == 0 else count}).items()
-    }
+    total = mean_loss(sum(one.loss * one.count for one in results), sum(float(one.count) for one in results))
+    metrics = {"loss": total.loss if math.isfinite(total.loss) else NOT_FINITE}
+    if task.perplexity and math.isfinite(total.loss):
+        metrics["perplexity"] = math.exp(min(total.loss, _LARGEST_LOSS))
+    # Ranks that see the same output add the same to a metric and to the count, which cancels.
+    sums = world.host.fold(sums, _added)
+    if count := sums.pop(None, 0):
+        metrics |= {str(name): value / count for name, value in sums.items()}
+    return {f"eval_{name}": value for name, value in (metrics | {"count": total.count}).items()}
 
 
 def _added(one: dict[str | None, float], other: dict[str | None, float]) -> dict[str | None, float]:
     return {name: one.get(name, 0.0) + other.get(name, 0.0) for name in one | other}
 
 
-def foreseen_metrics(objective: TaskLoss) -> list[str] | None:
-    """The names that `evaluate` will give, where that is known beforehand."""
-    more = [] if objective.scorer is None else objective.scorer.names
-    if more is None:
-        return None
-    return [f"eval_{name}" for name in ["loss", *["perplexity"] * objective.perplexity, *more, "count"]]
-
-
 def criterion(arguments: TrainingArguments) -> tuple[str, bool]:
     """The metric that picks the best step, and whether greater is better."""
-    name, greater = (
-        "eval_" + arguments.metric_for_best_model.removeprefix("eval_"),
-        arguments.greater_is_better,
-    )
+    name = "eval_" + arguments.metric_for_best_model.removeprefix("eval_")
+    greater = arguments.greater_is_better
     return name, not name.endswith(("loss", "perplexity")) if greater is None else greater
 
 
@@ -76,7 +58,7 @@ def check_criterion(names: Collection[str], arguments: TrainingArguments) -> Non
 
 
 def track_best(state: TrainerState, metrics: Mapping[str, float], arguments: TrainingArguments) -> None:
-    """Updates the best step so far, and says in `state` whether patience has run out."""
+    """Updates the best step so far, and sets `state.stopped_early` once the patience is exhausted."""
     name, greater = criterion(arguments)
     diverged = metrics["eval_loss"] == NOT_FINITE
     if not diverged:

@@ -6,18 +6,15 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from maingrad.errors import MaingradError
 from maingrad.train.arguments import TrainingArguments
-from maingrad.train.callbacks import Callback
+from maingrad.train.callbacks import AnyTrainer, Callback
 from maingrad.train.metrics import MAY_BE_NOT_FINITE, NOT_FINITE
 from maingrad.train.output import writing
-
-if TYPE_CHECKING:
-    from maingrad.train.trainer import Trainer
 
 
 def require_package(package: str, needed_by: str) -> None:
@@ -38,7 +35,7 @@ def _tagged(metrics: Mapping[str, float]) -> dict[str, float]:
 class TensorBoard(Callback):
     _writer: Any = None
 
-    def on_train_begin(self, trainer: "Trainer") -> None:
+    def on_train_begin(self, trainer: AnyTrainer) -> None:
         if trainer.is_main:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -46,7 +43,7 @@ class TensorBoard(Callback):
             folder = os.path.join(trainer.args.output_dir, "tensorboard")
             self._writer = SummaryWriter(folder, purge_step=trainer.state.global_step + 1, flush_secs=10)
 
-    def on_log(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
+    def on_log(self, trainer: AnyTrainer, metrics: Mapping[str, float]) -> None:
         if self._writer is not None:
             for tag, value in _tagged(metrics).items():
                 self._writer.add_scalar(tag, value, metrics["step"])
@@ -57,14 +54,14 @@ class TensorBoard(Callback):
 
 
 class WandB(Callback):
-    """Logs to the run that the user has started, or starts one, which a resumed job goes on with."""
+    """Logs to the run that the user has started, or starts one, which a resumed job continues."""
 
     def __init__(self) -> None:
         self._id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         self._run: Any = None
         self._ours = self._finished = False
 
-    def on_train_begin(self, trainer: "Trainer") -> None:
+    def on_train_begin(self, trainer: AnyTrainer) -> None:
         if not trainer.is_main:
             return
         wandb = import_module("wandb")
@@ -82,14 +79,14 @@ class WandB(Callback):
             raise MaingradError(
                 f"wandb could not start: {error}. Run `wandb login`, or set WANDB_MODE=offline"
             ) from error
-        # wandb's own step may never go back, but a resumed run's does.
+        # wandb's own step cannot decrease, but a resumed run repeats the steps after its checkpoint.
         self._run.define_metric("*", step_metric="train/step")
 
-    def on_log(self, trainer: "Trainer", metrics: Mapping[str, float]) -> None:
+    def on_log(self, trainer: AnyTrainer, metrics: Mapping[str, float]) -> None:
         if self._run is not None:
             self._run.log(_tagged(metrics))
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: AnyTrainer) -> None:
         self._finished = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -108,18 +105,18 @@ class Profiler(Callback):
 
     _profile: Any = None
 
-    def on_train_begin(self, trainer: "Trainer") -> None:
+    def on_train_begin(self, trainer: AnyTrainer) -> None:
         state = trainer.state
         self._stop = min(state.global_step + 5, state.max_steps)
         self._start = max(state.global_step, self._stop - 2)
         self._folder, self._rank = trainer.args.output_dir, trainer.engine.rank
 
-    def on_step_begin(self, trainer: "Trainer") -> None:
+    def on_step_begin(self, trainer: AnyTrainer) -> None:
         if trainer.state.global_step == self._start:
             self._profile = torch.profiler.profile(acc_events=True)
             self._profile.start()
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: AnyTrainer) -> None:
         if trainer.state.global_step == self._stop:
             self.close()
 

@@ -1,4 +1,4 @@
-"""LoRA through PEFT: adding adapters to a model that may have no storage, and exporting them."""
+"""LoRA through PEFT: adds adapters to a model, which may be on the meta device."""
 
 import math
 from typing import Any
@@ -12,14 +12,16 @@ from maingrad.train.arguments import TrainingArguments
 from maingrad.train.loggers import require_package
 
 
-def add_adapters(model: Any, arguments: TrainingArguments) -> nn.Module:
+def with_lora(model: Any, arguments: TrainingArguments) -> Any:
+    if not arguments.lora_rank:
+        return model
     require_package("peft", "lora_rank")
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
 
     if is_peft_model(model):
         raise MaingradError("the model has adapters already: leave lora_rank out")
-    rank, targets = arguments.lora_rank or 0, list(arguments.lora_target_modules)
+    rank, targets = arguments.lora_rank, list(arguments.lora_target_modules)
     if targets == ["all-linear"]:
         targets = []
     paths = [f".{path}" for path, _ in model.named_modules()]
@@ -44,14 +46,14 @@ def add_adapters(model: Any, arguments: TrainingArguments) -> nn.Module:
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(arguments.seed)
-            wrapped: nn.Module = get_peft_model(model, config)
-            _fill_adapters(wrapped)
+            wrapped = get_peft_model(model, config)
+            _initialise_adapters(wrapped)
     except ValueError as error:
         raise MaingradError(f"cannot add LoRA adapters: {error}") from error
     return wrapped
 
 
-def _fill_adapters(model: nn.Module) -> None:
+def _initialise_adapters(model: nn.Module) -> None:
     """PEFT moves an adapter to its layer's device, which on the meta device loses its values."""
     for name, parameter in list(model.named_parameters()):
         if ".lora_" not in name or not parameter.is_meta:

@@ -1,4 +1,4 @@
-"""Sums steps up into the records of metrics.jsonl."""
+"""Aggregates steps into the records of metrics.jsonl."""
 
 import math
 from collections import defaultdict
@@ -12,8 +12,6 @@ MAY_BE_NOT_FINITE = ("loss", "grad_norm", "eval_loss")
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
-    """One step as the loop saw it."""
-
     loss: float
     grad_norm: float
     count: float
@@ -54,12 +52,12 @@ class Meter:
         if math.isfinite(step.grad_norm):
             self.sums.grad_norm = step.grad_norm
 
-    def spend(self, phases: Mapping[str, float]) -> None:
+    def add_times(self, phases: Mapping[str, float]) -> None:
         for phase, seconds in phases.items():
             self._phases[phase] += seconds
 
     def record(self) -> dict[str, float]:
-        """Sum up the steps since the last call. There must be one."""
+        """Aggregates the steps since the last call, of which there must be at least one."""
         steps, sums = self._steps, self.sums
         record = {
             "loss": sums.loss / sums.targets if sums.targets else NOT_FINITE,

@@ -1,13 +1,13 @@
-"""From a name or folder to a model without storage, its tokenizer and the place of its weights."""
+"""Loads a model on the meta device, and its tokenizer, from a Hub name or a folder."""
 
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from transformers import (
@@ -19,8 +19,8 @@ from transformers import (
     GenerationConfig,
     LlamaConfig,
     PreTrainedConfig,
-    PreTrainedModel,
     PreTrainedTokenizerBase,
+    logging,
 )
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -31,7 +31,7 @@ from maingrad.hf.model_info import is_peft_model
 from maingrad.loading.files import has_weights
 from maingrad.loading.hub import HubName, pin
 from maingrad.loading.meta import empty_weights
-from maingrad.train.arguments import ModelOptions
+from maingrad.train.arguments import TrainingArguments
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 # What is downloaded of a repository on the Hub, beside its weights.
@@ -40,30 +40,38 @@ _OF_TOKENIZER = """config*.json tokenizer* *tokens*.json *vocab* merges.txt dict
     emoji.json byte_maps.json *.model *.spm *.tiktoken *.tokenizer chat_template.*
     additional_chat_templates/*"""
 
-Options = TypeVar("Options", bound=ModelOptions)
+
+@contextmanager
+def quiet_transformers(world: World) -> Iterator[None]:
+    """Within it, only rank 0 shows transformers' warnings and progress bars."""
+    with ExitStack() as restore:
+        if world.rank:
+            restore.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
+        if world.rank and logging.is_progress_bar_enabled():
+            restore.callback(logging.enable_progress_bar)
+            logging.disable_progress_bar()
+        yield
 
 
-def pin_names(arguments: Options, world: World | None = None) -> Options:
-    """With the model and the tokenizer fixed at one commit each. With a `world`, all ranks call it."""
+def pin_names(arguments: TrainingArguments, world: World | None = None) -> TrainingArguments:
+    """With the model and the tokenizer fixed at one commit each. With a `world` it is collective."""
     model, tokenizer = pin(arguments.model_name_or_path, world), arguments.tokenizer_name_or_path
     tokenizer = pin(model if tokenizer == model else tokenizer, world)
     return replace(arguments, model_name_or_path=model, tokenizer_name_or_path=tokenizer)
 
 
-def pin_model_name(arguments: ModelOptions, model: Any, world: World) -> str | None:
-    """The name of a user's model, if the tokenizer is to be found by it. All ranks call it."""
+def pin_model_name(arguments: TrainingArguments, model: Any, world: World) -> str | None:
+    """The name of a user's model, if the tokenizer is to be found by it. It is collective."""
     named = arguments.tokenizer_name_or_path or arguments.model_name_or_path
     name: str | None = None if named else getattr(model, "name_or_path", None)
     return pin(name, world)
 
 
-def load_model(arguments: ModelOptions, max_length: int | None = None) -> tuple[PreTrainedModel, str | None]:
-    """A model whose parameters are on the meta device, and the place of its weights: None from scratch.
-
-    Without a name it is the small Llama, with a context of `max_length`.
-    """
+def load_model(arguments: TrainingArguments) -> tuple[Any, str | None]:
+    """The model on the meta device, by default the small Llama, and where its weights are, if it has any."""
     name, trust = pin(arguments.model_name_or_path), arguments.trust_remote_code
-    config = _small_llama(max_length or 128) if name is None else _load_config(name, trust)
+    config = _small_llama(arguments.max_length or 128) if name is None else _load_config(name, trust)
     weights = name if name is not None and not arguments.from_scratch and has_weights(name) else None
     with _loading("model", name), empty_weights():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust)
@@ -78,15 +86,13 @@ def load_model(arguments: ModelOptions, max_length: int | None = None) -> tuple[
 
 
 def load_tokenizer(
-    arguments: ModelOptions, model: Any, *, pretrained: bool, model_name: str | None = None
+    arguments: TrainingArguments, model: Any, *, pretrained: bool, model_name: str | None = None
 ) -> PreTrainedTokenizerBase:
     """The named tokenizer, else the model's. A model trained from scratch falls back on bytes."""
     named = arguments.tokenizer_name_or_path
     name = named or arguments.model_name_or_path or model_name or None
-    if (
-        name is not None
-        and (tokenizer := _find_tokenizer(pin(name), arguments.trust_remote_code)) is not None
-    ):
+    tokenizer = None if name is None else _find_tokenizer(pin(name), arguments.trust_remote_code)
+    if tokenizer is not None:
         if named is None or pretrained:
             return tokenizer
     elif named is not None or pretrained:
@@ -124,7 +130,7 @@ def without_adapters(model: Any) -> Any:
 
 
 def text_config(model: Any) -> Any:
-    """None for a model that is not Hugging Face's."""
+    """The config of the language model within, or None for a model without a transformers config."""
     config = getattr(model, "config", None)
     return config.get_text_config() if isinstance(config, PreTrainedConfig) else None
 
@@ -139,7 +145,7 @@ def sample_length(model: Any, max_length: int | None) -> int:
     return max_length
 
 
-def usual_micro_batch(arguments: ModelOptions, given: object = None) -> int:
+def usual_micro_batch(arguments: TrainingArguments, given: object = None) -> int:
     """Only the small default model is known to have room for several samples."""
     return 8 if given is None and arguments.model_name_or_path is None else 1
 
@@ -169,18 +175,12 @@ def _load_config(name: str, trust: bool) -> PreTrainedConfig:
     with _loading("model", name):
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    if (
-        not (remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING)
-        or config.is_encoder_decoder
-        or _is_encoder(config)
-    ):
+    causal = remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    # BERT and similar encoders have a causal head too, but without `is_decoder` it would see its targets.
+    encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if not causal or encoder or config.is_encoder_decoder:
         raise MaingradError(f"model {name} ({config.model_type}) is not a causal language model")
     return config
-
-
-def _is_encoder(config: PreTrainedConfig) -> bool:
-    # BERT and its kin have a causal head too, but without `is_decoder` it would see its own targets.
-    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
 
 
 def _find_tokenizer(name: str, trust: bool) -> PreTrainedTokenizerBase | None:

@@ -1,4 +1,4 @@
-"""The output folder, which belongs to one run and is never allowed to hold other work."""
+"""The output folder, which belongs to one run. One that holds anything else is refused."""
 
 import errno
 import fcntl
@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 
 from maingrad.data.records import first_few
 from maingrad.errors import MaingradError
+from maingrad.train.arguments import TrainingArguments
 
 METRICS = "metrics.jsonl"
 RUN = "run.json"
@@ -21,7 +22,7 @@ CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 @contextmanager
 def writing(folder: str | Path) -> Iterator[None]:
-    """Turn the file system's refusal into a message."""
+    """Turns an OSError into a message that names the folder."""
     try:
         yield
     except OSError as error:
@@ -50,30 +51,21 @@ def _is_ours(checkpoint: Path) -> bool:
     return any(checkpoint.glob("maingrad-*.safetensors"))
 
 
-def check_output_dir(folder: str, *, resume: bool = False) -> None:
-    """Refuse a folder that cannot be written, is in use, or holds what this run may not touch."""
-    with OutputFolder(folder, resume=resume) as output:
-        output.reserve()
-
-
 class OutputFolder:
-    """Used by the first rank. The lock is on metrics.jsonl, and goes with the process however that ends."""
+    """Used by rank 0. It locks metrics.jsonl, and the OS releases that lock however the process ends."""
 
-    def __init__(self, folder: str, *, resume: bool) -> None:
-        self._folder, self._resume = folder, resume
-        self._path = Path(folder).absolute()
+    def __init__(self, arguments: TrainingArguments) -> None:
+        self._folder, self._resume = arguments.output_dir, arguments.resume_from_checkpoint is not None
+        self._path = Path(self._folder).absolute()
         self._metrics: BinaryIO | None = None
         self._run: dict[str, Any] = {}
 
-    def __enter__(self) -> "OutputFolder":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._metrics is not None:
             self._metrics.close()
 
     def reserve(self) -> None:
-        """Check the folder, and lock it if a run has been there. It changes nothing."""
+        """Refuses a folder that is read-only, in use or not this run's, and locks it. It writes nothing."""
         with writing(self._folder):
             nearest = next(part for part in (self._path, *self._path.parents) if os.path.lexists(part))
             if not nearest.is_dir():
@@ -86,12 +78,12 @@ class OutputFolder:
                 self._check_contents()
 
     def claim(self, run: Mapping[str, Any], step: int) -> None:
-        """Make the folder this run's, and drop the metrics after `step`: those steps will be redone."""
+        """Makes the folder this run's, and drops the metrics after `step`: those steps will be redone."""
         with writing(self._folder):
             self._path.mkdir(parents=True, exist_ok=True)
             if self._metrics is None:
                 self._lock()
-                # Another run may have come and gone while this one loaded its model.
+                # Another run may have started and ended while this one loaded its model.
                 self._check_contents()
             self._run = dict(run)
             self._write_run()
@@ -130,7 +122,7 @@ class OutputFolder:
                 raise
 
     def _check_contents(self) -> None:
-        # The two that are left out are all that a run leaves if it is killed while claiming the folder.
+        # A run that was killed while claiming the folder leaves only the two files that are skipped here.
         names = sorted(
             path.name
             for path in self._path.iterdir()

@@ -12,14 +12,14 @@ from maingrad.train.metrics import NOT_FINITE, Step
 
 
 class Display:
-    """Shows one run. With `quiet`, as on every rank but the first, it shows nothing."""
+    """Shows one run. With `quiet`, as on every rank but 0, it shows nothing."""
 
     def __init__(self, *, quiet: bool = False, plain: bool = False) -> None:
         # Paths and names are the user's text: no markup, and no line breaks put into them.
         self._console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True, quiet=quiet)
         self.live = self._console.is_interactive and not quiet and not plain
         self._step = self._total = self._lines = 0
-        # Few enough to forget the first steps, which compile.
+        # A short window, so that the first steps, which compile, soon leave the estimate.
         self._recent: deque[Step] = deque(maxlen=10)
         self._bar = Progress(
             MofNCompleteColumn(),

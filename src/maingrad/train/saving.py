@@ -7,27 +7,22 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 from maingrad.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint, prune_checkpoints
 from maingrad.checkpoint.index import INDEX, damage
-from maingrad.comm.world import World
-from maingrad.data import SampleOrder
 from maingrad.errors import DamagedCheckpointError, MaingradError
-from maingrad.train.arguments import OptimizerOptions, ScheduleOptions
+from maingrad.train.arguments import OptimizerOptions, ScheduleOptions, TrainingArguments
 from maingrad.train.callbacks import Callback, TrainerState
 from maingrad.train.evaluation import criterion
-from maingrad.train.job import Job
-from maingrad.train.metrics import Meter, Sums
+from maingrad.train.metrics import Sums
 from maingrad.train.model import companion_files
 from maingrad.train.output import read_run, refuse_foreign, writing
-
-if TYPE_CHECKING:
-    from maingrad.train.trainer import Trainer
+from maingrad.train.state import RunState, on_main
 
 T = TypeVar("T")
 
-# Of what `Progress` saves. docs/reference/checkpoints.md describes it, and every later release must read it.
+# The format of the trainer's state. docs/reference/checkpoints.md describes it; later releases must read it.
 _VERSION = 1
 # A resumed run follows its own values of these, and says so if they are not the checkpoint's.
 _MAY_CHANGE = [
@@ -36,85 +31,78 @@ _MAY_CHANGE = [
 ]
 
 
-class Progress:
+def _trainer_state(run: RunState, fingerprint: str | None) -> dict[str, Any]:
     """What the trainer keeps in a checkpoint, as JSON. None of it depends on the layout."""
+    callbacks = {name: callback.state_dict() for name, callback in _by_name(run.host.callbacks).items()}
+    try:
+        json.dumps(callbacks)
+    except (TypeError, ValueError) as error:
+        raise MaingradError(f"a callback's state_dict must hold JSON values: {error}") from None
+    metric, greater = criterion(run.args)
+    return {
+        "version": _VERSION,
+        "best_by": {"metric": metric, "greater_is_better": greater},
+        "state": asdict(run.progress),
+        "order": run.order.state_dict(),
+        "data": fingerprint,
+        "unlogged": asdict(run.meter.sums),
+        "callbacks": callbacks,
+        "options": {name: getattr(run.args, name) for name in _MAY_CHANGE},
+    }
 
-    def __init__(self, trainer: "Trainer", job: Job, order: SampleOrder, meter: Meter) -> None:
-        self._trainer, self._job, self._order, self._meter = trainer, job, order, meter
 
-    def state_dict(self) -> dict[str, Any]:
-        callbacks = {name: callback.state_dict() for name, callback in self._callbacks().items()}
-        try:
-            json.dumps(callbacks)
-        except (TypeError, ValueError) as error:
-            raise MaingradError(f"a callback's state_dict must hold JSON values: {error}") from None
-        metric, greater = criterion(self._trainer.args)
-        return {
-            "version": _VERSION,
-            "best_by": {"metric": metric, "greater_is_better": greater},
-            "state": asdict(self._trainer.state),
-            "order": self._order.state_dict(),
-            "data": self._job.data.fingerprint,
-            "unlogged": asdict(self._meter.sums),
-            "callbacks": callbacks,
-            "options": {name: getattr(self._trainer.args, name) for name in _MAY_CHANGE},
-        }
-
-    def load_state_dict(self, saved: Mapping[str, Any], index: Path) -> list[str]:
-        """Returns what differs from the run that saved it, in `index`."""
-        args, state = self._trainer.args, self._trainer.state
-        with damage(index):
-            if saved["version"] > _VERSION:
-                raise MaingradError(
-                    f"its trainer state has version {saved['version']}, and this release reads up to "
-                    f"{_VERSION}. Upgrade maingrad"
-                )
-            reached, sums = _typed(TrainerState, saved["state"]), _typed(Sums, saved["unlogged"])
-            order = {name: saved["order"][name] for name in self._order.state_dict()}
-            best_by = saved["best_by"]["metric"], saved["best_by"]["greater_is_better"]
-            data, options, callbacks = saved["data"], dict(saved["options"]), dict(saved["callbacks"])
-            batch, position = reached.global_batch_size, order["position"]
-            if batch < 1 or type(position) is not int or min(position, reached.global_step) < 0:
-                raise ValueError(f"step {reached.global_step} of {batch} samples, at sample {position!r}")
-        if args.global_batch_size not in (None, batch):
+def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], index: Path) -> list[str]:
+    """Loads `_trainer_state`, as read from `index`. Returns what differs from the run that saved it."""
+    args, state = run.args, run.progress
+    with damage(index):
+        if saved["version"] > _VERSION:
             raise MaingradError(
-                f"its steps have {batch} samples, not global_batch_size={args.global_batch_size}. "
-                "Leave that out"
+                f"its trainer state has version {saved['version']}, and this release reads up to "
+                f"{_VERSION}. Upgrade maingrad"
             )
-        self._order.load_state_dict(order)
-        if data != self._job.data.fingerprint:
-            raise MaingradError("it was trained on other samples. Resume with the same data and tokenizer")
-        changes = [f"its {batch} samples a step are kept"] * (batch != state.global_batch_size)
-        changes += [
-            f"{name} was {value}" for name, value in options.items() if getattr(args, name, value) != value
-        ]
-        vars(state).update(vars(reached))
-        if best_by != criterion(args) and (state.best_step is not None or state.evaluations_without_gain):
-            way = "highest" if best_by[1] else "lowest"
-            changes.append(f"its best step was that of the {way} {best_by[0]}, so the search starts anew")
-            state.best_step, state.best_metric, state.evaluations_without_gain = None, None, 0
-        # A run that a callback stopped may go on; one whose patience is still used up may not.
-        state.stopped_early = state.evaluations_without_gain >= (args.early_stopping_patience or math.inf)
-        self._order.global_batch_size = batch
-        self._meter.sums = sums
-        for name, callback in self._callbacks().items():
-            if name in callbacks:
-                callback.load_state_dict(callbacks[name])
-        return changes
+        reached, sums = _typed(TrainerState, saved["state"]), _typed(Sums, saved["unlogged"])
+        order = {name: saved["order"][name] for name in run.order.state_dict()}
+        best_by = saved["best_by"]["metric"], saved["best_by"]["greater_is_better"]
+        data, options, callbacks = saved["data"], dict(saved["options"]), dict(saved["callbacks"])
+        batch, position = reached.global_batch_size, order["position"]
+        if batch < 1 or type(position) is not int or min(position, reached.global_step) < 0:
+            raise ValueError(f"step {reached.global_step} of {batch} samples, at sample {position!r}")
+    if args.global_batch_size not in (None, batch):
+        raise MaingradError(
+            f"its steps have {batch} samples, not global_batch_size={args.global_batch_size}. Leave that out"
+        )
+    run.order.load_state_dict(order)
+    if data != fingerprint:
+        raise MaingradError("it was trained on other samples. Resume with the same data and tokenizer")
+    changes = [f"its {batch} samples a step are kept"] * (batch != state.global_batch_size)
+    changes += [f"{name} was {old}" for name, old in options.items() if getattr(args, name, old) != old]
+    vars(state).update(vars(reached))
+    if best_by != criterion(args) and (state.best_step is not None or state.evaluations_without_gain):
+        way = "highest" if best_by[1] else "lowest"
+        changes.append(f"its best step was that of the {way} {best_by[0]}, so the search starts anew")
+        state.best_step, state.best_metric, state.evaluations_without_gain = None, None, 0
+    # A run that a callback stopped may continue; one whose patience is still exhausted may not.
+    state.stopped_early = state.evaluations_without_gain >= (args.early_stopping_patience or math.inf)
+    run.order.global_batch_size, run.meter.sums = batch, sums
+    for name, callback in _by_name(run.host.callbacks).items():
+        if name in callbacks:
+            callback.load_state_dict(callbacks[name])
+    return changes
 
-    def _callbacks(self) -> dict[str, Callback]:
-        """By class, and by place among those of their class, so that others may come and go."""
-        seen: Counter[str] = Counter()
-        named = {}
-        for callback in self._trainer.callbacks:
-            kind = type(callback).__name__
-            seen[kind] += 1
-            named[f"{kind} {seen[kind]}"] = callback
-        return named
+
+def _by_name(callbacks: list[Callback]) -> dict[str, Callback]:
+    """Keyed by class and by position within that class, so that a resumed run may add or drop others."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for callback in callbacks:
+        kind = type(callback).__name__
+        seen[kind] += 1
+        named[f"{kind} {seen[kind]}"] = callback
+    return named
 
 
 def _typed(kind: type[T], saved: Mapping[str, Any]) -> T:
-    """The dataclass of these values. It raises what `damage` takes."""
+    """Builds the dataclass from JSON values. Its errors are those that `damage` reports."""
     hints = get_type_hints(kind)
     for name, hint in hints.items():
         value = saved[name]
@@ -123,119 +111,104 @@ def _typed(kind: type[T], saved: Mapping[str, Any]) -> T:
     return kind(**{name: saved[name] for name in hints})
 
 
-class Checkpoints:
-    """The `checkpoint-STEP` folders of one run. All ranks call these methods; the first looks at the disk."""
+def find_checkpoints(args: TrainingArguments) -> list[Path]:
+    """The checkpoints that the run may resume from, the first choice first."""
+    asked, folder = args.resume_from_checkpoint, Path(args.output_dir)
+    if asked is None or asked == "auto":
+        return list_checkpoints(folder)[::-1] if asked and newest_checkpoint(folder) else []
+    path = Path(asked)
+    refuse_foreign(path)
+    if inside := list_checkpoints(path):
+        raise MaingradError(f"{path} is no checkpoint, but holds some: name one, such as {inside[-1]}")
+    Checkpoint(path)
+    own = list_checkpoints(folder)
+    if own and not own[-1].samefile(path):
+        raise MaingradError(
+            f"output_dir {folder} holds {own[-1].name}, which a run from {path} would overwrite. "
+            "Resume from that one, or name a new output_dir"
+        )
+    run = read_run(folder)
+    if not own and run is not None and run.get("options", {}).get("resume_from_checkpoint") != asked:
+        raise MaingradError(f"output_dir {folder} holds another run. Name a new one")
+    return [path]
 
-    def __init__(self, trainer: "Trainer", world: World) -> None:
-        self._trainer, self._world, self._args = trainer, world, trainer.args
-        self._folder = Path(self._args.output_dir)
-        self._resumed_in = self._folder
+
+class Checkpoints:
+    """The `checkpoint-STEP` folders of one run. The methods are collective; rank 0 lists and deletes."""
+
+    def __init__(self, run: RunState, data_fingerprint: str | None, tokenizer: Any) -> None:
+        self._run, self._fingerprint, self._tokenizer = run, data_fingerprint, tokenizer
+        self._folder = self._resumed_in = Path(run.args.output_dir)
         # The checkpoint that is being written, then the best one as of its step: neither may be deleted.
         self._pending: list[Path] = []
 
     def path(self, step: int) -> Path:
         return self._folder / f"checkpoint-{step}"
 
-    def find(self) -> list[Path]:
-        """The checkpoints that the run may go on from, the first choice first."""
-        asked, found = self._args.resume_from_checkpoint, []
-        with self._world.together():
-            if self._trainer.is_main and asked == "auto" and newest_checkpoint(self._folder):
-                found = list_checkpoints(self._folder)[::-1]
-            elif self._trainer.is_main and asked not in (None, "auto"):
-                found = [self._named(str(asked))]
-        choices: list[Path] = self._world.first(found)
-        return choices
-
     def any_saved(self) -> bool:
         """Whether the run's folder holds a checkpoint, or soon will."""
-        with self._world.together():
-            held = self._trainer.is_main and bool(self._pending or list_checkpoints(self._folder))
-        return bool(self._world.first(held))
+        return on_main(self._run.world, lambda: bool(self._pending or list_checkpoints(self._folder)))
 
-    def _named(self, asked: str) -> Path:
-        path = Path(asked)
-        refuse_foreign(path)
-        if inside := list_checkpoints(path):
-            raise MaingradError(f"{path} is no checkpoint, but holds some: name one, such as {inside[-1]}")
-        Checkpoint(path)
-        own = list_checkpoints(self._folder)
-        if own and not own[-1].samefile(path):
-            raise MaingradError(
-                f"output_dir {self._folder} holds {own[-1].name}, which a run from {path} would overwrite. "
-                "Resume from that one, or name a new output_dir"
-            )
-        run = read_run(self._folder)
-        if not own and run is not None and run.get("options", {}).get("resume_from_checkpoint") != asked:
-            raise MaingradError(f"output_dir {self._folder} holds another run. Name a new one")
-        return path
-
-    def resume(self, choices: list[Path], progress: Progress) -> str:
-        """Loads the first that is not damaged, and says which and what differs from its run."""
-        notes = []
+    def resume(self, choices: list[Path]) -> str:
+        """Loads the first that is not damaged. Returns which, and what differs from the run that saved it."""
+        run, state, notes = self._run, self._run.progress, []
         for path in choices:
             try:
-                extra = self._trainer.engine.load(path)
+                extra = run.engine.load(path)
                 break
             except DamagedCheckpointError as error:
                 if path == choices[-1]:
                     raise
                 notes.append(f"passed over a newer one ({error})")
-        with self._world.together():
+        with run.world.together():
             if not isinstance(extra, Mapping) or "trainer" not in extra:
                 raise MaingradError(f"{path} was saved by an Engine alone, and has no place in the data")
             try:
-                notes += progress.load_state_dict(extra["trainer"], path / INDEX)
+                notes += _restore(run, self._fingerprint, extra["trainer"], path / INDEX)
             except MaingradError as error:
                 raise MaingradError(f"cannot resume from {path}: {error}") from None
-        self._resumed_in, state = path.parent, self._trainer.state
-        if self._args.load_best_model_at_end and state.best_step is not None and self._best() is None:
+        self._resumed_in = path.parent
+        if run.args.load_best_model_at_end and state.best_step is not None and self._best() is None:
             notes.append(f"the best step, {state.best_step}, has no checkpoint, so the search starts anew")
             state.best_step = state.best_metric = None
         return "; ".join([f"{path}, after step {state.global_step}", *notes])
 
-    def save(self, progress: Progress) -> None:
-        """Returns once the state is copied. The writing goes on behind the next steps."""
+    def save(self) -> None:
+        """Returns once the state is copied to the host. The write overlaps the next steps."""
         self.finish()
-        state = self._trainer.state
-        with self._world.together():
-            extra, files = {"trainer": progress.state_dict()}, self._companions
+        run, state = self._run, self._run.progress
+        with run.world.together():
+            extra = {"trainer": _trainer_state(run, self._fingerprint)}
+            files = self._companions if run.world.rank == 0 else {}
         path = self.path(state.global_step)
-        self._trainer.engine.save(path, wait=False, extra=extra, files=files)
+        run.engine.save(path, wait=False, extra=extra, files=files)
         self._pending = [path]
-        if self._args.load_best_model_at_end and state.best_step is not None:
+        if run.args.load_best_model_at_end and state.best_step is not None:
             self._pending.append(self.path(state.best_step))
 
     def finish(self, *, wait: bool = True) -> None:
-        """Raises if the last save has failed. Once it is whole, the oldest checkpoints go."""
-        if not self._pending or not self._trainer.engine.finish_save(wait=wait):
-            return
-        kept, self._pending = self._pending, []
-        self.prune(kept)
-        for callback in self._trainer.callbacks:
-            callback.on_save(self._trainer, kept[0])
+        """Raises if the last save failed. Once it is complete, the oldest checkpoints are deleted."""
+        if self._pending and self._run.engine.finish_save(wait=wait):
+            kept, self._pending = self._pending, []
+            self.prune(kept)
+            self._run.notify("on_save", kept[0])
 
     def prune(self, kept: list[Path]) -> None:
-        with self._world.together():
-            if self._trainer.is_main:
-                prune_checkpoints(self._folder, self._args.save_total_limit if kept else None, protect=kept)
+        limit = self._run.args.save_total_limit if kept else None
+        on_main(self._run.world, lambda: prune_checkpoints(self._folder, limit, protect=kept))
 
     def load_best(self) -> None:
-        state = self._trainer.state
+        state = self._run.progress
         if state.best_step != state.global_step:
-            best = self._best() or self.path(state.best_step or 0)
-            self._trainer.engine.load(best, weights_only=True)
+            self._run.engine.load(self._best() or self.path(state.best_step or 0), weights_only=True)
 
     def _best(self) -> Path | None:
-        name = self.path(self._trainer.state.best_step or 0).name
+        name = self.path(self._run.progress.best_step or 0).name
         paths = (folder / name for folder in (self._folder, self._resumed_in))
-        best: Path | None = self._world.first(next(filter(Path.is_dir, paths), None))
-        return best
+        return on_main(self._run.world, lambda: next(filter(Path.is_dir, paths), None))
 
     @cached_property
     def _companions(self) -> dict[str, bytes]:
-        """The tokenizer's files and the like, which `maingrad export` then needs no other source for."""
-        if not self._trainer.is_main:
-            return {}
+        """The tokenizer's files and the model's code, so that `maingrad export` needs only the checkpoint."""
         with writing(self._folder):
-            return companion_files(self._trainer.model, self._trainer.tokenizer)
+            return companion_files(self._run.engine.model, self._tokenizer)

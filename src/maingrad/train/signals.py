@@ -1,4 +1,4 @@
-"""Holds SIGTERM and Ctrl-C back until the step is finished and saved."""
+"""Defers SIGTERM and Ctrl-C until the step is finished and saved."""
 
 import signal
 import threading
@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 
 class Interruption:
-    """Inside, the first signal is only noted in `number`. A second Ctrl-C acts at once."""
+    """Within it, a signal is only recorded in `number`. A second Ctrl-C acts at once."""
 
     def __init__(self) -> None:
         self.number = 0
@@ -24,14 +24,14 @@ class Interruption:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        # A second SIGTERM is no impatience: a scheduler sends one to every process, and a launcher another.
+        # A second SIGTERM is normal: a job scheduler sends one to every process, and the launcher another.
         if number == self.number == signal.SIGINT:
             raise KeyboardInterrupt
         self.number = number
 
 
-def resume_signal(number: int) -> NoReturn:
-    """End as the signal would have ended the program, so that nothing takes the run for finished."""
+def exit_for_signal(number: int) -> NoReturn:
+    """Exits as the signal would have, so that no caller takes the run for finished."""
     if number == signal.SIGINT:
         raise KeyboardInterrupt
     raise SystemExit(128 + number)

@@ -1,4 +1,4 @@
-"""The arithmetic that a step needs, what the device could do, and the memory that it took."""
+"""Model FLOPs, the device's peak FLOP/s, MFU and peak memory."""
 
 import resource
 import sys
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from maingrad.train.model import text_config
 
 # Dense 16-bit TFLOP/s, from the makers' data sheets. The first name that is part of the device's counts.
 _DATA_SHEETS = {
@@ -28,15 +30,14 @@ _CPU_SECONDS = 0.1
 
 
 class FlopCounter:
-    """Model FLOPs: the matrix products of forward and backward, with causal attention counted as half.
+    """Model FLOPs: the GEMMs of forward and backward, with causal attention counted as half.
 
     Recomputation is not counted, nor are the pairs of tokens that packing or a sliding window keeps apart.
     Make it before the engine shards the model.
     """
 
     def __init__(self, model: nn.Module, *, causal: bool) -> None:
-        config: Any = getattr(model, "config", None)
-        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        config = text_config(model)
 
         def size(*names: str) -> int:
             values = (getattr(config, name, None) for name in names)
@@ -81,9 +82,9 @@ class FlopCounter:
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The data sheet's figure, else the speed of large matrix products, with this rank's threads."""
+    """The data sheet's figure, else the measured speed of large GEMMs, with this rank's threads."""
     if device.type != "cuda":
-        # A step has products in FP32 too, and where the CPU lacks 16-bit instructions no others.
+        # A step has FP32 GEMMs too, and on a CPU without 16-bit instructions only those.
         return torch.get_num_threads() * max(map(_flops_of_a_core, {dtype, torch.float32}))
     if dtype != torch.float32:
         name = torch.cuda.get_device_name(device)
@@ -95,7 +96,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _flops_of_a_core(dtype: torch.dtype) -> float:
-    """Under load no product may run undisturbed, but the thread's own clock stands still while it waits."""
+    """Under load every GEMM may be preempted, so the thread's CPU time is measured beside the wall time."""
     matrix, threads = torch.ones(_CPU_MATRIX, _CPU_MATRIX, device="cpu", dtype=dtype), torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -114,10 +115,9 @@ def _seconds_to_square(matrix: torch.Tensor) -> float:
 
 
 class Utilisation:
-    """MFU. A peak that was measured is only a lower bound, and so is the speed of any step."""
+    """MFU. A measured peak is only a lower bound, so a faster step raises it. A `given` peak is kept."""
 
     def __init__(self, peak: float, *, given: bool) -> None:
-        """A peak that the user has `given` stands."""
         self._peak, self._given = peak, given
 
     def of(self, flops: float, seconds: float) -> float:

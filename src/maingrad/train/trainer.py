@@ -1,38 +1,47 @@
-"""Trainer: puts a job on an engine, and runs it."""
+"""Trainer: prepares the model, the data and the optimizers, and runs the loop on an engine."""
 
+import math
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import transformers
 from torch import nn
 from torch.optim import Optimizer
 
+from maingrad.checkpoint.adapters import check_adapter_folder
 from maingrad.comm.world import join
-from maingrad.data import eval_batches
+from maingrad.data import SampleOrder, StepBatches, eval_batches
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
+from maingrad.hf.model_info import is_peft_model
 from maingrad.plan.mesh import Mesh
 from maingrad.runtime.replicas import agree
 from maingrad.strategy import Strategy
-from maingrad.train.arguments import TrainingArguments
-from maingrad.train.callbacks import Callback, Control, TrainerState
-from maingrad.train.datasets import Collate
-from maingrad.train.evaluation import evaluate
-from maingrad.train.job import Job
+from maingrad.train.arguments import EvaluationOptions, TrainingArguments
+from maingrad.train.callbacks import Callback, Control, TrainerState, overrides
+from maingrad.train.datasets import Collate, DataPreparer, check_cache_folder
+from maingrad.train.evaluation import check_criterion, evaluate
 from maingrad.train.loggers import build_loggers
 from maingrad.train.loop import Loop
-from maingrad.train.losses import LossFn, MetricsFn
+from maingrad.train.losses import LossFn, MetricsFn, choose_loss
 from maingrad.train.metrics import Step
-from maingrad.train.model import pin_model_name, pin_names, save_companions
-from maingrad.train.output import writing
+from maingrad.train.model import pin_model_name, pin_names, quiet_transformers, save_companions
+from maingrad.train.model_setup import ModelSetup
+from maingrad.train.optimizer import Schedule, choose_optimizers
+from maingrad.train.output import METRICS, OutputFolder, writing
+from maingrad.train.progress import Display
+from maingrad.train.saving import Checkpoints, find_checkpoints
+from maingrad.train.state import RunState, on_main
+from maingrad.train.throughput import FlopCounter
 from maingrad.train.watch import Watch
 from maingrad.transforms.compile import compiles
 
-# The arguments that decide which samples a step has, and when the ranks meet.
+# The arguments that decide which samples a step has, and when the ranks run collectives.
 _SAME_ON_ALL_RANKS = """seed shuffle dataloader_drop_last per_device_train_batch_size
     gradient_accumulation_steps global_batch_size per_device_eval_batch_size max_steps num_train_epochs
     logging_steps eval_steps save_steps metric_for_best_model greater_is_better load_best_model_at_end
@@ -75,11 +84,8 @@ class Trainer:
     ) -> None:
         self.args = args = TrainingArguments() if args is None else args
         self.strategy = Strategy() if strategy is None else strategy
-        for given, kind in (
-            (args, TrainingArguments),
-            (self.strategy, Strategy),
-            *((c, Callback) for c in callbacks),
-        ):
+        expected = [(args, TrainingArguments), (self.strategy, Strategy), *((c, Callback) for c in callbacks)]
+        for given, kind in expected:
             if not isinstance(given, kind):
                 found = f"{type(given).__module__}.{type(given).__name__}"
                 raise MaingradError(f"expected a maingrad.{kind.__name__}, not a {found}")
@@ -88,37 +94,44 @@ class Trainer:
         self._world = world = join(args.device, args.timeout)
         self._watch = Watch(world.rank, world.size)
         self.is_main = world.rank == 0
-        if not self.is_main:
-            transformers.logging.set_verbosity_error()
-            transformers.logging.disable_progress_bar()
 
-        with self._watch.guard():
+        # Nothing here loads a weight or writes to the output folder, so a mistake costs little.
+        with self._watch.guard(), quiet_transformers(world):
             self._watch.enter("preparing the model and the data")
             pinned = pin_names(args, world)
             model_name = pin_model_name(args, model if tokenizer is None else None, world)
             with world.together():
                 self._replicas = Mesh.of(self.strategy, world.size).dp
                 self.callbacks = [*callbacks, *build_loggers(args)]
-                self._job = job = Job(
+                if args.data_cache_dir or train_dataset is None:
+                    check_cache_folder(args)
+                self._setup = setup = ModelSetup(pinned, model, tokenizer, model_name)
+                self._loss = choose_loss(setup.model, loss_fn, compute_metrics)
+                self._preparer = DataPreparer(
                     pinned,
-                    model,
-                    model_name=model_name,
-                    tokenizer=tokenizer,
-                    train_dataset=train_dataset,
-                    eval_dataset=eval_dataset,
-                    collate=data_collator,
-                    loss_fn=loss_fn,
-                    compute_metrics=compute_metrics,
-                    progress=self.is_main,
+                    setup.model,
+                    setup.load_tokenizer,
+                    data_collator,
+                    causal=self._loss.causal,
+                    progress=self.is_main and not args.disable_tqdm,
                     few_shapes=compiles(self.strategy, world.device),
                 )
-                job.add_optimizers(optimizer, scheduler, lambda: self.state.max_steps)
+                if args.tokenizer_name_or_path:
+                    setup.load_tokenizer()
+                pad_token_id = getattr(tokenizer, "pad_token_id", 0)
+                self._data = data = self._preparer.prepare(train_dataset, eval_dataset, pad_token_id)
+                args.require(EvaluationOptions, data.evaluation is not None, "eval_data or eval_fraction")
+                setup.add_adapters()
+                self.optimizers = choose_optimizers(setup.model, args, optimizer, pretrained=setup.pretrained)
+                self._schedule = Schedule(self.optimizers, args, lambda: self.state.max_steps, scheduler)
             self._compare_ranks()
-        self.model, self.tokenizer = job.model, job.tokenizer
-        self.optimizers, self.schedulers = job.optimizers, job.schedulers
+        self.model: nn.Module = setup.model
+        self.tokenizer, self.schedulers = setup.tokenizer, self._schedule.schedulers
+        self._flops = FlopCounter(self.model, causal=self._loss.causal)
+        self._rows = setup.describe() | data.rows
 
     def _compare_ranks(self) -> None:
-        data = self._job.data
+        data = self._data
         facts = {
             "training samples": len(data.train),
             "evaluation samples": None if data.evaluation is None else len(data.evaluation),
@@ -133,20 +146,21 @@ class Trainer:
 
     @cached_property
     def engine(self) -> Engine:
-        """Made, and the weights loaded, on first use. All ranks must be there."""
+        """Built on first use, which loads the weights and is collective."""
         self._watch.enter("loading the weights")
-        return Engine(
-            self.model,
-            self.optimizers,
-            self.strategy,
-            max_grad_norm=self.args.max_grad_norm or None,
-            loss_fn=self._job.objective.scorer,
-            scheduler=self.schedulers,
-            seed=self.args.seed,
-            device=self.args.device,
-            weights=self._job.weights,
-            timeout=self.args.timeout,
-        )
+        with quiet_transformers(self._world):
+            return Engine(
+                self.model,
+                self.optimizers,
+                self.strategy,
+                max_grad_norm=self.args.max_grad_norm or None,
+                loss_fn=self._loss.for_engine(),
+                scheduler=self.schedulers,
+                seed=self.args.seed,
+                device=self.args.device,
+                weights=self._setup.weights,
+                timeout=self.args.timeout,
+            )
 
     @property
     def run_name(self) -> str:
@@ -159,35 +173,118 @@ class Trainer:
         """
         if self.last_step is not None:
             raise MaingradError("this Trainer has run. To go on, make a new one with resume_from_checkpoint")
-        with ExitStack() as resources, self._watch.guard():
-            Loop(self, self._job, self._world, self._watch, self._replicas, resources).run()
+        with ExitStack() as resources, self._watch.guard(), quiet_transformers(self._world):
+            loop = self._start(resources)
+            for callback in self.callbacks:
+                resources.callback(callback.close)
+            with self._world.together():
+                loop.run.notify("on_train_begin")
+            self.model.train()
+            loop.display.start(self.state.global_step, self.state.max_steps)
+            resources.callback(loop.display.stop)
+            loop.train()
+            self._finish(loop)
         return self.state
+
+    def _start(self, resources: ExitStack) -> Loop:
+        """Loads the weights or a checkpoint, and claims the output folder. `resources` closes it all."""
+        args, state, data, world = self.args, self.state, self._data, self._world
+        output = resources.enter_context(closing(OutputFolder(args)))
+        on_main(world, output.reserve)
+        if is_peft_model(self.model) and not self._setup.merges:
+            on_main(world, lambda: check_adapter_folder(Path(args.output_dir)))
+        # A callback, on any rank, may add metrics.
+        adds_metrics = world.host.fold(overrides(self.callbacks, "on_evaluate"), max)
+        if not adds_metrics and (names := self._loss.metric_names()) is not None:
+            check_criterion(names, args)
+        found = on_main(world, lambda: find_checkpoints(args))
+
+        sizes = replace(args, gradient_accumulation_steps=None) if found and args.global_batch_size else args
+        micro, state.global_batch_size = sizes.batch_sizes(self._replicas, self._setup.usual_micro_batch)
+        sampling = {"shuffle": args.shuffle, "drop_last": args.dataloader_drop_last}
+        order = SampleOrder(len(data.train), state.global_batch_size, args.seed, **sampling)
+        run = RunState(args, state, order, self.engine, world, self)
+        checkpoints, rows = Checkpoints(run, data.fingerprint, self.tokenizer), dict(self._rows)
+        if found:
+            self._watch.enter("loading the checkpoint")
+            rows["resumed"] = checkpoints.resume(found)
+        state.max_steps = args.total_steps(order.steps_per_epoch)
+        self._schedule.apply()
+
+        batches = StepBatches(
+            data.train,
+            order,
+            data.collate,
+            micro_batch_size=micro,
+            dp_rank=run.engine.dp_rank,
+            dp_size=run.engine.dp_size,
+            workers=args.dataloader_num_workers,
+        )
+        resources.enter_context(batches)
+        display = Display(quiet=not self.is_main, plain=args.disable_tqdm)
+        evaluator = None if data.evaluation is None else self.evaluate
+        loop = Loop(
+            run,
+            batches,
+            self.optimizers[0],
+            evaluator,
+            self._flops,
+            checkpoints,
+            output,
+            display,
+            self._watch,
+        )
+
+        accumulation = math.ceil(state.global_batch_size / micro / self._replicas)
+        rows["steps"] = (
+            f"{state.max_steps:,} of {state.global_batch_size} samples: {accumulation} micro-batch(es) of "
+            f"{micro} on each of {self._replicas} replica(s)"
+        )
+        rows |= {"learning rate": self._schedule.describe()} | run.engine.describe()
+        about = {"summary": rows, "options": asdict(args) | asdict(self.strategy)}
+        on_main(world, lambda: output.claim({"maingrad": version("maingrad")} | about, state.global_step))
+        checkpoints.prune([])
+        resources.enter_context(loop.interruption)
+        resources.enter_context(self._watch.following(lambda: run.engine.phase))
+        display.table(rows)
+        return loop
+
+    def _finish(self, loop: Loop) -> None:
+        state, args = self.state, self.args
+        notes = [f"Stopped early, after step {state.global_step}."] * state.stopped_early
+        self._watch.enter("exporting the model")
+        loop.display.doing("exporting")
+        if args.load_best_model_at_end and state.best_step is not None:
+            loop.checkpoints.load_best()
+            best = f"{args.metric_for_best_model}: {state.best_metric:.4f}"
+            notes.append(f"Step {state.best_step} had the best {best}.")
+        self.save_model()
+        on_main(self._world, loop.output.finish)
+        loop.display.stop()
+        loop.display.say("\n" + " ".join([*notes, f"The model and {METRICS} are in {args.output_dir}"]))
+        loop.run.notify("on_train_end")
 
     def evaluate(self, dataset: Any = None) -> dict[str, float]:
         """`eval_loss`, `eval_count` and the other metrics, over each sample once, the same on every rank."""
-        job, args = self._job, self.args
-        with self._watch.guard():
-            samples = job.data.evaluation if dataset is None else job.preparer.samples(dataset)
+        size = self.args.per_device_eval_batch_size or self.args.per_device_train_batch_size
+        with self._watch.guard(), quiet_transformers(self._world):
+            samples = self._data.evaluation if dataset is None else self._preparer.samples(dataset)
             if samples is None:
                 raise MaingradError("there is nothing to evaluate on: pass a data set")
-            size = (
-                args.per_device_eval_batch_size or args.per_device_train_batch_size or job.usual_micro_batch
-            )
-            engine = self.engine
             calls = eval_batches(
                 samples,
-                job.data.collate,
-                micro_batch_size=size,
-                dp_rank=engine.dp_rank,
-                dp_size=engine.dp_size,
+                self._data.collate,
+                micro_batch_size=size or self._setup.usual_micro_batch,
+                dp_rank=self.engine.dp_rank,
+                dp_size=self.engine.dp_size,
             )
-            return evaluate(engine, self._world, job.objective, calls)
+            return evaluate(self.engine, self._world, self._loss, calls)
 
     def save_model(self, folder: str | Path | None = None) -> None:
         """Export the model as it is now, with its tokenizer, by default to `args.output_dir`."""
         folder = self.args.output_dir if folder is None else os.path.expanduser(folder)
-        with self._watch.guard():
-            self.engine.export(folder, merge_adapters=self._job.merges)
+        with self._watch.guard(), quiet_transformers(self._world):
+            self.engine.export(folder, merge_adapters=self._setup.merges)
             with self._world.together(), writing(folder):
                 if self.is_main:
                     save_companions(folder, self.model, self.tokenizer)

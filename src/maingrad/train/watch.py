@@ -1,4 +1,4 @@
-"""Says which rank was lost, and in what phase. Each rank keeps its phase in the job's store."""
+"""Names the rank that died or hung, and its phase, from the ranks' heartbeats in the job's store."""
 
 import json
 import os
@@ -14,10 +14,10 @@ import torch.distributed as dist
 from maingrad.compat import default_store
 from maingrad.hf.model_info import listed
 
-_ROLL_CALL_SECONDS = 2.0
-_VERDICT_SECONDS = 30.0
-_LOOK_SECONDS = 0.25
-_GAVE_UP, _VERDICT = "maingrad/gave up", "maingrad/verdict"
+_WAIT_FOR_PEERS_SECONDS = 2.0
+_WAIT_FOR_REPORT_SECONDS = 30.0
+_POLL_SECONDS = 0.25
+_GAVE_UP, _REPORT = "maingrad/gave up", "maingrad/report"
 # gloo raises a plain RuntimeError.
 _LOST_PEER = re.compile(r"gloo[/:]|Timed out waiting|Connection (closed|reset) by peer|pair closure", re.I)
 
@@ -28,7 +28,7 @@ class RankLostError(RuntimeError):
     def __init__(self, message: str, first: bool = True, orphaned: bool = False) -> None:
         super().__init__(message)
         self.first = first
-        """Whether this is the lowest of the ranks that are left, which speaks for them."""
+        """Whether this is the lowest of the ranks that are left, which prints the error for all."""
         self.orphaned = orphaned
         """Whether the launcher is what was lost."""
 
@@ -48,29 +48,29 @@ class Heartbeat(NamedTuple):
 
 class Watch:
     def __init__(self, rank: int, world_size: int) -> None:
-        self._rank, self._size, self._post = rank, world_size, Heartbeat()
+        self._rank, self._size, self._beat = rank, world_size, Heartbeat()
         self._lock = threading.Lock()
         self._store: Any = None if world_size == 1 else _job_store()
 
     def enter(self, phase: str) -> None:
         with self._lock:
-            self._send(Heartbeat(phase, self._post.number + 1))
+            self._send(Heartbeat(phase, self._beat.number + 1))
 
     @contextmanager
     def following(self, detail: Callable[[], str | None]) -> Iterator[None]:
-        """Adds `detail`, the engine's own phase, whenever the rank lingers: a hung one cannot post it."""
+        """A thread adds `detail`, the engine's phase, to a stalled rank's heartbeat: a hung rank cannot."""
         done = threading.Event()
 
-        def look() -> None:
+        def poll() -> None:
             seen = None
-            while not done.wait(_LOOK_SECONDS):
+            while not done.wait(_POLL_SECONDS):
                 with self._lock, suppress(RuntimeError):
-                    post = self._post
-                    if post.number == seen and (now := detail()) != post.detail:
-                        self._send(post._replace(detail=now))
-                    seen = post.number
+                    beat = self._beat
+                    if beat.number == seen and (now := detail()) != beat.detail:
+                        self._send(beat._replace(detail=now))
+                    seen = beat.number
 
-        thread = threading.Thread(target=look, name="maingrad-watch", daemon=True)
+        thread = threading.Thread(target=poll, name="maingrad-watch", daemon=True)
         if self._store is not None:
             thread.start()
         try:
@@ -88,83 +88,81 @@ class Watch:
         except RankLostError:
             raise
         except Exception as error:
-            said = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
-            lost = isinstance(error, dist.DistError) or bool(said)
+            gloo_error = isinstance(error, RuntimeError) and _LOST_PEER.search(str(error))
+            lost = isinstance(error, dist.DistError) or bool(gloo_error)
             if self._store is None:
                 raise
             with self._lock, suppress(RuntimeError):
-                self._send(self._post._replace(ending="waited" if lost else "failed"))
+                self._send(self._beat._replace(ending="waited" if lost else "failed"))
             if lost:
-                raise self._roll_call() from error
+                raise self._diagnose() from error
             raise
 
-    def _send(self, post: Heartbeat) -> None:
-        self._post = post
+    def _send(self, beat: Heartbeat) -> None:
+        self._beat = beat
         if self._store is not None:
-            self._store.set(_key(self._rank), json.dumps(post))
+            self._store.set(_key(self._rank), json.dumps(beat))
 
-    def _roll_call(self) -> RankLostError:
-        """The first rank to give up reads every post, and tells the others, which then read one key."""
+    def _diagnose(self) -> RankLostError:
+        """The first rank to give up reads all heartbeats and stores a report, so the others read one key."""
         try:
-            # This attempt's own keys.
+            # The process group's store, whose keys do not survive a restart.
             store = default_store()
-            if store.add(_GAVE_UP, 1) == 1 or not _comes_true(
-                lambda: store.check([_VERDICT]), _VERDICT_SECONDS
-            ):
-                _comes_true(lambda: store.add(_GAVE_UP, 0) >= self._size - 1, _ROLL_CALL_SECONDS)
-                posts = read_posts(self._store, self._size)
-                speaker = next(
-                    (rank for rank, post in enumerate(posts) if post.ending == "waited"), self._rank
-                )
-                store.set(_VERDICT, json.dumps([blame(posts), speaker]))
-            message, speaker = json.loads(store.get(_VERDICT))
+            first = store.add(_GAVE_UP, 1) == 1
+            if first or not _wait_until(lambda: store.check([_REPORT]), _WAIT_FOR_REPORT_SECONDS):
+                _wait_until(lambda: store.add(_GAVE_UP, 0) >= self._size - 1, _WAIT_FOR_PEERS_SECONDS)
+                beats = read_posts(self._store, self._size)
+                waited = (rank for rank, beat in enumerate(beats) if beat.ending == "waited")
+                reporter = next(waited, self._rank)
+                store.set(_REPORT, json.dumps([blame(beats), reporter]))
+            message, reporter = json.loads(store.get(_REPORT))
         except RuntimeError:
             return RankLostError(
-                f"rank {self._rank} lost the job's store in {self._post.phase}: the launcher, or the "
+                f"rank {self._rank} lost the job's store in {self._beat.phase}: the launcher, or the "
                 "machine of rank 0, has gone",
                 first=os.environ.get("LOCAL_RANK", "0") == "0",
                 orphaned=True,
             )
-        return RankLostError(message, first=speaker == self._rank)
+        return RankLostError(message, first=reporter == self._rank)
 
 
 def failed_alone() -> bool:
-    """Whether this rank's Trainer has raised an error that its machine's first rank does not meet."""
+    """Whether this rank's Trainer has raised an error that local rank 0 has not."""
     if not dist.is_initialized():
         return False
     rank, store = dist.get_rank(), _job_store()
 
     def failed(rank: int) -> bool:
-        return _read_post(store, rank).ending == "failed"
+        return _read_heartbeat(store, rank).ending == "failed"
 
     with suppress(RuntimeError):
         first = rank - int(os.environ.get("LOCAL_RANK", "0"))
-        return failed(rank) and not _comes_true(lambda: failed(first), _ROLL_CALL_SECONDS)
+        return failed(rank) and not _wait_until(lambda: failed(first), _WAIT_FOR_PEERS_SECONDS)
     return False
 
 
-def _comes_true(condition: Callable[[], bool], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not (true := condition()) and time.monotonic() < deadline:
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
     return true
 
 
 def read_posts(store: Any, world_size: int) -> list[Heartbeat]:
-    return [_read_post(store, rank) for rank in range(world_size)]
+    return [_read_heartbeat(store, rank) for rank in range(world_size)]
 
 
-def _read_post(store: Any, rank: int) -> Heartbeat:
+def _read_heartbeat(store: Any, rank: int) -> Heartbeat:
     return Heartbeat(*json.loads(store.get(_key(rank)))) if store.check([_key(rank)]) else Heartbeat()
 
 
-def blame(posts: list[Heartbeat]) -> str:
+def blame(beats: list[Heartbeat]) -> str:
     """Names the ranks that failed, or else the ones furthest behind among those that never gave up."""
-    failed = [rank for rank, post in enumerate(posts) if post.ending == "failed"]
-    silent = [rank for rank, post in enumerate(posts) if post.ending is None]
-    suspects = failed or silent or list(range(len(posts)))
-    last = min((posts[rank] for rank in suspects), key=lambda post: post.number)
-    ranks = [str(rank) for rank in suspects if posts[rank].number == last.number]
+    failed = [rank for rank, beat in enumerate(beats) if beat.ending == "failed"]
+    silent = [rank for rank, beat in enumerate(beats) if beat.ending is None]
+    suspects = failed or silent or list(range(len(beats)))
+    last = min((beats[rank] for rank in suspects), key=lambda beat: beat.number)
+    ranks = [str(rank) for rank in suspects if beats[rank].number == last.number]
     who = f"rank{'s' * (len(ranks) > 1)} {listed(ranks)}"
     if failed:
         return f"{who} failed in {last.phase}"

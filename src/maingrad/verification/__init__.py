@@ -1,1 +1,1 @@
-"""Runs a few steps on a layout, and holds them to the bounds of docs/reference/verify.md."""
+"""Runs a few steps on a layout, and checks them against the bounds of docs/reference/verify.md."""

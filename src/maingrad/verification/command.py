@@ -1,12 +1,10 @@
-"""From the arguments of `maingrad train` to a verification."""
+"""`maingrad verify`: builds the model and the batches from the arguments of `maingrad train`."""
 
 import copy
 import math
 import warnings
 from dataclasses import replace
 from typing import Any
-
-import transformers
 
 from maingrad.comm.world import join
 from maingrad.data import DataOptions, SampleOrder, StepBatches
@@ -17,13 +15,14 @@ from maingrad.planner.command import if_out_of_memory
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.datasets import DataPreparer
-from maingrad.train.lora import add_adapters
-from maingrad.train.model import load_model, load_tokenizer, pin_names, sample_length, text_config
+from maingrad.train.lora import with_lora
+from maingrad.train.model import pin_names, quiet_transformers, sample_length, text_config
+from maingrad.train.model_setup import ModelSetup
 from maingrad.train.optimizer import build_optimizers
 from maingrad.train.watch import Watch
+from maingrad.verification.inputs import random_steps, usual_micro_batches
 from maingrad.verification.report import Report
 from maingrad.verification.run import LEARNING_RATE, STEPS, verify
-from maingrad.verification.subject import random_steps, usual_micro_batches
 
 _TOO_LARGE = (
     "verify keeps whole copies of the model beside the layout: check fewer layers with --layers, or use a "
@@ -36,28 +35,28 @@ def verify_arguments(
 ) -> Report:
     world = join(arguments.device, arguments.timeout)
     watch = Watch(world.rank, world.size)
-    if world.rank:
-        transformers.logging.set_verbosity_error()
-    rate = LEARNING_RATE if arguments.learning_rate is None else arguments.learning_rate
-    with if_out_of_memory(lambda: _TOO_LARGE), watch.guard(), warnings.catch_warnings():
+    with (
+        if_out_of_memory(lambda: _TOO_LARGE),
+        watch.guard(),
+        quiet_transformers(world),
+        warnings.catch_warnings(),
+    ):
         watch.enter("preparing the model and the data")
         arguments = pin_names(arguments, world)
         with world.together():
             mesh = Mesh.of(strategy, world.size)
-            model: Any
-            model, weights = load_model(arguments, arguments.max_length)
+            setup = ModelSetup(arguments)
             if layers is not None:
-                model = _cut_down(model, layers)
+                setup.model = _first_layers(setup.model, layers)
                 warnings.filterwarnings("ignore", "The model does not use")
-            batches = _batches(arguments, model, mesh, steps or STEPS, pretrained=weights is not None)
-            if arguments.lora_rank:
-                model = add_adapters(model, arguments)
+            batches = _batches(arguments, setup, mesh, steps or STEPS)
+            model, weights = with_lora(setup.model, arguments), setup.weights
         watch.enter("the verification")
         report = verify(
             model,
             strategy,
             batches,
-            optimizer=lambda one: build_optimizers(one, arguments, rate),
+            optimizer=lambda one: build_optimizers(one, arguments, LEARNING_RATE),
             max_grad_norm=arguments.max_grad_norm or None,
             seed=arguments.seed,
             device=arguments.device,
@@ -73,8 +72,7 @@ def verify_arguments(
     return replace(report, summary=rows | report.summary)
 
 
-def _cut_down(model: Any, layers: int) -> Any:
-    """The model with only its first layers."""
+def _first_layers(model: Any, layers: int) -> Any:
     config = copy.deepcopy(model.config)
     text = config.get_text_config()
     depth = getattr(text_config(model), "num_hidden_layers", 0)
@@ -88,9 +86,8 @@ def _cut_down(model: Any, layers: int) -> Any:
         return type(model)(config)
 
 
-def _batches(
-    arguments: TrainingArguments, model: Any, mesh: Mesh, steps: int, *, pretrained: bool
-) -> list[list[Any]]:
+def _batches(arguments: TrainingArguments, setup: ModelSetup, mesh: Mesh, steps: int) -> list[list[Any]]:
+    model = setup.model
     rows, samples = arguments.batch_sizes(mesh.dp, 2)
     if not arguments.given("global_batch_size", "gradient_accumulation_steps"):
         samples = rows * usual_micro_batches(mesh.dp, mesh.pp)
@@ -99,11 +96,7 @@ def _batches(
         arguments.require("tokenizer_name_or_path", False, "--data")
         length = arguments.max_length and sample_length(model, arguments.max_length)
         return random_steps(model, steps, math.ceil(samples / rows), arguments.seed, rows=rows, length=length)
-
-    def tokenizer() -> Any:
-        return load_tokenizer(arguments, model, pretrained=pretrained)
-
-    data = DataPreparer(arguments, model, tokenizer, None, causal=True, progress=False).prepare(None, None, 0)
+    data = DataPreparer(arguments, model, setup.load_tokenizer).prepare(None, None, 0)
     order = SampleOrder(len(data.train), samples, arguments.seed, shuffle=arguments.shuffle)
     with StepBatches(data.train, order, data.collate, micro_batch_size=rows, dp_rank=0, dp_size=1) as source:
         return [source.take() for _ in range(steps)]

@@ -57,11 +57,11 @@ class Plain:
     def in_float64(self) -> "Plain":
         model = copy.deepcopy(self.model).double()
         for _, config in _text_configs(model):
-            config._experts_implementation = "eager"  # the grouped product has no float64 kernel
+            config._experts_implementation = "eager"  # the grouped GEMM has no float64 kernel
         return Plain(model, self._loss_fn, torch.float64)
 
     def in_16_bits(self, dtype: torch.dtype, *, autocast: bool) -> "Plain":
-        """Buffers and BatchNorm stay in FP32: rounding RoPE's frequencies would make a lax yardstick."""
+        """Buffers and BatchNorm stay in FP32: rounding RoPE's frequencies would loosen the bound."""
         model = copy.deepcopy(self.model)
         for module in () if autocast else model.modules():
             own = list(module.parameters(recurse=False))
@@ -90,9 +90,9 @@ class Plain:
             )
 
     def run(
-        self, batches: Sequence[Any], scale: float = 1.0, watch: Callable[[Tensors], None] | None = None
+        self, batches: Sequence[Any], scale: float = 1.0, observe: Callable[[Tensors], None] | None = None
     ) -> Outcome:
-        """Gradients add up in the weights' dtype, and unused ones are left out. `watch` sees each term."""
+        """Accumulates in the weights' dtype, without unused parameters. `observe` sees each batch's."""
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         sums: Tensors = {}
         total = count = 0.0
@@ -104,26 +104,26 @@ class Plain:
             total, count = total + float(loss.detach()), count + float(targets)
             found = {name: p.grad.to_dense() for name, p in trained.items() if p.grad is not None}
             self.model.zero_grad()
-            if watch is not None:
-                watch(found)
+            if observe is not None:
+                observe(found)
             for name, gradient in found.items():
                 sums[name] = sums[name] + gradient if name in sums else gradient
         overflow = self._dtype == torch.float16 and not all(g.isfinite().all() for g in sums.values())
         if overflow and scale > _LOWEST_SCALE:
             return self.run(batches, scale / 4)
-        wide = torch.promote_types(self._dtype, torch.float32)
-        means = {name: value.to("cpu", wide) / ((count or 1) * scale) for name, value in sums.items()}
+        dtype = torch.promote_types(self._dtype, torch.float32)
+        means = {name: value.to("cpu", dtype) / ((count or 1) * scale) for name, value in sums.items()}
         return Outcome(total / count if count else math.nan, count, means)
 
     def _arithmetic(self) -> AbstractContextManager[Any]:
         if self._dtype == torch.float64:
-            return _NeverFP32()  # type: ignore[no-untyped-call]
+            return _UpcastToFloat64()  # type: ignore[no-untyped-call]
         if self._dtype.itemsize == 2 and self._device.type == "cpu":
-            return _RoundedOnce()  # type: ignore[no-untyped-call]
+            return _GemmInFP32()  # type: ignore[no-untyped-call]
         return nullcontext()
 
     def _loss(self, batch: Any) -> tuple[torch.Tensor, Any]:
-        batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), _unwrapped(batch))
+        batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), _as_dicts(batch))
         if isinstance(batch, dict):
             inputs, labels = batch, batch.pop("labels", None)
         else:
@@ -148,8 +148,8 @@ class Plain:
         return loss, count
 
 
-class _RoundedOnce(TorchDispatchMode):
-    """A 16-bit matrix product adds in FP32 and rounds once. Spelt out, a CPU does it far faster."""
+class _GemmInFP32(TorchDispatchMode):
+    """A 16-bit GEMM accumulates in FP32 and rounds once. Emulated so, it is far faster on a CPU."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         aten = torch.ops.aten
@@ -158,24 +158,24 @@ class _RoundedOnce(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-class _NeverFP32(TorchDispatchMode):
-    """transformers' norms, softmax and rotary angles ask for FP32 by name, whatever the model's dtype."""
+class _UpcastToFloat64(TorchDispatchMode):
+    """transformers' norms, softmax and rotary angles cast to FP32 explicitly, whatever the model's dtype."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view or schema_of(func).is_mutable:  # a copy would cut the tie to the original
+        if func.is_view or schema_of(func).is_mutable:  # a copy would break the aliasing
             return func(*args, **kwargs or {})
-        args, kwargs = tree_map(_emulated, (args, kwargs or {}))
-        return tree_map(_emulated, func(*args, **kwargs))
+        args, kwargs = tree_map(_upcast, (args, kwargs or {}))
+        return tree_map(_upcast, func(*args, **kwargs))
 
 
-def _emulated(value: Any) -> Any:
+def _upcast(value: Any) -> Any:
     if isinstance(value, torch.Tensor) and value.dtype == torch.float32:
         return value.double()
     return torch.float64 if value is torch.float32 else value
 
 
 def _text_configs(model: nn.Module) -> list[tuple[nn.Module, Any]]:
-    """Of each module that has a transformers config, outermost first. PEFT's wrappers only lend one."""
+    """The modules that own a transformers config, outermost first. PEFT's wrappers only forward one."""
     found: list[tuple[nn.Module, Any]] = [(module, vars(module).get("config")) for module in model.modules()]
     return [(module, one.get_text_config()) for module, one in found if hasattr(one, "get_text_config")]
 
@@ -191,7 +191,7 @@ def _balancing_weight(model: nn.Module, config: Any) -> float:
     return 0.0
 
 
-def _unwrapped(batch: Any) -> Any:
+def _as_dicts(batch: Any) -> Any:
     """A tokenizer's output is a mapping that pytrees do not look into."""
     if isinstance(batch, Mapping):
         return dict(batch)

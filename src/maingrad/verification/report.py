@@ -1,11 +1,10 @@
-"""What a verification found, for people and as JSON."""
+"""A verification's result, as text and as JSON."""
 
 import json
 import math
 import re
 from collections import Counter
 from dataclasses import asdict, dataclass
-from typing import Any
 
 _SHOWN = 3
 
@@ -52,7 +51,8 @@ class Report:
     def to_json(self) -> str:
         """What is not finite is null."""
         checks = [asdict(check) | {"error": check.error, "passed": check.passed} for check in self.checks]
-        return json.dumps(_finite({"passed": self.passed} | asdict(self) | {"checks": checks}), indent=2)
+        with_nans = json.dumps({"passed": self.passed} | asdict(self) | {"checks": checks})
+        return json.dumps(json.loads(with_nans, parse_constant=lambda _: None), indent=2)
 
     def __str__(self) -> str:
         width = max(map(len, self.summary))
@@ -65,8 +65,8 @@ class Report:
             lines.append(f"{verdict:<6}{check.name:<{names}}  {figures}  {check.against}")
             worst = [(name, error) for name, error in check.errors.items() if name and error][:_SHOWN]
             lines += [f"{'':<{6 + names}}  {_number(error)}  {'':>7}    {name}" for name, error in worst]
-        lines += ["", f"Fused into FP32: {_families(self.fused)}"]
-        lines.append(f"Through autograd: {_families(self.through_autograd)}")
+        lines += ["", f"Fused into FP32: {_grouped(self.fused)}"]
+        lines.append(f"Through autograd: {_grouped(self.through_autograd)}")
         for name, error in list(self.bf16_accumulation.items())[:1]:
             lines.append(
                 f"Plain bf16 accumulation would have been off by up to {error:.1e} ({name}), and bf16 "
@@ -80,15 +80,7 @@ def _number(value: float) -> str:
     return f"{value:7.1e}" if value else f"{0:7}"
 
 
-def _families(names: list[str]) -> str:
+def _grouped(names: list[str]) -> str:
     """By the last two parts of their names, as in ``q_proj.weight x 30``."""
     ends = Counter(".".join(re.sub(r"\.(\d+|default)(?=\.)", "", name).split(".")[-2:]) for name in names)
     return ", ".join(end + f" x {count}" * (count > 1) for end, count in ends.items()) or "none"
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

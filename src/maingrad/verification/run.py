@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
 from typing import Any
 
@@ -15,15 +15,16 @@ from maingrad.optim.groups import as_list
 from maingrad.runtime.specs import check_model
 from maingrad.strategy import Strategy
 from maingrad.transforms.precision import Precision
-from maingrad.verification.judge import Judge, rounds_differently
+from maingrad.verification.compare import Comparison, rounds_differently
+from maingrad.verification.inputs import materialize, random_steps, usual_micro_batches, without_dropout
 from maingrad.verification.plain import LossFn, Plain
 from maingrad.verification.report import Check, Report
-from maingrad.verification.subject import fill, random_steps, usual_micro_batches, without_dropout
-from maingrad.verification.watched import Watched
+from maingrad.verification.watched import ObservedEngine
 
 STEPS = 3
 LEARNING_RATE = 1e-4
-"""A wrong update stands out from the weights' rounding, and a pretrained model is not thrown off course."""
+"""A wrong update stands out from the weights' rounding, and a pretrained model does not diverge."""
+_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 _NO_DROPOUT = "Dropout was turned off: plain PyTorch would draw other masks."
 
 
@@ -54,7 +55,7 @@ def verify(
     make = optimizer or (lambda one: torch.optim.AdamW(one.parameters(), LEARNING_RATE, weight_decay=0.1))
     model, had_dropout = without_dropout(model)
     trained = copy.deepcopy(model)
-    engine = Watched(
+    engine = ObservedEngine(
         trained,
         make(trained),
         strategy,
@@ -70,39 +71,42 @@ def verify(
     if batches is None:
         batches = random_steps(model, STEPS, usual_micro_batches(engine.dp_size, strategy.pp), seed)
 
-    judge, results = None, []
+    comparison, results = None, []
     before = engine.full_parameters()
     with world.together():
         if world.rank == 0:
-            fill(model, engine.weights, seed, world.device)
+            materialize(model, engine.weights, seed, world.device)
             plain = Plain(model, loss_fn)
-            judge = Judge(plain, as_list(make(model)), strategy, precision, loss_fn, max_grad_norm)
-            judge.start(before)
-    with _repeatable(world.device, bitwise=precision.name != "fp32" and not rounds_differently(strategy)):
+            comparison = Comparison(plain, as_list(make(model)), strategy, precision, loss_fn, max_grad_norm)
+            comparison.start(before)
+    with _deterministic(world.device, bitwise=precision.name != "fp32" and not rounds_differently(strategy)):
         for number, step in enumerate(map(list, batches)):
             # The two ways to call the engine reduce at different moments.
             seen = engine.observe(step[engine.dp_rank :: engine.dp_size], overlapped=number % 2 == 0)
             after = engine.full_parameters()
             results.append(astuple(seen.result))
             with world.together():
-                if judge is not None:
+                if comparison is not None:
                     if not number:
                         plain.check_repeatable(step[0])
-                    judge.step(step, before, seen, after)
+                    comparison.step(step, before, seen, after)
             before = after
 
-    told = world.exchange(repr(results))
-    agreement = {"": sum(other != told[0] for other in told) / len(told)}
+    by_rank = world.exchange(repr(results))
+    agreement = {"": sum(other != by_rank[0] for other in by_rank) / len(by_rank)}
     paths, report = engine.paths(), None
-    if judge is not None:
+    if comparison is not None:
         sizes = " or ".join(map(str, sorted({len(step) for step in batches})))
         report = Report(
             engine.describe() | {"steps": f"{len(batches)} of {sizes} micro-batch(es) over all replicas"},
-            [*judge.checks(), Check("all ranks", "the first rank's loss, norm and count", 0.0, agreement)],
+            [
+                *comparison.checks(),
+                Check("all ranks", "the first rank's loss, norm and count", 0.0, agreement),
+            ],
             *paths,
-            judge.worst("bf16 accumulation"),
-            judge.lost_updates,
-            [*judge.notes(), *[_NO_DROPOUT] * had_dropout],
+            comparison.worst("bf16 accumulation"),
+            comparison.lost_updates,
+            [*comparison.notes(), *[_NO_DROPOUT] * had_dropout],
         )
     first: Report = world.first(report)
     return first
@@ -131,17 +135,21 @@ def _check(batches: Any, optimizer: Any) -> None:
 
 
 @contextmanager
-def _repeatable(device: torch.device, *, bitwise: bool) -> Iterator[None]:
-    """On a GPU: FP32 convolutions are FP32, and with `bitwise`, attention's backward adds in one order."""
+def _deterministic(device: torch.device, *, bitwise: bool) -> Iterator[None]:
+    """On a GPU: no TF32 in convolutions, and with `bitwise`, a deterministic attention backward."""
     if device.type != "cuda":
         yield
         return
-    was = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    if bitwise:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
     try:
-        with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        with ExitStack() as restore, torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False):
+            if bitwise:
+                if _CUBLAS not in os.environ:
+                    os.environ[_CUBLAS] = ":4096:8"
+                    restore.callback(os.environ.pop, _CUBLAS, None)
+                was = torch.are_deterministic_algorithms_enabled()
+                warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+                restore.callback(torch.use_deterministic_algorithms, was, warn_only=warn_only)
+                torch.use_deterministic_algorithms(True)
             yield
     except RuntimeError as error:
         if "deterministic implementation" not in str(error):
@@ -150,5 +158,3 @@ def _repeatable(device: torch.device, *, bitwise: bool) -> Iterator[None]:
             f"{str(error).split()[0]} has no deterministic GPU kernel, so two 16-bit runs of this model "
             "differ by more than the bound: verify it with precision fp32, or on device cpu"
         ) from error
-    finally:
-        torch.use_deterministic_algorithms(was[0], warn_only=was[1])

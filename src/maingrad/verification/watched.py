@@ -1,4 +1,4 @@
-"""Engines that show what their update is about to consume."""
+"""Reads an engine's gradients as its optimizer gets them."""
 
 import os
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ def observe_step(engine: Engine, batches: Sequence[Any], *, overlapped: bool) ->
     return Observation(result, scale, sums, unreduced)
 
 
-class Watched(Engine):
+class ObservedEngine(Engine):
     @property
     def world(self) -> World:
         return self._world
@@ -82,8 +82,8 @@ class Watched(Engine):
         return [name for name in names if name in fused], [name for name in names if name not in fused]
 
 
-class Alone(Watched):
-    """One process, even where it is a rank of a job."""
+class SingleProcessEngine(ObservedEngine):
+    """Runs in this process only, even if it is a rank of a job."""
 
     def _join(self, device: Any, timeout: float | None) -> World:
         return World(torch.device(device), None, alone=True)

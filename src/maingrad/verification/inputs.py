@@ -34,8 +34,10 @@ def without_dropout(model: nn.Module) -> tuple[nn.Module, bool]:
     return model, found
 
 
-def fill(model: nn.Module, weights: str | os.PathLike[str] | None, seed: int, device: torch.device) -> None:
-    """Makes the parameters whole, real and FP32, on the device. Buffers keep their dtype."""
+def materialize(
+    model: nn.Module, weights: str | os.PathLike[str] | None, seed: int, device: torch.device
+) -> None:
+    """Loads or initialises the parameters whole, in FP32, on the device. Buffers keep their dtype."""
     stored = weights is not None or any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     source = open_weights(model, weights, seed) if stored else None
     values = {}

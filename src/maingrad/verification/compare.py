@@ -1,4 +1,4 @@
-"""Compares each step of a layout with its references. It runs on the first rank alone.
+"""Compares each step of a layout with its references. It runs on rank 0 only.
 
 Gradients are compared at the weights that the layout had before the step, and the update starts from the
 layout's own gradients. So Adam hides no error, and none is carried into the next step.
@@ -8,7 +8,6 @@ import copy
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,13 +18,13 @@ from maingrad.transforms.compile import compiles
 from maingrad.transforms.precision import Precision
 from maingrad.verification.plain import LossFn, Plain, Tensors
 from maingrad.verification.report import Check
-from maingrad.verification.routing import experts, rerouted, watch_choices
-from maingrad.verification.watched import Alone, Observation
+from maingrad.verification.routing import experts, record_routing, rerouted
+from maingrad.verification.watched import Observation, SingleProcessEngine
 
-_FP32, _SAME_PRODUCTS, _MARGIN = 1e-5, 1e-6, 1.5
+_FP32, _SAME_GEMMS, _MARGIN = 1e-5, 1e-6, 1.5
 # Under a bound above this, a wrong gradient could pass.
-_TELLING = 0.25
-# Below this share of the whole norm, what FP32 finds of a gradient is the rounding of a true zero.
+_LOOSEST_USEFUL = 0.25
+# Below this share of the whole norm, an FP32 gradient is the rounding error of a true zero.
 _ZERO = 1e-6
 # Where FP32 cannot reach its bound, a layout may be this many times as far from float64 as plain FP32 is.
 _FP32_MARGIN = 3
@@ -33,25 +32,17 @@ _FP32_MARGIN = 3
 _OUT_OF_REACH = _FP32 / 2
 # A tensor that plain FP32 gets this well keeps the bound, since the margin would allow it no more.
 _WITHIN_REACH = _FP32 / (1 + _FP32_MARGIN)
-_NUMERIC = (
-    "precision",
-    "amp_level",
-    "keep_fp32",
-    "compile",
-    "blocks",
-    "min_loss_scale",
-    "initial_loss_scale",
-)
+_NUMERIC = "precision amp_level keep_fp32 compile blocks min_loss_scale initial_loss_scale"
 
 Errors = dict[str, float]
 
 
 def rounds_differently(strategy: Strategy) -> bool:
-    """Whether ranks add parts of an activation, or of its gradient, that one process makes in one product."""
+    """Whether ranks sum parts of an activation, or of its gradient, that one process gets from one GEMM."""
     return strategy.tp * strategy.cp > 1
 
 
-class Judge:
+class Comparison:
     def __init__(
         self,
         plain: Plain,
@@ -62,35 +53,40 @@ class Judge:
         max_grad_norm: float | None,
     ) -> None:
         self._plain, self._optimizers, self._max_grad_norm = plain, optimizers, max_grad_norm
-        self._name, self._apart = precision.name, rounds_differently(strategy)
+        self._name, self._rounds_differently = precision.name, rounds_differently(strategy)
         self._worst: dict[str, Errors] = defaultdict(dict)
         self._moved = self._lost = 0
         self._no_float64: str | None = None
         self._rerouted: Counter[str] = Counter()
         # A hook would make the one process compile other code than the layout does.
-        self._may_watch = not compiles(strategy, precision.device)
+        self._may_hook = not compiles(strategy, precision.device)
         trained = {id(p) for one in optimizers for group in one.param_groups for p in group["params"]}
         for parameter in plain.parameters.values():
             parameter.requires_grad_(parameter.requires_grad and id(parameter) in trained)
-        self._half: tuple[Plain, Alone] | None = None
+        self._half: tuple[Plain, SingleProcessEngine] | None = None
         if precision.name != "fp32":
             model = copy.deepcopy(plain.model)
-            numeric = replace(Strategy(), **{name: getattr(strategy, name) for name in _NUMERIC})
+            numeric = Strategy(**{name: getattr(strategy, name) for name in _NUMERIC.split()})
             still = torch.optim.SGD(model.parameters(), lr=0)
             self._half = (
                 plain.in_16_bits(precision.compute, autocast=precision.autocast),
-                Alone(model, still, numeric, loss_fn=loss_fn, device=precision.device),
+                SingleProcessEngine(model, still, numeric, loss_fn=loss_fn, device=precision.device),
             )
 
     def start(self, weights: Tensors) -> None:
         given = self._plain.weights()
-        self._note("initial weights", _errors(weights, given, _norms(given)))
+        self._record("initial weights", _errors(weights, given, _norms(given)))
 
     def step(self, batches: Sequence[Any], before: Tensors, seen: Observation, after: Tensors) -> None:
         self._plain.load(before)
-        in_bf16 = _RunningSum()
-        with watch_choices(self._plain.model) as choices:
-            exact, found = self._plain.run(batches, watch=in_bf16.add), seen.outcome()
+        in_bf16: Tensors = {}
+
+        def accumulate_in_bf16(gradients: Tensors) -> None:
+            for name, gradient in gradients.items():
+                in_bf16[name] = gradient.bfloat16() + in_bf16.get(name, 0)
+
+        with record_routing(self._plain.model) as choices:
+            exact, found = self._plain.run(batches, observe=accumulate_in_bf16), seen.outcome()
         scales = _scales(exact.gradients, found.gradients)
         if not exact.count:
             raise MaingradError("a step's micro-batches have no target, so there is no gradient to compare")
@@ -99,37 +95,40 @@ class Judge:
                 f"plain PyTorch in FP32 gets a gradient that is not finite (the loss is {exact.loss}), so "
                 "nothing can be compared. Check the model and the batches, and lower the learning rate"
             )
-        self._note("bf16 accumulation", _errors(in_bf16.means(exact.count), exact.gradients, scales))
+        means = {name: value.cpu().float() / exact.count for name, value in in_bf16.items()}
+        self._record("bf16 accumulation", _errors(means, exact.gradients, scales))
 
         expected = exact
         if self._half is not None:
             plain, engine = self._half
             plain.load(before)
             with (
-                watch_choices(plain.model) as theirs,
-                watch_choices(engine.model, watch=self._may_watch) as ours,
+                record_routing(plain.model) as theirs,
+                record_routing(engine.model, enabled=self._may_hook) as ours,
             ):
                 rounded, alone = plain.run(batches, seen.scale), engine.run(before, batches, seen.scale)
-            self._note("plain", _errors(rounded.gradients, exact.gradients, scales))
-            self._note("one process", _errors(alone.gradients, exact.gradients, scales))
+            self._record("plain", _errors(rounded.gradients, exact.gradients, scales))
+            self._record("one process", _errors(alone.gradients, exact.gradients, scales))
             if ours:
                 self._rerouted.update(ours=rerouted(ours, choices), theirs=rerouted(theirs, choices))
-            expected = exact if self._apart else alone
-        self._note("targets", _error(found.count, exact.count))
-        self._note("loss", _error(found.loss, expected.loss))
-        self._note("clipping norm", _error(seen.result.grad_norm, _total(found.gradients)))
+            expected = exact if self._rounds_differently else alone
+        self._record("targets", _error(found.count, exact.count))
+        self._record("loss", _error(found.loss, expected.loss))
+        self._record("clipping norm", _error(seen.result.grad_norm, _total(found.gradients)))
         if seen.unreduced is not None:
-            self._note("reduction", _errors(found.gradients, seen.unreduced, scales))
+            self._record("reduction", _errors(found.gradients, seen.unreduced, scales))
         errors = _gradient_errors(found.gradients, seen.result.grad_norm, expected.gradients, scales)
         if self._half is None and any(error > _FP32 for error in errors.values()):
-            errors = self._appeal(batches, errors, found.gradients, seen.result.grad_norm, exact.gradients)
-        self._note_gradients("", errors)
+            errors = self._recheck_in_float64(
+                batches, errors, found.gradients, seen.result.grad_norm, exact.gradients
+            )
+        self._record_gradients("", errors)
         self._update(seen, exact.gradients, before, after)
 
-    def _appeal(
+    def _recheck_in_float64(
         self, batches: Sequence[Any], errors: Errors, found: Tensors, norm: float, plain: Tensors
     ) -> Errors:
-        """Judges against float64 the misses that FP32's own rounding can explain, and returns the rest."""
+        """Checks against float64 the misses that FP32's own rounding can explain, and returns the rest."""
         try:
             true = self._plain.in_float64().run(batches).gradients
         except RuntimeError as error:  # no float64 kernel, or no room
@@ -143,14 +142,14 @@ class Judge:
         moved = [key for key, error in errors.items() if error > _FP32 and own.get(key, 1) > _WITHIN_REACH]
         if moved:
             ours = _gradient_errors(found, norm, true, scales)
-            self._note("plain fp32", own)
-            self._note("missed", {key: errors[key] for key in moved})
-            self._note_gradients(", float64", {key: ours[key] for key in moved})
+            self._record("plain fp32", own)
+            self._record("missed", {key: errors[key] for key in moved})
+            self._record_gradients(", float64", {key: ours[key] for key in moved})
         return {key: error for key, error in errors.items() if key not in moved}
 
-    def _note_gradients(self, suffix: str, errors: Errors) -> None:
+    def _record_gradients(self, suffix: str, errors: Errors) -> None:
         for key, error in errors.items():
-            self._note(("gradients" if key else "gradient norm") + suffix, {key: error})
+            self._record(("gradients" if key else "gradient norm") + suffix, {key: error})
 
     def _update(self, seen: Observation, used: Iterable[str], before: Tensors, after: Tensors) -> None:
         # One division, by the norm that was checked above: Muon would magnify a last bit of the gradient.
@@ -165,7 +164,7 @@ class Judge:
             self._plain.model.zero_grad()
         expected = self._plain.weights()
         sizes = {name: max(_norm(value), _norm(before[name])) for name, value in expected.items()}
-        self._note("updated weights", _errors(after, expected, sizes))
+        self._record("updated weights", _errors(after, expected, sizes))
         for name, value in expected.items():
             change, rounded = value - before[name], before[name].bfloat16()
             self._moved += int(change.count_nonzero())
@@ -173,30 +172,23 @@ class Judge:
 
     def checks(self) -> list[Check]:
         fp32, single = "plain PyTorch in fp32", f"maingrad in {self._name} in one process"
+        limit = f"the bound is {_MARGIN} x the worst tensor of"
+        in_float64 = (
+            f"plain PyTorch in float64; the bound is {_FP32_MARGIN} x the worst tensor of plain fp32",
+            _FP32_MARGIN * self._max("plain fp32"),
+        )
         against, bound = fp32, _FP32
-        if self._half is not None and self._apart:
-            against = f"{fp32}; the bound is {_MARGIN} x the worst tensor of one process"
-            bound = _MARGIN * self._most("one process")
+        if self._half is not None and self._rounds_differently:
+            against, bound = f"{fp32}; {limit} one process", _MARGIN * self._max("one process")
         elif self._half is not None:
-            against, bound = single, _SAME_PRODUCTS
+            against, bound = single, _SAME_GEMMS
         rows = [
             ("initial weights", "the model as given", 0.0),
-            ("targets", "plain PyTorch's count", _SAME_PRODUCTS),
+            ("targets", "plain PyTorch's count", _SAME_GEMMS),
             *((name, against, bound) for name in ("loss", "gradient norm", "gradients")),
-            *(
-                (
-                    f"{name}, float64",
-                    f"plain PyTorch in float64; the bound is {_FP32_MARGIN} x the worst tensor of plain fp32",
-                    _FP32_MARGIN * self._most("plain fp32"),
-                )
-                for name in ("gradient norm", "gradients")
-            ),
-            (
-                "one process",
-                f"{fp32}; the bound is {_MARGIN} x the worst tensor of plain {self._name}",
-                _MARGIN * self._most("plain"),
-            ),
-            ("reduction", "the FP32 sum of the ranks' gradients", _SAME_PRODUCTS),
+            *((f"{name}, float64", *in_float64) for name in ("gradient norm", "gradients")),
+            ("one process", f"{fp32}; {limit} plain {self._name}", _MARGIN * self._max("plain")),
+            ("reduction", "the FP32 sum of the ranks' gradients", _SAME_GEMMS),
             ("clipping norm", "the norm of the layout's own gradients", _FP32),
             ("updated weights", "the plain optimizer, given the layout's gradients", _FP32),
         ]
@@ -207,9 +199,9 @@ class Judge:
             what = [f"{len(missed.keys() - {''})} tensor(s)", *["the gradient norm"] * ("" in missed)]
             yield (
                 f"The float64 yardstick was used: {' and '.join(what)} missed {_FP32:g} against plain fp32, "
-                f"by up to {self._most('missed'):.1e}, where fp32 cannot reach that. Against float64, plain "
-                f"fp32 is itself off by up to {self._most('plain fp32'):.1e}, and this layout by "
-                f"{self._most('gradients, float64', 'gradient norm, float64'):.1e}."
+                f"by up to {self._max('missed'):.1e}, where fp32 cannot reach that. Against float64, plain "
+                f"fp32 is itself off by up to {self._max('plain fp32'):.1e}, and this layout by "
+                f"{self._max('gradients, float64', 'gradient norm, float64'):.1e}."
             )
         if self._no_float64 is not None:
             yield (
@@ -220,14 +212,14 @@ class Judge:
         if not self._moved:
             yield "No weight moved, so the update was not put to the test: is the learning rate too low?"
         checks = self.checks()
-        if (loosest := max(check.bound for check in checks)) > _TELLING:
+        if (loosest := max(check.bound for check in checks)) > _LOOSEST_USEFUL:
             yield (
                 f"A bound of {loosest:.2g} shows little: this model amplifies rounding on these batches, "
                 "even in one process. Try one step or a lower learning rate"
                 + (", and verify the layout in fp32 too." if self._half else ".")
             )
         failed = [check for check in checks if not check.passed]
-        noisy = {"one process", *["gradients"] * (self._apart and self._half is not None)}
+        noisy = {"one process", *["gradients"] * (self._rounds_differently and self._half is not None)}
         if failed and all(check.name in noisy and check.error < 2 * check.bound for check in failed):
             yield (
                 f"A {_MARGIN} x bound compares two samples of rounding noise, and on a small model with few "
@@ -245,8 +237,10 @@ class Judge:
                 f"{self._rerouted['theirs']}. A last bit can do that. The {_MARGIN} x bounds then compare "
                 "such jumps, and can fail a sound layout or pass a wrong one: verify it in fp32 too."
             )
-        # Where the routing was not watched, as it never is on the layout's own ranks.
-        elif ("one process" in failed and not self._rerouted) or ("gradients" in failed and self._apart):
+        # Where the routing was not recorded, as it never is on the layout's own ranks.
+        elif ("one process" in failed and not self._rerouted) or (
+            "gradients" in failed and self._rounds_differently
+        ):
             yield "In 16 bits a last bit can send a token to another expert: verify this layout in fp32 too."
 
     def worst(self, name: str) -> Errors:
@@ -256,27 +250,13 @@ class Judge:
     def lost_updates(self) -> float:
         return self._lost / (self._moved or 1)
 
-    def _most(self, *names: str) -> float:
+    def _max(self, *names: str) -> float:
         return max((error for name in names for error in self._worst.get(name, {}).values()), default=0.0)
 
-    def _note(self, name: str, errors: Errors) -> None:
+    def _record(self, name: str, errors: Errors) -> None:
         worst = self._worst[name]
         for key, error in errors.items():
             worst[key] = max(worst.get(key, 0.0), math.inf if math.isnan(error) else error)
-
-
-class _RunningSum:
-    """As ``.grad`` adds up in a bf16 model."""
-
-    def __init__(self) -> None:
-        self._sums: Tensors = {}
-
-    def add(self, gradients: Tensors) -> None:
-        for name, gradient in gradients.items():
-            self._sums[name] = gradient.bfloat16() + self._sums.get(name, 0)
-
-    def means(self, count: float) -> Tensors:
-        return {name: value.cpu().float() / count for name, value in self._sums.items()}
 
 
 def _norm(tensor: torch.Tensor) -> float:

@@ -1,0 +1,69 @@
+"""A run's model and tokenizer: the user's, or else those that the arguments name. No weight is read."""
+
+from typing import Any
+
+from torch import nn
+
+from maingrad.checkpoint.adapters import Adapters
+from maingrad.errors import MaingradError
+from maingrad.hf.model_info import is_peft_model
+from maingrad.train.arguments import TrainingArguments
+from maingrad.train.lora import with_lora
+from maingrad.train.model import load_model, load_tokenizer, usual_micro_batch
+
+
+class ModelSetup:
+    """`model_name` is the pinned name of the user's `model`, if the tokenizer is to be found by it."""
+
+    def __init__(
+        self, arguments: TrainingArguments, model: Any = None, tokenizer: Any = None, model_name: Any = None
+    ) -> None:
+        self._arguments, self._model_name, self.tokenizer = arguments, model_name, tokenizer
+        self.usual_micro_batch = usual_micro_batch(arguments, model)
+        self.model, self.weights = load_model(arguments) if model is None else self._check_given(model)
+        name = self.weights or arguments.model_name_or_path or getattr(self.model, "name_or_path", None)
+        loaded = model is not None and name and not any(p.is_meta for p in model.parameters())
+        self.pretrained = bool(self.weights or loaded)
+        self._name = name or ("small Llama" if model is None else type(model).__name__)
+        # Adapters alone would be useless on a base that is initialised from the seed and never stored.
+        self.merges = arguments.merge_lora or bool(arguments.lora_rank and model is None and not self.weights)
+
+    def _check_given(self, model: Any) -> tuple[Any, str | None]:
+        arguments = self._arguments
+        if not isinstance(model, nn.Module):
+            raise MaingradError(
+                f"model must be a torch.nn.Module, not a {type(model).__name__}. "
+                "A name goes into TrainingArguments(model_name_or_path=...)"
+            )
+        empty = any(parameter.is_meta for parameter in model.parameters())
+        remedy = "no model, or one on the meta device, but this one has its weights"
+        arguments.require("model_name_or_path from_scratch", empty, remedy)
+        return model, None if arguments.from_scratch else arguments.model_name_or_path
+
+    def load_tokenizer(self) -> Any:
+        """Loaded on demand: a run on ready samples needs none."""
+        if self.tokenizer is None:
+            self.tokenizer = load_tokenizer(
+                self._arguments, self.model, pretrained=self.pretrained, model_name=self._model_name
+            )
+        return self.tokenizer
+
+    def add_adapters(self) -> None:
+        """If the arguments ask for LoRA. Refuses now a merge that would fail at the export."""
+        self.model = with_lora(self.model, self._arguments)
+        self._arguments.require("merge_lora", is_peft_model(self.model), "lora_rank")
+        if self.merges:
+            Adapters(self.model).check_mergeable()
+
+    def describe(self) -> dict[str, str]:
+        """Rows of the opening table. Call it before the engine shards the model."""
+        total = sum(p.numel() for p in self.model.parameters())
+        trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
+        origin = "pretrained" if self.pretrained else "from scratch"
+        part = f", {trained:,} of them trained" * (trained < total)
+        rows = {"model": f"{self._name}, {origin}, {total:,} parameters{part}"}
+        if hasattr(self.tokenizer, "vocab_size"):
+            rows["tokenizer"] = f"{self.tokenizer.name_or_path or 'bytes'}, {len(self.tokenizer):,} tokens"
+        if is_peft_model(self.model):
+            rows["export"] = "the model, with its adapters merged in" if self.merges else "the adapters"
+        return rows

@@ -1,0 +1,45 @@
+"""What the loop and the checkpoints know of a run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+from maingrad.comm.world import World
+from maingrad.data import SampleOrder
+from maingrad.engine import Engine
+from maingrad.train.arguments import TrainingArguments
+from maingrad.train.callbacks import Callback, Control, TrainerState
+from maingrad.train.metrics import Meter, Step
+
+T = TypeVar("T")
+
+
+class CallbackHost(Protocol):
+    """The object that callbacks receive, and the attributes through which they talk to the loop."""
+
+    callbacks: list[Callback]
+    control: Control
+    last_step: Step | None
+
+
+@dataclass(frozen=True)
+class RunState:
+    args: TrainingArguments
+    progress: TrainerState
+    order: SampleOrder
+    engine: Engine
+    world: World
+    host: CallbackHost
+    meter: Meter = field(default_factory=Meter)
+
+    def notify(self, event: str, *details: Any) -> None:
+        for callback in self.host.callbacks:
+            getattr(callback, event)(self.host, *details)
+
+
+def on_main(world: World, action: Callable[[], T]) -> T:
+    """Runs `action` on rank 0. Every rank gets its result, or raises its MaingradError."""
+    with world.together():
+        own = action() if world.rank == 0 else None
+    result: T = world.first(own)
+    return result
