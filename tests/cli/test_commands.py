@@ -1,25 +1,22 @@
 import json
+import logging
 import os
 import re
 import signal
 import subprocess
 import sys
-import time
-from dataclasses import fields, replace
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 import torch
-from ranks import run_ranks
-from runs import FP32, tiny_run
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from maingrad import Strategy, Trainer
-from maingrad.cli import main, train
+from maingrad import Strategy
+from maingrad.cli import launch, main, train
 from maingrad.cli.flags import Parser, from_flags
 from maingrad.cli.launch import rank_environment
 from maingrad.train.arguments import TrainingArguments
-from maingrad.train.watch import Heartbeat, RankLostError, blame
 
 MAINGRAD = [sys.executable, "-m", "maingrad"]
 
@@ -208,38 +205,6 @@ def test_a_rank_that_is_killed_ends_the_job_and_is_named(tmp_path, monkeypatch):
     assert not any(Path(f"/proc/{rank}").exists() for rank in ranks)
 
 
-def hang_in_forward(arguments):
-    trainer = Trainer(args=arguments, strategy=FP32)
-    rank, heard = trainer.engine.rank, Path(arguments.output_dir).with_name("heard")
-
-    def hang(*_):
-        while rank == 1 and trainer.state.global_step == 1 and not heard.exists():
-            time.sleep(0.05)
-
-    trainer.model.register_forward_pre_hook(hang)
-    with pytest.raises(RankLostError) as error:
-        trainer.train()
-    heard.touch()
-    return str(error.value)
-
-
-def test_a_rank_that_hangs_is_named_with_its_phase(tmp_path):
-    messages = run_ranks(2, hang_in_forward, replace(tiny_run(tmp_path), timeout=5))
-    assert messages[0].startswith("rank 1 stopped answering in step 2 (forward)")
-
-
-def test_of_many_silent_ranks_those_furthest_behind_are_blamed():
-    waited, behind, ahead = (
-        Heartbeat("step 9", 9, "waited"),
-        Heartbeat("step 8 (saving)", 8),
-        Heartbeat("step 9", 9),
-    )
-    assert blame([waited, ahead, behind, behind]).startswith(
-        "ranks 2, 3 stopped answering in step 8 (saving)"
-    )
-    assert blame([waited, Heartbeat("step 9", 9, "failed"), behind]) == "rank 1 failed in step 9"
-
-
 def test_preview_shows_the_samples_and_writes_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     Path("a.json").write_text('[{"instruction": "Who [b]are[/b] you?", "output": "{{name}}"}]')
@@ -270,3 +235,15 @@ def test_under_torchrun_a_bad_flag_is_printed_once(tmp_path):
     assert (first.returncode, second.poll()) == (2, None)
     second.terminate()
     assert second.communicate(timeout=60)[1] == ""
+
+
+def test_the_launcher_restores_signal_handlers_and_the_log_level(monkeypatch):
+    def settings():
+        numbers = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+        logger = logging.getLogger("torch.distributed.elastic.multiprocessing.api")
+        return [signal.getsignal(number) for number in numbers], logger.level
+
+    monkeypatch.setattr(launch, "_RANK", "pass")
+    before = settings()
+    assert launch.on_ranks(pytest.fail, 2, []) == 0
+    assert settings() == before

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from maingrad import Strategy, Trainer, TrainingArguments
+from maingrad import Callback, Strategy, Trainer, TrainingArguments
 from maingrad.data import byte_tokenizer
 
 FP32 = Strategy(precision="fp32")
@@ -52,3 +52,25 @@ def text_loss(model, indices):
     rows = [torch.tensor([[*TEXTS[i].encode(), 255]]) for i in indices]
     total = sum(model(input_ids=row, labels=row).loss * (row.numel() - 1) for row in rows)
     return total / sum(row.numel() - 1 for row in rows)
+
+
+class At(Callback):
+    """Counts the steps of the whole run, and acts after one of them, on the last rank."""
+
+    def __init__(self, step=None, action=None):
+        self.step, self.action, self.seen = step, action, 0
+
+    def on_step_end(self, trainer):
+        self.seen += 1
+        if self.seen == self.step and trainer.engine.rank == trainer.engine.world_size - 1:
+            self.action()
+
+    def state_dict(self):
+        return {"seen": self.seen}
+
+    def load_state_dict(self, state):
+        self.seen = state["seen"]
+
+
+def squared_error(output, labels):
+    return (output - labels).square().sum(), len(labels)

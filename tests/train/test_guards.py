@@ -5,6 +5,7 @@ Never write it again.
 """
 
 import os
+import re
 import shutil
 import signal
 import threading
@@ -14,21 +15,18 @@ from pathlib import Path
 import pytest
 import torch
 from paths import FIXTURES
-from peft import LoraConfig, get_peft_model
 from ranks import run_ranks
 from resuming import rewrite_index
-from runs import FP32, column, metrics, tiny_config, tiny_run, train
+from runs import FP32, At, column, metrics, squared_error, tiny_run, train
 from torch import nn
 from torch.utils.data import TensorDataset
-from transformers import AutoModelForCausalLM
 
-from maingrad import Callback, Engine, MaingradError, Trainer, TrainingArguments
+from maingrad import MaingradError, Trainer, TrainingArguments
 from maingrad.checkpoint import list_checkpoints, newest_checkpoint, prune_checkpoints, saver
 
 V1 = FIXTURES / "trainer-v1"
 V1_OPTIONS = {"max_steps": 6, "global_batch_size": 2, "logging_steps": 2, "eval_steps": 2, "save_steps": 3}
 V1_OPTIONS |= {"learning_rate": 0.1}
-IDS = torch.tensor([[1, 2, 3, 4, 5]])
 
 
 @pytest.fixture
@@ -36,10 +34,6 @@ def bare(tmp_path):
     return TrainingArguments(
         output_dir=tmp_path / "out", device="cpu", peak_tflops=1, resume_from_checkpoint="auto"
     )
-
-
-def squared_error(output, labels):
-    return (output - labels).square().sum(), len(labels)
 
 
 def trainer(arguments, *callbacks, size=7, eval_size=3, **parts):
@@ -54,69 +48,12 @@ def run(arguments, *callbacks, **parts):
     return trainer(arguments, *callbacks, **parts).train()
 
 
-class At(Callback):
-    """Counts the steps of the whole run, and acts after one of them."""
-
-    def __init__(self, step=None, action=None):
-        self.step, self.action, self.seen = step, action, 0
-
-    def on_step_end(self, trainer):
-        self.seen += 1
-        if self.seen == self.step:
-            self.action()
-
-    def state_dict(self):
-        return {"seen": self.seen}
-
-    def load_state_dict(self, state):
-        self.seen = state["seen"]
-
-
-def engine_of(model):
-    return Engine(
-        model, torch.optim.SGD([p for p in model.parameters() if p.requires_grad], 0.1), FP32, device="cpu"
-    )
-
-
-def llama(**changes):
-    return AutoModelForCausalLM.from_config(tiny_config(**changes))
-
-
-def adapted(name="default"):
-    config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-    return engine_of(get_peft_model(llama(), config, adapter_name=name))
-
-
-def test_a_folder_never_holds_both_a_model_and_adapters(tmp_path):
-    engine = adapted()
-    engine.export(tmp_path)
-    engine.export(tmp_path, merge_adapters=True)
-    assert not list(tmp_path.glob("adapter*"))
-    with pytest.raises(MaingradError, match="holds a whole model"):
-        engine.export(tmp_path)
-    logits = AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits
-    torch.testing.assert_close(logits, engine.model(IDS).logits)
-
-
 def test_a_run_that_could_not_export_its_adapters_does_not_start(tmp_path):
     arguments = replace(tiny_run(tmp_path), lora_rank=2, save_steps=1, resume_from_checkpoint="auto")
     train(replace(arguments, max_steps=1, merge_lora=True))
     with pytest.raises(MaingradError, match="holds a whole model"):
         train(replace(arguments, max_steps=2))
     assert column(arguments.output_dir, "step") == [1]
-
-
-def test_a_named_adapter_deletes_nothing_of_the_users(tmp_path):
-    engine, notes = adapted("data"), tmp_path / "taken" / "data" / "notes.txt"
-    notes.parent.mkdir(parents=True)
-    notes.write_text("mine")
-    with pytest.raises(MaingradError, match="holds something else"):
-        engine.export(tmp_path / "taken")
-    engine.export(tmp_path / "free")
-    shutil.copy(notes, tmp_path / "free" / "data")
-    engine.export(tmp_path / "free")
-    kept = ["adapter_config.json", "adapter_model.safetensors", "notes.txt"]
-    assert sorted(os.listdir(tmp_path / "free" / "data")) == kept
 
 
 def test_an_unknown_metric_is_refused_before_the_first_step(bare):
@@ -147,36 +84,45 @@ def test_another_trainers_checkpoint_is_refused(bare, tmp_path):
     assert len(list(tmp_path.rglob("*"))) == 4
 
 
-def differ(arguments, texts):
-    rank = torch.distributed.get_rank()
-    for build, cause in [
-        (lambda: trainer(arguments, size=7 - rank), "training samples = 7.*training samples = 6"),
-        (lambda: trainer(arguments, eval_size=3 - rank), "evaluation samples = 3"),
-        (lambda: trainer(replace(arguments, seed=rank)), "seed = 0"),
-        (lambda: trainer(replace(arguments, save_steps=1 + rank)), "save_steps = 1"),
-        (lambda: Trainer(args=texts[rank], strategy=FP32), "training data's fingerprint"),
-    ]:
-        with pytest.raises(MaingradError, match=f"the ranks differ.*{cause}"):
+def refusals_of_differing_ranks(folder, text):
+    rank, messages = torch.distributed.get_rank(), {}
+    arguments = TrainingArguments(output_dir=folder / "out", device="cpu")
+    own_text = replace(text, data=folder / "other.jsonl") if rank else text
+    for name, build in {
+        "training samples": lambda: trainer(arguments, size=7 - rank),
+        "evaluation samples": lambda: trainer(arguments, eval_size=3 - rank),
+        "seed": lambda: trainer(replace(arguments, seed=rank)),
+        "save_steps": lambda: trainer(replace(arguments, save_steps=1 + rank)),
+        "text": lambda: Trainer(args=own_text, strategy=FP32),
+    }.items():
+        try:
             build()
+        except MaingradError as error:
+            messages[name] = str(error)
+    return messages
 
 
-def test_ranks_with_other_data_or_arguments_are_named(bare, tmp_path):
-    text = tiny_run(tmp_path)
-    (tmp_path / "other.jsonl").write_text((tmp_path / "data.jsonl").read_text().replace("be", "do"))
-    run_ranks(2, differ, bare, [text, replace(text, data=tmp_path / "other.jsonl")])
+@pytest.fixture(scope="module")
+def refusals(tmp_path_factory):
+    text = tiny_run(folder := tmp_path_factory.mktemp("ranks"))
+    (folder / "other.jsonl").write_text((folder / "data.jsonl").read_text().replace("be", "do"))
+    return run_ranks(2, refusals_of_differing_ranks, folder, text)
 
 
-def test_a_checkpoint_of_the_same_shapes_but_another_structure_is_refused(tmp_path):
-    engine_of(llama()).save(tmp_path)
-    for changes, cause in [
-        ({"num_attention_heads": 4, "num_key_value_heads": 4}, "head_dim=8, and this one 4"),
-        ({"hidden_act": "relu"}, "hidden_act='silu', and this one 'relu'"),
-        ({"rope_theta": 5.0}, "rope_theta=10000"),
-    ]:
-        with pytest.raises(MaingradError, match=f"another model.*{cause}"):
-            engine_of(llama(**changes)).load(tmp_path)
-    harmless = {"attention_dropout": 0.1, "max_position_embeddings": 64, "use_cache": False}
-    engine_of(llama(**harmless, eos_token_id=3, initializer_range=0.1)).load(tmp_path)
+@pytest.mark.xdist_group("differing ranks")
+@pytest.mark.parametrize(
+    ("differs", "cause"),
+    [
+        ("training samples", "training samples = 7.*training samples = 6"),
+        ("evaluation samples", "evaluation samples = 3"),
+        ("seed", "seed = 0"),
+        ("save_steps", "save_steps = 1"),
+        ("text", "training data's fingerprint"),
+    ],
+)
+def test_ranks_with_other_data_or_arguments_are_named(refusals, differs, cause):
+    for messages in refusals:
+        assert re.search(f"the ranks differ.*{cause}", messages[differs])
 
 
 def test_a_finished_run_that_was_once_interrupted_stays_finished(bare):

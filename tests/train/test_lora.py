@@ -40,8 +40,9 @@ def plain_peft(arguments):
     return model, losses
 
 
-def train_each(arguments, layouts):
-    for number, layout in enumerate(layouts):
+def train_each(by_family):
+    for number, (family, layout) in enumerate(LAYOUTS):
+        arguments = by_family[family]
         trainer = Trainer(
             args=replace(arguments, output_dir=f"{arguments.output_dir}{number}"),
             strategy=replace(FP32, **layout),
@@ -50,34 +51,37 @@ def train_each(arguments, layouts):
         trainer.engine.export(f"{arguments.output_dir}{number}-merged", merge_adapters=True)
 
 
+NO_DROPOUT = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
+CONFIGS = {"llama": {"tie_word_embeddings": True}, "gpt2": NO_DROPOUT}
+LAYOUTS = [
+    ("llama", layout) for layout in ({}, {"zero": 1}, {"zero": 3, "recompute": True}, {"pp": 2}, {"tp": 2})
+]
+LAYOUTS += [("gpt2", {"zero": 2, "offload": True})]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """By family, its arguments, and PEFT's model and losses. Each of LAYOUTS has then run on two ranks."""
+    arguments = {
+        family: replace(tiny_run(tmp_path_factory.mktemp(family), family, **config), **OPTIONS)
+        for family, config in CONFIGS.items()
+    }
+    run_ranks(2, train_each, arguments)
+    return {family: (one, *plain_peft(one)) for family, one in arguments.items()}
+
+
+@pytest.mark.xdist_group("lora layouts")
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize(
-    ("family", "config", "layouts"),
-    [
-        (
-            "llama",
-            {"tie_word_embeddings": True},
-            [{}, {"zero": 1}, {"zero": 3, "recompute": True}, {"pp": 2}, {"tp": 2}],
-        ),
-        (
-            "gpt2",
-            dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
-            [{"zero": 2, "offload": True}],
-        ),
-    ],
-)
-def test_lora_on_any_layout_is_plain_pefts_and_exports_both_ways(tmp_path, family, config, layouts):
-    arguments = replace(tiny_run(tmp_path, family, **config), **OPTIONS)
-    expected, losses = plain_peft(arguments)
-    run_ranks(2, train_each, arguments, layouts)
-    for number in range(len(layouts)):
-        folder = f"{arguments.output_dir}{number}"
-        assert column(folder, "loss") == pytest.approx(losses, rel=1e-5)
-        assert "model.safetensors" not in os.listdir(folder)
-        # Both load by their folder alone.
-        for export in (folder, f"{folder}-merged"):
-            logits = AutoModelForCausalLM.from_pretrained(export)(IDS).logits
-            torch.testing.assert_close(logits, expected(IDS).logits)
+@pytest.mark.parametrize("case", LAYOUTS, ids=str)
+def test_lora_on_any_layout_matches_plain_peft_and_exports_both_ways(trained, case):
+    arguments, expected, losses = trained[case[0]]
+    folder = f"{arguments.output_dir}{LAYOUTS.index(case)}"
+    assert column(folder, "loss") == pytest.approx(losses, rel=1e-5)
+    assert "model.safetensors" not in os.listdir(folder)
+    # Both load by their folder alone.
+    for export in (folder, f"{folder}-merged"):
+        logits = AutoModelForCausalLM.from_pretrained(export)(IDS).logits
+        torch.testing.assert_close(logits, expected(IDS).logits)
 
 
 @pytest.mark.parametrize("merge", [False, True])

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from ranks import run_ranks
-from runs import FP32, column, metrics, tiny_run, train
+from runs import FP32, At, column, metrics, tiny_run, train
 from transformers import AutoModelForCausalLM
 
 from maingrad import Callback, MaingradError, Strategy, Trainer
@@ -17,11 +17,15 @@ from maingrad import Callback, MaingradError, Strategy, Trainer
 RESULTS = ("step", "epoch", "loss", "grad_norm", "learning_rate", "loss_scale", "num_tokens", "eval_loss")
 
 
-@pytest.fixture
-def arguments(tmp_path):
-    """Nine steps in three epochs, with dropout."""
+def nine_steps(tmp_path):
+    """In three epochs, with dropout."""
     options = {"global_batch_size": 3, "num_train_epochs": 3, "learning_rate": 0.01, "adam_epsilon": 1e-4}
     return replace(tiny_run(tmp_path, attention_dropout=0.3), resume_from_checkpoint="auto", **options)
+
+
+@pytest.fixture
+def arguments(tmp_path):
+    return nine_steps(tmp_path)
 
 
 def results(folder):
@@ -38,24 +42,6 @@ def weights(folder):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-class At(Callback):
-    """Counts the steps of the whole run, and acts after one of them, on the last rank."""
-
-    def __init__(self, step=None, action=None):
-        self.step, self.action, self.seen = step, action, 0
-
-    def on_step_end(self, trainer):
-        self.seen += 1
-        if self.seen == self.step and trainer.engine.rank == trainer.engine.world_size - 1:
-            self.action()
-
-    def state_dict(self):
-        return {"seen": self.seen}
-
-    def load_state_dict(self, state):
-        self.seen = state["seen"]
 
 
 def interrupted(arguments, step, strategy=FP32, number=signal.SIGTERM):
@@ -87,7 +73,7 @@ def stop_and_resume(arguments, strategy):
         (2, Strategy(precision="bf16", zero=3), {"lora_rank": 2, "lora_dropout": 0.2, "merge_lora": True}),
     ],
 )
-def test_c1_a_run_stopped_inside_its_second_epoch_resumes_bit_for_bit(arguments, ranks, strategy, options):
+def test_a_run_stopped_inside_its_second_epoch_resumes_bit_for_bit(arguments, ranks, strategy, options):
     job = (stop_and_resume, replace(arguments, logging_steps=2, **options), strategy)
     assert (run_ranks(2, *job) if ranks == 2 else [job[0](*job[1:])]) == [(143, 9)] * ranks
     out = arguments.output_dir
@@ -158,28 +144,49 @@ def test_auto_passes_over_a_checkpoint_whose_table_was_altered(arguments):
     assert weights(arguments.output_dir) == expected
 
 
-def test_a_resume_that_would_lose_or_change_something_is_refused(arguments, tmp_path):
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A folder with a finished run that saved each epoch, one that saved nothing, and other data."""
+    folder = tmp_path_factory.mktemp("finished")
+    arguments = nine_steps(folder)
     train(replace(arguments, save_steps="epoch"))
-    train(replace(arguments, output_dir=tmp_path / "unsaved", max_steps=1, num_train_epochs=None))
-    (tmp_path / "other.jsonl").write_text((tmp_path / "data.jsonl").read_text().replace("be", "do"))
-    before, first = snapshot(tmp_path / "out"), tmp_path / "out" / "checkpoint-3"
-    for changes, cause in [
+    train(replace(arguments, output_dir=folder / "unsaved", max_steps=1, num_train_epochs=None))
+    (folder / "other.jsonl").write_text((folder / "data.jsonl").read_text().replace("be", "do"))
+    return folder, arguments
+
+
+@pytest.mark.xdist_group("finished run")
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
         ({"resume_from_checkpoint": None}, "already holds other work.*--resume_from_checkpoint auto"),
-        ({"resume_from_checkpoint": first}, "holds checkpoint-9, which a run from .* would overwrite"),
-        ({"resume_from_checkpoint": tmp_path / "out"}, "holds some: name one"),
-        ({"resume_from_checkpoint": tmp_path / "absent"}, "absent"),
-        ({"data": tmp_path / "other.jsonl"}, "trained on other samples"),
+        (
+            {"resume_from_checkpoint": "out/checkpoint-3"},
+            "holds checkpoint-9, which a run from .* would overwrite",
+        ),
+        ({"resume_from_checkpoint": "out"}, "holds some: name one"),
+        ({"resume_from_checkpoint": "absent"}, "absent"),
+        ({"data": "other.jsonl"}, "trained on other samples"),
         ({"seed": 1}, "seed is 0, but this run's is 1"),
         ({"global_batch_size": 4}, "its steps have 3 samples"),
-        ({"output_dir": tmp_path / "model"}, "already holds other work"),
-        ({"output_dir": tmp_path / "unsaved"}, "has finished, and left no checkpoint"),
-    ]:
-        with pytest.raises(MaingradError, match=cause):
-            train(replace(arguments, **changes))
-    assert snapshot(tmp_path / "out") == before
+        ({"output_dir": "model"}, "already holds other work"),
+        ({"output_dir": "unsaved"}, "has finished, and left no checkpoint"),
+    ],
+)
+def test_a_resume_that_would_lose_or_change_something_is_refused(finished, monkeypatch, changes, cause):
+    folder, arguments = finished
+    monkeypatch.chdir(folder)
+    before = snapshot("out")
+    with pytest.raises(MaingradError, match=cause):
+        train(replace(arguments, **changes))
+    assert snapshot("out") == before
 
-    train(replace(arguments, resume_from_checkpoint=first, output_dir=tmp_path / "fork"))
-    assert results(tmp_path / "fork") == results(tmp_path / "out")[3:]
+
+@pytest.mark.xdist_group("finished run")
+def test_an_older_checkpoint_resumes_into_a_new_folder(finished, tmp_path):
+    folder, arguments = finished
+    train(replace(arguments, resume_from_checkpoint=folder / "out" / "checkpoint-3", output_dir=tmp_path))
+    assert results(tmp_path) == results(folder / "out")[3:]
 
 
 def test_two_runs_cannot_share_a_folder(arguments):

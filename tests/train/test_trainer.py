@@ -2,7 +2,9 @@
 
 import copy
 import json
+import os
 import runpy
+import signal
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +14,7 @@ import torch
 import transformers
 from paths import ROOT
 from ranks import run_ranks
-from runs import FP32, TEXTS, column, metrics, text_loss, tiny_config, tiny_run, train
+from runs import FP32, TEXTS, column, metrics, squared_error, text_loss, tiny_config, tiny_run, train
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import IterableDataset, TensorDataset
@@ -54,10 +56,6 @@ def test_losses_agree_with_hugging_faces_trainer(bare, tmp_path):
     assert column(bare.output_dir, "loss") == pytest.approx(expected, abs=1e-4)
 
 
-def squared_error(output, labels):
-    return (output - labels).square().sum(), len(labels)
-
-
 def regression(size=10):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 1))
@@ -70,7 +68,7 @@ def sgd(model):
     return {"optimizer": optimizer, "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)}
 
 
-def test_n2_the_users_module_optimizer_and_scheduler(bare):
+def test_the_users_module_optimizer_and_scheduler_train_as_in_plain_pytorch(bare):
     (model, data), (reference, _) = regression(), regression()
     arguments = replace(bare, gradient_accumulation_steps=4, shuffle=False, max_grad_norm=0)
     trainer = Trainer(model, arguments, FP32, train_dataset=data, loss_fn=squared_error, **sgd(model))
@@ -108,7 +106,7 @@ def evaluate_classifier(arguments, config, samples):
         ({"num_labels": 2, "problem_type": "multi_label_classification"}, lambda i: [i % 2 * 1.0, 1.0], 1),
     ],
 )
-def test_h3_a_classifier_gets_its_own_loss_over_each_sample_once(bare, config, label, ranks):
+def test_a_classifier_gets_its_own_loss_over_each_sample_once(bare, config, label, ranks):
     samples, model = labelled(label), classifier(**config)
     job = (evaluate_classifier, replace(bare, per_device_eval_batch_size=3), config, samples)
     results = run_ranks(2, *job) if ranks == 2 else [job[0](*job[1:])]
@@ -145,17 +143,28 @@ def spaces(output, labels):
     return {"spaces": (labels[:, 1:] == ord(" ")).sum()}
 
 
+LAYOUTS = {"zero": 3, "pp": 2, "tp": 2}
+
+
 def spaces_on_layouts(arguments):
-    strategies = (replace(FP32, **layout) for layout in ({"zero": 3}, {"pp": 2}, {"tp": 2}))
-    return [
-        Trainer(None, arguments, one, compute_metrics=spaces).evaluate()["eval_spaces"] for one in strategies
-    ]
+    strategies = {axis: replace(FP32, **{axis: size}) for axis, size in LAYOUTS.items()}
+    return {
+        axis: Trainer(None, arguments, one, compute_metrics=spaces).evaluate()
+        for axis, one in strategies.items()
+    }
 
 
-def test_a_users_metric_counts_each_sample_once_on_any_layout(tmp_path):
-    arguments = replace(tiny_run(tmp_path), eval_data=tmp_path / "data.jsonl")
+@pytest.fixture(scope="module")
+def scores_by_rank(tmp_path_factory):
+    arguments = tiny_run(tmp_path_factory.mktemp("metric"))
+    return run_ranks(2, spaces_on_layouts, replace(arguments, eval_data=arguments.data))
+
+
+@pytest.mark.xdist_group("user metric")
+@pytest.mark.parametrize("axis", LAYOUTS)
+def test_a_users_metric_counts_each_sample_once_on_any_layout(scores_by_rank, axis):
     share = "".join(TEXTS).count(" ") / len("".join(TEXTS))
-    assert run_ranks(2, spaces_on_layouts, arguments) == [[share] * 3] * 2
+    assert [scores[axis]["eval_spaces"] for scores in scores_by_rank] == [share] * 2
 
 
 def test_records_in_memory_train_as_their_file_does(tmp_path):
@@ -177,13 +186,13 @@ def test_a_hugging_face_data_set_and_a_users_metric(tmp_path):
     assert scores["eval_spaces"] == "".join(TEXTS).count(" ") / len("".join(TEXTS))
 
 
-class Diary(Callback):
+class EventLog(Callback):
     def __init__(self):
         self.events = []
 
 
 for event in [name for name in vars(Callback) if name.startswith("on_")]:
-    setattr(Diary, event, lambda self, trainer, *_, event=event: self.events.append(event[3:]))
+    setattr(EventLog, event, lambda self, trainer, *_, event=event: self.events.append(event[3:]))
 
 
 def regress(arguments, *callbacks, size=10):
@@ -194,12 +203,12 @@ def regress(arguments, *callbacks, size=10):
     return trainer
 
 
-def test_callbacks_hear_of_every_event_in_order(bare):
-    diary = Diary()
-    regress(replace(bare, max_steps=3, logging_steps=5), diary, size=2)
+def test_callbacks_get_every_event_in_order(bare):
+    log = EventLog()
+    regress(replace(bare, max_steps=3, logging_steps=5), log, size=2)
     step = "step_begin optimizer_begin optimizer_end step_end"
     expected = f"train_begin epoch_begin {step} {step} epoch_end evaluate log epoch_begin {step} evaluate log"
-    assert diary.events == [*expected.split(), "train_end"]
+    assert log.events == [*expected.split(), "train_end"]
 
 
 class Gradients(Callback):
@@ -226,6 +235,40 @@ def test_one_ranks_callback_steers_them_all(bare):
     records = metrics(bare.output_dir)
     assert [(one["step"], "eval_loss" in one) for one in records] == [(2, True), (3, True)]
     assert results == [(3, pytest.approx(records[-1]["grad_norm"], rel=1e-5))] * 2
+
+
+def process_settings():
+    handlers = [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)]
+    logging = transformers.logging
+    return logging.get_verbosity(), logging.is_progress_bar_enabled(), handlers, dict(os.environ)
+
+
+class Verbosity(Callback):
+    def on_step_end(self, trainer):
+        self.level = transformers.logging.get_verbosity()
+
+
+def settings_around_a_run(arguments):
+    transformers.logging.set_verbosity_warning()
+    before, during = process_settings(), Verbosity()
+    regress(arguments, during)
+    return during.level, before == process_settings()
+
+
+def test_other_ranks_are_quiet_during_a_run_and_the_process_is_left_as_it_was(bare):
+    results = run_ranks(2, settings_around_a_run, replace(bare, max_steps=1))
+    assert results == [(transformers.logging.WARNING, True), (transformers.logging.ERROR, True)]
+
+
+def test_a_callback_may_replace_the_control_and_reads_the_last_step(bare):
+    class Stops(Callback):
+        def on_step_end(self, trainer):
+            self.loss = trainer.last_step.loss
+            trainer.control = replace(trainer.control, should_training_stop=True)
+
+    stops = Stops()
+    assert regress(bare, stops).state.global_step == 1
+    assert column(bare.output_dir, "loss") == [stops.loss]
 
 
 class Scores(Callback):
