@@ -1,4 +1,4 @@
-"""Dataclass fields that know their help and their allowed values, for Python, flags and config files."""
+"""Dataclass fields with help text and validation, shared by the Python API, flags and config files."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from maingrad.errors import MaingradError
 
-# What a value must be, in words and as a test. NaN fails each.
+# A constraint, as words for the error message and as a predicate. NaN fails every one.
 Rule = tuple[str, Callable[[Any], bool]]
 NAME: Rule = ("a name or path", bool)
 COUNT: Rule = ("at least 1", lambda value: isinstance(value, str) or value >= 1)
@@ -29,7 +29,7 @@ def option(
     synonyms: Mapping[Any, Any] | None = None,
     path: bool = False,
 ) -> Any:
-    """`aliases` are other trainers' names for the option, and `synonyms` their words for its values."""
+    """`aliases` are other trainers' names for the option, and `synonyms` their names for its values."""
     details = {"rule": rule, "aliases": aliases, "synonyms": synonyms or {}, "path": path}
     return field(default=default, metadata={"help": help, **details})
 
@@ -39,7 +39,7 @@ def is_list(hint: Any) -> bool:
 
 
 def kinds(hint: Any) -> list[Any]:
-    """The types and literal words that a type hint allows; for a list, those of an item."""
+    """The types and literal strings that a type hint allows; for a list, those of an item."""
     if get_origin(hint) in (Union, UnionType, Literal, Sequence):
         return [kind for part in get_args(hint) for kind in kinds(part)]
     return [] if hint is NoneType else [hint]
@@ -50,7 +50,7 @@ def wanted(hint: Any) -> str:
 
 
 def check_options(options: Any) -> None:
-    """Check each field that `option` made, and put it in its usual form."""
+    """Validates and normalises, in place, each field that `option` made."""
     hints = get_type_hints(type(options))
     for one in fields(options):
         name, value, hint = one.name, getattr(options, one.name), hints[one.name]
@@ -72,18 +72,18 @@ def _checked(one: Field[Any], hint: Any, value: Any) -> Any:
         return one.metadata["synonyms"][value]
     if kinds(hint) == [bool] and value in (0, 1):
         return bool(value)
+    name, rule = f"each item of {one.name}" if is_list(hint) else one.name, one.metadata["rule"]
     if not any(_is(value, kind) for kind in kinds(hint)):
-        raise MaingradError(f"{one.name} must be {wanted(hint)}, not {value!r}")
-    rule = one.metadata["rule"]
+        raise MaingradError(f"{name} must be {wanted(hint)}, not {value!r}")
     if rule is not None and not rule[1](value):
-        raise MaingradError(f"{one.name} must be {rule[0]}, not {value!r}")
-    # A shell leaves the `~` in `--flag=~/path`.
+        raise MaingradError(f"{name} must be {rule[0]}, not {value!r}")
+    # A shell does not expand the `~` in `--flag=~/path`.
     return os.path.expanduser(value) if one.metadata["path"] else value
 
 
 def _is(value: Any, kind: Any) -> bool:
     if not isinstance(kind, type):
         return isinstance(value, str) and value == kind
-    return isinstance(value, int | float if kind is float else kind) and isinstance(value, bool) == (
-        kind is bool
-    )
+    if isinstance(value, bool):
+        return kind is bool
+    return isinstance(value, int | float if kind is float else kind)

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, fields
+from typing import Literal
 
 from maingrad.errors import MaingradError
+from maingrad.options import POSITIVE, Rule, check_options, option
 
-
-def _option(default: Any, help: str, *, choices: tuple[Any, ...] = (), least: int | None = None) -> Any:
-    return field(default=default, metadata={"help": help, "choices": choices, "least": least})
+_SIZE: Rule = ("a whole number of at least 1", lambda value: value >= 1)
+_STAGE: Rule = ("one of 0, 1, 2, 3", lambda value: 0 <= value <= 3)
+_SHARE: Rule = ("true, false or a fraction between 0 and 1", lambda value: 0 <= value <= 1)
+_SCALE: Rule = ("a power of two", lambda value: math.frexp(value)[0] == 0.5)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,96 +22,65 @@ class Strategy:
     of its class (``"*RMSNorm"``). A pattern that matches nothing is an error.
     """
 
-    precision: Literal["auto", "bf16", "fp16", "fp32"] = _option(
-        "auto",
-        "compute dtype; auto is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU",
-        choices=("auto", "bf16", "fp16", "fp32"),
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = option(
+        "auto", "compute dtype; auto is bf16 where the device has it, else fp16 on a GPU and fp32 on a CPU"
     )
-    amp_level: Literal["O1", "O2"] = _option(
-        "O2", "O2: 16-bit weights over FP32 masters; O1: FP32 weights under autocast", choices=("O1", "O2")
+    amp_level: Literal["O1", "O2"] = option(
+        "O2", "O2: 16-bit weights over FP32 masters; O1: FP32 weights under autocast"
     )
-    keep_fp32: Sequence[str] = _option((), "patterns of modules that compute in FP32, as BatchNorm does")
-    compact_masters: bool = _option(
+    keep_fp32: Sequence[str] = option((), "patterns of modules that compute in FP32, as BatchNorm does")
+    compact_masters: bool = option(
         False, "with bf16 and AdamW, keep only the bits of a master that its weight lacks"
     )
 
-    zero: int = _option(
-        0, "shard optimizer state (1), gradients too (2), weights too (3)", choices=(0, 1, 2, 3)
-    )
-    zero_group: int | None = _option(None, "ranks that share one set of shards (default: all)", least=1)
-    keep_whole: Sequence[str] = _option((), "patterns of modules whose weights stay whole at zero 3")
-    offload: bool = _option(False, "keep masters and moments on the host, and update there")
-    offload_weights: bool = _option(False, "at zero 3 with offload, keep the weight shards on the host too")
+    zero: int = option(0, "shard optimizer state (1), gradients too (2), weights too (3)", _STAGE)
+    zero_group: int | None = option(None, "ranks that share one set of shards (default: all)", _SIZE)
+    keep_whole: Sequence[str] = option((), "patterns of modules whose weights stay whole at zero 3")
+    offload: bool = option(False, "keep masters and moments on the host, and update there")
+    offload_weights: bool = option(False, "at zero 3 with offload, keep the weight shards on the host too")
 
-    tp: int = _option(1, "tensor-parallel size", least=1)
-    sequence_parallel: bool = _option(False, "under tp, split norms and residuals by sequence")
-    tp_plan: Sequence[str] = _option(
+    tp: int = option(1, "tensor-parallel size", _SIZE)
+    sequence_parallel: bool = option(False, "under tp, split norms and residuals by sequence")
+    tp_plan: Sequence[str] = option(
         (), "how tp splits modules, as pattern=style, on top of the model's own plan"
     )
-    cp: int = _option(1, "context-parallel size", least=1)
-    pp: int = _option(1, "pipeline stages", least=1)
-    pp_schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = _option(
-        "1f1b", "pipeline schedule", choices=("gpipe", "1f1b", "interleaved", "zero_bubble")
-    )
-    pp_chunks: int = _option(1, "model chunks per pipeline rank", least=1)
-    pp_cuts: Sequence[int] = _option((), "the first block of each chunk but the first (default: balanced)")
-    pp_shared: Sequence[str] = _option((), "patterns of modules outside the blocks that every stage holds")
+    cp: int = option(1, "context-parallel size", _SIZE)
+    pp: int = option(1, "pipeline stages", _SIZE)
+    pp_schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = option("1f1b", "pipeline schedule")
+    pp_chunks: int = option(1, "model chunks per pipeline rank", _SIZE)
+    pp_cuts: Sequence[int] = option((), "the first block of each chunk but the first (default: balanced)")
+    pp_shared: Sequence[str] = option((), "patterns of modules outside the blocks that every stage holds")
 
-    blocks: Sequence[str] = _option((), "patterns of the model's repeated blocks (default: found)")
-    recompute: bool | float = _option(False, "recompute each block in backward, or this fraction of them")
-    overlap: bool = _option(True, "communicate behind compute")
-    bucket_mb: float | None = _option(None, "MiB of FP32 gradient per bucket (default: sized to the model)")
-    compile: bool | Literal["auto"] = _option(
+    blocks: Sequence[str] = option((), "patterns of the model's repeated blocks (default: found)")
+    recompute: bool | float = option(
+        False, "recompute each block in backward, or this fraction of them", _SHARE
+    )
+    overlap: bool = option(True, "overlap communication with compute")
+    bucket_mb: float | None = option(
+        None, "MiB of FP32 gradient per bucket (default: sized to the model)", POSITIVE
+    )
+    compile: bool | Literal["auto"] = option(
         "auto", "compile each block and capture CUDA graphs; auto means on a GPU"
     )
 
-    initial_loss_scale: float = _option(2.0**8, "fp16: the first loss scale, a power of two")
-    min_loss_scale: float = _option(2.0**-14, "fp16: the floor of the loss scale, a power of two")
-    loss_scale_growth_interval: int = _option(1000, "fp16: good steps in a row that double it", least=1)
-    loss_scale_hysteresis: int = _option(1, "fp16: overflows in a row that halve it", least=1)
-    max_skipped_steps: int = _option(
-        10, "stop after this many non-finite steps in a row (in fp16, at the floor)", least=1
+    initial_loss_scale: float = option(2.0**8, "fp16: the first loss scale, a power of two", _SCALE)
+    min_loss_scale: float = option(2.0**-14, "fp16: the floor of the loss scale, a power of two", _SCALE)
+    loss_scale_growth_interval: int = option(1000, "fp16: good steps in a row that double it", _SIZE)
+    loss_scale_hysteresis: int = option(1, "fp16: overflows in a row that halve it", _SIZE)
+    max_skipped_steps: int = option(
+        10, "stop after this many non-finite steps in a row (in fp16, at the floor)", _SIZE
     )
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value = getattr(self, option.name)
-            if option.name == "pp_cuts":
-                object.__setattr__(self, option.name, _cuts(value))
-            elif option.default == ():
-                object.__setattr__(self, option.name, _patterns(option.name, value))
-            elif not (value is None and option.default is None):
-                self._check_value(option.name, value, option.default, **option.metadata)
+        if isinstance(self.tp_plan, Mapping):
+            pairs = [f"{pattern}={style}" for pattern, style in self.tp_plan.items()]
+            object.__setattr__(self, "tp_plan", pairs)
+        check_options(self)
         self._check_combination()
-
-    @staticmethod
-    def _check_value(
-        name: str, value: Any, default: Any, help: str, choices: tuple[Any, ...], least: int | None
-    ) -> None:
-        number = isinstance(value, int | float) and not isinstance(value, bool)
-        if choices:
-            valid = any(value == choice and type(value) is type(choice) for choice in choices)
-            wanted = "one of " + ", ".join(map(str, choices))
-        elif least is not None:
-            valid = number and isinstance(value, int) and value >= least
-            wanted = f"a whole number of at least {least}"
-        elif name == "recompute":
-            valid = isinstance(value, bool) or (number and 0 <= value <= 1)
-            wanted = "true, false or a fraction between 0 and 1"
-        elif name == "compile":
-            valid, wanted = isinstance(value, bool) or value == "auto", "true, false or auto"
-        elif isinstance(default, bool):
-            valid, wanted = isinstance(value, bool), "true or false"
-        elif name.endswith("loss_scale"):
-            valid, wanted = number and math.frexp(value)[0] == 0.5, "a power of two"
-        else:
-            valid, wanted = number and 0 < value < math.inf, "a positive number"
-        if not valid:
-            raise MaingradError(f"{name} must be {wanted}, not {value!r}")
 
     def _check_combination(self) -> None:
         interleaved = self.pp_schedule == "interleaved"
-        # Each row: an option that was set, whether it can act, and what would let it.
+        # Each row: an option, whether it has any effect here, and the setting that it needs.
         needs = [
             ("zero_group", self.zero > 0, "zero 1, 2 or 3"),
             ("keep_whole", self.zero == 3, "zero=3"),
@@ -124,7 +95,7 @@ class Strategy:
         ]
         scaling = "initial_loss_scale min_loss_scale loss_scale_growth_interval loss_scale_hysteresis"
         needs += [(name, self.precision == "fp16", "precision=fp16") for name in scaling.split()]
-        defaults = {option.name: option.default for option in fields(self)}
+        defaults = {field.name: field.default for field in fields(self)}
         for name, acts, remedy in needs:
             if getattr(self, name) != defaults[name] and not acts:
                 raise MaingradError(
@@ -140,20 +111,3 @@ class Strategy:
             raise MaingradError(
                 f"initial_loss_scale={self.initial_loss_scale} is below min_loss_scale={self.min_loss_scale}"
             )
-
-
-def _cuts(value: Any) -> tuple[int, ...]:
-    cuts = [value] if isinstance(value, int) else value
-    if isinstance(cuts, Sequence) and all(type(cut) is int for cut in cuts):
-        return tuple(cuts)
-    raise MaingradError(f"pp_cuts must be a list of block numbers such as [10, 20], not {value!r}")
-
-
-def _patterns(name: str, value: Any) -> tuple[str, ...]:
-    if isinstance(value, str):
-        return (value,)
-    if isinstance(value, Mapping) and name == "tp_plan":
-        return tuple(f"{pattern}={style}" for pattern, style in value.items())
-    if isinstance(value, Sequence) and all(isinstance(pattern, str) for pattern in value):
-        return tuple(value)
-    raise MaingradError(f"{name} must be a list of module patterns such as ['*.norm'], not {value!r}")

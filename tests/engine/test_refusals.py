@@ -15,9 +15,9 @@ from maingrad import Engine, MaingradError, Strategy
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"precision": "bfloat16"}, "precision must be one of"),
+        ({"precision": "bfloat16"}, "precision must be auto or bf16 or"),
         ({"zero": 4}, "zero must be one of"),
-        ({"zero": True}, "zero must be one of"),
+        ({"zero": True}, "zero must be a whole number"),
         ({"tp": 0}, "tp must be a whole number"),
         ({"recompute": 1.5}, "fraction"),
         ({"bucket_mb": 0}, "positive"),
