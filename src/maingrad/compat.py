@@ -1,4 +1,4 @@
-"""Every private torch name that maingrad uses, with the reason. tests/test_compat.py pins each behaviour."""
+"""Every private torch name that maingrad uses, with the reason. tests/test_compat.py tests each one."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,9 +18,10 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.nn._reduction import legacy_get_string as legacy_get_string  # a loss's `size_average` and `reduce`
-from torch.utils import _pytree as pytree  # transformers registers its outputs here, not with the public one
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # has no public home
 
+# transformers registers its output classes with this pytree, not with the public one.
 tree_flatten, tree_unflatten, tree_leaves = pytree.tree_flatten, pytree.tree_unflatten, pytree.tree_leaves
 tree_map, tree_map_only = pytree.tree_map, pytree.tree_map_only
 
@@ -62,16 +63,16 @@ make_subclass = torch.Tensor._make_subclass
 # An operator's argument names and defaults, and whether it writes in place.
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
 
-# A tensor subclass or a mode must be able to look at tensors without calling itself.
+# A tensor subclass or a mode must be able to use tensors without recursing into itself.
 no_subclass_dispatch, no_torch_function = torch._C.DisableTorchFunctionSubclass, torch._C.DisableTorchFunction
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
-# What a subclass sees of reads and writes that need no values, and of ``module.to``.
+# What ``__torch_function__`` receives for accesses that need no values, and for ``module.to``.
 METADATA_ATTRIBUTES = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
 shallow_copy_check = torch._has_compatible_shallow_copy_type
 
 
 def set_function_modes(modes: Sequence[Any]) -> None:
-    """The public way removes only the innermost mode."""
+    """The public API can remove only the innermost mode."""
     while torch._C._len_torch_function_stack():
         torch.overrides._pop_mode()
     for mode in modes:
@@ -83,14 +84,15 @@ sequence_number: Callable[[Any], int] = methodcaller("_sequence_nr")
 next_sequence_number = torch._C._autograd._get_sequence_nr
 # On the node of a custom autograd Function, that Function. Nothing public leads back to it.
 FUNCTION_OF_NODE = "_forward_cls"
-# Nothing announces a plain backward(): these tell what it will reach, and when it is over.
+# A plain backward() has no public hook: these tell which nodes it will reach, and when it has ended.
 will_execute = torch._C._will_engine_execute_node
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
-# False within ``torch.autograd.grad``, which must leave accumulated gradients alone.
+# False in a node's backward under ``torch.autograd.grad``, which must not touch accumulated gradients.
 accumulates_gradients: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
 def in_backward() -> bool:
+    """torch has no public test for this."""
     return bool(torch._C._current_graph_task_id() != -1)
 
 
@@ -124,11 +126,12 @@ def cpu_has_bf16() -> bool:
 
 
 def default_store() -> Any:
-    """The store that the ranks met in. It works while a collective hangs."""
+    """The rendezvous store. It works while a collective hangs."""
     return dist.distributed_c10d._get_default_store()
 
 
 def profiling() -> bool:
+    """Lets a step skip its profiler labels, which cost time even when nothing records them."""
     return torch.autograd.profiler._is_profiler_enabled
 
 
@@ -179,6 +182,7 @@ def new_dtensor(local: torch.Tensor, mesh: Any, placements: Any, shape: Any, str
 
 
 def local_tensor(tensor: DTensor) -> torch.Tensor:
+    """``to_local`` without its autograd Function. It waits for a collective that is still in flight."""
     local = tensor._local_tensor
     return local.wait() if isinstance(local, AsyncCollectiveTensor) else local
 
@@ -194,12 +198,12 @@ def keep_absent_results_on_device() -> Callable[[], None]:
 
     Backward and compiled code make them too, where no mode would see them. Returns what undoes the patch.
     """
-    stock = vars(DTensor)["__new__"]
+    stock, construct = vars(DTensor)["__new__"], DTensor.__new__
 
     def new(cls: type[DTensor], local_tensor: torch.Tensor, spec: Any, **options: Any) -> Any:
         if local_tensor.is_cpu and spec.mesh.get_coordinate() is None:
             local_tensor = torch.zeros_like(local_tensor, device=spec.mesh.device_type)
-        return stock.__func__(cls, local_tensor, spec, **options)
+        return construct(cls, local_tensor, spec, **options)
 
     DTensor.__new__ = staticmethod(new)  # type: ignore[method-assign]
     return lambda: setattr(DTensor, "__new__", stock)
@@ -207,8 +211,8 @@ def keep_absent_results_on_device() -> Callable[[], None]:
 
 @contextmanager
 def faking_absent_tensors() -> Iterator[None]:
-    """The compiler gives a fake input a history by an operation on it. Outside its mesh, DTensor answers any
-    operation with a real empty tensor, which the compiler then refuses."""
+    """The compiler gives a fake input a grad_fn by running an operation on it. Outside its mesh, DTensor
+    returns a real empty tensor from any operation, which the compiler then rejects."""
     stock = vars(MetaConverter)["_backward_error"]
 
     def with_history(cls: Any, tensor: torch.Tensor) -> torch.Tensor:
