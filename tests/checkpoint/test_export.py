@@ -8,19 +8,10 @@ import stat
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from pretrained import FAMILIES, TOKENS, assert_same, auto_class, contents, stored, trained
 
 from maingrad import MaingradError
 from maingrad.checkpoint.export import export_configs, write_pretrained
-from tests.loading.test_weights import FAMILIES, TOKENS, assert_same, auto_class, trained
-
-
-def stored(folder):
-    return {key: value for path in folder.glob("*.safetensors") for key, value in load_file(path).items()}
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def filled(value, count=4):
@@ -110,12 +101,12 @@ def test_a_failed_write_names_the_file_and_leaves_the_last_export(tmp_path):
     before, limits = contents(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
     try:
-        with pytest.raises(MaingradError, match=r"Cannot write .*model.*\.safetensors: .*too large"):
+        with pytest.raises(MaingradError, match=r"cannot write .*model.*\.safetensors: .*too large"):
             write_pretrained(tmp_path, filled(2))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(tmp_path) == before
-    with pytest.raises(MaingradError, match=r"Cannot write .*inside: Not a directory"):
+    with pytest.raises(MaingradError, match=r"cannot write .*inside: Not a directory"):
         write_pretrained(tmp_path / "model.safetensors" / "inside", filled(2))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 import threading
@@ -18,7 +19,7 @@ from resuming import LM, LM_16, ODD, assert_same, build, frozen_lm, local_state,
 from torch.optim import lr_scheduler
 
 from maingrad.checkpoint import newest_checkpoint, prune_checkpoints, saver
-from maingrad.errors import CheckpointError, DamagedCheckpointError
+from maingrad.errors import CheckpointError
 
 
 @contextmanager
@@ -86,50 +87,91 @@ def test_offloaded_state_is_written_from_where_it_lies_before_the_update(tmp_pat
     assert os.listdir(tmp_path) == ["saved"]
 
 
+def error_of(work, *arguments):
+    with pytest.raises(CheckpointError) as caught:
+        work(*arguments)
+    return f"{caught.typename}: {caught.value}"
+
+
 def fail_on_one_rank(folder):
+    """One engine meets every failure in turn, and trains on after each."""
     case = LM.using(zero=2)
     engine = build(case)
     engine.save(folder / "saved")
-    first = state(engine)
-    message = "cannot write .*maingrad-00001.*safetensors: File too large"
+    seen = {"first state": state(engine), "steps behind the save": 0}
+
+    def train_until_the_save_fails():
+        for step in range(1, 1000):
+            seen["steps behind the save"] = step
+            train(engine, case, [step])
+
     train(engine, case, [0])
     with no_room(engine.rank == 1):
-        with pytest.raises(CheckpointError, match=message):
-            engine.save(folder / "saved")
+        seen["full disk"] = error_of(engine.save, folder / "saved")
         engine.save(folder / "behind", wait=False)
-        with pytest.raises(CheckpointError, match=f"background save of .*behind failed: {message}"):
-            for step in range(1, 1000):
-                train(engine, case, [step])
-    train(engine, case, [0])  # It is raised once, and the engine is none the worse.
-    with pytest.raises(CheckpointError, match=r"rank 1 does not see .* must name the same folder"):
-        engine.save(folder / f"own-{engine.rank}")
-    assert os.listdir(folder) == ["saved"] and len(os.listdir(folder / "saved")) == 4
+        seen["full disk in the background"] = error_of(train_until_the_save_fails)
+    train(engine, case, [0])
+    seen["own folder"] = error_of(engine.save, folder / f"own-{engine.rank}")
+    seen["files"] = os.listdir(folder), len(os.listdir(folder / "saved"))
 
-    # What only one rank reads is damaged, and neither changes anything.
     engine.save(folder / "later")
-    if engine.rank == 0:
+    if engine.rank == 0:  # Only rank 1 reads this byte.
         with (folder / "later" / "maingrad-00001.safetensors").open("r+b") as file:
             file.seek(-1, os.SEEK_END)
             file.write(b"\xff")
     train(engine, case, [1])
-    before = local_state(engine)
-    with pytest.raises(DamagedCheckpointError, match=r"later/maingrad-00001\.safetensors was altered"):
-        engine.load(folder / "later")
+    seen["before the loads"] = local_state(engine)
+    seen["damage"] = error_of(engine.load, folder / "later")
     engine.save(folder / "third")
-    with pytest.raises(CheckpointError, match="the ranks see different checkpoints"):
-        engine.load(folder / ["saved", "third"][engine.rank])
-    assert_same(local_state(engine), before)
+    seen["two checkpoints"] = error_of(engine.load, folder / ["saved", "third"][engine.rank])
+    seen["after the loads"] = local_state(engine)
 
     engine.accumulate(case.share(engine, 2) if engine.rank else [])
-    with pytest.raises(CheckpointError, match="between accumulate and step"):
-        engine.save(folder / "never")
+    seen["gradients"] = error_of(engine.save, folder / "never")
     engine.load(folder / "saved")
-    assert_same(state(engine), first)
-    return step
+    return seen | {"reloaded": state(engine)}
 
 
-def test_what_fails_on_one_rank_is_raised_by_all_in_the_same_call(tmp_path):
-    assert len(set(run_ranks(2, fail_on_one_rank, tmp_path))) == 1
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    return run_ranks(2, fail_on_one_rank, tmp_path_factory.mktemp("failures"))
+
+
+one_spawn = pytest.mark.xdist_group("checkpoint-faults")
+TOO_LARGE = "cannot write .*maingrad-00001.*safetensors: File too large"
+FAILURES = {
+    "full disk": TOO_LARGE,
+    "full disk in the background": f"background save of .*behind failed: {TOO_LARGE}",
+    "own folder": "rank 1 does not see .* must name the same folder",
+    "damage": r"^DamagedCheckpointError: .*later/maingrad-00001\.safetensors was altered",
+    "two checkpoints": "the ranks see different checkpoints",
+    "gradients": "between accumulate and step",
+}
+
+
+@one_spawn
+@pytest.mark.parametrize("failure", FAILURES)
+def test_what_fails_on_one_rank_is_raised_by_all(two_ranks, failure):
+    for seen in two_ranks:
+        assert re.search(FAILURES[failure], seen[failure])
+
+
+@one_spawn
+def test_all_ranks_raise_a_background_failure_in_the_same_step(two_ranks):
+    assert len({seen["steps behind the save"] for seen in two_ranks}) == 1
+
+
+@one_spawn
+def test_failed_saves_leave_no_files_and_the_last_checkpoint_loads(two_ranks):
+    for seen in two_ranks:
+        assert seen["files"] == (["saved"], 4)
+        assert_same(seen["reloaded"], seen["first state"])
+
+
+@one_spawn
+def test_a_load_that_one_rank_refuses_changes_no_rank(two_ranks):
+    for seen in two_ranks:
+        assert_same(seen["after the loads"], seen["before the loads"])
 
 
 def die_in_the_second_save(folder):
@@ -143,7 +185,7 @@ def die_in_the_second_save(folder):
             prune_checkpoints(folder, 1)
 
 
-def test_c3_the_checkpoint_before_a_killed_save_survives(tmp_path):
+def test_the_checkpoint_before_a_killed_save_survives(tmp_path):
     with pytest.raises(AssertionError, match=r"exit codes \[\w+, -9\]"):
         run_ranks(2, die_in_the_second_save, tmp_path)
     assert newest_checkpoint(tmp_path) == tmp_path / "checkpoint-1"

@@ -28,8 +28,8 @@ from maingrad.checkpoint import (
     reader,
 )
 from maingrad.checkpoint.folder import Staging
-from maingrad.checkpoint.index import DTYPES, measure
-from maingrad.checkpoint.optimizers import refuse
+from maingrad.checkpoint.index import DTYPES
+from maingrad.checkpoint.rectangles import measure
 from maingrad.checkpoint.values import decode, encode
 from maingrad.comm.world import join
 from maingrad.errors import CheckpointError, DamagedCheckpointError
@@ -123,24 +123,31 @@ def test_values_come_back_as_they_were():
         "odd": [math.inf, -math.inf, math.nan, b"\0\xff", {3}, Counter({30: 2})],
         "arrays": [torch.tensor([[0.1, math.inf]]), torch.tensor(7), np.arange(3, dtype=np.int16)],
     }
-    assert repr(decode(json.loads(json.dumps(encode(value, "x", refuse), allow_nan=False)))) == repr(value)
-    assert decode(encode([np.float32(0.5), np.int64(3)], "x", refuse)) == [0.5, 3]
+    assert repr(decode(json.loads(json.dumps(encode(value, "x"), allow_nan=False)))) == repr(value)
+    assert decode(encode([np.float32(0.5), np.int64(3)], "x")) == [0.5, 3]
     with pytest.raises(CheckpointError, match="cannot save x/a/0, a range"):
-        encode({"a": [range(3)]}, "x", refuse)
+        encode({"a": [range(3)]}, "x")
 
 
-def test_parts_that_miss_or_repeat_an_element_are_not_committed(tmp_path):
-    for offsets in ([0], [2], [0, 1], [0, 2, 2]):
-        with pytest.raises(CheckpointError, match="do not cover each of its elements once"):
-            save(tmp_path / "saved", [Part("w", (4,), (at,), torch.ones(2)) for at in offsets])
-    for shape, offset, message in [
+@pytest.mark.parametrize("offsets", [[0], [2], [0, 1], [0, 2, 2]], ids=str)
+def test_parts_that_miss_or_repeat_an_element_are_not_committed(tmp_path, offsets):
+    with pytest.raises(CheckpointError, match="do not cover each of its elements once"):
+        save(tmp_path / "saved", [Part("w", (4,), (at,), torch.ones(2)) for at in offsets])
+    assert names(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "offset", "message"),
+    [
         ((4,), (3,), r"a part of w at \[3\] reaches beyond the tensor"),
         ((5,), (2,), r"w is saved both as \[4\] and as \[5\]"),
         ((2,), (0,), r"w is saved both as \[4\] and as \[2\]"),
-    ]:
-        parts = [Part("w", (4,), (0,), torch.ones(2)), Part("w", shape, offset, torch.ones(2))]
-        with pytest.raises(CheckpointError, match=message):
-            save(tmp_path / "saved", parts)
+    ],
+)
+def test_a_part_that_does_not_fit_its_tensor_is_not_committed(tmp_path, shape, offset, message):
+    parts = [Part("w", (4,), (0,), torch.ones(2)), Part("w", shape, offset, torch.ones(2))]
+    with pytest.raises(CheckpointError, match=message):
+        save(tmp_path / "saved", parts)
     assert names(tmp_path) == []
 
 

@@ -7,11 +7,20 @@ import pytest
 import torch
 import transformers
 from ranks import run_ranks
-from resuming import LM, LM_16, assert_same, build, frozen_lm, state, train
+from resuming import (
+    LM,
+    LM_16,
+    assert_resumed,
+    assert_same,
+    build,
+    frozen_lm,
+    relay,
+    resume_each,
+    state,
+    train,
+)
 from runs import FP32, column, tiny_run
 from runs import train as run_trainer
-
-from tests.checkpoint.test_resume import relay, resume_each
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("host_kernels")]
 
@@ -22,8 +31,10 @@ def short(case, **changes):
 
 
 def test_ranks_resume_bit_for_bit_from_a_save_that_waits_and_one_that_does_not(tmp_path):
-    cases = [short(LM_16).using(zero=2, offload=True), short(LM_16).using(zero=3)]
-    run_ranks(2, resume_each, cases, tmp_path, timeout=400)
+    cases = {"waits": short(LM_16).using(zero=2, offload=True), "does not": short(LM_16).using(zero=3)}
+    for rank in run_ranks(2, resume_each, cases, tmp_path, timeout=400):
+        for pairs in rank.values():
+            assert_resumed(pairs)
 
 
 def _relay_and_export(legs, folder):

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from maingrad.checkpoint import Checkpoint, Part, list_checkpoints, newest_checkpoint, prune_checkpoints
 from maingrad.checkpoint.datafile import write_file
 from maingrad.checkpoint.folder import Staging
-from maingrad.checkpoint.index import Chunk, Entry, data_file, ends, ravel, rectangle
+from maingrad.checkpoint.index import Chunk, Entry, data_file
 from maingrad.checkpoint.manifest import Manifest, join_manifests
+from maingrad.checkpoint.rectangles import ends, ravel, rectangle
 from maingrad.errors import DamagedCheckpointError
 from maingrad.plan.regions import boxes, regions
 from maingrad.plan.spec import ParamSpec, Split

@@ -1,4 +1,4 @@
-"""Resuming: bit-equal on the same layout, the same state on any other, and every release's format."""
+"""Resuming: bit-equal on the same layout, and the same state on any other."""
 
 import itertools
 import math
@@ -10,7 +10,20 @@ import torch
 import zoo
 from ranks import run_ranks
 from reference import REGRESSION, Case
-from resuming import LM, LM_16, ODD, assert_same, build, frozen_lm, local_state, state, stock, train
+from resuming import (
+    LM,
+    LM_16,
+    ODD,
+    assert_resumed,
+    assert_same,
+    build,
+    frozen_lm,
+    relay,
+    resume,
+    resume_each,
+    stock,
+    train,
+)
 from safetensors.torch import load_file
 from zoo import muon_and_adamw
 
@@ -24,60 +37,46 @@ def with_tensor_rate(model):
 
 
 SCALING = {"precision": "fp16", "initial_loss_scale": 2.0**14, "loss_scale_growth_interval": 2}
-STOCK = [
-    partial(stock, "Adafactor"),
-    partial(stock, "SGD", momentum=0.9),
-    with_tensor_rate,
-    partial(stock, "NAdam"),
-    partial(stock, "ASGD"),
-    partial(stock, "Adagrad"),
-]
+STOCK = {
+    "adafactor": partial(stock, "Adafactor"),
+    "sgd": partial(stock, "SGD", momentum=0.9),
+    "amsgrad": with_tensor_rate,
+    "nadam": partial(stock, "NAdam"),
+    "asgd": partial(stock, "ASGD"),
+    "adagrad": partial(stock, "Adagrad"),
+}
+ALONE = {"fp32": LM, "bf16-offload": LM_16.using(offload=True), "fp16": LM.using(**SCALING), "odd": ODD}
+# Adafactor takes no empty tensor.
+ALONE |= {f"odd-{name}": replace(ODD, optimizer=one) for name, one in STOCK.items() if name != "adafactor"}
+SHARDED = {
+    **{f"zero{stage}": LM.using(zero=stage, precision="bf16", offload=stage == 2) for stage in range(4)},
+    "offload_weights": LM_16.using(zero=3, offload=True, offload_weights=True),
+    "fp16": LM.using(zero=1, **SCALING),
+    "odd": ODD,
+    "odd-zero3": ODD.using(zero=3),
+    "muon": replace(LM, optimizer=muon_and_adamw).using(zero=2),
+    **{
+        name: replace(REGRESSION, optimizer=STOCK[name]).using(zero=1, offload=True)
+        for name in ("adafactor", "sgd", "amsgrad")
+    },
+}
 
 
-def resume_each(cases, folder):
-    for number, case in enumerate(cases):
-        path, whole = folder / str(number), build(case)
-        train(whole, case, range(2))
-        whole.save(path, wait=number % 2 == 0, extra={"case": number})
-        saved = local_state(whole)
-        expected = train(whole, case, range(2, 4))
-        whole.finish_save()
-
-        resumed = build(case, scramble=True)
-        assert resumed.load(path) == {"case": number}
-        assert_same(local_state(resumed), saved, case)
-        assert repr(train(resumed, case, range(2, 4))) == repr(expected), case
-        assert_same(local_state(resumed), local_state(whole), case)
-        whole.load(path)  # and back in time, in an engine that has gone on
-        assert_same(local_state(whole), saved, case)
+@pytest.mark.parametrize(("name", "wait"), [(name, at % 2 == 0) for at, name in enumerate(ALONE)])
+def test_one_rank_resumes_bit_for_bit(tmp_path, name, wait):
+    assert_resumed(resume(ALONE[name], tmp_path / "saved", wait=wait))
 
 
-def test_resume_alone(tmp_path):
-    odd = [replace(ODD, optimizer=optimizer) for optimizer in STOCK[1:]]  # Adafactor takes no empty tensor
-    resume_each([LM, LM_16.using(offload=True), LM.using(**SCALING), ODD, *odd], tmp_path)
+@pytest.fixture(scope="module")
+def three_ranks(tmp_path_factory):
+    return run_ranks(3, resume_each, SHARDED, tmp_path_factory.mktemp("sharded"), timeout=400)
 
 
-def test_resume_on_every_stage(tmp_path):
-    cases = [LM.using(zero=stage, precision="bf16", offload=stage == 2) for stage in range(4)]
-    cases += [LM_16.using(zero=3, offload=True, offload_weights=True), LM.using(zero=1, **SCALING)]
-    cases += [ODD, ODD.using(zero=3), replace(LM, optimizer=muon_and_adamw).using(zero=2)]
-    cases += [replace(REGRESSION, optimizer=one).using(zero=1, offload=True) for one in STOCK[:3]]
-    run_ranks(3, resume_each, cases, tmp_path, timeout=400)
-
-
-def relay(legs, folder, first):
-    """Each layout loads what the one before saved, takes a step and saves. Returns its state at both ends."""
-    parameters._LEAST_SHARE = 64  # so that replicas divide even these small shards among them
-    seen = []
-    for number, case in enumerate(legs, first):
-        engine = build(case, scramble=number > 0)
-        if number:
-            engine.load(folder / str(number - 1))
-        before = state(engine)
-        result = train(engine, case, [number])[0]
-        engine.save(folder / str(number))
-        seen.append((case, before, result.loss, state(engine)))
-    return seen
+@pytest.mark.xdist_group("resume")
+@pytest.mark.parametrize("name", SHARDED)
+def test_three_ranks_resume_bit_for_bit(three_ranks, name):
+    for rank in three_ranks:
+        assert_resumed(rank[name])
 
 
 def assert_relayed(case, folder, *jobs):
@@ -97,7 +96,7 @@ def assert_relayed(case, folder, *jobs):
         assert written == sum(map(torch.numel, tensors)), layout  # each element once
 
 
-def test_c2_any_layout_loads_what_any_other_saved(tmp_path):
+def test_any_layout_loads_what_any_other_saved(tmp_path):
     split = {"tp": 2, "sequence_parallel": True}
     assert_relayed(
         replace(LM, model=partial(frozen_lm, attention_dropout=0.0, num_hidden_layers=4)),
@@ -110,13 +109,13 @@ def test_c2_any_layout_loads_what_any_other_saved(tmp_path):
     )
 
 
-def test_c2_with_fused_projections(tmp_path):
+def test_fused_projections_are_resharded(tmp_path):
     case = Case(model=partial(zoo.causal_lm, "gpt2"))
     assert_relayed(case, tmp_path, (4, [{"tp": 2, "zero": 1}, {"zero": 2}, {"tp": 4}, {"pp": 2, "tp": 2}]))
 
 
-def test_c2_with_an_optimizer_whose_state_has_other_shapes(tmp_path):
-    case = replace(REGRESSION, optimizer=STOCK[0])
+def test_optimizer_state_of_other_shapes_than_its_parameter_is_resharded(tmp_path):
+    case = replace(REGRESSION, optimizer=STOCK["adafactor"])
     assert_relayed(case, tmp_path, (3, [{"zero": 1}, {}]), (2, [{"zero": 3}]), (1, [{}]))
 
 
@@ -202,11 +201,15 @@ def test_a_buffer_that_a_block_made_or_resized_on_its_own_stage_is_saved(tmp_pat
     assert run_ranks(2, save_what_one_stage_made, tmp_path) == [expected] * 2
 
 
+ON_A_GPU = {"odd": ODD, "bf16": REGRESSION.using(precision="bf16")}
+ON_A_GPU["bf16-offload"] = ON_A_GPU["bf16"].using(offload=True)
+ON_A_GPU |= {name: replace(REGRESSION, optimizer=optimizer) for name, optimizer in STOCK.items()}
+
+
 @pytest.mark.gpu
-def test_resume_on_a_gpu(tmp_path):
-    cases = [ODD, REGRESSION.using(precision="bf16"), REGRESSION.using(precision="bf16", offload=True)]
-    cases += [replace(REGRESSION, optimizer=optimizer) for optimizer in STOCK]
-    resume_each([replace(case, device="cuda") for case in cases], tmp_path)
+@pytest.mark.parametrize(("name", "wait"), [(name, at % 2 == 0) for at, name in enumerate(ON_A_GPU)])
+def test_a_gpu_resumes_bit_for_bit(tmp_path, name, wait):
+    assert_resumed(resume(replace(ON_A_GPU[name], device="cuda"), tmp_path / "saved", wait=wait))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """A job asks the Hub once, reads one commit, and downloads a file once for each machine."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -17,10 +18,13 @@ import maingrad
 from maingrad import Engine, MaingradError, Trainer, TrainingArguments
 from maingrad.cli import main
 from maingrad.data import byte_tokenizer
+from maingrad.loading.hub import pin
 from maingrad.loading.meta import empty_weights
 from maingrad.planner.command import choose_layout
 from maingrad.train.model import load_model, load_tokenizer, pin_names
 from maingrad.verification.command import verify_arguments
+
+pytestmark = pytest.mark.xdist_group("hub")
 
 NOT_NEEDED = {"README.md": b"#", "pytorch_model.bin": b"", "onnx/config.json": b"{}", "original/a.model": b""}
 CODE = """from transformers import LlamaForCausalLM
@@ -111,8 +115,9 @@ def job(commits, tmp_path_factory):
 
 
 def requests(name, files, look_ups=1, machines=2):
+    """snapshot_download also lists the commit's files, once for each machine."""
     downloads = {f"{method} {file}": machines for file in files for method in ("HEAD", "GET")}
-    return Counter({f"GET /api/models/{name}": look_ups, **downloads})
+    return Counter({f"GET /api/models/{name}": look_ups, "GET files": machines, **downloads})
 
 
 def of_weights(files):
@@ -176,7 +181,7 @@ def test_every_rank_hears_why_the_hub_refused(job):
         for message in found["absent"]:
             assert "'acme/absent' is not a local folder" in message and "Repository Not Found" in message
         for message in found["gated"]:
-            assert "Cannot download config.json of acme/gated" in message and "gated repo" in message
+            assert re.search("Cannot download config.json.* of acme/gated: .*gated repo", message)
 
 
 def test_plan_reads_only_the_configs_and_the_next_job_gets_the_new_commit(commits, tmp_path):
@@ -192,7 +197,21 @@ def test_plan_reads_only_the_configs_and_the_next_job_gets_the_new_commit(commit
         assert torch.equal(from_engine("acme/model"), commits[1][1])
         assert len(load_tokenizer(arguments, None, pretrained=True)) == 256
     with machine(hub.url, tmp_path, offline=True):  # transformers can go on from the same cache.
-        assert AutoTokenizer.from_pretrained("acme/model").chat_template["default"] == "commit 1"
+        # In a partial snapshot it may find only the default template, as after its own sharded downloads.
+        template = AutoTokenizer.from_pretrained("acme/model").chat_template
+        assert template in ("commit 1", {"default": "commit 1", "tools": "more"})
+
+
+def test_a_hub_that_goes_away_after_the_look_up_is_named_and_not_taken_for_missing_files(commits, tmp_path):
+    with Hub({"acme/model": commits[0]}) as hub:
+        with machine(hub.url, tmp_path):
+            name = pin("acme/model")
+            cached_file("acme/model", "config.json", revision=name.commit)
+        with machine(hub.url, tmp_path, offline=True):
+            assert (name.download(["config.json"]) / "config.json").is_file()
+            assert "Cannot download tokenizer.json of acme/model" in refusal(
+                name.download, ["tokenizer.json"]
+            )
 
 
 def with_code(url, disk):

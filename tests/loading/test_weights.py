@@ -6,56 +6,20 @@ import sys
 
 import pytest
 import torch
-import transformers
+from pretrained import FAMILIES, TOKENS, assert_same, auto_class, tiny_config, trained
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoModel, AutoModelForSequenceClassification
 
 from maingrad import MaingradError
 from maingrad.loading.files import INDEX, StoredTensor, has_weights
 from maingrad.loading.meta import empty_weights
-from maingrad.loading.open import open_weights
+from maingrad.loading.open import given_dtypes, open_weights
 from maingrad.loading.pretrained import PretrainedWeights
 from maingrad.loading.scratch import ScratchWeights
 from maingrad.plan.regions import boxes
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:maingrad", "error::UserWarning:test_loading")
-
-GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
-FAMILIES = {
-    "llama": {**GROUPED, "tie_word_embeddings": True},
-    "qwen3": GROUPED,
-    "gemma2": GROUPED,
-    "gemma3_text": GROUPED,
-    "phi3": {},
-    "gpt2": {},
-    "gpt_neox": {},
-    # More than ten experts, so that their order as text is wrong.
-    "mixtral": {**GROUPED, "num_local_experts": 11},
-    # Stores q, k and v fused, and holds them apart.
-    "nomic_bert": {"head_dim": 8},
-}
-TOKENS = torch.arange(1, 13).view(2, 6)
-
-
-def tiny_config(family, **changes):
-    sizes = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 48, "max_position_embeddings": 64}
-    counts = {"num_hidden_layers": 2, "num_attention_heads": 4}
-    tokens = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    return AutoConfig.for_model(family, **{**sizes, **counts, **tokens, **FAMILIES[family], **changes})
-
-
-def auto_class(family):
-    return transformers.AutoModelForMaskedLM if "bert" in family else AutoModelForCausalLM
-
-
-def trained(family, **changes):
-    """A model in which no two tensors are alike, norms and biases included."""
-    torch.manual_seed(0)
-    model = auto_class(family).from_config(tiny_config(family, **changes)).eval()
-    for parameter in model.parameters():
-        parameter.data.normal_(std=0.2)
-    return model
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:maingrad", "error::UserWarning:tests.loading")
 
 
 def empty(family, auto=None, **changes):
@@ -74,10 +38,6 @@ def read_all(model, source):
                 index = tuple(slice(*span) for span in box)
                 values[name][index] = source.read(name, index)
     return values
-
-
-def assert_same(actual, expected):
-    torch.testing.assert_close(dict(actual), dict(expected), rtol=0, atol=0)
 
 
 def rewrite(folder, change):
@@ -129,7 +89,7 @@ def test_shard_by_shard_from_the_meta_device_equals_from_pretrained(family, tmp_
     source = open_weights(model, tmp_path, seed=0)
     values = read_all(model, source)
 
-    assert source.dtype == torch.bfloat16
+    assert set(given_dtypes(model, source).values()) == {torch.bfloat16}
     assert_same(values, reference.named_parameters())
     assert_same(model.named_buffers(), reference.named_buffers())
     # functional_call follows the model's ties, so a lost one would leave a meta head.
@@ -367,25 +327,35 @@ def test_buffers_that_the_meta_device_lost_are_refused():
         open_weights(model, None, 0)
 
 
-def test_has_weights_is_false_only_for_a_bare_config(llama, tmp_path):
+@pytest.fixture
+def bare_config(llama, tmp_path):
     assert has_weights(tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    (tmp_path / "training_args.bin").touch()
-    assert not has_weights(tmp_path)
+    return tmp_path
+
+
+def test_a_folder_with_only_a_config_has_no_weights(llama, bare_config):
+    (bare_config / "training_args.bin").touch()
+    assert not has_weights(bare_config)
     with pytest.raises(MaingradError, match="no weights"):
-        PretrainedWeights(llama, tmp_path)
-    for file in ("pytorch_model.bin", "model-00001-of-00002.safetensors"):
-        (tmp_path / file).touch()
-        with pytest.raises(MaingradError, match=file):
-            has_weights(tmp_path)
-    (tmp_path / "bare").mkdir()
-    for path, message in [
-        ("bare", "holds no model"),
-        ("absent", "no file"),
-        ("pytorch_model.bin", "not a .safe"),
-    ]:
-        with pytest.raises(MaingradError, match=message):
-            has_weights(tmp_path / path)
+        PretrainedWeights(llama, bare_config)
+
+
+@pytest.mark.parametrize("file", ["pytorch_model.bin", "model-00001-of-00002.safetensors"])
+def test_weights_that_cannot_be_read_are_not_taken_for_none(bare_config, file):
+    (bare_config / file).touch()
+    with pytest.raises(MaingradError, match=file):
+        has_weights(bare_config)
+
+
+@pytest.mark.parametrize(
+    ("path", "message"), [("empty", "holds no model"), ("absent", "no file"), ("model.bin", "not a .safe")]
+)
+def test_a_path_that_is_no_model_is_refused(tmp_path, path, message):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "model.bin").touch()
+    with pytest.raises(MaingradError, match=message):
+        has_weights(tmp_path / path)
 
 
 @pytest.mark.parametrize(

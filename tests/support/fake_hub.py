@@ -13,7 +13,9 @@ import pytest
 from huggingface_hub import constants, hf_api
 from transformers import dynamic_module_utils
 
-_ROUTES = re.compile(r"/api/models/(?P<asked>\w+/\w+)|/(?P<name>\w+/\w+)/resolve/(?P<at>\w+)/(?P<file>.+)")
+_ROUTES = re.compile(
+    r"/(api/models/)?(?P<name>\w+/\w+)(/(?P<kind>resolve|revision|tree)/(?P<at>\w+)(/(?P<file>.+))?)?"
+)
 
 
 class Hub(ThreadingHTTPServer):
@@ -38,8 +40,9 @@ class Hub(ThreadingHTTPServer):
         return at, commits[at]
 
     def seen(self, name):
-        """The requests about a repository, with no commit in them."""
+        """The requests about a repository, with no commit in them. "GET files" lists a commit's files."""
         about = (request for request in self.requests if f"/{name}/" in f"{request}/")
+        about = (re.sub(r"/api/.*/(tree|revision)/\w{40}", "files", request) for request in about)
         return Counter(re.sub(rf"/{name}/resolve/\w{{40}}/", "", request) for request in about)
 
 
@@ -48,10 +51,15 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         self.server.requests.append(f"{self.command} {path}")
         route = _ROUTES.fullmatch(path)
-        if not route or (name := route["asked"] or route["name"]) not in self.server.repositories:
+        if not route or (name := route["name"]) not in self.server.repositories:
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})
         commit, files = self.server.commit(name, route["at"] or "main")
-        if route["asked"]:
+        if route["kind"] == "tree":
+            entries = [
+                {"type": "file", "path": file, "size": len(files[file] or ""), "oid": ""} for file in files
+            ]
+            return self._answer(200, {}, json.dumps(entries).encode())
+        if route["kind"] != "resolve":
             info = {"id": name, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
             return self._answer(200, {}, json.dumps(info).encode())
         if route["file"] not in files:

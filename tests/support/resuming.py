@@ -11,6 +11,7 @@ from reference import REGRESSION, Case
 from torch import nn
 
 import maingrad
+from maingrad.checkpoint import parameters
 from maingrad.checkpoint.index import digest
 from maingrad.plan.regions import regions
 
@@ -124,6 +125,50 @@ def assert_same(found, expected, context=""):
             assert found[name].dtype == value.dtype and torch.equal(found[name], value), (name, context)
         else:
             assert found[name] == value, (name, context)
+
+
+def resume(case, folder, *, wait=True):
+    """Saves after two steps and resumes. Returns pairs of states, by what they are, that must be equal."""
+    whole, resumed = build(case), build(case, scramble=True)
+    train(whole, case, range(2))
+    whole.save(folder, wait=wait, extra={"waited": wait})
+    saved = local_state(whole)
+    expected = train(whole, case, range(2, 4))
+    whole.finish_save()
+
+    pairs = {"extra": (resumed.load(folder), {"waited": wait}), "loaded": (local_state(resumed), saved)}
+    pairs["results"] = {"steps": repr(train(resumed, case, range(2, 4)))}, {"steps": repr(expected)}
+    pairs["trained on"] = local_state(resumed), local_state(whole)
+    whole.load(folder)
+    return pairs | {"loaded into an engine that has gone on": (local_state(whole), saved)}
+
+
+def resume_each(cases, folder):
+    """Every other save is a background one."""
+    return {
+        name: resume(case, folder / str(at), wait=at % 2 == 0)
+        for at, (name, case) in enumerate(cases.items())
+    }
+
+
+def assert_resumed(pairs):
+    for what, (found, expected) in pairs.items():
+        assert_same(found, expected, what)
+
+
+def relay(legs, folder, first):
+    """Each layout loads what the one before saved, takes a step and saves. Returns its state at both ends."""
+    parameters._LEAST_SHARE = 64  # so that replicas divide even these small shards among them
+    seen = []
+    for number, case in enumerate(legs, first):
+        engine = build(case, scramble=number > 0)
+        if number:
+            engine.load(folder / str(number - 1))
+        before = state(engine)
+        result = train(engine, case, [number])[0]
+        engine.save(folder / str(number))
+        seen.append((case, before, result.loss, state(engine)))
+    return seen
 
 
 def rewrite_index(folder, change):

@@ -15,7 +15,7 @@ from maingrad.auto.placements import local_part, own_box, settled
 from maingrad.auto.state_dicts import OptimizerState, leaf_behind
 from maingrad.auto.training import Training
 from maingrad.checkpoint.index import Part, damage
-from maingrad.checkpoint.optimizers import Optimizers, refuse
+from maingrad.checkpoint.optimizers import Optimizers
 from maingrad.checkpoint.parameters import Parameters
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.saver import Contents, Saver
@@ -57,7 +57,7 @@ def save_state_dict(state_dict: Mapping[str, Any], path: Folder) -> None:
                 if share := shares[leaf.owner].get(leaf.owner.leaves.index(leaf)):
                     parts += share.parts(name, _master(leaf)[1])
             elif not isinstance(value, torch.Tensor):
-                values[name] = encode(value, name, refuse)
+                values[name] = encode(value, name)
         return parts, values
 
     Saver(mesh_groups().world).save(path, contents)

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.checkpoint.export import ADAPTER_CONFIG, export_configs, write_pretrained
+from maingrad.checkpoint.disk import writing
+from maingrad.checkpoint.export import ADAPTER_CONFIG
 from maingrad.compat import own_parameters
 from maingrad.errors import MaingradError
-from maingrad.hf.model_info import is_peft_model, meta_copy
+from maingrad.hf.model_info import meta_copy
 from maingrad.loading.conversion import Named
 from maingrad.loading.files import INDEX, WEIGHTS
 
@@ -37,37 +38,30 @@ def plain_name(name: str) -> str:
     return _WRAPPING.sub("", name)
 
 
+def unwrapped(tensors: Iterable[Named]) -> Iterator[Named]:
+    """Under their plain names, without the originals that ``modules_to_save`` has replaced."""
+    return ((plain_name(name), tensor) for name, tensor in tensors if ".original_module." not in name)
+
+
 class Adapters:
-    """Holds a copy of the model without storage, taken before the engine changes it, for PEFT to work on."""
+    """Holds a meta-device copy of the model, taken before the engine changes it, for PEFT to work on."""
 
     def __init__(self, model: nn.Module) -> None:
         from peft.tuners.tuners_utils import BaseTunerLayer
 
         self._model: Any = meta_copy(model)
-        layers = [(path, one) for path, one in self._model.named_modules() if isinstance(one, BaseTunerLayer)]
-        self._layers: dict[str, Any] = dict(layers)
+        modules = self._model.named_modules()
+        self._layers: dict[str, Any] = {path: one for path, one in modules if isinstance(one, BaseTunerLayer)}
         self._trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-
-    @classmethod
-    def of(cls, model: nn.Module) -> "Adapters | None":
-        return cls(model) if is_peft_model(model) else None
 
     def write(
         self,
-        directory: str | os.PathLike[str],
+        folder: Path,
         tensors: Iterable[Named],
         buffers: Mapping[str, torch.Tensor],
-        dtype: Any,
-        *,
-        merge: bool,
+        dtypes: Mapping[str, torch.dtype],
     ) -> None:
-        """`dtype` is one, or one for each name."""
-        (self._write_merged if merge else self._write_adapters)(Path(directory), tensors, buffers, dtype)
-
-    def _write_adapters(
-        self, folder: Path, tensors: Iterable[Named], buffers: Mapping[str, torch.Tensor], dtype: Any
-    ) -> None:
-        """A folder that ``PeftModel.from_pretrained`` loads."""
+        """Writes the adapters alone, as a folder that ``PeftModel.from_pretrained`` loads."""
         check_adapter_folder(folder)
         ends = [self._model.get_input_embeddings(), self._model.get_output_embeddings()]
         # PEFT saves these too if the vocabulary has grown, or they are adapted.
@@ -75,7 +69,7 @@ class Adapters:
         named = list(self._model.named_parameters(remove_duplicate=False))
         prefix = getattr(self._model.base_model, "prefix", None) or "prompt_encoder"
         found = {
-            id(self._model.get_parameter(name)): tensor.to(_dtype(dtype, name))
+            id(self._model.get_parameter(name)): tensor.to(dtypes[name])
             for name, tensor in tensors
             if name in self._trained or prefix in name or id(self._model.get_parameter(name)) in embeddings
         }
@@ -83,17 +77,13 @@ class Adapters:
         for name, parameter in named:
             if name.startswith("prompt_encoder."):
                 _assign(self._model, name, found[id(parameter)])
-        try:
+        with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder, prefix=".adapter.partial") as staging:
                 self._model.save_pretrained(staging, state_dict=state | dict(buffers))
                 # An empty model card, which must not replace a README of the user's.
                 Path(staging, "README.md").unlink(missing_ok=True)
                 _move_in(Path(staging), folder)
-        except OSError as error:
-            raise MaingradError(
-                f"Cannot write the adapters to {folder}: {error.strerror or error}."
-            ) from error
 
     def check_mergeable(self) -> None:
         if not self._layers:
@@ -106,29 +96,8 @@ class Adapters:
                     "change too. Export the adapters alone, or do not adapt that layer."
                 )
 
-    def _write_merged(
-        self, folder: Path, tensors: Iterable[Named], buffers: Mapping[str, torch.Tensor], dtype: Any
-    ) -> None:
-        """A folder that the base model's ``from_pretrained`` loads. Merging is in FP32, a layer at a time."""
-        self.check_mergeable()
-        config, generation_config = export_configs(self._model.get_base_model())
-        if isinstance(dtype, Mapping):
-            # A new head that replaces the original has the original's name, and comes after it.
-            dtype = {plain_name(name): one for name, one in dtype.items()}
-        write_pretrained(
-            folder,
-            self._renamed(self._merged(tensors)),
-            buffers=dict(self._renamed(buffers.items())),
-            config=config,
-            generation_config=generation_config,
-            dtype=dtype,
-        )
-
-    @staticmethod
-    def _renamed(tensors: Iterable[Named]) -> Iterator[Named]:
-        return ((plain_name(name), tensor) for name, tensor in tensors if ".original_module." not in name)
-
-    def _merged(self, tensors: Iterable[Named]) -> Iterator[Named]:
+    def merged(self, tensors: Iterable[Named]) -> Iterator[Named]:
+        """The tensors with the adapters merged in. Merging is in FP32, one layer at a time."""
         owners = {
             f"{path}.{key}": path
             for path, layer in reversed(self._layers.items())
@@ -167,11 +136,6 @@ def _move_in(staging: Path, folder: Path) -> None:
         target = folder / path.relative_to(staging)
         target.parent.mkdir(parents=True, exist_ok=True)
         path.replace(target)
-
-
-def _dtype(dtype: Any, name: str) -> torch.dtype:
-    chosen: torch.dtype = dtype[name] if isinstance(dtype, Mapping) else dtype
-    return chosen
 
 
 def _assign(module: nn.Module, name: str, value: torch.Tensor) -> None:

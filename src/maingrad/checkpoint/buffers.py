@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from maingrad.checkpoint.datafile import raw
-from maingrad.checkpoint.index import Part, Shape, checksum
-from maingrad.checkpoint.optimizers import refuse
+from maingrad.checkpoint.disk import checksum
+from maingrad.checkpoint.index import Part
 from maingrad.checkpoint.parameters import check_same
 from maingrad.checkpoint.reader import Checkpoint
+from maingrad.checkpoint.rectangles import Shape
 from maingrad.checkpoint.values import decode, encode
 from maingrad.comm.world import World
 from maingrad.plan.mesh import Mesh
@@ -30,9 +31,9 @@ class _Differences(NamedTuple):
 
 
 class Buffers:
-    """The first replica's are saved. One in which replicas differ is also saved for all of them.
+    """Saves replica 0's buffers, and every replica's copy of any buffer in which they differ.
 
-    As many replicas as saved each get their own back. Any other number all get the first's.
+    With the same number of replicas, each loads its own copy. With any other number, all load replica 0's.
     """
 
     def __init__(self, model: nn.Module, world: World, mesh: Mesh, stage_of: Callable[[str], int]) -> None:
@@ -42,12 +43,12 @@ class Buffers:
         self._own_prefix = f"replica/{self._place.dp}/{PREFIX}"
 
     def differing(self) -> dict[str, bool]:
-        """The buffers that not all replicas have alike, and whether each can be stacked. It communicates."""
+        """The buffers that differ between replicas, and whether each can be stacked. A collective."""
         if self._replicas == 1:
             return {}
         own = {
             name: _Differences(1, (tuple(buffer.shape), buffer.dtype), _digest(buffer))
-            for name, buffer in self._spoken_for().items()
+            for name, buffer in self._own_buffers().items()
         }
         differing = {}
         for name, (holders, form, digest) in self._world.host.fold(own, _joined).items():
@@ -57,7 +58,7 @@ class Buffers:
         return differing
 
     def saved(self, differing: dict[str, bool]) -> tuple[list[Part], dict[str, Any]]:
-        replica, buffers = self._place.dp, self._spoken_for()
+        replica, buffers = self._place.dp, self._own_buffers()
         parts = [Part.whole(PREFIX + name, buffer) for name, buffer in buffers.items() if replica == 0]
         for name, buffer in buffers.items():
             if differing.get(name):
@@ -65,16 +66,14 @@ class Buffers:
             elif name in differing and replica:
                 parts.append(Part.whole(self._own_prefix + name, buffer))
         values = {
-            _EXTRA + path: encode(
-                module.get_extra_state(), f"the extra state of {path or 'the model'}", refuse
-            )
+            _EXTRA + path: encode(module.get_extra_state(), f"the extra state of {path or 'the model'}")
             for path, module in self._with_extra_state().items()
-            if replica == 0 and self._contributes_to(path)
+            if replica == 0 and self._saves(path)
         }
         return parts, values
 
     def prepare(self, checkpoint: Checkpoint) -> Callable[[], None]:
-        """Checks all that can be refused, and returns what loads it."""
+        """Validates the checkpoint without changing anything, and returns the function that loads it."""
         buffers, modules = persistent_buffers(self._model), self._with_extra_state()
         own = checkpoint.values["engine"]["replicas"] == self._replicas
         keys = {name: PREFIX + name for name in stored(checkpoint)}
@@ -106,12 +105,10 @@ class Buffers:
         offset = (self._place.dp, *(0,) * buffer.dim())
         return Part(_STACKED + name, (self._replicas, *buffer.shape), offset, buffer.detach().unsqueeze(0))
 
-    def _spoken_for(self) -> dict[str, torch.Tensor]:
-        return {
-            name: one for name, one in persistent_buffers(self._model).items() if self._contributes_to(name)
-        }
+    def _own_buffers(self) -> dict[str, torch.Tensor]:
+        return {name: one for name, one in persistent_buffers(self._model).items() if self._saves(name)}
 
-    def _contributes_to(self, name: str) -> bool:
+    def _saves(self, name: str) -> bool:
         place = self._place
         return place.tp == place.cp == 0 and place.pp == self._stage_of(name)
 

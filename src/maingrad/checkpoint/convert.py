@@ -11,12 +11,16 @@ import torch
 
 from maingrad.checkpoint import buffers, parameters
 from maingrad.checkpoint.adapters import Adapters
-from maingrad.checkpoint.index import as_folder, damage, writing
+from maingrad.checkpoint.disk import writing
+from maingrad.checkpoint.export import SHARD_BYTES
+from maingrad.checkpoint.index import as_folder, damage
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.source import ExportInfo
-from maingrad.checkpoint.state import FILES, is_inner_path, open_engine_checkpoint, source_dtypes
+from maingrad.checkpoint.state import FILES, open_engine_checkpoint, source_dtypes
 from maingrad.checkpoint.values import decode
 from maingrad.errors import CheckpointError, DamagedCheckpointError, MaingradError
+from maingrad.loading.conversion import meta_model
+from maingrad.loading.files import is_inner_path
 
 
 def export_checkpoint(
@@ -28,7 +32,7 @@ def export_checkpoint(
     max_shard_bytes: int | None = None,
     files: Mapping[str, bytes] | None = None,
 ) -> list[str]:
-    """Writes what `Engine.export` would have, and the checkpoint's files or else `files`, which it lists."""
+    """Writes what `Engine.export` would, then the stored files, overridden by `files`. Lists those."""
     checkpoint, folder = open_engine_checkpoint(checkpoint_dir), as_folder(directory)
     with damage(checkpoint.index_path):
         dtypes, described = source_dtypes(checkpoint), checkpoint.values["model"]
@@ -38,8 +42,8 @@ def export_checkpoint(
     source = ExportInfo((config, generation and _TextConfig(generation)), adapters)
     source.dtypes = dtypes
     source.check(dtype, merge_adapters=merge_adapters)
-    if adapters is not None and max_shard_bytes is not None:
-        raise MaingradError("the size of a shard cannot be chosen for a PEFT model")
+    if adapters is not None and not merge_adapters and max_shard_bytes is not None:
+        raise MaingradError("the size of a shard cannot be chosen for adapters alone, which are one file")
     files = _stored_files(checkpoint) | dict(files or {})
     source.write(
         folder,
@@ -47,7 +51,7 @@ def export_checkpoint(
         {name: checkpoint.tensor(buffers.PREFIX + name) for name in buffers.stored(checkpoint)},
         dtype,
         merge_adapters=merge_adapters,
-        max_shard_bytes=max_shard_bytes,
+        max_shard_bytes=max_shard_bytes or SHARD_BYTES,
     )
     for name, content in files.items():
         with writing(path := folder / name):
@@ -58,7 +62,7 @@ def export_checkpoint(
 
 
 class _TextConfig:
-    """Stands in for a config whose class is not at hand. The tensors then keep the model's own names."""
+    """Stands in for a config whose class is not available. The tensors then keep the model's own names."""
 
     architectures = None
     sub_configs = ()
@@ -85,7 +89,7 @@ def _config(text: str | None) -> Any:
     if "auto_map" in content or content.get("model_type") not in CONFIG_MAPPING:
         return _TextConfig(text)
     with tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
-        # Only this way in does transformers undo its spelling of infinite numbers.
+        # Only from_json_file decodes transformers' encoding of infinite numbers.
         Path(folder, "config.json").write_text(text, encoding="utf-8")
         return CONFIG_MAPPING[content["model_type"]].from_json_file(Path(folder, "config.json"))
 
@@ -99,22 +103,15 @@ def _stored_files(checkpoint: Checkpoint) -> dict[str, bytes]:
 
 
 def _adapters(checkpoint: Checkpoint, config: Any, saved: Mapping[str, Any]) -> Adapters:
-    """Builds the PEFT model again, without storage."""
-    import transformers
-
+    """Rebuilds the PEFT model on the meta device."""
     try:
         import peft
     except ImportError:
         raise MaingradError(f"{checkpoint.folder} is of a PEFT model: pip install peft") from None
-    architecture = config and config.architectures and getattr(transformers, config.architectures[0], None)
-    remedy = "Load it into an Engine, and use engine.export"
-    if not architecture:
-        raise CheckpointError(
-            f"{checkpoint.folder} has adapters on a model not of transformers' own. {remedy}"
-        )
     try:
+        if (model := meta_model(config)) is None:
+            raise ValueError("their base model is not one of transformers' own classes")
         with torch.device("meta"):
-            model = architecture._from_config(config, attn_implementation="eager")
             for name, settings in saved.items():
                 # The values come from the checkpoint, and some ways to draw them need the real weights.
                 # PEFT would warn that this model lacks the base's name.
@@ -128,7 +125,8 @@ def _adapters(checkpoint: Checkpoint, config: Any, saved: Mapping[str, Any]) -> 
                 vars(model.peft_config[name]).update({key: settings[key] for key in plain})
     except Exception as error:  # PEFT raises many kinds.
         raise CheckpointError(
-            f"cannot build the adapters of {checkpoint.folder}: {error}. {remedy}"
+            f"cannot build the adapters of {checkpoint.folder}: {error}. "
+            "Load it into an Engine, and use engine.export"
         ) from error
     trained = {name for group in checkpoint.values["groups"] for name in group["parameters"]}
     shapes = {}

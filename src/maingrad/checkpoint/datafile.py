@@ -14,20 +14,9 @@ from typing import Any
 import torch
 import xxhash
 
-from maingrad.checkpoint.index import (
-    DTYPE_NAMES,
-    DTYPES,
-    DataFile,
-    Part,
-    Shape,
-    Stored,
-    check_size,
-    checksum,
-    chunk_key,
-    damage,
-    reading,
-    writing,
-)
+from maingrad.checkpoint.disk import check_size, checksum, reading, writing
+from maingrad.checkpoint.index import DTYPE_NAMES, DTYPES, DataFile, Part, Stored, chunk_key, damage
+from maingrad.checkpoint.rectangles import Shape
 from maingrad.errors import DamagedCheckpointError
 from maingrad.plan.regions import boxes
 from maingrad.plan.spec import Span
@@ -57,7 +46,7 @@ def lay_out(parts: Sequence[Part]) -> tuple[bytes, list[int]]:
     """A file's header, and the byte at which each part begins."""
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     starts, size = [0] * len(parts), 0
-    # Widest first, as the library does: every tensor is then aligned.
+    # Largest element size first, as the library does: every tensor is then aligned.
     for at, part in sorted(enumerate(parts), key=lambda pair: -pair[1].data.itemsize):
         starts[at] = size
         header[chunk_key(part.name, part.offset)] = {
@@ -71,7 +60,7 @@ def lay_out(parts: Sequence[Part]) -> tuple[bytes, list[int]]:
 
 
 def write_file(path: Path, parts: Sequence[Part], block: int) -> tuple[DataFile, list[int]]:
-    """Returns once the file is on the disk, with the byte at which each part begins."""
+    """Writes and fsyncs the file. Also returns the byte at which each part begins."""
     header, starts = lay_out(parts)
 
     def pieces() -> Iterator[memoryview]:
@@ -111,7 +100,7 @@ class OpenFile:
 
     @cached_property
     def _header(self) -> tuple[Any, int]:
-        """What it says, and where it ends."""
+        """The parsed header, and the byte at which it ends."""
         self.verify([(0, _LENGTH)])
         length = int.from_bytes(self._bytes(0, _LENGTH), "little")
         self.verify([(0, _LENGTH + length)])

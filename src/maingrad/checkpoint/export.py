@@ -7,21 +7,20 @@ import re
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
-from maingrad.checkpoint.folder import sync
+from maingrad.checkpoint.disk import sync, write_synced, writing
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_transformers_model
 from maingrad.loading.conversion import Named, to_checkpoint
 from maingrad.loading.files import CONFIG, INDEX, WEIGHTS
 
+SHARD_BYTES = 2 * 10**9
 _SHARD = re.compile(r"model-\d{5,}-of-\d{5,}\.safetensors")
 _GENERATION_CONFIG = "generation_config.json"
 _STAGING = ".export.partial"
@@ -47,15 +46,13 @@ def write_pretrained(
     config: Any = None,
     generation_config: Any = None,
     dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
-    max_shard_bytes: int = 2 * 10**9,
+    max_shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Writes the parameters `tensors` in `dtype` (one, or by name), and the persistent `buffers` unchanged.
 
     Names are the model's state_dict names, with tied weights given once. Each tensor is copied before the
     next is asked for, and at most one shard is held. An earlier export stays until all files are written.
     """
-    if isinstance(dtype, torch.dtype) and not dtype.is_floating_point:
-        raise MaingradError(f"Weights are exported in a floating-point dtype, not {dtype}.")
     folder = Path(directory)
     staging = folder / _STAGING
     sizes: Counter[torch.dtype] = Counter()
@@ -72,18 +69,18 @@ def write_pretrained(
         yield from (buffers or {}).items()
 
     try:
-        with _writing(folder):
+        with writing(folder):
             shutil.rmtree(staging, ignore_errors=True)  # Left by an export that was killed.
             staging.mkdir(parents=True)
-        files = _write_weights(staging, to_checkpoint(config, everything()), max_shard_bytes)
+        _write_weights(staging, to_checkpoint(config, everything()), max_shard_bytes)
         if config is not None:
             main_dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
-            files.append(_write_text(staging / CONFIG, _with_dtype(config, main_dtype).to_json_string()))
+            write_synced(staging / CONFIG, _with_dtype(config, main_dtype).to_json_string().encode())
         if generation_config is not None:
             # Its save_pretrained refuses settings that many published models have.
             text = generation_config.to_json_string(keys_to_pop=["compile_config"])
-            files.append(_write_text(staging / _GENERATION_CONFIG, text))
-        _publish(staging, files)
+            write_synced(staging / _GENERATION_CONFIG, text.encode())
+        _publish(staging)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -105,8 +102,7 @@ def _with_dtype(config: Any, dtype: torch.dtype) -> Any:
     return config
 
 
-def _write_weights(staging: Path, tensors: Iterable[Named], max_shard_bytes: int) -> list[str]:
-    """Returns the files' names, the index last."""
+def _write_weights(staging: Path, tensors: Iterable[Named], max_shard_bytes: int) -> None:
     homes: dict[str, int] = {}
     paths: list[Path] = []
     shard: dict[str, torch.Tensor] = {}
@@ -114,7 +110,7 @@ def _write_weights(staging: Path, tensors: Iterable[Named], max_shard_bytes: int
 
     def flush() -> None:
         paths.append(staging / f"model-{len(paths) + 1:05d}.safetensors")
-        with _writing(paths[-1]):
+        with writing(paths[-1]):
             save_file(shard, paths[-1], metadata={"format": "pt"})
             # safetensors makes files that only their owner can read; the folder shows what the umask allows.
             paths[-1].chmod(staging.stat().st_mode & 0o666)
@@ -135,47 +131,28 @@ def _write_weights(staging: Path, tensors: Iterable[Named], max_shard_bytes: int
     count = len(paths)
     files = [f"{path.stem}-of-{count:05d}.safetensors" for path in paths] if count > 1 else [WEIGHTS]
     for path, file in zip(paths, files, strict=True):
-        with _writing(staging / file):
+        with writing(staging / file):
             path.rename(staging / file)
     if count > 1:
-        index = {
-            "metadata": {"total_size": total},
-            "weight_map": {key: files[at] for key, at in homes.items()},
-        }
-        files.append(_write_text(staging / INDEX, json.dumps(index, indent=2, sort_keys=True) + "\n"))
-    return files
+        weight_map = {key: files[at] for key, at in homes.items()}
+        index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+        write_synced(staging / INDEX, json.dumps(index, indent=2, sort_keys=True).encode() + b"\n")
 
 
-def _write_text(path: Path, text: str) -> str:
-    with _writing(path):
-        path.write_text(text, encoding="utf-8")
-        sync(path)
-    return path.name
-
-
-def _publish(staging: Path, files: list[str]) -> None:
+def _publish(staging: Path) -> None:
+    """Moves the files in, in an order in which a reader never finds a mix of two exports."""
+    # The shards come before their index, and the weights before the configs.
+    files = sorted(os.listdir(staging), key=lambda name: (name.endswith(CONFIG), name == INDEX, name))
     folder = staging.parent
-    for file in _ADAPTER_FILES:
-        # from_pretrained would add them to the new weights. They go first, so that no reader finds both.
-        with _writing(folder / file):
+    # from_pretrained would apply old adapters to the new weights, and an old index to new shards.
+    for file in (*_ADAPTER_FILES, INDEX) if INDEX in files else _ADAPTER_FILES:
+        with writing(folder / file):
             (folder / file).unlink(missing_ok=True)
-    if INDEX in files:
-        # New shards may take the old ones' names: with the old index gone, no reader can load a mix.
-        with _writing(folder / INDEX):
-            (folder / INDEX).unlink(missing_ok=True)
     for file in files:
-        with _writing(folder / file):
+        with writing(folder / file):
             (staging / file).replace(folder / file)
-    with _writing(folder):
+    with writing(folder):
         for path in list(folder.iterdir()):
             if path.name not in files and (path.name in (WEIGHTS, INDEX) or _SHARD.fullmatch(path.name)):
                 path.unlink()
         sync(folder)
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise MaingradError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error

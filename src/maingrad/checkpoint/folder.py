@@ -1,16 +1,16 @@
-"""How a checkpoint appears, is replaced and is deleted: each by one rename."""
+"""Creating, replacing, listing and deleting checkpoint folders. Each change is one atomic rename."""
 
-import errno
 import fcntl
 import os
 import re
 import shutil
 import warnings
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from maingrad.checkpoint.index import INDEX, OUR_FILE, writing
+from maingrad.checkpoint.disk import reading, sync, trying_to, write_synced, writing
+from maingrad.checkpoint.index import INDEX, OUR_FILE
 from maingrad.checkpoint.versions import load_json, read_index
 from maingrad.errors import CheckpointError, DamagedCheckpointError
 
@@ -23,21 +23,8 @@ def staging_folder(folder: Path, inside: bool) -> Path:
     return folder / _INNER if inside else folder.with_name(f".{folder.name}.partial")
 
 
-def sync(path: Path) -> None:
-    """Of a file's content, or of a folder's names."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        # Some network file systems cannot sync a folder.
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
-            raise
-    finally:
-        os.close(descriptor)
-
-
 class Staging:
-    """The first rank's hold on the temporary folder of one save.
+    """The temporary folder of one save, which rank 0 creates and locks.
 
     A new checkpoint appears when that folder is renamed. In a folder that exists, the new files take names
     that are free, and renaming the index switches from the old checkpoint to the new.
@@ -61,11 +48,9 @@ class Staging:
                 path.unlink()
 
     def commit(self, index: bytes) -> None:
-        """Once all other files are on the disk."""
+        """Writes the index and publishes the checkpoint. All other files must be on the disk."""
         folder, path = self._folder, self.path / INDEX
-        with writing(path):
-            path.write_bytes(index)
-            sync(path)
+        write_synced(path, index)
         with writing(folder):
             if not self.inside:
                 sync(self.path)
@@ -102,15 +87,15 @@ class Staging:
 
 
 def list_checkpoints(directory: str | os.PathLike[str]) -> list[Path]:
-    """The whole ``checkpoint-STEP`` folders in `directory`, by rising step. It reads no tensor of theirs."""
+    """The intact ``checkpoint-STEP`` folders in `directory`, by rising step. No tensor data is read."""
     return [path for path, problem in _survey(_expanded(directory)) if problem is None]
 
 
 def newest_checkpoint(directory: str | os.PathLike[str]) -> Path | None:
-    """The whole checkpoint of the highest step, or None if there never was one.
+    """The intact checkpoint of the highest step, or None if there never was one.
 
-    It warns of each damaged one that it passes over, and raises if no whole one is left: a fresh start would
-    throw the run away. It raises too rather than pass over one that is unreadable or of a newer format.
+    It warns of each damaged one that it skips, and raises if no intact one is left: a fresh start would
+    throw the run away. It also raises rather than skip one that is unreadable or of a newer format.
     """
     passed: list[CheckpointError] = []
     for path, problem in _survey(_expanded(directory), newest_first=True):
@@ -129,20 +114,16 @@ def newest_checkpoint(directory: str | os.PathLike[str]) -> Path | None:
 def prune_checkpoints(
     directory: str | os.PathLike[str], keep: int | None, *, protect: Collection[str | os.PathLike[str]] = ()
 ) -> list[Path]:
-    """Deletes all but the `keep` whole checkpoints of the highest steps, and what killed saves have left.
+    """Deletes all but the `keep` intact checkpoints of the highest steps, and what killed saves have left.
 
     One process calls it. It spares those in `protect`, links, and all that maingrad did not write.
     """
     if keep is not None and keep < 1:
         raise CheckpointError(f"at least one checkpoint must be kept, not {keep}")
     directory, spared = _expanded(directory), {_expanded(path).resolve() for path in protect}
-    with _deleting(directory):
-        for path in directory.iterdir() if directory.is_dir() else ():
-            if (
-                _LEFTOVER.fullmatch(path.name)
-                and _is_plain_folder(path)
-                and (lock := _lock(path)) is not None
-            ):
+    with trying_to("clean up", directory):
+        for path in filter(_is_plain_folder, directory.glob(".checkpoint-*")):
+            if _LEFTOVER.fullmatch(path.name) and (lock := _lock(path)) is not None:
                 shutil.rmtree(path, ignore_errors=True)
                 _unlock(lock)
     if keep is None:
@@ -152,10 +133,10 @@ def prune_checkpoints(
         whole = [path for path, problem in _survey(directory, tables=tables) if problem is None]
         return [path for path in whole[:-keep] if _is_plain_folder(path) and path.resolve() not in spared]
 
-    # The tables grow with the job, so they are read only if something is about to go.
+    # The tables grow with the job, so they are read only if something is about to be deleted.
     old = surplus(tables=True) if surplus(tables=False) else []
     for path in old:
-        with _deleting(path):
+        with trying_to("delete", path):
             _delete(path)
     return old
 
@@ -168,7 +149,7 @@ def _delete(folder: Path) -> None:
     ours = [INDEX, *_our_files(folder)]
     shutil.rmtree(folder / _INNER, ignore_errors=True)
     if set(os.listdir(folder)) <= set(ours):
-        # If we are killed now, no half of a checkpoint stays under its name.
+        # Renamed first, so that a kill leaves no partial checkpoint under this name.
         shutil.rmtree(folder.rename(staging_folder(folder, inside=False)))
     else:
         for name in ours:
@@ -179,15 +160,11 @@ def _survey(
     directory: Path, *, newest_first: bool = False, tables: bool = True
 ) -> Iterator[tuple[Path, CheckpointError | None]]:
     """Each numbered folder that we wrote, and what is wrong with it."""
-    try:
+    with reading(directory):
         names = os.listdir(directory) if directory.is_dir() else []
         steps = [(int(found[1]), name) for name in names if (found := _NUMBERED.fullmatch(name))]
         folders = [directory / name for _, name in sorted(steps, reverse=newest_first)]
-        folders = [
-            path for path in folders if path.is_dir() and ((path / INDEX).exists() or _our_files(path))
-        ]
-    except OSError as error:
-        raise CheckpointError(f"cannot read {error.filename or directory}: {error.strerror}") from None
+        folders = [one for one in folders if one.is_dir() and ((one / INDEX).exists() or _our_files(one))]
     for folder in folders:
         try:
             index = read_index(folder)
@@ -208,7 +185,7 @@ def _is_plain_folder(path: Path) -> bool:
 
 
 def _lock(folder: Path) -> int | None:
-    """A descriptor that holds the folder until it is closed or the process ends; None if another does."""
+    """A descriptor that locks the folder until it is closed or the process ends; None if it is locked."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -224,11 +201,3 @@ def _unlock(descriptor: int) -> None:
     with suppress(OSError):  # A forked data worker may have a copy of the descriptor.
         fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
-
-
-@contextmanager
-def _deleting(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"cannot delete {error.filename or path}: {error.strerror}") from None

@@ -7,7 +7,6 @@ import json
 import math
 import os
 import re
-import struct
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -16,8 +15,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
+from maingrad.checkpoint.disk import checksum
+from maingrad.checkpoint.rectangles import Shape, ends, ravel
 from maingrad.errors import CheckpointError, DamagedCheckpointError
 
 INDEX = "index.json"
@@ -44,10 +44,8 @@ DTYPES = {
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
-"""By safetensors' names. A table gives a dtype by its place here, so new ones go last."""
+"""By safetensors' names. The table stores a dtype as its position here, so new ones go last."""
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-
-Shape = tuple[int, ...]
 
 
 class Part(NamedTuple):
@@ -93,15 +91,15 @@ class Entry:
     dtype: torch.dtype
     chunks: Sequence[Chunk]
     longest: int
-    """No chunk's last element lies further than this behind its first, in row-major order."""
+    """The largest distance, in flat indices, from a chunk's first element to its last."""
 
     def near(self, offset: Shape, sizes: Shape) -> Sequence[Chunk]:
-        """All chunks that meet a rectangle, and some that only share its rows."""
+        """All chunks that overlap a rectangle, and some that only share its rows."""
         first, last = ends(self.shape, offset, sizes)
         return self.chunks[self._count_before(first - self.longest) : self._count_before(last + 1)]
 
     def _count_before(self, element: int) -> int:
-        """It starts where equal chunks would put the answer, so it looks at a few, however many there are."""
+        """Gallops from where equal chunks would put the answer, so it reads only a few of any number."""
 
         def first(chunk: Chunk) -> int:
             return ravel(self.shape, chunk.offset)
@@ -121,20 +119,20 @@ class DataFile(NamedTuple):
     name: str
     size: int
     block: int
-    """Each stretch of this many bytes has a checksum, so that a reader need check only what it reads."""
+    """Each block of this many bytes has a checksum, so that a reader verifies only what it reads."""
     checksums: Sequence[int]
 
 
 @dataclass
 class Index:
-    """The sequences in it are read from the disk as they are used."""
+    """Its sequences are read lazily from the disk."""
 
     files: Sequence[DataFile]
     tensors: dict[str, Entry]
     values: dict[str, Any]
     checksum: str
     held: Callable[[], AbstractContextManager[None]]
-    """Within it, those reads share one descriptor."""
+    """A context in which those reads share one file descriptor."""
     check: Callable[[], None]
     """Raises if any of those reads would."""
 
@@ -154,101 +152,20 @@ def as_folder(directory: object) -> Path:
 
 
 def chunk_key(name: str, offset: Sequence[int]) -> str:
-    """What a chunk is called in its file."""
+    """A chunk's key in its safetensors file."""
     return f"{name}@{','.join(map(str, offset))}"
 
 
-def checksum(data: bytes | memoryview) -> int:
-    # Unlike the one-shot functions of some versions, update() lets other threads run.
-    state = xxhash.xxh3_64()
-    state.update(data)
-    return state.intdigest()
-
-
 def digest(content: Mapping[str, Any]) -> str:
-    """Of the content and not the bytes, so that line ends and indentation may change."""
+    """A checksum of the JSON content, not of the bytes, so that line ends and indentation may change."""
     return f"{checksum(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):016x}"
-
-
-def ravel(shape: Shape, position: Sequence[int]) -> int:
-    """An element's number in row-major order."""
-    number = 0
-    for size, at in zip(shape, position, strict=True):
-        number = number * size + at
-    return number
-
-
-def ends(shape: Shape, offset: Shape, sizes: Shape) -> tuple[int, int]:
-    """The numbers of a rectangle's first and last element, which define it."""
-    last = [at + size - 1 for at, size in zip(offset, sizes, strict=True)]
-    return ravel(shape, offset), ravel(shape, last)
-
-
-def rectangle(shape: Shape, first: int, last: int) -> tuple[Shape, Shape]:
-    """The offset and the sizes that have these `ends`."""
-    offset: Shape = ()
-    sizes: Shape = ()
-    for size in reversed(shape):
-        (first, start), (last, stop) = divmod(first, size), divmod(last, size)
-        offset, sizes = (start, *offset), (stop + 1 - start, *sizes)
-    return offset, sizes
-
-
-def within(shape: Shape, offset: Shape, sizes: Shape) -> bool:
-    return len(shape) == len(offset) == len(sizes) and all(
-        0 <= at <= limit - size for limit, at, size in zip(shape, offset, sizes, strict=True)
-    )
-
-
-def measure(offset: Sequence[int], sizes: Sequence[int]) -> int:
-    """A rectangle's volume modulo 2**64, where every row and column has a random width.
-
-    Rectangles add up to the measure of a whole only if they cover each of its elements once, but for a chance
-    as small as a checksum's. So a cover is checked by a sum, with no need to compare any two of them.
-    """
-
-    def edge(dim: int, at: int) -> int:
-        return xxhash.xxh3_64_intdigest(struct.pack("<qq", dim, at))
-
-    spans = enumerate(zip(offset, sizes, strict=True))
-    return math.prod(edge(dim, at + size) - edge(dim, at) for dim, (at, size) in spans) % 2**64
-
-
-def not_covered(name: str) -> str:
-    return f"the parts of {name} do not cover each of its elements once"
-
-
-def check_size(path: Path, expected: int) -> None:
-    with reading(path):
-        size = path.stat().st_size
-    if size != expected:
-        cause = "is truncated" if size < expected else "was altered"
-        raise DamagedCheckpointError(f"{path} {cause}: it has {size} bytes, not {expected}")
 
 
 @contextmanager
 def damage(path: Path) -> Iterator[None]:
-    """Around code that takes apart what was read from `path`."""
+    """Reports an error in parsing what was read from `path` as damage to that file."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise DamagedCheckpointError(f"{path} is malformed: {cause}") from error
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except FileNotFoundError:
-        raise DamagedCheckpointError(f"{path} is missing") from None
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror or error}") from None
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,7 +1,7 @@
-"""What each rank tells the first of its file, and how the first makes the index of that.
+"""Each rank's description of its data file, and how rank 0 joins these into the index.
 
-A manifest goes through the temporary folder, not the group: only the first rank needs it. A job has millions
-of chunks, so they are arrays from the start, and the first rank runs no Python for any single one.
+A manifest is a file in the temporary folder, not a collective: only rank 0 needs it. A job has millions of
+chunks, so they are NumPy rows from the start, and rank 0 runs no Python per chunk.
 """
 
 import json
@@ -14,33 +14,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from maingrad.checkpoint.index import (
-    DTYPE_NAMES,
-    DTYPES,
-    FORMAT,
-    VERSION,
-    DataFile,
-    Part,
-    Shape,
-    checksum,
-    digest,
-    ends,
-    measure,
-    not_covered,
-    reading,
-    within,
-    writing,
-)
+from maingrad.checkpoint.disk import checksum, reading, writing
+from maingrad.checkpoint.index import DTYPE_NAMES, DTYPES, FORMAT, VERSION, DataFile, Part, digest
+from maingrad.checkpoint.rectangles import Shape, check_within, ends, measure, not_covered
 from maingrad.checkpoint.table import WORD, Words, write_table
 from maingrad.errors import CheckpointError
 
 _CODES = {dtype: code for code, dtype in enumerate(DTYPES.values())}
 _KEY, _MEASURE, _FIRST, _LAST, _START, _KIND = range(_COLUMNS := 6)
-"""Of a chunk. From `_FIRST` on, they are the table's record; `_KIND` holds its file and its dtype."""
+"""A chunk's columns. From `_FIRST` on, they are the table's record; `_KIND` holds its file and its dtype."""
 
 
 class Manifest:
-    """One rank's. A tensor is described by the rank with its first element; the others give only its key."""
+    """The rank with a tensor's first element gives its name, shape and dtype; the others only a hash."""
 
     def __init__(self, parts: Sequence[Part], values: Mapping[str, Any]) -> None:
         """It refuses what cannot be saved, and keeps nothing that the caller may change."""
@@ -60,11 +46,10 @@ class Manifest:
         self._names: list[tuple[str, Shape]] = []
 
     def written(self, parts: Sequence[Part], file: DataFile, starts: Sequence[int]) -> None:
-        """These parts, which are not empty, begin at these bytes of the file."""
+        """Records the byte of `file` at which each of these non-empty parts begins."""
         self._file = file
         for (name, shape, offset, data, _), start in zip(parts, starts, strict=True):
-            if not within(shape, offset, sizes := data.shape):
-                raise CheckpointError(f"a part of {name} at {list(offset)} reaches beyond the tensor")
+            check_within(name, shape, offset, sizes := data.shape)
             place = (*ends(shape, offset, sizes), start, _CODES[data.dtype] << 32)
             self._rows.append((_key(name, shape), measure(offset, sizes), *place))
             self._names.append((name, shape))
@@ -76,12 +61,12 @@ class Manifest:
         with writing(path := _path(folder, rank)), path.open("xb") as file:
             file.write(f"{head}\n{self._values}\n".encode())
             file.write(rows.tobytes() + np.array(checksums, WORD).tobytes())
-            # Read only to name a tensor that no rank describes.
-            file.write(json.dumps(self._names).encode())
+            # The last line is read only to name a tensor that no rank describes.
+            file.write(f"\n{json.dumps(self._names)}".encode())
 
 
 def join_manifests(folder: Path, ranks: int, generation: int, block: int) -> bytes:
-    """Writes the table in the manifests' place, and returns the index. A wrong cover is a ValueError."""
+    """Replaces the manifests with the table, and returns the index. A gap or overlap is a ValueError."""
     shapes: dict[str, Shape] = {}
     dtypes: dict[str, torch.dtype] = {}
     values: dict[str, Any] = {}
@@ -116,11 +101,9 @@ def _owners(chunks: Words, shapes: Mapping[str, Shape], folder: Path) -> Any:
     order = np.argsort(keys)
     owners = order[np.searchsorted(keys[order], chunks[:, _KEY])]
     for stray in chunks[keys[owners] != chunks[:, _KEY]][:1].tolist():
-        with reading(path := _path(folder, stray[_KIND] % 2**32)), path.open("rb") as file:
-            _, count, sums, _ = json.loads(file.readline())
-            file.readline()
-            file.read((count * _COLUMNS + sums) * WORD.itemsize)
-            name, shape = next(pair for pair in json.load(file) if _key(*pair) == stray[_KEY])
+        with reading(path := _path(folder, stray[_KIND] % 2**32)):
+            names = json.loads(path.read_bytes().rpartition(b"\n")[2])
+        name, shape = next(pair for pair in names if _key(*pair) == stray[_KEY])
         _check_shape(name, tuple(shape), shapes.get(name, tuple(shape)))
         raise ValueError(not_covered(name))
     return owners
@@ -129,7 +112,7 @@ def _owners(chunks: Words, shapes: Mapping[str, Shape], folder: Path) -> Any:
 def _arranged(
     chunks: Words, owners: Any, shapes: Mapping[str, Shape], dtypes: Mapping[str, torch.dtype]
 ) -> tuple[dict[str, Any], Words]:
-    """What the index says of each tensor, and the table's records: by tensor, and then by first element."""
+    """Each tensor's entry in the index, and the table's records: by tensor, and then by first element."""
     covered, longest = np.zeros((2, len(shapes)), WORD)
     np.add.at(covered, owners, chunks[:, _MEASURE])
     np.maximum.at(longest, owners, chunks[:, _LAST] - chunks[:, _FIRST])

@@ -9,7 +9,8 @@ import torch
 from maingrad.checkpoint.index import Part
 from maingrad.checkpoint.parameters import Parameters, Share
 from maingrad.checkpoint.reader import Checkpoint
-from maingrad.checkpoint.values import KEPT, decode, encode
+from maingrad.checkpoint.values import decode, encode, keep
+from maingrad.compat import tree_map
 from maingrad.errors import CheckpointError
 from maingrad.hf.model_info import listed
 from maingrad.optim.pieces import Piece
@@ -17,26 +18,26 @@ from maingrad.optim.stepper import Stepper
 from maingrad.plan.spec import ParamSpec
 
 PREFIX = "optimizer/"
-# These say which parameters, or how to compute on this machine, and not what.
+# Not hyperparameters: they list the parameters, or choose an implementation for this machine.
 _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 
 
 class Optimizers:
     def __init__(self, stepper: Stepper, specs: Sequence[ParamSpec], parameters: Parameters) -> None:
         self._updaters, self._schedulers, self._parameters = stepper.updaters, stepper.schedulers, parameters
-        optimizers = [updater.optimizer for updater in self._updaters]
-        self._places = [(one, at) for one in optimizers for at in range(len(one.param_groups))]
-        self._members = [[spec.name for spec in specs if spec.group == at] for at in range(len(self._places))]
+        kinds = [_kind(one.optimizer) for one in self._updaters for _ in one.optimizer.param_groups]
+        self._members = [(kind, [s.name for s in specs if s.group == at]) for at, kind in enumerate(kinds)]
+        """For each parameter group, its optimizer's class and its parameters' names."""
 
     def settings(self) -> dict[str, Any]:
-        """What is the same on every rank."""
+        """The hyperparameters and the schedulers' state, which are the same on every rank."""
         groups = [
             {
-                "optimizer": _kind(optimizer),
+                "optimizer": kind,
                 "parameters": names,
-                "settings": encode(_settings(optimizer.param_groups[at]), "the optimizer's group", keep),
+                "settings": encode(_settings(group), "the optimizer's group", keep),
             }
-            for (optimizer, at), names in zip(self._places, self._members, strict=True)
+            for (kind, names), group in zip(self._members, self._groups(), strict=True)
         ]
         schedulers = [
             {"class": _kind(one), "state": encode(_state_of(one), _kind(one), keep)}
@@ -60,12 +61,9 @@ class Optimizers:
         return parts, values
 
     def prepare(self, checkpoint: Checkpoint) -> Callable[[], None]:
-        """Checks all that can be refused, and returns what loads it."""
-        for updater in self._updaters:
-            updater.check()
+        """Validates the checkpoint without changing anything, and returns the function that loads it."""
+        groups, saved = self._groups(), checkpoint.values["groups"]
         order = self._match_groups(checkpoint)
-        groups = [optimizer.param_groups[at] for optimizer, at in self._places]
-        saved = checkpoint.values["groups"]
         settings = [decode(saved[at]["settings"], group) for at, group in zip(order, groups, strict=True)]
         schedules = self._schedules(checkpoint, order)
         wanted: list[Part] = []
@@ -84,30 +82,31 @@ class Optimizers:
 
         return load
 
+    def _groups(self) -> list[dict[str, Any]]:
+        for updater in self._updaters:
+            updater.check()
+        return [group for updater in self._updaters for group in updater.optimizer.param_groups]
+
     def _match_groups(self, checkpoint: Checkpoint) -> list[int]:
-        """The saved group that each of ours is."""
-        saved, order = checkpoint.values["groups"], []
-        keys = [(group["optimizer"], set(group["parameters"])) for group in saved]
-        for (optimizer, _), names in zip(self._places, self._members, strict=True):
-            key = (_kind(optimizer), set(names))
-            order += [at for at, other in enumerate(keys) if other == key and at not in order][:1]
-        if len(order) == len(saved) == len(self._places):
+        """For each of our groups, the number of the saved group with the same parameters."""
+        saved = [(group["optimizer"], set(group["parameters"])) for group in checkpoint.values["groups"]]
+        order: list[int] = []
+        for kind, names in self._members:
+            key = (kind, set(names))
+            order += [at for at, other in enumerate(saved) if other == key and at not in order][:1]
+        if len(order) == len(saved) == len(self._members):
             return order
-        theirs = {name: at for at, (_, names) in enumerate(keys) for name in sorted(names)}
-        ours = {
-            name: _kind(one)
-            for (one, _), names in zip(self._places, self._members, strict=True)
-            for name in names
-        }
+        theirs = {name: kind for kind, names in saved for name in sorted(names)}
+        ours = {name: kind for kind, names in self._members for name in names}
         if frozen := [name for name in ours if name not in theirs]:
             cause = f"{listed(frozen, 3)} was frozen there, and is trained here"
         elif trained := [name for name in theirs if name not in ours]:
             cause = f"{listed(trained, 3)} was trained there, and is frozen here"
-        elif odd := next((name for name, kind in ours.items() if keys[theirs[name]][0] != kind), None):
-            cause = f"{odd} was trained by {keys[theirs[odd]][0]}, not {ours[odd]}"
+        elif odd := next((name for name in ours if theirs[name] != ours[name]), None):
+            cause = f"{odd} was trained by {theirs[odd]}, not {ours[odd]}"
         else:
             cause = (
-                f"its {len(saved)} group(s) divide the parameters otherwise than these {len(self._places)}"
+                f"its {len(saved)} group(s) divide the parameters otherwise than these {len(self._members)}"
             )
         raise _mismatch(checkpoint, cause)
 
@@ -125,8 +124,8 @@ class Optimizers:
             if _can_save(scheduler):
                 before = scheduler.state_dict()
                 state = decode(given["state"], before)
-                try:  # Only a trial can tell, and it is undone.
-                    scheduler.load_state_dict(_copy(state))
+                try:  # A trial load, on copies of the containers: schedulers pop from their state.
+                    scheduler.load_state_dict(tree_map(lambda leaf: leaf, state))
                 except Exception as error:
                     raise _mismatch(checkpoint, f"{_kind(scheduler)} refuses its state: {error!r}") from error
                 finally:
@@ -160,23 +159,18 @@ class Optimizers:
         device: torch.device | str,
         wanted: list[Part],
     ) -> dict[str, Any]:
-        """One piece's state. Its tensors, which are the present ones where they fit, are yet to be read."""
+        """One piece's state, reusing current tensors where they fit. Adds their reads to `wanted`."""
         prefix = PREFIX + piece.spec.name
-        reusable = {f"{prefix}/{key}": value for key, value in present.items()}
+        tensors = {key: value for key, value in present.items() if isinstance(value, torch.Tensor)}
+        reusable = {f"{prefix}/{key}": value for key, value in tensors.items() if value.is_contiguous()}
 
         def stored(name: str) -> torch.Tensor:
-            entry, old = checkpoint.tensors[name], reusable.get(name)
+            entry, tensor = checkpoint.tensors[name], reusable.get(name)
             elementwise = entry.shape == piece.spec.shape
             if not elementwise and piece.master.shape != piece.spec.shape:
                 raise _mismatch(checkpoint, f"its {name} cannot be split as this layout splits the parameter")
             shape = piece.master.shape if elementwise else entry.shape
-            if (
-                isinstance(old, torch.Tensor)
-                and (old.shape, old.dtype) == (shape, entry.dtype)
-                and old.is_contiguous()
-            ):
-                tensor = old
-            else:
+            if tensor is None or (tensor.shape, tensor.dtype) != (shape, entry.dtype):
                 tensor = torch.empty(shape, dtype=entry.dtype, device=device)
             held = self._parameters.held(piece.spec, piece.span)
             wanted.extend(held.parts(name, tensor) if elementwise else [Part.whole(name, tensor)])
@@ -184,24 +178,6 @@ class Optimizers:
 
         state: dict[str, Any] = decode(checkpoint.values.get(prefix, {}), present, stored)
         return state
-
-
-def keep(value: object, where: str) -> object:
-    """Functions are code, which the resumed program brings itself."""
-    if not callable(value):
-        warnings.warn(
-            f"{where} is a {type(value).__name__}, which a checkpoint cannot hold: loading will leave it as "
-            "the program has made it",
-            stacklevel=2,
-        )
-    return KEPT
-
-
-def refuse(value: object, where: str) -> object:
-    raise CheckpointError(
-        f"cannot save {where}, a {type(value).__name__}: a checkpoint holds numbers, text, tensors, and "
-        "lists and dicts of them"
-    )
 
 
 def _save_state(state: dict[str, Any], piece: Piece, share: Share, parts: list[Part]) -> Any:
@@ -216,7 +192,7 @@ def _save_state(state: dict[str, Any], piece: Piece, share: Share, parts: list[P
             parts.append(Part.whole(name, tensor))
         return {"$stored": name}
 
-    return encode(state, PREFIX + piece.spec.name, refuse, tensors=store)
+    return encode(state, PREFIX + piece.spec.name, tensors=store)
 
 
 def _kind(thing: object) -> str:
@@ -230,7 +206,7 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
 def _assign(group: dict[str, Any], key: str, value: Any) -> None:
     old = group.get(key)
     if isinstance(old, torch.Tensor) and isinstance(value, torch.Tensor) and old.shape == value.shape:
-        old.detach().copy_(value)  # The user may hold a rate that is a tensor.
+        old.detach().copy_(value)  # The user may hold a reference to a tensor learning rate.
     else:
         group[key] = value
 
@@ -244,13 +220,6 @@ def _state_of(scheduler: Any) -> Any:
         return scheduler.state_dict()
     warnings.warn(f"{_kind(scheduler)} has no state_dict, so a resumed run will restart it", stacklevel=2)
     return None
-
-
-def _copy(state: Any) -> Any:
-    """Of the containers alone: schedulers pop from the state that they are given."""
-    if type(state) is dict:
-        return {key: _copy(value) for key, value in state.items()}
-    return [_copy(item) for item in state] if type(state) is list else state
 
 
 def _mismatch(checkpoint: Checkpoint, cause: str) -> CheckpointError:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from maingrad.checkpoint.datafile import AT_ONCE, OpenFile, raw
-from maingrad.checkpoint.index import INDEX, Part, as_folder, damage, measure, not_covered, within
+from maingrad.checkpoint.index import INDEX, Entry, Part, as_folder, damage
+from maingrad.checkpoint.rectangles import check_within, measure, not_covered
 from maingrad.checkpoint.versions import read_index
 from maingrad.errors import CheckpointError
 from maingrad.plan.spec import Span
@@ -35,21 +36,16 @@ class _Read(NamedTuple):
 
     def run(self) -> None:
         target, extent = self.target, self.extent
-        if (
-            extent == target.numel()
-            and target.is_cpu
-            and target.is_contiguous()
-            and target.dtype == self.dtype
-        ):
+        same_layout = extent == target.numel() and target.is_contiguous() and target.dtype == self.dtype
+        if same_layout and target.is_cpu:
             self.file.read_into(raw(target), self.start)
         elif extent * self.dtype.itemsize > AT_ONCE:
             dim = next(dim for dim, size in enumerate(target.shape) if size > 1)
             half = target.shape[dim] // 2
             first, second = target.split([half, target.shape[dim] - half], dim)
+            middle = self.start + half * self.strides[dim] * self.dtype.itemsize
             self._replace(target=first).run()
-            self._replace(
-                target=second, start=self.start + half * self.strides[dim] * self.dtype.itemsize
-            ).run()
+            self._replace(target=second, start=middle).run()
         else:
             buffer = torch.empty(extent, dtype=self.dtype, device="cpu")
             self.file.read_into(raw(buffer), self.start)
@@ -63,7 +59,7 @@ class Checkpoint:
     """
 
     def __init__(self, directory: str | os.PathLike[str], *, rank: int = 0, ranks: int = 1) -> None:
-        """When several `ranks` open it together, they divide the check that all its files are there."""
+        """When several `ranks` open it together, they share the check that all its files exist."""
         self.folder = as_folder(directory)
         self.index_path = self.folder / INDEX
         index = self._index = read_index(self.folder, rank, ranks)
@@ -88,12 +84,15 @@ class Checkpoint:
 
     def tensor(self, name: str) -> torch.Tensor:
         """A whole tensor, on the host."""
-        if name not in self.tensors:
-            raise CheckpointError(f"{self.index_path} has no tensor {name}")
-        entry = self.tensors[name]
+        entry = self._entry(name)
         whole = torch.empty(entry.shape, dtype=entry.dtype, device="cpu")
         self.read([Part.whole(name, whole)])
         return whole
+
+    def _entry(self, name: str) -> Entry:
+        if name not in self.tensors:
+            raise CheckpointError(f"{self.index_path} has no tensor {name}")
+        return self.tensors[name]
 
     def _verified(self, parts: Iterable[Part]) -> list[_Read]:
         reads: list[_Read] = []
@@ -109,9 +108,7 @@ class Checkpoint:
         return sorted(reads, key=lambda read: (read.file.path.name, read.start))
 
     def _reads(self, part: Part) -> Iterator[_Read]:
-        entry = self.tensors.get(part.name)
-        if entry is None:
-            raise CheckpointError(f"{self.index_path} has no tensor {part.name}")
+        entry = self._entry(part.name)
         if entry.shape != tuple(part.shape):
             raise CheckpointError(
                 f"{self.index_path} has {part.name} as {list(entry.shape)}, not {list(part.shape)}"
@@ -119,8 +116,7 @@ class Checkpoint:
         data, found = part.data.detach(), 0
         if not data.numel():
             return
-        if not within(entry.shape, part.offset, data.shape):
-            raise CheckpointError(f"a part of {part.name} at {list(part.offset)} reaches beyond the tensor")
+        check_within(part.name, entry.shape, part.offset, data.shape)
         for chunk in entry.near(part.offset, data.shape):
             box = [
                 (max(ours, theirs), min(ours + wanted, theirs + stored))

@@ -1,4 +1,4 @@
-"""Saves rectangles of named tensors and JSON values from all ranks, at once or behind the training."""
+"""Saves rectangles of named tensors and JSON values from all ranks, synchronously or in the background."""
 
 import os
 import sys
@@ -22,7 +22,6 @@ from maingrad.plan.layout import aligned
 from maingrad.state.offload import host_zeros
 
 Contents = tuple[Iterable[Part], Mapping[str, Any]]
-_WRITER = "maingrad save"
 
 
 class Saver:
@@ -32,7 +31,7 @@ class Saver:
         self._world, self._block = world, block
         self._pending: _Save | None = None
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        """Kept from one background save to the next: faulting in and pinning cost more than the copy."""
+        """Reused between background saves: page faults and pinning cost more than the copy."""
 
     @property
     def pending(self) -> bool:
@@ -48,7 +47,7 @@ class Saver:
         """
         self.finish()
         world, staging = self._world, None
-        # The writing thread needs a queue of collectives to itself.
+        # The writer thread needs its own process group, to keep its collectives in order.
         group = world.group(world.everyone, "host for saves")
         try:
             with world.together():
@@ -69,8 +68,9 @@ class Saver:
         path = staging_folder(folder, inside) / data_file(world.rank, generation)
         save = _Save(group, folder, staging, path, parts, manifest, self._block)
         if wait:
-            save.run()
+            save.write()
         else:
+            weakref.finalize(save, _report_unraised, save.failures, world.rank)
             save.start()
             self._pending = save
 
@@ -79,15 +79,16 @@ class Saver:
         save = self._pending
         if save is None:
             return True
-        if not wait and self._world.host.maximum(torch.tensor([int(save.running)], device="cpu")):
+        if not wait and self._world.host.maximum(torch.tensor([int(save.is_alive())], device="cpu")):
             return False
         save.join()
         self._pending = None
-        save.raise_failure()
+        if save.failures:
+            raise save.failures.pop()
         return True
 
     def await_lent(self) -> None:
-        """Waits until the parts that were lent may change. This one needs no other rank."""
+        """Waits until the parts with ``lent=True`` have been written, and may change. Not a collective."""
         if self._pending is not None:
             self._pending.released.wait()
 
@@ -113,15 +114,18 @@ class Saver:
 def await_writers(timeout: float | None) -> None:
     """Waits for this process's background saves, after an error that the other ranks may not have met.
 
-    It asks nothing of their main threads: a writer talks only to the other writers, which have all started.
+    Their main threads need not take part: a writer talks only to the other writers, which have all started.
     """
     for thread in threading.enumerate():
-        if thread.name == _WRITER:
+        if isinstance(thread, _Save):
             thread.join(timeout)
 
 
-class _Save:
-    """Every rank writes its file and its manifest; then the first joins the manifests, and commits."""
+class _Save(threading.Thread):
+    """Every rank writes its file and its manifest; then rank 0 joins the manifests, and commits.
+
+    `write` does that on the caller's thread, and `start` in the background.
+    """
 
     def __init__(
         self,
@@ -133,39 +137,19 @@ class _Save:
         manifest: Manifest,
         block: int,
     ) -> None:
+        # Not a daemon: a program that ends finishes its save first.
+        super().__init__(name="maingrad save", daemon=False)
         self._group, self._folder, self._staging, self._path = group, folder, staging, path
         self._parts, self._manifest, self._block = parts, manifest, block
         self._lent = [(part, version_of(part.data)) for part in parts if part.lent]
         self.released = threading.Event()
         if not self._lent:
             self.released.set()
-        self._failures: list[Exception] = []
-        self._thread: threading.Thread | None = None
+        self.failures: list[Exception] = []
 
-    @property
-    def running(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
-
-    def start(self) -> None:
-        weakref.finalize(self, _last_words, self._folder, self._failures, self._group.rank)
-        # Not a daemon: a program that ends finishes its save first.
-        self._thread = threading.Thread(target=self._run_behind, name=_WRITER, daemon=False)
-        self._thread.start()
-
-    def join(self) -> None:
-        if self._thread is not None:
-            self._thread.join()
-
-    def raise_failure(self) -> None:
-        if self._failures:
-            error = self._failures.pop()
-            if isinstance(error, CheckpointError):
-                raise CheckpointError(f"the background save of {self._folder} failed: {error}") from None
-            raise error
-
-    def run(self) -> None:
+    def write(self) -> None:
         try:
-            failure = self._on_every_rank(self._write) or self._on_every_rank(self._commit)
+            failure = self._on_every_rank(self._write_own) or self._on_every_rank(self._commit)
         finally:
             if self._staging is not None:
                 self._staging.close()
@@ -174,14 +158,14 @@ class _Save:
         if failure:
             raise CheckpointError(failure)
 
-    def _run_behind(self) -> None:
+    def run(self) -> None:
         try:
-            self.run()
+            self.write()
         except Exception as error:
-            self._failures.append(error.with_traceback(None))
+            self.failures.append(CheckpointError(f"the background save of {self._folder} failed: {error}"))
 
     def _on_every_rank(self, work: Callable[[], None]) -> str | None:
-        """The first failure, if there is one."""
+        """Runs `work`, and returns the lowest failing rank's message on all ranks."""
         failure = None
         try:
             work()
@@ -191,7 +175,7 @@ class _Save:
             failure = f"cannot write {self._folder}: rank {self._group.rank} met {error!r}"
         return self._group.fold(failure, lambda lower, higher: lower or higher)
 
-    def _write(self) -> None:
+    def _write_own(self) -> None:
         try:
             if not self._path.parent.is_dir():
                 raise CheckpointError(
@@ -217,7 +201,7 @@ class _Save:
             staging.commit(index)
 
 
-def _last_words(folder: Path, failures: list[Exception], rank: int) -> None:
-    """For a failure that no later call was there to raise."""
+def _report_unraised(failures: list[Exception], rank: int) -> None:
+    """Prints a failure that no later call has raised."""
     if failures and rank == 0:
-        print(f"maingrad: error: the background save of {folder} failed: {failures[0]}", file=sys.stderr)
+        print(f"maingrad: error: {failures[0]}", file=sys.stderr)

@@ -5,23 +5,23 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from maingrad.checkpoint.adapters import Adapters
-from maingrad.checkpoint.export import export_configs, write_pretrained
+from maingrad.checkpoint.adapters import Adapters, plain_name, unwrapped
+from maingrad.checkpoint.export import SHARD_BYTES, export_configs, write_pretrained
 from maingrad.checkpoint.index import DTYPE_NAMES
-from maingrad.checkpoint.optimizers import keep
 from maingrad.checkpoint.reader import Checkpoint
-from maingrad.checkpoint.values import encode
+from maingrad.checkpoint.values import encode, keep
 from maingrad.errors import CheckpointError, MaingradError
 from maingrad.hf.model_info import is_peft_model
 from maingrad.loading.conversion import Named
 from maingrad.plan.spec import ParamSpec
 
-# The keys of a config that leave the meaning of its weights alone.
+# Config keys that do not change what the weights mean.
 _INCIDENTAL = re.compile(
     r"""^_ | name_or_path | model_name | version | dtype | ^transformers | ^architectures$ | ^auto_map$
     | use_cache | _implementation$ | ^gradient_checkpointing$ | ^pretraining_tp$ | ^chunk_size_feed_forward$
@@ -43,7 +43,7 @@ class ExportInfo:
         """`configs` are the model's config and generation config; under adapters, the base model's."""
         self._configs, self._adapters, self._adapter_configs = configs, adapters, adapter_configs
         self.dtypes: dict[str, torch.dtype] = {}
-        """In which each parameter was first given."""
+        """The dtype in which each parameter first came, which an export has by default."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "ExportInfo":
@@ -88,20 +88,25 @@ class ExportInfo:
         dtype: torch.dtype | None,
         *,
         merge_adapters: bool,
-        max_shard_bytes: int | None = None,
+        max_shard_bytes: int = SHARD_BYTES,
     ) -> None:
-        directory = os.path.expanduser(directory)
-        if self._adapters is not None:
-            self._adapters.write(directory, tensors, buffers, dtype or self.dtypes, merge=merge_adapters)
-            return
+        folder, dtypes = Path(os.path.expanduser(directory)), self.dtypes
+        if (adapters := self._adapters) is not None:
+            if not merge_adapters:
+                adapters.write(folder, tensors, buffers, dict.fromkeys(dtypes, dtype) if dtype else dtypes)
+                return
+            adapters.check_mergeable()
+            tensors, buffers = unwrapped(adapters.merged(tensors)), dict(unwrapped(buffers.items()))
+            # A new head that replaces the original has the original's name, and comes after it.
+            dtypes = {plain_name(name): one for name, one in dtypes.items()}
         write_pretrained(
-            directory,
+            folder,
             tensors,
             buffers=buffers,
             config=self._configs[0],
             generation_config=self._configs[1],
-            dtype=dtype or self.dtypes,
-            **({} if max_shard_bytes is None else {"max_shard_bytes": max_shard_bytes}),
+            dtype=dtype or dtypes,
+            max_shard_bytes=max_shard_bytes,
         )
 
     def describe(self, specs: Sequence[ParamSpec]) -> dict[str, Any]:
@@ -116,7 +121,7 @@ class ExportInfo:
     def _described_configs(self) -> dict[str, Any]:
         config, generation = self._configs
         return {
-            # As text, because transformers has its own way with what JSON lacks.
+            # As text, because transformers has its own encoding of values that JSON lacks.
             "config": config and config.to_json_string(),
             "generation_config": generation and generation.to_json_string(keys_to_pop=["compile_config"]),
             "adapters": encode(self._adapter_configs, "the adapter's config", keep),

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import version
-from pathlib import PurePosixPath
 from typing import Any
 
 import torch
@@ -11,13 +10,14 @@ from torch import nn
 
 from maingrad.checkpoint.buffers import Buffers
 from maingrad.checkpoint.index import DTYPES, Part, damage
-from maingrad.checkpoint.optimizers import Optimizers, refuse
+from maingrad.checkpoint.optimizers import Optimizers
 from maingrad.checkpoint.parameters import Parameters, check_parameters
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.saver import Contents, Saver
 from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.values import decode, encode
 from maingrad.errors import CheckpointError, MaingradError
+from maingrad.loading.files import is_inner_path
 from maingrad.optim.stepper import Stepper
 from maingrad.plan.mesh import Mesh
 from maingrad.runtime.executor import Executor
@@ -71,7 +71,7 @@ class EngineState:
                 )
             shares = self._parameters.shares()
             parts = list(self._parameters.saved(shares))
-            values = self._common(extra) if self._world.rank == 0 else {}
+            values = self._replicated_values(extra) if self._world.rank == 0 else {}
             for more, described in (self._optimizers.saved(shares), self._buffers.saved(differing)):
                 parts, values = parts + more, values | described
             return [*parts, *(_file_parts(files or {}) if self._world.rank == 0 else ())], values
@@ -98,7 +98,7 @@ class EngineState:
                 f"the ranks see different checkpoints at {directory}: all must load the same"
             )
 
-        # Nothing was changed so far, and nothing is left to refuse.
+        # Validation is complete, and nothing has been changed yet.
         self._stepper.discard()
         store.weights.rest()
         with world.together():
@@ -124,7 +124,7 @@ class EngineState:
                 self._source.write(directory, tensors, buffers, dtype, merge_adapters=merge_adapters)
         except MaingradError as error:
             failure = error
-        for _ in tensors:  # every rank takes part in every gather, whatever became of the writing
+        for _ in tensors:  # every rank joins every gather, even if the writing failed
             pass
         with self._world.together():
             if failure is not None:
@@ -132,10 +132,10 @@ class EngineState:
 
     def whole_parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         self._store.comms.settle()
-        self._saver.await_lent()  # the masters take in the user's edits
+        self._saver.await_lent()  # gathering copies the user's edits into the masters
         return whole_parameters(self._store)
 
-    def _common(self, extra: Any) -> dict[str, Any]:
+    def _replicated_values(self, extra: Any) -> dict[str, Any]:
         scaler = self._stepper.scaler
         engine = {
             "maingrad": version("maingrad"),
@@ -148,7 +148,7 @@ class EngineState:
         return {
             "engine": engine,
             "model": self._source.describe(self._store.specs),
-            "extra": encode(extra, "extra", refuse),
+            "extra": encode(extra, "extra"),
             **self._optimizers.settings(),
         }
 
@@ -177,13 +177,6 @@ def open_engine_checkpoint(directory: Folder, rank: int = 0, ranks: int = 1) -> 
 def source_dtypes(checkpoint: Checkpoint) -> dict[str, torch.dtype]:
     """By parameter, in the model's order."""
     return {one["name"]: DTYPES[one["dtype"]] for one in checkpoint.values["model"]["parameters"]}
-
-
-def is_inner_path(name: object) -> bool:
-    if not isinstance(name, str) or "\0" in name or "\\" in name:
-        return False
-    path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
 def _file_parts(files: Mapping[str, bytes]) -> Iterator[Part]:

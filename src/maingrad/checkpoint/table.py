@@ -6,26 +6,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
-from typing import Any, TypeVar, overload
+from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from maingrad.checkpoint.index import (
-    DTYPES,
-    Chunk,
-    DataFile,
-    Shape,
-    Stored,
-    check_size,
-    checksum,
-    data_file,
-    reading,
-    rectangle,
-    table_file,
-    writing,
-)
+from maingrad.checkpoint.disk import check_size, checksum, reading, write_synced
+from maingrad.checkpoint.index import DTYPES, Chunk, DataFile, Stored, data_file, table_file
+from maingrad.checkpoint.rectangles import Shape, rectangle
 from maingrad.errors import DamagedCheckpointError
 
 T = TypeVar("T")
@@ -40,12 +29,12 @@ _PAGES_AT_ONCE = 2048
 _CHUNK = struct.Struct("<QQQII")
 """Its first and its last element, the byte at which it starts, its file, and its dtype."""
 _FILE = struct.Struct("<QQ")
-"""Its size, and the place of its first checksum."""
+"""Its size, and the index of its first checksum."""
 _DTYPES = tuple(DTYPES.values())
 
 
 def write_table(folder: Path, generation: int, chunks: Words, files: Words, sums: Words) -> dict[str, Any]:
-    """Returns once it is on the disk, with what the index must say of it."""
+    """Writes and fsyncs the table, and returns its entry in the index."""
     padding = np.zeros(-(chunks.size + files.size + sums.size) % (_PAGE // WORD.itemsize), WORD)
     words = np.concatenate([chunks.ravel(), files.ravel(), sums, padding], dtype=WORD)
     content = words.view(np.uint8).data
@@ -55,20 +44,17 @@ def write_table(folder: Path, generation: int, chunks: Words, files: Words, sums
         for number, start in enumerate(range(0, len(content), _PAGE))
     ]
     pages = np.column_stack([words.reshape(len(checks), -1), np.array(checks, WORD)])
-    with writing(path := folder / table_file(generation)), path.open("xb") as file:
-        file.write(pages.data)
-        file.flush()
-        os.fsync(file.fileno())
+    write_synced(folder / table_file(generation), pages.data)
     return {"chunks": len(chunks), "files": len(files), "checksums": len(sums), "seed": f"{seed:016x}"}
 
 
 def _page_checksum(content: bytes | memoryview, seed: int, number: int) -> int:
-    """The seed tells it from a sound page of another table, or from another place in this one."""
+    """Seeded, so that a valid page of another table, or from elsewhere in this one, does not match."""
     return xxhash.xxh3_64_intdigest(content, (seed + number) % 2**64)
 
 
 class Table:
-    """It keeps the pages that it has read, and a descriptor only while it is `held`."""
+    """Caches the pages that it has read. The file is open only within `held`."""
 
     def __init__(
         self, folder: Path, generation: int, chunks: int, files: int, checksums: int, seed: int
@@ -98,14 +84,12 @@ class Table:
         check_size(self._path, self._page_count * _STRIDE)
 
     def check(self) -> None:
-        """Of every page. It keeps none."""
+        """Verifies every page, without caching any."""
         with self.held():
             for first in range(0, self._page_count, _PAGES_AT_ONCE):
                 self._checked(first, min(_PAGES_AT_ONCE, self._page_count - first))
 
     def chunks(self, shape: Shape, start: int, count: int) -> Sequence[Chunk]:
-        """Of one tensor."""
-
         def chunk(_: int, first: int, last: int, byte: int, file: int, dtype: int) -> Chunk:
             return Chunk(file, *rectangle(shape, first, last), Stored(byte, _DTYPES[dtype]))
 
@@ -147,7 +131,7 @@ class Table:
 
 
 class _Records(Sequence[T]):
-    """`make` is given a record's number and its fields."""
+    """A lazy sequence of records. `make` builds an item from a record's number and fields."""
 
     def __init__(
         self, table: Table, form: struct.Struct, start: int, count: int, make: Callable[..., T]
@@ -157,13 +141,7 @@ class _Records(Sequence[T]):
     def __len__(self) -> int:
         return self._count
 
-    @overload
-    def __getitem__(self, index: int) -> T: ...
-
-    @overload
-    def __getitem__(self, index: slice) -> list[T]: ...
-
-    def __getitem__(self, index: int | slice) -> T | list[T]:
+    def __getitem__(self, index: int | slice) -> Any:
         numbers = range(self._count)[index]
         if isinstance(numbers, range):
             return [self[number] for number in numbers]

@@ -1,6 +1,7 @@
-"""Python values as JSON, exactly and without pickle. What JSON lacks is an object with one ``$`` key."""
+"""Python values as JSON, exactly and without pickle. Other types become an object with one ``$`` key."""
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,16 +10,32 @@ import numpy as np
 import torch
 
 from maingrad.checkpoint.index import DTYPE_NAMES, DTYPES
+from maingrad.errors import CheckpointError
 
 Other = Callable[[Any, str], Any]
-"""Encodes what has no form of its own, given the value and where it was found."""
-
-KEPT = {"$kept": None}
-"""Stands for a value that was not saved, such as a function. Loading leaves the present one."""
+"""Encodes a value of an unsupported type, given the value and its path."""
 
 
-def encode(value: Any, where: str, other: Other, *, tensors: Other | None = None) -> Any:
-    """`where` names the value in messages. `tensors` may store a tensor elsewhere; else it is spelt out."""
+def keep(value: object, where: str) -> object:
+    """Marks a value as not saved, so loading keeps the current one. For a function that is expected."""
+    if not callable(value):
+        warnings.warn(
+            f"{where} is a {type(value).__name__}, which a checkpoint cannot hold: loading will leave it as "
+            "the program has made it",
+            stacklevel=2,
+        )
+    return {"$kept": None}
+
+
+def _refuse(value: object, where: str) -> object:
+    raise CheckpointError(
+        f"cannot save {where}, a {type(value).__name__}: a checkpoint holds numbers, text, tensors, and "
+        "lists and dicts of them"
+    )
+
+
+def encode(value: Any, where: str, other: Other = _refuse, *, tensors: Other | None = None) -> Any:
+    """`where` names the value in messages. `tensors` may store a tensor elsewhere; else it is inlined."""
 
     def within(item: Any, key: object) -> Any:
         return encode(item, f"{where}/{key}", other, tensors=tensors)

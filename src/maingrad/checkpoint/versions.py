@@ -1,4 +1,4 @@
-"""Opens the index of every version of the format, as the one `Index`."""
+"""Reads the index of any version of the format into an `Index`."""
 
 import json
 import math
@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from maingrad.checkpoint.disk import check_size, reading
 from maingrad.checkpoint.index import (
     DTYPES,
     FORMAT,
@@ -19,39 +20,33 @@ from maingrad.checkpoint.index import (
     DataFile,
     Entry,
     Index,
-    Shape,
-    check_size,
     damage,
     digest,
-    reading,
 )
+from maingrad.checkpoint.rectangles import Shape
 from maingrad.checkpoint.table import Table
 from maingrad.errors import CheckpointError, DamagedCheckpointError
 
 
 def read_index(folder: Path, rank: int = 0, ranks: int = 1) -> Index:
-    """The index of a checkpoint whose files are there, at their full size. The `ranks` divide that check."""
+    """Also checks that the data files exist at their full size. The `ranks` share that work."""
     path = folder / INDEX
     with reading(folder):
         if not folder.is_dir():
             raise CheckpointError(f"there is no checkpoint at {folder}: it is not a folder")
         if not path.exists():
             raise _without_index(folder)
-    index = parse_index(path)
+    content = load_json(path)
+    with damage(path):
+        if (checksum := content.pop("checksum")) != digest(content):
+            raise DamagedCheckpointError(f"{path} was altered: it does not match its checksum")
+        index = (_version_1 if content["version"] == 1 else _version_2)(content, path, checksum)
     with index.held():
         files = index.files[rank::ranks]
     for file in files:
         if file.size:
             check_size(folder / file.name, file.size)
     return index
-
-
-def parse_index(path: Path) -> Index:
-    content = load_json(path)
-    with damage(path):
-        if (checksum := content.pop("checksum")) != digest(content):
-            raise DamagedCheckpointError(f"{path} was altered: it does not match its checksum")
-        return (_version_1 if content["version"] == 1 else _version_2)(content, path, checksum)
 
 
 def load_json(path: Path) -> dict[str, Any]:
@@ -93,7 +88,7 @@ def _version_2(content: Mapping[str, Any], path: Path, checksum: str) -> Index:
 
 
 def _version_1(content: Mapping[str, Any], path: Path, checksum: str) -> Index:
-    """They are in the JSON."""
+    """The chunks, the files and their checksums are in the JSON."""
     files, tensors = [], {}
     for one in content["files"]:
         name, size, block = one["name"], _count(one["size"], least=1), _count(one["block"], least=1)

@@ -116,27 +116,35 @@ def from_checkpoint(
 
 
 def may_be_unused(model: Any, name: str) -> bool:
-    """Whether transformers says nothing when a checkpoint has this tensor and the model has not."""
+    """Whether transformers silently ignores this tensor of a checkpoint when the model lacks it."""
     old_buffers = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
     patterns = (*old_buffers, *(model._keys_to_ignore_on_load_unexpected or ()))
     return any(re.search(pattern, name) for pattern in patterns)
 
 
 def may_be_missing(model: Any, name: str) -> bool:
-    """Whether transformers says nothing when the model has this tensor and a checkpoint has not."""
+    """Whether transformers silently accepts a checkpoint that lacks this tensor of the model."""
     return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
 
 
 def to_checkpoint(config: Any, tensors: Iterable[Named]) -> Iterator[Named]:
-    """A model's tensors as save_pretrained would store them, holding back only those stored fused."""
-    model = _rebuild(config)
+    """A model's tensors as save_pretrained would store them, buffering only those that it stores fused."""
+    try:
+        model = meta_model(config)
+    except Exception as error:  # An export under the model's own names is better than none.
+        model = None
+        warnings.warn(
+            f"Cannot build {config.architectures[0]} from its config ({error}), so the exported tensors keep "
+            "the names that they have in the model.",
+            stacklevel=2,
+        )
     if model is None:
         yield from tensors
         return
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    # What revert_weight_conversion would work out again in every call.
+    # Set once, or revert_weight_conversion would recompute it in every call.
     transforms = get_model_conversion_mapping(model, add_legacy=False)
     model._weight_conversions = [each for each in transforms if not isinstance(each, loading.PrefixChange)]
     reverse = [each.reverse_transform() for each in model._weight_conversions[::-1]]
@@ -157,22 +165,12 @@ def to_checkpoint(config: Any, tensors: Iterable[Named]) -> Iterator[Named]:
         yield from incomplete.items()
 
 
-def _rebuild(config: Any) -> Any:
+def meta_model(config: Any) -> Any:
     """The config's model on the meta device; None unless its class is one of transformers' own."""
     if config is None or not config.architectures:
         return None
     import transformers
 
-    try:
-        architecture = getattr(transformers, config.architectures[0], None)
-        with torch.device("meta"):
-            return architecture and architecture._from_config(
-                copy.deepcopy(config), attn_implementation="eager"
-            )
-    except Exception as error:  # Trained weights are worth more than their names.
-        warnings.warn(
-            f"Cannot build {config.architectures[0]} from its config ({error}), so the exported tensors keep "
-            "the names that they have in the model.",
-            stacklevel=2,
-        )
-        return None
+    architecture = getattr(transformers, config.architectures[0], None)
+    with torch.device("meta"):
+        return architecture and architecture._from_config(copy.deepcopy(config), attn_implementation="eager")

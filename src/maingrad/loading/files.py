@@ -31,7 +31,7 @@ class StoredTensor:
     key: str
     shape: tuple[int, ...]
     format: str
-    """The file's name for the dtype."""
+    """The dtype, by safetensors' name."""
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -46,19 +46,13 @@ class StoredTensor:
 
 
 @dataclass(frozen=True)
-class StoredModel:
-    tensors: dict[str, StoredTensor]
-    config: dict[str, Any]
-    """The contents of config.json; empty if there is none."""
-
-
-@dataclass(frozen=True)
 class _Location:
     """A folder or a hub repository."""
 
     name: str
     files: Collection[str]
-    fetch: Callable[[str], Path]
+    fetch: Callable[[Collection[str]], Path]
+    """Returns the local folder, once these files are in it."""
     entry: str | None
     """The safetensors file or index to start from; None if there is only a config."""
 
@@ -68,45 +62,49 @@ def has_weights(name_or_folder: str | os.PathLike[str]) -> bool:
     return _locate(name_or_folder).entry is not None
 
 
-def open_stored(name_or_path: str | os.PathLike[str]) -> StoredModel:
-    """Downloads the files if need be, and reads only their headers."""
+def open_stored(name_or_path: str | os.PathLike[str]) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
+    """The tensors by name, and the config if any. Downloads the files if need be, and reads only headers."""
     location = _locate(name_or_path)
     if location.entry is None:
         raise MaingradError(f"{location.name} has a {CONFIG} but no weights ({WEIGHTS} or {INDEX}).")
-    config = _read_json(location.fetch(CONFIG)) if CONFIG in location.files else {}
+    config = _read_json(location.fetch([CONFIG]) / CONFIG) if CONFIG in location.files else {}
     parts = [config, *(part for part in config.values() if isinstance(part, dict))]
     if any(part.get("quantization_config") for part in parts):
         raise MaingradError(
             f"{location.name} is quantised (its {CONFIG} has a quantization_config). "
             "Train from the model's 16-bit or 32-bit weights."
         )
-    tensors = _read_shards(location) if location.entry == INDEX else _header(location.fetch(location.entry))
-    return StoredModel(tensors, config)
+    entry = location.fetch([location.entry]) / location.entry
+    return _read_shards(entry, location) if location.entry == INDEX else _header(entry), config
+
+
+def is_inner_path(name: object) -> bool:
+    """Whether a relative path stays in its folder. It is not resolved: the hub's cache is made of links."""
+    if not isinstance(name, str) or "\0" in name or "\\" in name:
+        return False
+    path = PurePosixPath(name)
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
 def _locate(name_or_path: str | os.PathLike[str]) -> _Location:
     name = pin(os.fspath(name_or_path))
     if isinstance(name, HubName):
-        return _on_hub(name)
+        # A cached config alone does not show that the model has no weights.
+        if name.unreachable and WEIGHTS not in name.files and INDEX not in name.files:
+            raise name.not_found()
+        return _Location(name, name.files, name.download, _entry(name, name.files))
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if os.path.isfile(path):
         if path.suffix != ".safetensors":
             raise MaingradError(f"{name} is not a .safetensors file. Give one, or the model's folder.")
-        return _Location(name, [path.name], path.parent.joinpath, path.name)
+        return _Location(name, [path.name], lambda _: path.parent, path.name)
     if name and os.path.isdir(path):
         try:
             files = os.listdir(path)
         except OSError as error:
             raise MaingradError(f"Cannot read the folder {name}: {error.strerror}.") from error
-        return _Location(name, files, path.joinpath, _entry(name, files))
+        return _Location(name, files, lambda _: path, _entry(name, files))
     raise MaingradError(f"There is no file or folder {name!r} to load a model from.")
-
-
-def _on_hub(name: HubName) -> _Location:
-    # A cached config alone does not show that the model has no weights.
-    if name.unreachable and WEIGHTS not in name.files and INDEX not in name.files:
-        raise name.not_found()
-    return _Location(name, name.files, lambda file: name.download([file]) / file, _entry(name, name.files))
 
 
 def _entry(name: str, files: Collection[str]) -> str | None:
@@ -140,17 +138,16 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _read_shards(location: _Location) -> dict[str, StoredTensor]:
-    index = location.fetch(INDEX)
+def _read_shards(index: Path, location: _Location) -> dict[str, StoredTensor]:
     homes = _read_json(index).get("weight_map")
     if not isinstance(homes, dict) or not homes or not all(isinstance(file, str) for file in homes.values()):
         raise MaingradError(f"{index} has no weight_map from tensor names to files.")
     files = sorted(set(homes.values()))
     for file in files:
-        # Judged by the name, not by where it resolves: the hub's cache is made of symbolic links.
-        if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+        if not is_inner_path(file):
             raise MaingradError(f"{index} points outside its folder, to {file}.")
-    headers = {file: _header(location.fetch(file)) for file in files}
+    folder = location.fetch(files)
+    headers = {file: _header(folder / file) for file in files}
     for key, file in homes.items():
         if key not in headers[file]:
             raise MaingradError(f"{index} places {key} in {file}, which does not hold it.")

@@ -1,5 +1,6 @@
-"""Models on the Hugging Face Hub: one look-up for a job, one commit, and one download for each machine."""
+"""Pins a Hugging Face Hub model to one commit for the whole job. Each machine downloads a file once."""
 
+import glob
 import os
 import tempfile
 from collections.abc import Collection, Iterable
@@ -11,61 +12,64 @@ from filelock import FileLock
 
 from maingrad.comm.world import World
 from maingrad.errors import MaingradError
+from maingrad.hf.model_info import listed
 
 Place = TypeVar("Place", bound=str | os.PathLike[str] | None)
 
 
 class HubName(str):
-    """A repository's name, fixed at a commit. It goes wherever the name would, and is not looked up again."""
+    """A repository's name, pinned to a commit. It is used like the plain name, and never looked up again."""
 
     commit: str | None = None
     files: tuple[str, ...] = ()
     unreachable: str | None = None
-    """Why the Hub gave no answer. The commit and the files are then the cache's, if it has any."""
+    """Why the look-up failed. The commit and the files then come from the cache, if it has any."""
 
     def download(self, files: Iterable[str]) -> Path:
         """The commit's folder in this machine's cache, once it has these files."""
-        from huggingface_hub import hf_hub_download
+        from huggingface_hub import snapshot_download
 
         if self.commit is None:
             raise self.not_found()
-        repository = _cached(self)
-        folder = repository / "snapshots" / self.commit
-        for file in files:
-            if (folder / file).exists():
-                continue
-            try:
-                with self._lock():
-                    hf_hub_download(str(self), file, revision=self.commit)
-            except Exception as error:  # The client's network errors share no base class across its versions.
-                raise MaingradError(f"Cannot download {file} of {self}: {_reason(error)}") from error
-        # A download by commit leaves out what an offline run starts from. The cache may be read-only.
-        with suppress(OSError):
-            if folder.is_dir() and _cached_commit(self) != self.commit:
-                (repository / "refs").mkdir(exist_ok=True)
-                (repository / "refs" / "main").write_text(self.commit)
+        with self._lock():
+            folder = _cached_snapshot(self, self.commit)
+            missing = [file for file in files if folder is None or not (folder / file).exists()]
+            if folder is None or missing:
+                try:
+                    patterns = [glob.escape(file) for file in missing]
+                    folder = Path(snapshot_download(str(self), revision=self.commit, allow_patterns=patterns))
+                    for file in missing:
+                        (folder / file).stat()  # Cut off from the Hub, it may return a partial snapshot.
+                except Exception as error:  # The client's network errors share no base class across versions.
+                    what = listed(missing)
+                    raise MaingradError(f"Cannot download {what} of {self}: {_reason(error)}") from error
+            # An offline run starts from this ref, which a download by commit does not write.
+            if folder.is_dir() and _cached_snapshot(self, "main") != folder:
+                with suppress(OSError):  # The cache may be read-only.
+                    (refs := folder.parents[1] / "refs").mkdir(exist_ok=True)
+                    (refs / "main").write_text(self.commit)
         return folder
 
     def lacks(self, files: Collection[str]) -> bool:
-        """Whether the commit is known to have none of these. The cache keeps that for a run offline."""
+        """Whether the commit is known to have none of these. The cache remembers that for offline runs."""
         from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 
-        def noted(file: str) -> bool:
+        def known_absent(file: str) -> bool:
             return try_to_load_from_cache(str(self), file, revision=self.commit) is _CACHED_NO_EXIST
 
         if self.unreachable:
-            return all(map(noted, files))
+            return all(map(known_absent, files))
         if any(file in self.files for file in files):
             return False
         for file in files:
-            # The library notes a file as absent when it fails to download it.
+            # The library records a file as absent when it fails to download it.
             with suppress(Exception), self._lock():
-                if not noted(file):
+                if not known_absent(file):
                     hf_hub_download(str(self), file, revision=self.commit)
         return True
 
     def _lock(self) -> FileLock:
-        """The library's own lock comes after a request, which every rank would then have made."""
+        """The library takes its own lock only after a request, which every rank would then have made."""
         return FileLock(Path(tempfile.gettempdir(), f"maingrad-{os.getuid()}-{self.commit}.lock"))
 
     def not_found(self) -> MaingradError:
@@ -76,9 +80,9 @@ class HubName(str):
 
 
 def pin(place: Place, world: World | None = None) -> Place:
-    """A `HubName` for a name on the Hub, and anything else as it is. It raises nothing: the name's use does.
+    """A `HubName` for a name on the Hub, and anything else unchanged. Errors are raised when it is used.
 
-    With a `world`, all ranks call it, and the first one asks for all.
+    With a `world`, all ranks call it, and rank 0 does the look-up for all.
     """
     found = place
     if _needs_look_up(place) and (world is None or world.rank == 0):
@@ -104,24 +108,21 @@ def _look_up(name: str) -> HubName:
         found.commit, found.files = info.sha, tuple(file.rfilename for file in info.siblings or ())
     except Exception as error:
         found.unreachable = _reason(error)
-        if commit := _cached_commit(name):
-            folder = _cached(name) / "snapshots" / commit
-            files = sorted(
-                path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()
-            )
-            found.commit, found.files = commit if files else None, tuple(files)
+        if folder := _cached_snapshot(name, "main"):
+            paths = filter(Path.is_file, sorted(folder.rglob("*")))
+            found.files = tuple(path.relative_to(folder).as_posix() for path in paths)
+            found.commit = folder.name if found.files else None
     return found
 
 
-def _cached(name: str) -> Path:
-    from huggingface_hub import constants
+def _cached_snapshot(name: str, revision: str) -> Path | None:
+    """The revision's folder in the cache, however few of its files are there. It makes no request."""
+    from huggingface_hub import snapshot_download
 
-    return Path(constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-
-
-def _cached_commit(name: str) -> str | None:
     with suppress(OSError, ValueError):
-        return (_cached(name) / "refs" / "main").read_text().strip()
+        return Path(
+            snapshot_download(str(name), revision=revision, ignore_patterns="*", local_files_only=True)
+        )
     return None
 
 

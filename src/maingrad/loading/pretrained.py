@@ -4,7 +4,7 @@ import math
 import os
 import re
 import warnings
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -28,23 +28,20 @@ class PretrainedWeights:
     `seed` initialises a task head that the checkpoint lacks.
     """
 
-    dtype: torch.dtype
-    """The dtype in which most of the checkpoint's elements are stored."""
-
     def __init__(self, model: nn.Module, name_or_path: str | os.PathLike[str], seed: int = 0) -> None:
         self._where = os.fspath(name_or_path)
-        stored = open_stored(name_or_path)
-        core = _Core(model)
+        stored, config = open_stored(name_or_path)
+        inner = _InnerModel(model)
         state = {
             key: value for key, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)
         }
 
-        available: dict[str, Readable] = dict(stored.tensors)
+        available: dict[str, Readable] = dict(stored)
         keys = {key: key for key in state}
         # A wrapper's own export carries the wrapper's names; any other checkpoint, those of the model inside.
-        if core.model is model or (core.model is not None and not any(map(core.holds, available))):
-            keys = {key: core.name(key) for key in state}
-            available = conversion.from_checkpoint(core.model, set(keys.values()), stored.tensors)
+        if inner.model is model or (inner.model is not None and not any(map(inner.holds, available))):
+            keys = {key: inner.name(key) for key in state}
+            available = conversion.from_checkpoint(inner.model, set(keys.values()), stored)
 
         copies: dict[int, list[Readable]] = defaultdict(list)
         for key, value in state.items():
@@ -55,13 +52,13 @@ class PretrainedWeights:
         self._buffers = {name: copies[id(b)][0] for name, b in model.named_buffers() if id(b) in copies}
 
         used = set(keys.values())
-        unused = [key for key in available if key not in used and not core.may_be_unused(key)]
+        unused = [key for key in available if key not in used and not inner.may_be_unused(key)]
         missing = [name for name, _ in model.named_parameters() if name not in self._parameters]
-        fresh = self._check_missing(model, core, missing, unused, stored.config.get("architectures") or ())
+        fresh = self._check_missing(model, inner, missing, unused, config.get("architectures") or ())
         fresh += [
             name
             for name, _ in model.named_buffers()
-            if name in state and name not in self._buffers and not core.may_be_missing(name)
+            if name in state and name not in self._buffers and not inner.may_be_missing(name)
         ]
         for first, *others in copies.values():
             for other in others:
@@ -73,12 +70,6 @@ class PretrainedWeights:
         if unused:
             warnings.warn(f"The model does not use {listed(unused)} of {self._where}.", stacklevel=2)
 
-        sizes: Counter[torch.dtype] = Counter()
-        for tensor in stored.tensors.values():
-            if tensor.dtype is not None:
-                sizes[tensor.dtype] += math.prod(tensor.shape)
-        self.dtype = max(sizes, key=sizes.__getitem__, default=torch.float32)
-
     def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
         if name in self._parameters:
             return self._parameters[name].read(index)
@@ -86,10 +77,8 @@ class PretrainedWeights:
 
     def dtypes(self) -> dict[str, torch.dtype]:
         """The dtype in which each parameter that the checkpoint has is stored."""
-        return {
-            name: conversion.stored_parts(found)[0].dtype or self.dtype
-            for name, found in self._parameters.items()
-        }
+        first = {name: conversion.stored_parts(found)[0] for name, found in self._parameters.items()}
+        return {name: part.dtype for name, part in first.items() if part.dtype is not None}
 
     def read_buffer(self, name: str) -> torch.Tensor | None:
         """The stored value of one of the model's ``named_buffers()``, if there is one."""
@@ -109,14 +98,19 @@ class PretrainedWeights:
             )
 
     def _check_missing(
-        self, model: nn.Module, core: "_Core", missing: list[str], unused: list[str], architectures: Any
+        self,
+        model: nn.Module,
+        inner: "_InnerModel",
+        missing: list[str],
+        unused: list[str],
+        architectures: Any,
     ) -> list[str]:
         """Refuses a checkpoint that lacks what it should have, and returns the parameters of a new head."""
         # Real values among meta ones were put there on purpose. In a wholly real model they are just random.
         if self._parameters and any(parameter.is_meta for parameter in model.parameters()):
             missing = [name for name in missing if model.get_parameter(name).is_meta]
-        missing = [name for name in missing if not core.may_be_missing(name)]
-        if lacking := [name for name in missing if not core.is_new_head(name, architectures)]:
+        missing = [name for name in missing if not inner.may_be_missing(name)]
+        if lacking := [name for name in missing if not inner.is_new_head(name, architectures)]:
             hint = f" It has {listed(unused)}, which the model does not use." if unused else ""
             raise MaingradError(f"{self._where} has no values for the model's {listed(lacking)}.{hint}")
         return missing
@@ -133,8 +127,8 @@ class PretrainedWeights:
                 )
 
 
-class _Core:
-    """The one Hugging Face model that a model is or wraps, if any, and what it knows of names."""
+class _InnerModel:
+    """The one Hugging Face model that a model is or wraps, if any, and the mapping of names to it."""
 
     def __init__(self, model: nn.Module) -> None:
         outermost: dict[str, nn.Module] = {}
@@ -146,7 +140,7 @@ class _Core:
         self._keys = set(model.state_dict())
 
     def holds(self, key: str) -> bool:
-        """Whether this is the wrapper's name, and not also the core's, for a tensor of the core."""
+        """Whether `key` names a tensor of the inner model as only the wrapper would."""
         return key in self._keys and key.startswith(self._prefix) and self._prefix + key not in self._keys
 
     def name(self, key: str) -> str:
@@ -163,7 +157,7 @@ class _Core:
             return False
         if not key.startswith(self._prefix):
             return True
-        # A checkpoint of this very class had the head once, and has lost it.
+        # A checkpoint of this same class should have the head, so its absence is an error.
         if self.model.base_model is self.model or type(self.model).__name__ in architectures:
             return False
         return not self.name(key).startswith(f"{self.model.base_model_prefix}.")

@@ -21,15 +21,15 @@ Rule = Callable[[], object]
 class Initialiser:
     """Runs a model's initialisation on a copy in which only the tensors that are wanted are real.
 
-    The rules that can reach a module's tensors are its own and its ancestors' (GPT-2's attention scales its
-    child c_proj). Whatever else they write is on the meta device, and costs nothing.
+    A rule is a ``reset_parameters`` or ``_init_weights`` call. A module's own and its ancestors' can set its
+    tensors (GPT-2's attention scales its child c_proj). Their other writes go to the meta device, for free.
     """
 
     def __init__(self, model: nn.Module, seed: int) -> None:
         self._model, self._seed = meta_copy(model), seed
 
     def parameters(self, path: str) -> dict[str, torch.Tensor]:
-        """The module's own parameters, in FP32 or wider, less those that the rules do not wholly set."""
+        """The module's own parameters, in FP32 or wider, except those that the rules do not fully set."""
         slots = own_parameters(self._model.get_submodule(path))
 
         def blank(like: torch.Tensor) -> torch.Tensor:
@@ -48,7 +48,7 @@ class Initialiser:
         return values
 
     def buffers(self, path: str) -> dict[str, torch.Tensor]:
-        """The module's own buffers, less those that the rules do not wholly set."""
+        """The module's own buffers, except those that the rules do not fully set."""
         slots = own_buffers(self._model.get_submodule(path))
         # Integers have no NaN: a buffer is set if the result does not depend on what it held.
         first, second = (
@@ -62,8 +62,8 @@ class Initialiser:
         before = {name: version_of(parameter) for name, parameter in self._model.named_parameters()}
         for path, _ in self._model.named_modules():
             for rule in (self._reset(path), self._init_weights(path)):
-                # A rule that needs real values gets its chance, and its error, in `parameters`.
-                with _keyed(self._seed), suppress(Exception):
+                # A rule that needs real values runs, or raises, later in `parameters`.
+                with _seeded(self._seed), suppress(Exception):
                     if rule is not None:
                         rule()
         return {name: version_of(self._model.get_parameter(name)) - count for name, count in before.items()}
@@ -89,7 +89,7 @@ class Initialiser:
                 slots.update({key: blank(like) for key, like in before.items() if like is not None})
             for place, rule in enumerate(ordered):
                 if rule is not None:
-                    with _keyed(self._seed, path, place):
+                    with _seeded(self._seed, path, place):
                         rule()
             return {key: slots[key].detach() for key, like in before.items() if like is not None}
         except (RuntimeError, NotImplementedError) as error:
@@ -174,7 +174,7 @@ def _method(module: nn.Module, name: str, arguments: int) -> Callable[..., objec
 
 
 @contextmanager
-def _keyed(*key: object) -> Iterator[None]:
+def _seeded(*key: object) -> Iterator[None]:
     digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
         torch.default_generator.manual_seed(int.from_bytes(digest, "little"))
