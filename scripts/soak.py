@@ -31,7 +31,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 import maingrad.train.trainer  # noqa: F401
 from maingrad import cli
 from maingrad.checkpoint import Checkpoint
-from maingrad.train.watch import read_posts
+from maingrad.train.watch import read_heartbeats
 
 LOOPBACK = "127.0.0.1"
 STEPS = 8
@@ -101,7 +101,7 @@ class Job:
         del self.store
 
     def posts(self):
-        return read_posts(self.store, len(self.ranks))
+        return read_heartbeats(self.store, len(self.ranks))
 
     def saving(self):
         return any(self.out.glob(".checkpoint-*.partial"))

@@ -170,13 +170,13 @@ def test_a_trainer_that_logs_and_saves_on_12_ranks_has_a_socket_for_few_of_them(
 
 def _roll_call():
     rank, reads = dist.get_rank(), []
-    guard, read = watch.Watch(rank, 4), watch.read_posts
+    guard, read = watch.Watch(rank, 4), watch.read_heartbeats
     guard.enter("step 3")
     dist.barrier()
     if rank == 0:
         return None
     with (
-        patch.object(watch, "read_posts", lambda *arguments: reads.append(rank) or read(*arguments)),
+        patch.object(watch, "read_heartbeats", lambda *arguments: reads.append(rank) or read(*arguments)),
         pytest.raises(watch.RankLostError, match=r"^rank 0 stopped answering in step 3") as error,
         guard.guard(),
     ):

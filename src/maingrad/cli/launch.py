@@ -135,7 +135,7 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext, start_processes
 
-    from maingrad.train.watch import read_posts
+    from maingrad.train.watch import read_heartbeats
 
     # Left to itself, the store would listen on every interface, whatever address it is given.
     listener = socket.create_server((_LOOPBACK, 0))
@@ -182,7 +182,7 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
             signal.signal(number, handler if ignored else forward)
         while None in (codes := [rank.poll() for rank in ranks]) and not any(map(_failed, codes)):
             time.sleep(0.05)
-        beats = read_posts(store, nproc)
+        beats = read_heartbeats(store, nproc)
     return _status(codes, beats)
 
 

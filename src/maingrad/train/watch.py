@@ -111,7 +111,7 @@ class Watch:
             first = store.add(_GAVE_UP, 1) == 1
             if first or not _wait_until(lambda: store.check([_REPORT]), _WAIT_FOR_REPORT_SECONDS):
                 _wait_until(lambda: store.add(_GAVE_UP, 0) >= self._size - 1, _WAIT_FOR_PEERS_SECONDS)
-                beats = read_posts(self._store, self._size)
+                beats = read_heartbeats(self._store, self._size)
                 waited = (rank for rank, beat in enumerate(beats) if beat.ending == "waited")
                 reporter = next(waited, self._rank)
                 store.set(_REPORT, json.dumps([blame(beats), reporter]))
@@ -148,7 +148,7 @@ def _wait_until(condition: Callable[[], bool], seconds: float) -> bool:
     return true
 
 
-def read_posts(store: Any, world_size: int) -> list[Heartbeat]:
+def read_heartbeats(store: Any, world_size: int) -> list[Heartbeat]:
     return [_read_heartbeat(store, rank) for rank in range(world_size)]
 
 
