@@ -56,7 +56,7 @@ class Job:
         mesh, shards = self.engine_plan.mesh, self.engine_plan.policy.shards
         place = mesh.place(rank)
         for layout in self.layouts(place.tp):
-            copies = layout.like.split.copies if layout.like.split else mesh.tp
+            copies = mesh.tp // (len(set(layout.like.boxes)) or 1)
             if place.pp not in mesh.stages(layout.like) or (saving and place.tp % copies):
                 continue
             for slot in layout.slots:

@@ -15,7 +15,7 @@ from torch._dynamo import exc
 from torch._inductor import inductor_prims
 from torch._subclasses.meta_utils import MetaConverter
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.nn._reduction import legacy_get_string as legacy_get_string  # a loss's `size_average` and `reduce`
 from torch.utils import _pytree as pytree
@@ -94,6 +94,13 @@ accumulates_gradients: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 def in_backward() -> bool:
     """torch has no public test for this."""
     return bool(torch._C._current_graph_task_id() != -1)
+
+
+def in_checkpoint() -> bool:
+    """Whether a ``torch.utils.checkpoint`` will repeat the running code in backward."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    reentrant = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return reentrant or (hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint")
 
 
 # One launch for many tensors. torch.optim calls them, and offers them in no other way.
@@ -207,6 +214,29 @@ def keep_absent_results_on_device() -> Callable[[], None]:
 
     DTensor.__new__ = staticmethod(new)  # type: ignore[method-assign]
     return lambda: setattr(DTensor, "__new__", stock)
+
+
+def sum_partials_in_fp32() -> Callable[[], None]:
+    """DTensor completes a pending sum in the tensor's dtype, also in backward, where no mode would see it.
+
+    Returns what undoes the patch.
+    """
+    stock = {name: vars(Partial)[name] for name in ("_reduce_value", "_reduce_shard_value")}
+
+    def in_fp32(reduce: Any) -> Any:
+        def method(self: Partial, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if tensor.dtype not in (torch.bfloat16, torch.float16):
+                return reduce(self, tensor, *args, **kwargs)
+            return reduce(self, tensor.float(), *args, **kwargs).to(tensor.dtype)
+
+        return method
+
+    def install(methods: dict[str, Any]) -> None:
+        for name, method in methods.items():
+            setattr(Partial, name, method)
+
+    install({name: in_fp32(method) for name, method in stock.items()})
+    return lambda: install(stock)
 
 
 @contextmanager

@@ -1,17 +1,17 @@
-"""maingrad.auto, function by function. Each scenario asserts on every one of its real ranks."""
+"""maingrad.auto, function by function. Each test asserts on every one of its real ranks."""
 
 import copy
+import gc
 import itertools
 import math
 import pickle
-import traceback
 
 import placed
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from ranks import run_ranks
+from ranks import on_ranks
 from torch import nn
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
@@ -22,12 +22,6 @@ from maingrad import MaingradError, Strategy, auto
 from maingrad.auto import Partial, ProcessMesh, Replicate, Shard
 from maingrad.auto import unshard_dtensor as whole
 from maingrad.auto.pipeline import find_stages
-
-SCENARIOS = {2: [], 4: []}
-
-
-def on(world):
-    return lambda scenario: SCENARIOS[world].append(scenario) or scenario
 
 
 def both():
@@ -102,8 +96,8 @@ class Product(nn.Module):
         return x @ self.weight
 
 
-@on(2)
-def partial_gradients_are_summed_in_fp32_and_once(folder):
+@on_ranks(2)
+def test_partial_gradients_are_summed_in_fp32_and_once():
     makers = (Product, lambda: nn.Linear(1, 1, bias=False))
     for make, place, level in itertools.product(makers, (True, False), ("O1", "O2")):
         layer = auto.shard_layer(make(), both()) if place else make()
@@ -133,8 +127,8 @@ class Twice(Product):
         return x[:, :1] @ self.weight + x[:, 1:] @ self.weight
 
 
-@on(2)
-def a_compiled_graph_sums_the_uses_of_a_weight_in_fp32(folder):
+@on_ranks(2)
+def test_a_compiled_graph_sums_the_uses_of_a_weight_in_fp32():
     layer = auto.shard_layer(Twice(), both())
     strategy = Strategy(precision="bf16")
     static = auto.to_static(layer, None, lambda y, _: y.sum(), sgd(layer), strategy, backend="aot_eager")
@@ -145,8 +139,9 @@ def a_compiled_graph_sums_the_uses_of_a_weight_in_fp32(folder):
 class Split(nn.Module):
     """Both ways, one rank's term is 257, which bf16 lacks, and the other's is 1. One rank has all `idle`."""
 
-    def __init__(self, fetch):
+    def __init__(self, fetch, product=F.linear):
         super().__init__()
+        self.product = product
 
         def split(values, dim):
             return auto.shard_tensor(nn.Parameter(torch.tensor(values)), both(), [Shard(dim)])
@@ -156,16 +151,17 @@ class Split(nn.Module):
 
     def forward(self, x):
         for weight in (self.up, self.down, self.idle[0], self.idle[1]):  # torch 2.11 cannot trace *
-            x = F.linear(x, self.fetch(weight))
+            x = self.product(x, self.fetch(weight))
         return x
 
 
-@on(2)
-def the_terms_of_a_split_product_are_summed_in_fp32(folder):
+@on_ranks(2)
+def test_the_terms_of_a_split_product_are_summed_in_fp32():
     fetches = (lambda weight: weight, torch.clone)
     wanted = [torch.ones(4, 1), torch.tensor([[256.0, 1, 1, 0]]), *torch.full((2, 1, 1), 258.0)]
-    for fetch, level in itertools.product(fetches, ("O1", "O2")):
-        layer = Split(fetch)
+    products = (F.linear, lambda x, weight: x @ weight.t())
+    for fetch, product, level in itertools.product(fetches, products, ("O1", "O2")):
+        layer = Split(fetch, product)
         auto.decorate(layer, sgd(layer), "bf16", amp_level=level)
         y = layer(x := auto.shard_tensor(torch.ones(1, 1, requires_grad=True), both(), []))
         y.sum().backward()
@@ -178,6 +174,62 @@ def the_terms_of_a_split_product_are_summed_in_fp32(folder):
         assert_close(list(auto.full_gradients(layer).values()), wanted, rtol=0, atol=0)
 
 
+class Squashed(Product):
+    def forward(self, x):
+        return x * (self.weight - 1).tanh()
+
+
+@on_ranks(4)
+def test_a_sum_that_dtensor_makes_in_backward_is_in_fp32():
+    """In bf16, 256 + 1 is 256. No order of 16-bit additions gives 258 for all turns of the terms."""
+    mesh, stock = ProcessMesh([0, 1, 2, 3]), Partial._reduce_value
+    for compiled in (False, True):
+        layer, strategy = auto.shard_layer(Squashed(), mesh), Strategy(precision="bf16", compile=compiled)
+        static = auto.to_static(
+            layer,
+            None,
+            lambda y, _: y.sum(),
+            torch.optim.SGD(layer.parameters(), 0.0),
+            strategy,
+            backend="aot_eager",
+        )
+        for turn in range(4):
+            static(
+                auto.shard_tensor(torch.tensor([[256.0], [1], [1], [0]]).roll(turn, 0), mesh, [Shard(0)]),
+                None,
+            )
+            assert auto.full_gradients(layer)["weight"].item() == 258
+    assert Partial._reduce_value is not stock
+
+
+@on_ranks(2)
+def test_dtensor_is_stock_again_once_the_model_is_gone():
+    stock, layer = Partial._reduce_value, auto.shard_layer(Squashed(), both())
+    auto.decorate(layer, sgd(layer))[0](rows()).sum().backward()
+    assert Partial._reduce_value is not stock
+    del layer
+    gc.collect()
+    gc.collect()
+    assert Partial._reduce_value is stock
+
+
+@on_ranks(2)
+def test_a_step_keeps_the_gradients_without_a_copy():
+    for make, stage in itertools.product((sgd, lambda m: torch.optim.AdamW(m.parameters())), placed.STAGES):
+        model = auto.shard_layer(mlp(), both())
+        optimizer = auto.shard_optimizer(make(model), stage and stage("dp"), max_grad_norm=0.01)
+        for _ in range(2):  # the first makes the optimizer's state
+            model(auto.shard_tensor(rows(), both(), [Shard(0)])).sum().backward()
+            before = auto.full_gradients(model)
+            with torch.profiler.profile(record_shapes=True) as profile:
+                optimizer.step()
+            assert_close(auto.full_gradients(model), before)
+        (shard,) = {len(bucket.grad_shard) for bucket in vars(optimizer)["_maingrad"].store.buckets[:1]}
+        assert [shard] not in [
+            event.input_shapes[0] for event in profile.events() if event.name == "aten::clone"
+        ]
+
+
 def normed():
     torch.manual_seed(0)
     model = nn.Sequential(nn.GroupNorm(2, 6), nn.PReLU(6), nn.GroupNorm(3, 6, affine=False), nn.PReLU())
@@ -186,8 +238,8 @@ def normed():
     return model
 
 
-@on(2)
-def group_norm_and_prelu_take_any_placement(folder):
+@on_ranks(2)
+def test_group_norm_and_prelu_take_any_placement():
     plain, images = normed(), rows(3 * 6).view(3, 6, 2, 2).requires_grad_()
     wanted = plain(images)
     wanted.pow(3).sum().backward()
@@ -212,8 +264,8 @@ def group_norm_and_prelu_take_any_placement(folder):
         assert (found.dtype, backward.get_total_counts()) == (torch.bfloat16, 0)
 
 
-@on(2)
-def a_mean_is_over_all_ranks_rows(folder):
+@on_ranks(2)
+def test_a_mean_is_over_all_ranks_rows():
     labels, shares = torch.tensor([0, -100, -100, 1, 3]), rows(5, seed=2).softmax(-1)
     for loss, target, options in [
         (F.cross_entropy, labels, {"weight": torch.arange(1.0, 5), "label_smoothing": 0.1}),
@@ -238,8 +290,8 @@ def a_mean_is_over_all_ranks_rows(folder):
         F.binary_cross_entropy_with_logits(x, y[:, :1])
 
 
-@on(4)
-def reshard_keeps_values_and_gradients(folder):
+@on_ranks(4)
+def test_reshard_keeps_values_and_gradients():
     grid = ProcessMesh([[0, 1], [2, 3]], ["x", "y"])
     places = [
         (grid, [Shard(0), Shard(1)]),
@@ -259,8 +311,8 @@ def reshard_keeps_values_and_gradients(folder):
         assert_close(whole(x.grad), rows(3, seed=2))
 
 
-@on(2)
-def misuse_is_refused_on_every_rank(folder):
+@on_ranks(2)
+def test_misuse_is_refused_on_every_rank():
     with refused("too many placements"):
         auto.shard_tensor(rows(), both(), [Shard(0), Shard(1)])
     with refused(r"Shard\(2\)"):
@@ -305,8 +357,8 @@ def stepped_by(scaler, optimizer):
     scaler.step(optimizer)
 
 
-@on(2)
-def shard_layer_calls_its_functions_and_keeps_ties(folder):
+@on_ranks(2)
+def test_shard_layer_calls_its_functions_and_keeps_ties():
     model, names = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), []
     model[1].weight = model[0].weight
 
@@ -323,8 +375,8 @@ def shard_layer_calls_its_functions_and_keeps_ties(folder):
     assert_close(model(rows()), F.linear(F.linear(rows(), weight, first), weight, second))
 
 
-@on(4)
-def loaders_place_inputs_first_and_labels_last(folder):
+@on_ranks(4)
+def test_loaders_place_inputs_first_and_labels_last():
     first, last = ProcessMesh([[0, 1], [2, 3]], ["pp", "dp"])
     torch.manual_seed(dist.get_rank())  # the shuffles must agree all the same
     loader = DataLoader(TensorDataset(torch.arange(7), -torch.arange(7)), 4, shuffle=True)
@@ -346,8 +398,8 @@ def loaders_place_inputs_first_and_labels_last(folder):
         list(auto.shard_dataloader(own * dist.get_rank(), first, is_dataset_splitted=True))
 
 
-@on(2)
-def an_overflow_on_one_mesh_skips_all(folder):
+@on_ranks(2)
+def test_an_overflow_on_one_mesh_skips_all():
     model = staged()
     model, optimizer = auto.decorate(model, torch.optim.AdamW(model.parameters()), "fp16")
     scaler = auto.shard_scaler(torch.amp.GradScaler("cpu", 64.0, 4.0, 0.25, growth_interval=2))
@@ -388,8 +440,8 @@ def awkward_loop(model, optimizer, place):
             optimizer.zero_grad(set_to_none=step == 1)
 
 
-@on(2)
-def the_loop_is_plain_pytorch(folder):
+@on_ranks(2)
+def test_the_loop_is_plain_pytorch():
     reference = mlp()
     awkward_loop(reference, sgd(reference), lambda x: x)
     for stage, decorated, placed_too in itertools.product(placed.STAGES, (True, False), (True, False)):
@@ -402,8 +454,8 @@ def the_loop_is_plain_pytorch(folder):
         assert_close({name: whole(p).detach() for name, p in model.named_parameters()}, weights(reference))
 
 
-@on(2)
-def gradients_may_be_edited_and_clipped(folder):
+@on_ranks(2)
+def test_gradients_may_be_edited_and_clipped():
     found = []
     for model in (mlp(), auto.shard_layer(mlp(), both())):
         optimizer = auto.decorate(model, sgd(model), "fp32")[1] if found else sgd(model)
@@ -432,8 +484,8 @@ class Attending(nn.Module):
         return (q @ k.transpose(1, 2)).softmax(-1) @ v * self.scalar
 
 
-@on(4)
-def odd_parameters_and_a_rank_on_no_mesh(folder):
+@on_ranks(4)
+def test_odd_parameters_and_a_rank_on_no_mesh():
     mesh, ids, found = ProcessMesh([1, 2, 3], ["dp"]), torch.arange(12).view(4, 3) % 5, []
     for dim in ("one process", None, 0, 1):
         model, x = Attending(), ids
@@ -453,8 +505,8 @@ def odd_parameters_and_a_rank_on_no_mesh(folder):
         assert_close(found[-1], found[0])
 
 
-@on(2)
-def an_undecorated_model_resumes(folder):
+@on_ranks(2)
+def test_an_undecorated_model_resumes(folder):
     def start():
         model = auto.shard_layer(mlp(), both())
         return model, auto.shard_optimizer(sgd(model), auto.ShardingStage3("dp"))
@@ -472,8 +524,8 @@ def an_undecorated_model_resumes(folder):
     assert_close(*(auto.full_parameters(model) for model, _ in runs), rtol=0, atol=0)
 
 
-@on(2)
-def each_stage_holds_less(folder):
+@on_ranks(2)
+def test_each_stage_holds_less():
     for stage, make in enumerate(placed.STAGES):
         model = auto.shard_layer(nn.Sequential(nn.Linear(64, 64, bias=False)), both())
         optimizer = auto.shard_optimizer(auto.decorate(model, sgd(model))[1], make and make("dp"))
@@ -485,8 +537,8 @@ def each_stage_holds_less(folder):
         assert bool(model[0].weight._local_tensor.untyped_storage().nbytes()) == (stage < 3)
 
 
-@on(2)
-def two_models_share_nothing(folder):
+@on_ranks(2)
+def test_two_models_share_nothing():
     models = [staged(), mlp(), staged()]
     optimizers = [auto.decorate(model, sgd(model), "bf16")[1] for model in models]
     twin = copy.deepcopy(models[1])
@@ -499,8 +551,8 @@ def two_models_share_nothing(folder):
     assert twin[0].weight.grad is not None and models[2][0].weight.grad is None
 
 
-@on(2)
-def static_modes_and_uneven_batches(folder):
+@on_ranks(2)
+def test_static_modes_and_uneven_batches():
     def summed(output, labels):
         return F.cross_entropy(output, labels, reduction="sum"), (labels != -100).sum()
 
@@ -527,8 +579,8 @@ def static_modes_and_uneven_batches(folder):
         auto.to_static(mlp(), strategy=Strategy(compile=False)).eval()
 
 
-@on(2)
-def stages_work_on_different_micro_batches_at_once(folder):
+@on_ranks(2)
+def test_stages_work_on_different_micro_batches_at_once():
     model, events = staged(), []
 
     def note(module, inputs, output):
@@ -557,8 +609,8 @@ def resumable(shape, stage, name):
     return model, step, lambda **more: {"model": model.state_dict(), "opt": optimizer.state_dict(), **more}
 
 
-@on(4)
-def checkpoints_reshard(folder):
+@on_ranks(4)
+def test_checkpoints_reshard(folder):
     grid = ProcessMesh([[0, 1], [2, 3]])
     for name in ("AdamW", "SGD"):
         first = ((1, 2, 2), auto.ShardingStage3, name)
@@ -585,17 +637,3 @@ def checkpoints_reshard(folder):
         assert_close(auto.full_parameters(again), auto.full_parameters(model), rtol=0, atol=0)
     again.load_state_dict(placed.Model().state_dict())
     assert_close(auto.full_parameters(again), weights(placed.Model()), rtol=0, atol=0)
-
-
-def play(scenarios, folder):
-    """The first failure ends the run: the ranks may no longer be in step."""
-    for scenario in scenarios:
-        try:
-            scenario(folder)
-        except BaseException:
-            raise AssertionError(f"{scenario.__name__}: {traceback.format_exc()}") from None
-
-
-@pytest.mark.parametrize("world", SCENARIOS)
-def test_scenarios(world, tmp_path):
-    run_ranks(world, play, SCENARIOS[world], tmp_path, timeout=600)

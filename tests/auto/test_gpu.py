@@ -5,15 +5,29 @@ from dataclasses import replace
 
 import pytest
 import torch
-from placed import Case, batches, judge, mean_loss, meshes, optimizer_of, placed_model, train_all
+from placed import (
+    ALL,
+    DATA,
+    PIPELINE,
+    TENSOR,
+    UNCOMPILED,
+    Case,
+    batches,
+    every_precision,
+    judge,
+    mean_loss,
+    meshes,
+    optimizer_of,
+    placed_model,
+    train_all,
+)
 from ranks import run_ranks
 
 import maingrad
 from maingrad import auto
 from maingrad.auto import Shard
-from tests.auto.test_training import ALL, DATA, PIPELINE, TENSOR, UNCOMPILED, every_precision
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("host_kernels")]
+pytestmark = pytest.mark.gpu
 
 
 def check(world, cases):
@@ -23,14 +37,14 @@ def check(world, cases):
             judge(case, outcome)
 
 
-def test_two_meshes_eager_and_static():
+def test_two_meshes_eager_and_static(host_kernels):
     cases = [Case(PIPELINE), Case(PIPELINE, static=True, options=UNCOMPILED), Case(PIPELINE, "fp16")]
     cases += [Case(PIPELINE, "bf16", "O1", options={"recompute": True})]
     cases += [Case(PIPELINE, "bf16", static=True, options={"pp": 2, "pp_schedule": "gpipe", **UNCOMPILED})]
     check(2, cases)
 
 
-def test_one_mesh():
+def test_one_mesh(host_kernels):
     offloaded = {"zero": 3, "offload": True, "offload_weights": True}
     cases = [
         Case(DATA, "bf16", stage=1, optimizer="AdamW"),
@@ -40,19 +54,46 @@ def test_one_mesh():
     check(2, cases)
 
 
-def test_two_meshes_of_two_ranks():
+def test_two_meshes_of_two_ranks(host_kernels):
     check(4, [Case((2, 2, 1), stage=3, static=True, options=UNCOMPILED), Case((2, 1, 2))])
 
 
 @pytest.mark.slow
-def test_two_meshes_compiled():
+def test_two_meshes_compiled(host_kernels):
     check(2, [Case(PIPELINE, static=True)])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("world", "shape"), [(2, DATA), (2, TENSOR), (2, PIPELINE), (8, ALL)])
-def test_every_precision(world, shape):
+def test_every_precision(world, shape, host_kernels):
     check(world, every_precision(shape))
+
+
+def _gradients_around_a_step():
+    model = placed_model(DATA)
+    model, optimizer = auto.decorate(model, optimizer_of(model, "AdamW"), "bf16", max_grad_norm=0.01)
+    ids, labels = next(iter(auto.shard_dataloader(batches(), meshes(DATA), shard_dims="dp")))
+    mean_loss(model(ids), labels).backward()
+    before = auto.full_gradients(model)
+    optimizer.step()
+    torch.testing.assert_close(auto.full_gradients(model), before)
+
+
+def test_the_gradients_stay_after_a_step_of_the_triton_adamw():
+    run_ranks(2, _gradients_around_a_step, backend="nccl")
+
+
+def _dropout_masks():
+    mesh, masks = auto.ProcessMesh([0, 1]), []
+    for placements in ([], [Shard(0)], [Shard(1)]):
+        torch.manual_seed(0)
+        dropped = torch.nn.functional.dropout(auto.shard_tensor(torch.ones(16, 16), mesh, placements))
+        masks.append(auto.unshard_dtensor(dropped).tolist())
+    assert masks[0] == masks[1] == masks[2] and 200 < sum(map(sum, masks[0])) < 312
+
+
+def test_a_dropout_mask_does_not_depend_on_the_placement():
+    run_ranks(2, _dropout_masks, backend="nccl")
 
 
 def _devices_of_results():
@@ -81,5 +122,5 @@ def _connections_after_the_first_forward(shape):
     return traffic["nccl connections"] - seen[0]
 
 
-def test_nothing_connects_once_a_pipeline_has_made_its_first_forward(simulated):
+def test_nothing_connects_once_a_pipeline_has_made_its_first_forward(simulated, host_kernels):
     assert run_ranks(4, _connections_after_the_first_forward, (2, 2, 1), backend="nccl") == [0] * 4

@@ -6,13 +6,10 @@ import sys
 
 import pytest
 from paths import ROOT
-from placed import Case, judge, train_all
+from placed import ALL, DATA, PIPELINE, TENSOR, UNCOMPILED, Case, every_precision, judge, train_all
 from ranks import run_ranks
 
-PRECISIONS = [("fp32", "O2"), ("bf16", "O2"), ("bf16", "O1"), ("fp16", "O2"), ("fp16", "O1")]
-DATA, TENSOR, PIPELINE, ALL = (1, 2, 1), (1, 1, 2), (2, 1, 1), (2, 2, 2)
 EXAMPLE = ROOT / "examples" / "semi_automatic.py"
-UNCOMPILED = {"compile": False}
 
 
 def check(world, cases):
@@ -21,24 +18,15 @@ def check(world, cases):
             judge(case, outcome)
 
 
-def every_precision(shape):
-    """Eager and static, with the sharding stages in turn."""
-    return [
-        Case(shape, *precision, stage=(at + static) % 4, static=static, options=UNCOMPILED if static else {})
-        for at, precision in enumerate(PRECISIONS)
-        for static in (False, True)
-    ]
-
-
 def test_data_tensor_and_pipeline_in_every_precision():
     check(2, [case for shape in (DATA, TENSOR, PIPELINE) for case in every_precision(shape)])
 
 
-def test_two_by_two_by_two():
+def test_pp_dp_and_tp_together_in_every_precision():
     check(8, every_precision(ALL))
 
 
-def test_options():
+def test_sharding_offload_recomputation_and_gpipe():
     offloaded = {"zero": 3, "offload": True, "offload_weights": True}
     cases = [Case(DATA, stage=stage, optimizer="AdamW", options={"bucket_mb": 1e-4}) for stage in range(4)]
     cases += [
@@ -52,7 +40,7 @@ def test_options():
     check(2, cases)
 
 
-def test_compiled():
+def test_the_compiled_step_matches_one_process():
     cases = [
         Case(DATA, "fp16", "O1", stage=3, static=True),
         Case(TENSOR, "bf16", static=True),

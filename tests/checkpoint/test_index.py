@@ -17,8 +17,9 @@ from maingrad.checkpoint.index import Chunk, Entry, data_file
 from maingrad.checkpoint.manifest import Manifest, join_manifests
 from maingrad.checkpoint.rectangles import ends, ravel, rectangle
 from maingrad.errors import DamagedCheckpointError
+from maingrad.parallel.tensor.splits import Split
 from maingrad.plan.regions import boxes, regions
-from maingrad.plan.spec import ParamSpec, Split
+from maingrad.plan.spec import ParamSpec
 
 SHAPE, BLOCK, SIZES = (1030, 12), 256, (32, 512)
 WHOLES = {f"w{at}": torch.arange(1030 * 12.0).view(SHAPE) + at for at in range(4)}
@@ -29,9 +30,8 @@ def shard(wholes, rank, ranks, tp):
     (place, tp_rank), parts = divmod(rank, tp), []
     for at, (name, whole) in enumerate(wholes.items()):
         cuts = [SHAPE[at % 2] * part // tp for part in range(tp + 1)]
-        spec = ParamSpec(
-            name, SHAPE, split=Split(at % 2, tuple((span,) for span in itertools.pairwise(cuts)))
-        )
+        split = Split(at % 2, tuple((span,) for span in itertools.pairwise(cuts)))
+        spec = ParamSpec(name, SHAPE, boxes=split.boxes(SHAPE), dim=split.dim)
         span = tuple(spec.local_numel(tp_rank) * end * tp // ranks for end in (place, place + 1))
         for region in regions(spec, tp_rank, span):
             parts.append(Part(name, SHAPE, tuple(start for start, _ in region.box), whole[region.index]))

@@ -121,7 +121,7 @@ def test_packed_rows_are_captured():
     torch._dynamo.reset()
     engine = Case({"precision": "bf16", "compile": True}, device="cuda").engine()
     engine.accumulate(packed(0))
-    assert engine._executor.graphs._graphs
+    assert engine._runner.graphs._graphs
     exact = plain_gradients(zoo.causal_lm(), packed(0))[0]
     on_the_host = Case({"precision": "bf16"}).engine()
     on_the_host.accumulate(packed(0))

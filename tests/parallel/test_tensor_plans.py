@@ -54,7 +54,7 @@ def test_specs_say_what_is_split_and_summed():
         "self_attn.q_norm.weight": ((8,), True),
         "input_layernorm.weight": ((32,), False),
     }
-    assert {name: (specs[name].local_shape(3), "tp" in specs[name].sum_over) for name in expected} == expected
+    assert {name: (specs[name].local_shape(3), specs[name].partial) for name in expected} == expected
 
 
 def nine_heads():
@@ -148,7 +148,7 @@ def test_refusals(build, options, message):
 
 def test_a_users_plan_overrides_an_unknown_style():
     specs = draw(style_of_a_later_version, tp=2, tp_plan={"model.layers.*.mlp": "replicated"}).specs
-    assert {spec.name.split(".")[3] for spec in specs if spec.split and spec.block is not None} == {
+    assert {spec.name.split(".")[3] for spec in specs if spec.boxes and spec.block is not None} == {
         "self_attn"
     }
 
@@ -156,7 +156,7 @@ def test_a_users_plan_overrides_an_unknown_style():
 def test_usual_names_do_not_split_a_fused_gate():
     def split(**options):
         specs = draw(fused_gate, tp=2, **options).specs
-        return {spec.name.split(".")[3] for spec in specs if spec.split and spec.block is not None}
+        return {spec.name.split(".")[3] for spec in specs if spec.boxes and spec.block is not None}
 
     assert split() == {"self_attn"}
     assert split(tp_plan=["*.up_proj=packed_colwise", "*.down_proj=rowwise"]) == {"self_attn", "mlp"}
@@ -165,7 +165,7 @@ def test_usual_names_do_not_split_a_fused_gate():
 def test_a_parameter_between_the_blocks_may_be_frozen_or_have_a_style():
     def summed(build, *tp_plan):
         specs = draw(build, tp_plan=tp_plan, **SEQUENCE).specs
-        return {"tp" in spec.sum_over for spec in specs if "steer" in spec.name}
+        return {spec.partial for spec in specs if "steer" in spec.name}
 
     assert summed(steered, "*.steer=replicated_with_grad_allreduce") == {True}
     assert summed(steered, "*.steer=replicated") == summed(partial(steered, trainable=False)) == {False}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from maingrad.plan.comm_order import Pass, comm_order, flush_order
 from maingrad.plan.layout import ALIGNMENT, plan_layout
+from maingrad.plan.mesh import Mesh
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.regions import regions
 from maingrad.plan.spec import ParamSpec
@@ -36,6 +37,7 @@ def jobs(draw):
         for at, (shape, group, whole) in enumerate(drawn)
     ]
     policy = ShardPolicy.of(Strategy(zero=draw(st.integers(0, 3))), draw(st.integers(1, 5)))
+    specs = Mesh(dp=policy.shards).with_ranks(specs, policy.shards)
     return specs, policy, plan_layout(specs, policy, bucket_mb=draw(st.sampled_from([None, 1e-5, 2e-3])))
 
 
@@ -80,7 +82,7 @@ def test_a_last_backward_reduces_each_bucket_once_in_the_order_of_a_flush(job):
 def test_owners_of_whole_matrices_differ_by_at_most_one_matrix(matrices, ranks):
     specs = [ParamSpec(str(at), shape, indivisible=True) for at, shape in enumerate(matrices)]
     loads = [0] * ranks
-    for bucket in plan_layout(specs, ShardPolicy(ranks), bucket_mb=0.02):
+    for bucket in plan_layout(Mesh(dp=ranks).with_ranks(specs, ranks), ShardPolicy(ranks), bucket_mb=0.02):
         for rank in range(ranks):
             loads[rank] += sum(slot.within(bucket.shard(rank))[0][1] for slot in bucket.slots)
     assert max(loads) - min(loads) <= max(map(math.prod, matrices))

@@ -44,7 +44,7 @@ def count_replays(set_attribute):
 def assert_same_training(case, steps=3):
     """As an engine without graphs. Each step starts from the same weights, so that no error piles up."""
     ours, plain = case.engine(), case.engine()
-    plain._executor.graphs = None
+    plain._runner.graphs = None
     for step in range(steps):
         for engine in (ours, plain):
             engine.accumulate(case.share(engine, step))
@@ -91,7 +91,7 @@ def test_a_replay_has_the_dropout_masks_of_a_plain_run(recompute, uncompiled, re
 def test_a_changed_dropout_rate_is_followed_and_a_restless_one_is_named(uncompiled):
     one_block = partial(GPT2, num_hidden_layers=1)
     ours, plain = (case(one_block).engine() for _ in range(2))
-    plain._executor.graphs = None
+    plain._runner.graphs = None
     with pytest.warns(UserWarning, match="without CUDA graphs: .*keep changing"):
         for step, rate in enumerate((0.5, 0, 0.1, 0.2, 0.3)):
             ours.model.transformer.drop.p = plain.model.transformer.drop.p = rate
@@ -114,7 +114,7 @@ def _sharded(overlap):
     torch.compiler.set_stance("force_eager")
     replays = count_replays(setattr)
     ours, plain = (case(zero=1, overlap=overlap, bucket_mb=0.01).engine() for _ in range(2))
-    plain._executor.graphs = None
+    plain._runner.graphs = None
     for step in range(3):
         batches = case().share(ours, step)
         assert ours.train_step(batches).loss == pytest.approx(plain.train_step(batches).loss, rel=1e-4)

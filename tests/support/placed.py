@@ -16,6 +16,9 @@ VOCABULARY, WIDTH, ROWS, LENGTH, STEPS, MICRO = 11, 8, 8, 4, 3, 2
 TARGETS = ROWS * LENGTH
 SCALE = 128.0
 STAGES = [None, auto.ShardingStage1, auto.ShardingStage2, auto.ShardingStage3]
+PRECISIONS = [("fp32", "O2"), ("bf16", "O2"), ("bf16", "O1"), ("fp16", "O2"), ("fp16", "O1")]
+DATA, TENSOR, PIPELINE, ALL = (1, 2, 1), (1, 1, 2), (2, 1, 1), (2, 2, 2)
+UNCOMPILED = {"compile": False}
 
 
 class Block(nn.Module):
@@ -100,6 +103,15 @@ class Case:
     backend: str = "aot_eager"
     device: str = "cpu"
     """It follows from the job's backend."""
+
+
+def every_precision(shape):
+    """Eager and static, with the sharding stages in turn."""
+    return [
+        Case(shape, *precision, stage=(at + static) % 4, static=static, options=UNCOMPILED if static else {})
+        for at, precision in enumerate(PRECISIONS)
+        for static in (False, True)
+    ]
 
 
 @dataclass

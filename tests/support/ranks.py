@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -23,6 +24,7 @@ PRELOAD = [
     "torch._dynamo",
     "pytest",
     "maingrad.engine",
+    "maingrad.auto",
     "transformers.models.auto.modeling_auto",
     *(f"transformers.models.{family}.modeling_{family}" for family in FAMILIES.split()),
 ]
@@ -99,3 +101,21 @@ def run_ranks(world, function, *args, timeout=120, backend="gloo", **kwargs):
         errors = [f"rank {path.stem}: {path.read_text()}" for path in sorted(Path(folder).glob("*.error"))]
         assert not any(codes), "\n".join([f"exit codes {codes}", *errors])
         return [pickle.loads(Path(folder, f"{rank}.result").read_bytes()) for rank in range(world)]
+
+
+def on_ranks(world):
+    """Makes a test of a function that asserts on each of `world` ranks. It may take a shared `folder`."""
+
+    def decorate(body):
+        def test(tmp_path):
+            folder = (tmp_path,) * body.__code__.co_argcount
+            run_ranks(world, _run_body, body.__module__, body.__name__, *folder, timeout=300)
+
+        test.body, test.__doc__ = body, body.__doc__
+        return test
+
+    return decorate
+
+
+def _run_body(module, name, *args):
+    getattr(importlib.import_module(module), name).body(*args)

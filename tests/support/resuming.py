@@ -99,7 +99,7 @@ def state(engine):
                 if value.shape != piece.master.shape:
                     own.append((name, value.shape, ..., value))
                     continue
-                for region in regions(piece.spec, engine._store.tp_rank, piece.span):
+                for region in regions(piece.spec, engine.rank, piece.span):
                     own.append((name, piece.spec.shape, region.index, region.view(value.view(-1))))
     for pieces in engine._world.exchange(own):
         for name, shape, index, value in pieces:

@@ -1,5 +1,6 @@
 """verify passes right layouts, and catches each fault that is planted in the engine."""
 
+import dataclasses
 import os
 from contextlib import nullcontext
 from functools import partial
@@ -16,8 +17,8 @@ from maingrad import MaingradError, Strategy
 from maingrad.comm.group import Group, Work
 from maingrad.kernels import linear
 from maingrad.optim.stepper import Stepper
-from maingrad.runtime import engine_plan
-from maingrad.runtime.executor import Executor
+from maingrad.plan.mesh import Mesh
+from maingrad.runtime.model_runner import ModelRunner
 from maingrad.verification.plain import Plain
 from maingrad.verification.watched import ObservedEngine
 
@@ -41,16 +42,15 @@ def failures(report):
 
 def dropped_micro_batch():
     """Its loss and its targets are still counted."""
-    backward = Executor._backward
+    backward = ModelRunner._backward
 
     def faulty(self, loss, action):
         scale = self._scale
-        self._scale_value = self._stepper.scaler.scale
-        self._scale = scale * (action.micro_batch != 1 or self._replicas == 1)
+        self._scale = scale * (action.micro_batch != 1 or self._executor._replica[1] == 1)
         backward(self, loss, action)
         self._scale = scale
 
-    return patch.object(Executor, "_backward", faulty)
+    return patch.object(ModelRunner, "_backward", faulty)
 
 
 def reduction_in_16_bits():
@@ -67,13 +67,17 @@ def reduction_in_16_bits():
 
 
 def missing_tied_sum():
-    plan_stages = engine_plan.plan_stages
+    with_ranks = Mesh.with_ranks
 
-    def faulty(*arguments):
-        stages, specs = plan_stages(*arguments)
-        return stages, [type(spec)(**vars(spec) | {"sum_over": ("dp", "cp")}) for spec in specs]
+    def faulty(mesh, specs, shards):
+        def without_later_stages(spec):
+            later = frozenset(rank for rank in range(mesh.size) if mesh.place(rank).pp)
+            return dataclasses.replace(spec, ranks=dataclasses.replace(spec.ranks, repeating=later))
 
-    return patch.object(engine_plan, "plan_stages", faulty)
+        placed = with_ranks(mesh, specs, shards)
+        return [without_later_stages(spec) if len(mesh.stages(spec)) > 1 else spec for spec in placed]
+
+    return patch.object(Mesh, "with_ranks", faulty)
 
 
 def norm_counted_twice():

@@ -72,7 +72,7 @@ def shard_optimizer(
     Args:
         shard_fn: a `ShardingStage1`, 2 or 3. Without one, state is placed as its parameter is.
         gradient_accumulation_steps: `to_static` cuts each batch into so many micro-batches. A loop of your
-            own promises so many backward calls a step, and the reduction runs behind the last.
+            own promises so many backward calls a step, and the reduction overlaps the last.
     """
     if optimizer is None:
         raise MaingradError("optimizer must be a torch.optim.Optimizer, not None")
@@ -108,9 +108,9 @@ def full_parameters(layer: nn.Module) -> dict[str, torch.Tensor]:
 def full_gradients(layer: nn.Module) -> dict[str, torch.Tensor]:
     """What ``.grad`` holds, as whole CPU tensors on every rank, at any stage of sharding; zeros if unused."""
     training, names = _built(layer)
-    training.passes.reclaim()
+    training.reclaim()
     gradients = {names[name]: whole for name, whole in whole_gradients(training.store) if name in names}
-    training.passes.show()
+    training.gradients.expose()
     return gradients
 
 

@@ -23,6 +23,8 @@ from maingrad.checkpoint.values import decode, encode
 from maingrad.errors import CheckpointError
 
 Folder = str | os.PathLike[str]
+_RANDOMNESS = "seed and step"
+"""The optional value beside an optimizer's state that keys dropout."""
 
 
 class _Item(NamedTuple):
@@ -52,7 +54,9 @@ def save_state_dict(state_dict: Mapping[str, Any], path: Folder) -> None:
                 optimizers = _optimizers(value.training)
                 more, described = optimizers.saved(shares[value.training])
                 parts += [part._replace(name=f"{name}/{part.name}") for part in more]
-                values |= {f"{name}/{key}": one for key, one in (described | optimizers.settings()).items()}
+                described |= optimizers.settings()
+                described[_RANDOMNESS] = [value.training.executor.seed, value.training.stepper.steps]
+                values |= {f"{name}/{key}": one for key, one in described.items()}
             elif leaf is not None:
                 if share := shares[leaf.owner].get(leaf.owner.leaves.index(leaf)):
                     parts += share.parts(name, _master(leaf)[1])
@@ -78,7 +82,11 @@ def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
             for item in items:
                 name, value = item.name, item.value
                 if isinstance(value, OptimizerState):
-                    loads.append(_optimizers(value.training).prepare(_Within(checkpoint, name)))
+                    within = _Within(checkpoint, name)
+                    loads.append(_optimizers(value.training).prepare(within))
+                    if _RANDOMNESS in within.values:
+                        seed, steps = map(int, within.values[_RANDOMNESS])
+                        loads.append(partial(_resume_randomness, value.training, seed, steps))
                 elif isinstance(value, torch.Tensor):
                     checkpoint.verify([Part(name, tuple(value.shape), (0,) * value.ndim, _nothing(value))])
                     wanted += _parts(item, saving=False)
@@ -176,6 +184,11 @@ def _master(leaf: Leaf) -> tuple[tuple[int, int], torch.Tensor]:
     bucket, slot = leaf.owner.store.homes[leaf.owner.leaves.index(leaf)]
     span, (start, stop) = slot.within(bucket.span)
     return span, bucket.masters.values(slice(start, stop))
+
+
+def _resume_randomness(training: Training, seed: int, steps: int) -> None:
+    training.executor.seed, training.stepper.steps = seed, steps
+    training.executor.restart()
 
 
 def _optimizers(training: Training) -> Optimizers:

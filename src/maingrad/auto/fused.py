@@ -12,11 +12,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from maingrad.auto.mesh_groups import mesh_groups
-from maingrad.auto.placements import Placements, addend, extent, local_part, own_box, settled, summed, wrap
+from maingrad.auto.placements import Placements, addend, local_part, own_box, settled, summed, wrap
 from maingrad.comm.autograd import apply
 from maingrad.kernels.linear import Reference, look_up, product_dtype, project, project_terms
 from maingrad.kernels.matmul import HALF_TYPES
 from maingrad.kernels.sink import Sink
+from maingrad.plan.spec import extent
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

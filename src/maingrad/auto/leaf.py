@@ -9,18 +9,19 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.mesh_groups import mesh_groups
-from maingrad.auto.placements import Placements, addend, box_of, index_of, local_part, settled, wrap
+from maingrad.auto.placements import Placements, addend, box_of, local_part, settled, wrap
 from maingrad.compat import gradient_hooks, post_accumulate_hooks, set_dtensor_data
 from maingrad.errors import MaingradError
 from maingrad.kernels.masters import adopt_edits
-from maingrad.plan.regions import Box
-from maingrad.state.gradients import MainGrad
+from maingrad.plan.spec import Box, index_of
+from maingrad.state.main_grad import MainGrad
 
 
 class Leaf:
-    """Fused kernels send their gradient to `local`, and all other uses send theirs to `parameter`."""
+    """A `PlacedParameter`. Fused kernels send their gradient to `local`, and other uses to `parameter`."""
 
-    def __init__(self, name: str, parameter: torch.Tensor, owner: Any) -> None:
+    def __init__(self, name: str, parameter: torch.Tensor, owner: Any, guarded: type) -> None:
+        """`guarded` is the parameter's class while it has a guard."""
         self.name, self.parameter, self.owner = name, parameter, owner
         self.plain = not isinstance(parameter, DTensor)
         self.device_mesh = parameter.device_mesh if isinstance(parameter, DTensor) else mesh_groups().everyone
@@ -36,9 +37,10 @@ class Leaf:
         """Whether kernels may use `local`: it is in a bucket, and the user has no hook on the gradient."""
         self.emulate = False
         self.materialize: Callable[[], None] | None = None
-        """Set while the weight is sharded away. It gathers it."""
-        self.usual_class = type(parameter)
+        """Set while the weight is not all-gathered. It gathers it."""
+        self.usual_class, self._guarded_class = type(parameter), guarded
         self.own_hooks = 0
+        """How many of the gradient hooks on `parameter` are the collector's."""
         self._given: torch.Tensor | None = None
 
     @staticmethod
@@ -73,6 +75,10 @@ class Leaf:
         else:
             parameter.data = local
 
+    def guard(self, materialize: Callable[[], None] | None) -> None:
+        self.materialize = materialize
+        self.parameter.__class__ = self.usual_class if materialize is None else self._guarded_class
+
     def addend(self, gradient: torch.Tensor) -> torch.Tensor | None:
         if not isinstance(gradient, DTensor):
             whole = (Replicate(),) * self.mesh.ndim
@@ -88,6 +94,11 @@ class Leaf:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the parameter belongs to no bucket
+
+
+def materialize(parameter: torch.Tensor) -> None:
+    if (leaf := Leaf.of(parameter)) is not None and leaf.materialize is not None:
+        leaf.materialize()
 
 
 class OwnParts:

@@ -10,7 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.comm.job import job_size
 from maingrad.errors import MaingradError
-from maingrad.plan.mesh import Partition
+from maingrad.plan.mesh import groups_along
+from maingrad.plan.spec import Partition
 
 
 class ProcessMesh:
@@ -97,9 +98,7 @@ class ProcessMesh:
 
     def along(self, axes: Sequence[int]) -> Partition:
         """Groups of the ranks that differ only along these axes."""
-        last = np.moveaxis(self._ranks, list(axes), list(range(-len(axes), 0)))
-        size = int(np.prod([self.shape[axis] for axis in axes]))
-        return tuple(tuple(sorted(group)) for group in last.reshape(-1, size).tolist())
+        return groups_along(self._ranks, axes)
 
     def __getitem__(self, index: Any) -> "ProcessMesh":
         parts = index if isinstance(index, tuple) else (index,)

@@ -1,7 +1,7 @@
 """The job's process groups, which belong to no model: those of each mesh, and those between meshes."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,8 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from maingrad.comm.group import Group, Work
 from maingrad.comm.job import default_group
 from maingrad.comm.world import join
-from maingrad.compat import keep_absent_results_on_device
-from maingrad.plan.mesh import Partition
+from maingrad.compat import keep_absent_results_on_device, sum_partials_in_fp32
 
 Ranks = frozenset[int]
 
@@ -43,6 +42,20 @@ class MeshGroups:
         self.crossings: Crossings | None = None
         self._meshes: dict[str, DeviceMesh] = {}
         self._unpatch: Any = None
+        self._sixteen_bit_owners = 0
+        self._restore_sums: Callable[[], None] = lambda: None
+
+    def sum_in_fp32_for(self, owner: object) -> None:
+        """While any such owner lives, DTensor makes its sums of 16-bit tensors over ranks in FP32."""
+        if not self._sixteen_bit_owners:
+            self._restore_sums = sum_partials_in_fp32()
+        self._sixteen_bit_owners += 1
+        weakref.finalize(owner, self._owner_gone)
+
+    def _owner_gone(self) -> None:
+        self._sixteen_bit_owners -= 1
+        if not self._sixteen_bit_owners:
+            self._restore_sums()
 
     def device_mesh(self, ranks: list[Any], names: tuple[str, ...]) -> DeviceMesh:
         """Its groups are connected now, not at a first collective in the middle of a pipeline."""
@@ -85,9 +98,3 @@ def mesh_groups() -> MeshGroups:
 def _mesh_groups(group: object, device: str) -> MeshGroups:
     # Meshes are values, which a model may make anew in every forward. Their groups last as the job's does.
     return MeshGroups(device)
-
-
-def completed(groups: Partition, world_size: int) -> Partition:
-    """These groups, and every other rank by itself."""
-    taken = {rank for group in groups for rank in group}
-    return (*groups, *((rank,) for rank in range(world_size) if rank not in taken))

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.overrides import TorchFunctionMode
 
 from maingrad.auto import fused
-from maingrad.auto.leaf import Leaf
+from maingrad.auto.leaf import Leaf, materialize
 from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.placements import local_part, wrap
 from maingrad.auto.rules import Function, on_placed
@@ -30,6 +30,7 @@ from maingrad.state.guards import WITHOUT_VALUES
 
 # These take a second tensor without computing with its values.
 _UNMIXED = (torch.Tensor.to, torch.Tensor.type_as, shallow_copy_check)
+_MATMULS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.mm, torch.Tensor.__matmul__)
 _NO_OPERATIONS = WITHOUT_VALUES | {
     *(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad),
     torch.Tensor.data.__set__,  # type: ignore[attr-defined]
@@ -93,6 +94,20 @@ class DistTensor(DTensor):
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec and not self.ndim else str(self)
+
+
+class GuardedDistTensor(DistTensor):
+    """The class of a placed weight while ZeRO 3 has freed it. Its first use gathers it."""
+
+    __slots__ = ()
+
+    def to_local(self, **options: Any) -> torch.Tensor:
+        materialize(self)
+        return self.to_local(**options)
+
+    def redistribute(self, *args: Any, **options: Any) -> DTensor:
+        materialize(self)
+        return self.redistribute(*args, **options)
 
 
 def marked(value: Any) -> Any:
@@ -166,6 +181,8 @@ def _mixed(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if len(placed) < len(tensors):
         args = tuple(_lifted(value, like) for value in args)
         kwargs = {key: _lifted(value, like) for key, value in kwargs.items()}
+    if any(func is other for other in _MATMULS) and len(args) == 2 and _splits_in_16_bits(args[1]):
+        return _linear(like, args[0], args[1].t())
     return on_placed(func, args, kwargs)
 
 

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from maingrad.compat import local_tensor, new_dtensor
 from maingrad.errors import MaingradError
-from maingrad.plan.regions import Box
+from maingrad.plan.spec import Box, extent, index_of
 
 Placements = tuple[Placement, ...]
 
@@ -58,15 +58,6 @@ def box_of(
 
 def own_box(shape: Sequence[int], mesh: DeviceMesh, placements: Sequence[Placement]) -> Box:
     return box_of(shape, mesh.shape, placements, mesh.get_coordinate())
-
-
-def extent(box: Box) -> tuple[int, ...]:
-    return tuple(stop - start for start, stop in box)
-
-
-def index_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
-    corner = [start for start, _ in within] if within else [0] * len(box)
-    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(box, corner, strict=True))
 
 
 def wrap(local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Any) -> DTensor:
@@ -129,7 +120,7 @@ def addend(gradient: DTensor, placements: Placements) -> torch.Tensor | None:
     return padded
 
 
-def emulated(tensor: torch.Tensor) -> Any:
+def upcast(tensor: torch.Tensor) -> Any:
     """In FP32, unless it is wider already."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 

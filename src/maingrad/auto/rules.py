@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from maingrad.auto.placements import emulated
+from maingrad.auto.dropout import dropout
+from maingrad.auto.placements import upcast
 from maingrad.compat import legacy_get_string
 from maingrad.errors import MaingradError
 
@@ -35,6 +36,8 @@ def on_placed(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
         return _element_loss(func, args, kwargs)
     if func is F.binary_cross_entropy_with_logits:
         return _logit_loss(*args, **kwargs)
+    if func is F.dropout:
+        return dropout(*args, **kwargs)
     if func is F.group_norm:
         return _group_norm(*args, **kwargs)
     if func is F.prelu:
@@ -86,7 +89,7 @@ def _logit_loss(
             f"binary_cross_entropy_with_logits needs targets of the shape {list(input.shape)} and a "
             f"reduction of none, sum or mean, not {list(target.shape)} and {reduction!r}"
         )
-    logits, target = emulated(input), emulated(target)
+    logits, target = upcast(input), upcast(target)
     positive = target if pos_weight is None else target * pos_weight
     losses: torch.Tensor = positive * F.softplus(-logits) + (1 - target) * F.softplus(logits)
     losses = losses if weight is None else losses * weight
@@ -108,7 +111,7 @@ def _group_norm(
         raise MaingradError(f"group_norm cannot divide {channels} channels into {num_groups} groups")
     # DTensor cannot regroup a dimension that is split.
     by_rows = [one if one == Shard(0) else Replicate() for one in input.placements]
-    wide = emulated(input.redistribute(placements=by_rows))
+    wide = upcast(input.redistribute(placements=by_rows))
     groups = wide.reshape(rows, num_groups, math.prod(input.shape[1:]) // num_groups)
     centred = groups - groups.mean(-1, keepdim=True)
     variance = centred.square().mean(-1, keepdim=True)

@@ -50,14 +50,15 @@ class ShardedScaler:
         training = self._training(optimizer)
         if training in self._unscaled or training in self._skipped:
             raise MaingradError("unscale_() comes at most once, and before step(), between two update()s")
-        training.passes.reclaim()
+        training.reclaim()
+        training.store.gradients.clear_stale()
         for bucket in training.store.buckets:
             for gradient in (
                 (bucket.grad_shard, bucket.open) if bucket.grad is None else {bucket.grad, bucket.open}
             ):
                 if gradient is not None:
                     gradient /= self._state.scale
-        training.passes.show()
+        training.gradients.expose()
         self._unscaled.add(training)
 
     def step(self, optimizer: torch.optim.Optimizer) -> StepResult:

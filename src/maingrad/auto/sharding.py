@@ -1,20 +1,13 @@
-"""From placements to buckets: who shares a parameter's state, and who sums its gradient."""
+"""From placements to groups of ranks: who shards a parameter's state, and who sums its gradient."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from functools import cache
+from typing import ClassVar
 
 from maingrad.auto.leaf import Leaf
 from maingrad.auto.mesh import ProcessMesh
-from maingrad.auto.mesh_groups import completed
-from maingrad.comm.world import World
 from maingrad.errors import MaingradError
-from maingrad.plan.layout import plan_layout
-from maingrad.plan.mesh import Partition, group_of
-from maingrad.plan.policy import ShardPolicy
-from maingrad.plan.spec import ParamSpec
-from maingrad.state.bucket import Bucket, Peers
-from maingrad.strategy import Strategy
+from maingrad.plan.spec import Partition, RankGroups
 
 
 class ShardingStage:
@@ -72,71 +65,27 @@ class ShardingStage3(ShardingStage):
     zero = 3
 
 
-class Kind(NamedTuple):
-    """Parameters of one kind can lie in one bucket. Ranks that are in no group do not hold them."""
+def rank_groups(leaves: Sequence[Leaf], stage: ShardingStage, zero: int, world_size: int) -> list[RankGroups]:
+    """For each parameter. It does for the user's meshes what `Mesh.with_ranks` does for the Engine's."""
+    meshes = list(dict.fromkeys(leaf.mesh for leaf in leaves if not leaf.plain))
+    stage.check(meshes)
+    plain = (tuple(range(world_size)),), _plain_sharing(stage, meshes, world_size) if zero else ()
 
-    copies: Partition
-    """Groups of the ranks that hold the same rectangle."""
-    sharing: Partition
+    def placed(leaf: Leaf) -> tuple[Partition, Partition]:
+        copies = [axis for axis, split in enumerate(leaf.splits) if split < 0]
+        axis = stage.axis(leaf.mesh, copies) if zero else None
+        return leaf.mesh.along(copies), () if axis is None else leaf.mesh.along([axis])
 
-    @property
-    def summing(self) -> Partition:
-        place = {rank: at for group in self.sharing for at, rank in enumerate(group)}
-        shards = range(len(self.sharing[0]))
-        return tuple(
-            tuple(r for r in group if place[r] == shard) for group in self.copies for shard in shards
-        )
+    @cache
+    def groups(copies: Partition, sharing: Partition) -> RankGroups:
+        """`copies` are the groups of ranks that have the same box."""
+        sharing = sharing or tuple((rank,) for group in copies for rank in group)
+        shard_of = {rank: shard for group in sharing for shard, rank in enumerate(group)}
+        shards = range(len(sharing[0]))
+        holding = (tuple(r for r in group if shard_of[r] == shard) for group in copies for shard in shards)
+        return RankGroups(sharing, tuple(holding))
 
-
-class Arrangement:
-    """It does for meshes of the user's own what `plan.mesh.Mesh` does for the Engine's."""
-
-    def __init__(
-        self, leaves: Sequence[Leaf], stage: ShardingStage, strategy: Strategy, world: World
-    ) -> None:
-        self._world, self._bucket_mb = world, strategy.bucket_mb
-        meshes = list(dict.fromkeys(leaf.mesh for leaf in leaves if not leaf.plain))
-        plain = Kind(world.everyone, _plain_sharing(stage, meshes, world.size) if strategy.zero else ())
-        kinds = [plain if leaf.plain else _kind(leaf, stage if strategy.zero else None) for leaf in leaves]
-        kinds = [kind._replace(sharing=kind.sharing or _singly(kind.copies)) for kind in kinds]
-        stage.check(meshes)
-        self.kinds = list(dict.fromkeys(kinds))
-        self.labels = [(str(self.kinds.index(kind)),) for kind in kinds]
-        """By position, the `sum_over` of its spec."""
-        self.policy = ShardPolicy.of(strategy, max(len(kind.sharing[0]) for kind in self.kinds))
-
-    def kind(self, spec: ParamSpec) -> Kind:
-        return self.kinds[int(spec.sum_over[0])]
-
-    def in_step(self) -> list[tuple[int, ...]]:
-        """The groups of ranks that communicate within a pass."""
-        return [group for kind in self.kinds for group in kind.sharing]
-
-    def holding(self, spec: ParamSpec, shards: int) -> Partition:
-        return self.kind(spec).summing
-
-    def buckets(self, specs: Sequence[ParamSpec], exact: set[str]) -> list[Bucket]:
-        """This rank's, in forward order. Every rank makes every group."""
-        world, buckets = self._world, []
-        for kind in self.kinds:
-            sharing = world.group(completed(kind.sharing, world.size))
-            summing = world.group(completed(kind.summing, world.size), "sums")
-            if not any(world.rank in group for group in kind.copies):
-                continue
-            holders = group_of(kind.summing, world.rank)
-            peers = Peers(sharing, summing, len(holders), holders[0] == world.rank)
-            policy = replace(self.policy, shards=sharing.size)
-            for layout in plan_layout(specs, policy, tp_rank=world.rank, bucket_mb=self._bucket_mb):
-                if self.kind(layout.like) == kind:
-                    lossless = all(slot.spec.name in exact for slot in layout.slots)
-                    buckets.append(Bucket(layout, policy, peers, world.device, exact=lossless))
-        return sorted(buckets, key=lambda bucket: bucket.layout.position)
-
-
-def _kind(leaf: Leaf, stage: ShardingStage | None) -> Kind:
-    copies = [axis for axis, split in enumerate(leaf.splits) if split < 0]
-    axis = None if stage is None else stage.axis(leaf.mesh, copies)
-    return Kind(leaf.mesh.along(copies), () if axis is None else leaf.mesh.along([axis]))
+    return [groups(*(plain if leaf.plain else placed(leaf))) for leaf in leaves]
 
 
 def _plain_sharing(stage: ShardingStage, meshes: list[ProcessMesh], size: int) -> Partition:
@@ -151,7 +100,3 @@ def _plain_sharing(stage: ShardingStage, meshes: list[ProcessMesh], size: int) -
         if covered and alike and len(set(map(len, groups))) == 1:
             return tuple(groups)
     return ()
-
-
-def _singly(groups: Partition) -> Partition:
-    return tuple((rank,) for group in groups for rank in group)

@@ -1,27 +1,26 @@
 """State dicts that remember what they stand for, so that a checkpoint can reach the masters behind them."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
 from maingrad.auto.leaf import Leaf, OwnParts
-from maingrad.auto.placements import index_of, local_part
+from maingrad.auto.placements import local_part
 from maingrad.auto.tensors import unshard_dtensor
 from maingrad.compat import LOAD_METHOD, SAVE_METHOD, own_parameters
 from maingrad.errors import MaingradError
+from maingrad.plan.spec import index_of
 from maingrad.transforms.wrap import Wrapper
-
-if TYPE_CHECKING:
-    from maingrad.auto.training import Training
 
 
 class OptimizerState:
     """The one item of ``optimizer.state_dict()``. Each rank has only flat pieces of the state itself."""
 
-    def __init__(self, training: "Training") -> None:
+    def __init__(self, training: Any) -> None:
+        """`training` is the optimizer's `Training`."""
         self.training = training
 
     def as_dict(self) -> dict[str, Any]:

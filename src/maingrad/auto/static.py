@@ -123,18 +123,25 @@ class DistModel:
         training = self._training
         training.build()
         batch = tree_map_only(DTensor, bare, self._arguments(args, kwargs))
-        training.zero_grad()  # the compiler would look at the last step's gradients
+        training.check_parameters()
+        # The compiler would look at the last step's gradients. Training overwrites their memory anyway.
+        if self._mode == "train":
+            training.discard_gradients()
+        else:
+            training.zero_grad()
         with self._compiling(), torch.set_grad_enabled(self._mode == "train"):
             if self._mode == "predict":
-                return tree_map_only(DTensor, unshard_dtensor, self._pass(batch))
+                with training.executor.forward_pass():
+                    outputs = self._pass(batch)
+                return tree_map_only(DTensor, unshard_dtensor, outputs)
             parts = micro_batches(batch, training.accumulation)
             if self._mode == "train":
-                self.last_step = self._train(parts)
+                training.stepper.sums.clear()
+                self._run_schedule(parts, training.stepper.sums)
+                self.last_step = training.step(self._scaler, counted=True)
                 return torch.tensor(self.last_step.loss, device="cpu")
             sums = LossSums(training.precision.device, contributes=True)
-            with mesh_groups().pipelining():
-                for part, rows in parts:
-                    self._count(sums, self._pass(part), rows / parts[0][1])
+            self._run_schedule(parts, sums)
             return torch.tensor(mean_loss(*sums.over_all_ranks(training.store).tolist()).loss, device="cpu")
 
     @contextmanager
@@ -183,41 +190,38 @@ class DistModel:
 
     def _pass(self, batch: Any) -> Any:
         args, kwargs, labels = batch
-        with self._training.forward():
+        with self._training.computing():
             return self._run(*self._training.cast_inputs(args, kwargs), labels)
 
-    def _train(self, parts: list[tuple[Any, int]]) -> StepResult:
-        training = self._training
-        sums, passes = training.stepper.sums, training.passes
-        sums.clear()
-        losses = {}
-        with (
-            passes.driven(len(parts) if training.strategy.overlap else None),
-            mesh_groups().pipelining() as flow,
-        ):
-            for action in self._actions(len(parts), flow):
-                part, rows = parts[action.micro_batch]
-                if action.kind is Pass.FORWARD:
-                    losses[action.micro_batch] = self._count(sums, self._pass(part), rows / parts[0][1])
-                    continue
-                scaled = losses.pop(action.micro_batch) * self._scaler.scale
-                if not scaled.requires_grad:
-                    raise MaingradError("the loss depends on no trainable parameter")
-                passes.watch(scaled)
-                scaled.backward()
-        return training.step(self._scaler, counted=True)
+    def _run_schedule(self, parts: list[tuple[Any, int]], sums: LossSums) -> None:
+        def forward(action: Action) -> torch.Tensor:
+            part, rows = parts[action.micro_batch]
+            return self._count(sums, self._pass(part), rows / parts[0][1])
+
+        def backward(loss: torch.Tensor, _: Action) -> None:
+            if not loss.requires_grad:
+                raise MaingradError("the loss depends on no trainable parameter")
+            (loss * self._scaler.scale).backward()
+
+        with mesh_groups().pipelining() as flow:
+            self._training.executor.run(self._actions(len(parts), flow), forward, backward)
 
     def _actions(self, count: int, flow: MeshTransfers) -> Iterator[Action]:
         """Every schedule starts with this forward, which shows all ranks how the meshes follow each other."""
         yield Action(Pass.FORWARD, 0)
+        if self._mode != "train":
+            yield from (Action(Pass.FORWARD, index) for index in range(1, count))
+            return
         training, strategy = self._training, self._training.strategy
-        stages = find_stages(flow.edges, training.arrangement.in_step())
+        in_step = {group for ranks in {s.ranks for s in training.store.specs} for group in ranks.sharing}
+        stages = find_stages(flow.edges, in_step)
         pipe = Pipe(strategy.pp_schedule, max(stages.values(), default=0) + 1)
         if strategy.pp not in (1, pipe.stages):
             raise MaingradError(f"pp={strategy.pp}, but the layer's meshes make {pipe.stages} stage(s)")
         stage = stages.get(mesh_groups().world.rank, 0)
-        steps = plan_schedule(count, train=True, last=True, pipe=pipe, stage=stage)
-        yield from [step for step in steps if isinstance(step, Action)][1:]
+        steps = plan_schedule(count, train=True, last=strategy.overlap, pipe=pipe, stage=stage)
+        # Every rank runs the whole layer, which is so one chunk.
+        yield from [step._replace(chunk=0) for step in steps if isinstance(step, Action)][1:]
 
     def _count(self, sums: LossSums, result: Any, share: float) -> torch.Tensor:
         """Adds this rank's part of a micro-batch's loss and count, and returns the loss as a sum."""

@@ -1,26 +1,25 @@
-"""Training: assembles the engine's buckets, update and scaler for one layer and its optimizer."""
+"""Training: one layer and its optimizer, from their placements to the shared assembly."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from maingrad.auto.blocks import wrap_blocks
+from maingrad.auto.blocks import GraphBoundary, Repeatable
+from maingrad.auto.gradients import ExposedGradients
 from maingrad.auto.layers import Scope, call_within
-from maingrad.auto.leaf import Leaf, OwnParts
+from maingrad.auto.leaf import Leaf, OwnParts, materialize
 from maingrad.auto.mesh_groups import mesh_groups
-from maingrad.auto.mixing import Mixing
-from maingrad.auto.passes import Passes
-from maingrad.auto.sharding import Arrangement, ShardingStage
+from maingrad.auto.mixing import GuardedDistTensor, Mixing
+from maingrad.auto.sharding import ShardingStage, rank_groups
 from maingrad.auto.state_dicts import OptimizerState, guard_state_dict
 from maingrad.auto.tensors import unshard_dtensor
-from maingrad.comm.group import Group
 from maingrad.comm.world import join
 from maingrad.compat import STEP_HANDLES_SCALING, STEP_IS_WRAPPED, in_backward, own_parameters
 from maingrad.errors import MaingradError
@@ -30,14 +29,19 @@ from maingrad.optim.results import StepResult
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import LossSums, Stepper
 from maingrad.plan.model import ModelPlan
+from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.spec import ParamSpec
 from maingrad.runtime import replicas
-from maingrad.runtime.specs import describe_parameters, members
-from maingrad.state.comm_scheduler import CommScheduler
+from maingrad.runtime.assembly import assemble, wrap_blocks
+from maingrad.runtime.executor import Executor
+from maingrad.runtime.specs import check_recompute, describe_parameters, members
+from maingrad.state.guards import guarded_class
 from maingrad.state.module_buffers import move_buffers
+from maingrad.state.plain_backward import PlainBackward
 from maingrad.state.store import Store
 from maingrad.strategy import Strategy
 from maingrad.transforms.precision import Precision, apply_precision, cast, fp32_modules
+from maingrad.transforms.recompute import recomputed_blocks
 
 
 class Training:
@@ -46,8 +50,9 @@ class Training:
 
     store: Store
     stepper: Stepper
-    passes: Passes
-    arrangement: Arrangement
+    executor: Executor
+    gradients: ExposedGradients
+    plain_backward: PlainBackward
 
     def __init__(self) -> None:
         self.layer: nn.Module | None = None
@@ -60,7 +65,7 @@ class Training:
         self.built = False
         self.running = False
         """Whether the layer's forward is."""
-        self.compile: Any = None
+        self.compile: Callable[[Any], Any] | None = None
         """What compiles a function, under `to_static`."""
         self._in_fp32: list[str] = []
         self._own_step: Any = None
@@ -100,6 +105,8 @@ class Training:
         for position, leaf in enumerate(self.leaves):
             leaf.cast(torch.float32 if position in wide else precision.weights)
             leaf.emulate = precision.emulate and position not in wide
+        if precision.compute != torch.float32:
+            mesh_groups().sum_in_fp32_for(self)
         move_buffers(layer, precision.device)
         apply_precision(layer, precision, self._in_fp32, None)
         for module in layer.modules():
@@ -127,13 +134,12 @@ class Training:
                     "the layer's parameters changed after decorate: place and tie them before"
                 )
             groups = memberships(optimizers, named) if optimizers else {}
-            arrangement = self.arrangement = Arrangement(self.leaves, self.stage, strategy, world)
             plan = plan_model(layer, strategy.blocks)
             if self.layer is None:
                 plan = replace(plan, blocks=())
-            if strategy.recompute and not plan.blocks:
-                raise MaingradError("recompute finds no blocks in this layer: name them with blocks=...")
+            check_recompute(strategy, plan.blocks)
             specs = self._specs(layer, plan, groups, world.size)
+            policy = ShardPolicy.of(strategy, max(spec.ranks.shards for spec in specs))
         placed = {leaf.name: (leaf.mesh, leaf.placements) for leaf in self.leaves}
         replicas.agree(
             world,
@@ -142,42 +148,49 @@ class Training:
 
         source = OwnParts(self.leaves, [leaf.first_master() for leaf in self.leaves], world.rank)
         replicas.copy_from_first(world, (source.values[leaf.name] for leaf in self.leaves if leaf.plain))
-        exact = {spec.name for spec in specs if spec.dtype in (source.values[spec.name].dtype, torch.float32)}
-        buckets = arrangement.buckets(specs, exact)
-        store = self.store = Store(
-            buckets,
+        self._hand_locals_to_optimizer()
+        executor = self.executor = assemble(
             specs,
             [leaf.local for leaf in self.leaves],
-            source,
-            # All ranks run one program, so they need not meet to agree on the next pass.
-            CommScheduler(buckets, arrangement.policy, Group(), overlap=strategy.overlap),
+            optimizers,
+            strategy,
+            policy,
             world,
-            tp_rank=world.rank,
+            source=source,
+            source_dtypes={name: values.dtype for name, values in source.values.items()},
             block_members=members(layer, plan.blocks),
+            scaler=LossScaler(),
+            sums=LossSums(world.device, contributes=True),
+            max_grad_norm=self.max_grad_norm,
+            seed=world.first(torch.initial_seed()),
+            placed=self.leaves,
         )
+        store = self.store = executor.store
+        self.stepper = executor.stepper
         for position, leaf in enumerate(self.leaves):
             leaf.sink = store.gradients.sinks.get(position)
-            if position in store.homes:
-                bucket, slot = store.homes[position]
-                leaf.point(bucket.view(slot, slot.spec.local_shape(world.rank)).data)
             if optimizers and not specs[position].trainable:
                 leaf.parameter.requires_grad_(False)
-        self._hand_locals_to_optimizer()
-        self.stepper = Stepper(
-            store,
-            optimizers,
-            [],
-            LossScaler(),
-            LossSums(world.device, contributes=True),
-            max_grad_norm=self.max_grad_norm,
-            max_skipped_steps=strategy.max_skipped_steps,
-        )
-        self.passes = Passes(self.leaves, store)
-        self.passes.last = self.accumulation if self.accumulation > 1 and strategy.overlap else None
+        self.gradients = ExposedGradients(self.leaves, store)
+        last = self.accumulation if self.accumulation > 1 and strategy.overlap else None
+        self.plain_backward = PlainBackward(store, self.reclaim, self.gradients.expose, last)
+        for position, collected in store.gradients.placed_sources.items():
+            self.leaves[position].own_hooks = collected.own_hooks
         self.built = True
-        wrap_blocks(layer, plan.blocks, self)
+        self._wrap_blocks(layer, plan.blocks, gathers=policy.shard_weights)
         if optimizers:
             self._take_over_methods()
+
+    def _wrap_blocks(self, layer: nn.Module, names: Sequence[str], *, gathers: bool) -> None:
+        """Only where needed, since a wrapped block cuts the compiled step's graph."""
+        recomputed = recomputed_blocks(len(names), float(self.strategy.recompute))
+        wrap_blocks(
+            {at: layer.get_submodule(name) for at, name in enumerate(names) if gathers or at in recomputed},
+            recomputed,
+            inner=[lambda module, _: Repeatable(module, self)],
+            with_weights=self.plain_backward.block if gathers else None,
+            outer=[lambda module, _: GraphBoundary(module, self)],
+        )
 
     @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
     def enter(self, scope: Scope, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -188,7 +201,7 @@ class Training:
         # A checkpoint restores the autocast that its part of the forward had.
         context = self.scope() if in_backward() and not scope.is_root else self.forward()
         outputs = call_within(context, scope.__wrapped__, args, kwargs)
-        self.passes.watch(outputs)
+        self.plain_backward.watch(outputs)
         return outputs
 
     def cast_inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -197,68 +210,80 @@ class Training:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        precision = self.precision
+        """Around a forward that the user's loop makes, or that a checkpoint repeats."""
         with ExitStack() as stack:
             if not in_backward():
-                self._check_parameters()
-                stack.enter_context(self.passes.forward())
-            if precision.autocast:
-                # The cache would add the gradients of a weight's uses in 16 bits.
-                stack.enter_context(
-                    torch.autocast(precision.device.type, precision.compute, cache_enabled=False)
-                )
-            with self.scope():
+                self.check_parameters()
+                self.plain_backward.recover()
+                stack.enter_context(self.executor.forward_pass())
+            with self.computing():
                 yield
+
+    @contextmanager
+    def computing(self) -> Iterator[None]:
+        precision = self.precision
+        # The cache would add the gradients of a weight's uses in 16 bits.
+        autocast = partial(torch.autocast, precision.device.type, precision.compute, cache_enabled=False)
+        with autocast() if precision.autocast else nullcontext(), self.scope():
+            yield
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         before, self.running = self.running, True
         try:
-            with ExitStack() if Mixing.active() else Mixing():
+            with nullcontext() if Mixing.active() else Mixing():
                 yield
         finally:
             self.running = before
 
     def step(self, scaler: LossScaler | None = None, *, counted: bool = False) -> StepResult:
-        """With `counted`, the tally has what to divide by. The gradients stay, unscaled, until cleared."""
+        """With `counted`, the loss sums have the divisor. The gradients stay, unscaled, until cleared."""
         self.build()
-        store, stepper, passes = self.store, self.stepper, self.passes
-        passes.close()
-        passes.reclaim()
+        store, stepper = self.store, self.stepper
+        self.plain_backward.recover()
+        self.reclaim()
         if not counted:
             stepper.sums.add(None, int(store.world.rank == 0))
-        hopeless = stepper.scaler.hopeless_steps
-        stepper.scaler = scaler or LossScaler(hopeless_steps=hopeless)
+        stepper.scaler = scaler or LossScaler(hopeless_steps=stepper.scaler.hopeless_steps)
         scale = stepper.scaler.scale
-        store.rest()
-        used = store.gradients.finish(store.world.host)
-        # The update spoils the gradients, and a PyTorch loop may still look at them.
-        kept = [(b, b.grad_shard.clone()) for b in store.buckets if b.trainable and b.peers.first]
-        result = stepper.step()
+        result = self.executor.step()
         stepper.settle()
         store.weights.await_all()
-        store.gradients.clear_stale()
-        for bucket, gradient in kept:
-            torch.div(gradient, scale * (result.count or 1), out=bucket.grad_shard)
-        for position, sink in store.gradients.sinks.items():
-            sink.used = used[position]
-        passes.backwards = 0
-        passes.show()
+        divisor = scale * (result.count or 1)
+        divided = not result.skipped and any(updater.divides_gradients for updater in stepper.updaters)
+        store.gradients.carry_over(divisor / stepper.divisor if divided else divisor)
+        self.plain_backward.count = 0
+        self.gradients.expose()
         return result
+
+    def reclaim(self) -> None:
+        if self.gradients.reclaim():
+            self.plain_backward.count = 0
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self.built:
-            self.passes.close()
-            self.passes.clear()
+            self.discard_gradients()
+            self.store.gradients.clear_stale()  # `main_grad` still shows the buckets
         else:
             for leaf in self.leaves:
                 leaf.parameter.grad = None
+
+    def discard_gradients(self) -> None:
+        self.plain_backward.recover()
+        self.plain_backward.count = 0
+        self.gradients.clear()
 
     def _bind(self, named: dict[str, nn.Parameter]) -> None:
         for name, parameter in named.items():
             if parameter.is_meta or nn.parameter.is_lazy(parameter) or not parameter.is_floating_point():
                 raise MaingradError(f"{name} must be a floating-point parameter that has its values")
-        leaves = [Leaf(name, parameter, self) for name, parameter in named.items()]
+        guarded_plain = guarded_class(materialize)
+        leaves = [
+            Leaf(
+                name, parameter, self, GuardedDistTensor if isinstance(parameter, DTensor) else guarded_plain
+            )
+            for name, parameter in named.items()
+        ]
         if not leaves:
             raise MaingradError("the layer has no parameters")
         self.leaves = leaves
@@ -284,16 +309,17 @@ class Training:
             in_fp32=self._in_fp32,
             keep_whole=strategy.keep_whole,
         )
-        for leaf, spec, label in zip(self.leaves, described, self.arrangement.labels, strict=True):
+        rank_sets = rank_groups(self.leaves, self.stage, strategy.zero, size)
+        for leaf, spec, ranks in zip(self.leaves, described, rank_sets, strict=True):
             if spec.indivisible and max(leaf.splits) >= 0:
                 raise MaingradError(
                     f"{type(self.optimizer).__name__} may look at a whole matrix, and {leaf.name} is split: "
                     "replicate it, or use an optimizer that works element by element, such as AdamW"
                 )
-            spec = replace(spec, boxes=tuple(map(leaf.box, range(size))), sum_over=label)
-            alone = len(self.arrangement.kind(spec).sharing[0]) == 1 and not strategy.offload_weights
+            boxes = () if leaf.plain else tuple((leaf.box(rank),) for rank in range(size))
+            resident = spec.resident or (ranks.shards == 1 and not strategy.offload_weights)
             dtype = leaf.parameter.dtype if self.layer is None else spec.dtype
-            specs.append(replace(spec, dtype=dtype, resident=spec.resident or alone))
+            specs.append(replace(spec, dtype=dtype, resident=resident, boxes=boxes, ranks=ranks))
         return specs
 
     def _hand_locals_to_optimizer(self) -> None:
@@ -333,7 +359,8 @@ class Training:
             _maingrad=self,
         )
 
-    def _check_parameters(self) -> None:
+    def check_parameters(self) -> None:
+        self.store.gradients.find_hooks()
         for leaf, spec in zip(self.leaves, self.store.specs, strict=True):
             leaf.find_hooks()
             parameter = leaf.parameter

@@ -13,13 +13,11 @@ from maingrad.auto.placements import (
     addend,
     box_of,
     cut,
-    emulated,
-    extent,
-    index_of,
     local_part,
     own_box,
     settled,
     summed,
+    upcast,
     with_partials,
     wrap,
 )
@@ -27,6 +25,7 @@ from maingrad.comm.autograd import apply
 from maingrad.comm.group import Work
 from maingrad.compat import in_backward
 from maingrad.errors import MaingradError
+from maingrad.plan.spec import extent, index_of
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -68,12 +67,12 @@ def _returned(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         gradient = cut(gradient, mesh, ctx.placements)
     if source is None:
         # It may lead to a plain weight, and no sum of weight gradients is made in 16 bits.
-        return _carried(emulated(gradient), mesh_groups().everyone, (Replicate(),)).to(ctx.device)
+        return _carried(upcast(gradient), mesh_groups().everyone, (Replicate(),)).to(ctx.device)
     if source == mesh:
         return gradient
     if source.shape != mesh.shape:
         whole = (Replicate(),) * source.ndim
-        return wrap(_carried(emulated(gradient), source, whole), source, whole, shape)
+        return wrap(_carried(upcast(gradient), source, whole), source, whole, shape)
     if not ctx.weight:
         return wrap(_carried(gradient, source, ctx.placements), source, ctx.placements, shape)
     part, pending = addend(gradient, ctx.placements), summed(ctx.placements)

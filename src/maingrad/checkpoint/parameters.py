@@ -24,7 +24,7 @@ class Share:
     """A flat range of this rank's part of a parameter."""
 
     spec: ParamSpec
-    tp_rank: int
+    rank: int
     span: Span
     within: slice
     """In the piece that this rank holds of it."""
@@ -34,13 +34,13 @@ class Share:
         flat = piece.detach().view(-1)[self.within]
         return [
             Part(name, self.spec.shape, tuple(start for start, _ in region.box), region.view(flat), lent)
-            for region in regions(self.spec, self.tp_rank, self.span)
+            for region in regions(self.spec, self.rank, self.span)
         ]
 
     @property
     def leads(self) -> bool:
         """Whether it has the parameter's first element, and so saves what belongs to no element."""
-        boxes = (region.box for region in regions(self.spec, self.tp_rank, self.span))
+        boxes = (region.box for region in regions(self.spec, self.rank, self.span))
         return any(not any(start for start, _ in box) for box in boxes)
 
 
@@ -49,7 +49,7 @@ class Parameters:
         self._store = store
 
     def held(self, spec: ParamSpec, span: Span) -> Share:
-        return Share(spec, self._store.tp_rank, span, slice(None))
+        return Share(spec, self._store.world.rank, span, slice(None))
 
     def shares(self) -> dict[int, Share]:
         """What this rank writes, by position. The ranks that hold the same shard divide it among them."""
@@ -64,7 +64,7 @@ class Parameters:
                 start, stop = max(begin, where.start) - where.start, min(end, where.stop) - where.start
                 if start < stop:
                     span = (first + start, first + stop)
-                    found[slot.position] = Share(slot.spec, store.tp_rank, span, slice(start, stop))
+                    found[slot.position] = Share(slot.spec, store.world.rank, span, slice(start, stop))
         return found
 
     def saved(self, shares: dict[int, Share]) -> Iterator[Part]:

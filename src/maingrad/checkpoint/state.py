@@ -18,11 +18,10 @@ from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.values import decode, encode
 from maingrad.errors import CheckpointError, MaingradError
 from maingrad.loading.files import is_inner_path
-from maingrad.optim.stepper import Stepper
 from maingrad.plan.mesh import Mesh
 from maingrad.runtime.executor import Executor
+from maingrad.runtime.pipeline_runner import OneStage
 from maingrad.state.module_buffers import persistent_buffers
-from maingrad.state.store import Store
 from maingrad.state.whole import whole_parameters
 
 FILES = "file/"
@@ -38,17 +37,17 @@ class EngineState:
         self,
         model: nn.Module,
         source: ExportInfo,
-        store: Store,
-        stepper: Stepper,
         executor: Executor,
+        pipeline: OneStage,
         mesh: Mesh,
     ) -> None:
+        store, stepper, self._pipeline = executor.store, executor.stepper, pipeline
         self._model, self._source, self._store, self._world = model, source, store, store.world
         self._stepper, self._executor, self._mesh = stepper, executor, mesh
         self._saver = Saver(store.world)
         self._parameters = Parameters(store)
         self._optimizers = Optimizers(stepper, store.specs, self._parameters)
-        self._buffers = Buffers(model, store.world, mesh, executor.pipeline.stage_of)
+        self._buffers = Buffers(model, store.world, mesh, pipeline.stage_of)
         stepper.before_update = self._saver.await_lent
 
     def finish_save(self, *, wait: bool) -> bool:
@@ -60,7 +59,7 @@ class EngineState:
     def save(self, directory: Folder, extra: Any, files: Mapping[str, bytes] | None, *, wait: bool) -> None:
         self._store.comms.settle()
         self._saver.finish()
-        self._executor.pipeline.share_buffers()
+        self._pipeline.share_buffers()
         differing = self._buffers.differing()
 
         def contents() -> Contents:

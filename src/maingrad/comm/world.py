@@ -16,7 +16,7 @@ from torch.distributed.rendezvous import rendezvous
 from maingrad.comm.group import FULLY_CONNECTED, Group, Traffic
 from maingrad.comm.phases import Phases
 from maingrad.errors import MaingradError
-from maingrad.plan.mesh import Partition
+from maingrad.plan.spec import Partition
 
 _LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 

@@ -58,13 +58,14 @@ class Objective:
         loss_fn: LossFunction | None,
         device: torch.device,
         ranks: SplitRanks,
+        annotate: Annotate | None,
         *,
         digests: bool,
     ) -> None:
         self._digests = digests
         self.loss_fn, self._plan, self._device = loss_fn, plan, device
         self._context, self._check_loss = ranks.context, ranks.check_loss
-        self.annotate: Annotate | None = None
+        self.annotate = annotate
         self.vocabulary = 0
         """The width of the logits that the default loss saw last."""
 

@@ -46,7 +46,7 @@ def point_at_masters(optimizer: torch.optim.Optimizer, store: Store) -> list[Pie
             pieces.append(piece)
             if state:
                 optimizer.state[piece.master] = {
-                    key: _carried(key, value, piece, group, store.tp_rank) for key, value in state.items()
+                    key: _carried(key, value, piece, group, store.world.rank) for key, value in state.items()
                 }
     return sorted(pieces, key=lambda piece: (piece.bucket.layout.position, piece.where.start))
 
@@ -59,7 +59,7 @@ def _piece(store: Store, position: int, group: int) -> Piece | None:
     if start == stop:
         return None
     where = slice(start, stop)
-    shape = slot.spec.local_shape(store.tp_rank) if stop - start == slot.numel else (stop - start,)
+    shape = slot.spec.local_shape(store.world.rank) if stop - start == slot.numel else (stop - start,)
     if bucket.masters.compact:
         # NaN, for the few uses that no guard sees.
         master = bucket.grad_shard.new_full((), torch.nan).expand(shape).data
@@ -84,7 +84,7 @@ def _emulate(bucket: Bucket, where: slice, master: torch.Tensor) -> None:
     master.data = bucket.masters.values(where).view(master.shape)
 
 
-def _carried(key: str, value: Any, piece: Piece, group: dict[str, Any], tp_rank: int) -> Any:
+def _carried(key: str, value: Any, piece: Piece, group: dict[str, Any], rank: int) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     master = piece.master
@@ -97,6 +97,6 @@ def _carried(key: str, value: Any, piece: Piece, group: dict[str, Any], tp_rank:
         on_host = value.dim() == 0 and value.is_cpu and not (group.get("fused") or group.get("capturable"))
         return value.to("cpu" if on_host else master.device, dtype)
     part = torch.empty(master.numel(), dtype=dtype, device=master.device)
-    for region in regions(piece.spec, tp_rank, piece.span):
+    for region in regions(piece.spec, rank, piece.span):
         region.view(part).copy_(value[region.index])
     return part.view(master.shape)

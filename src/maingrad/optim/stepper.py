@@ -65,6 +65,8 @@ class Stepper:
         self.max_grad_norm = max_grad_norm
         self.steps = 0
         """Steps so far, including skipped ones."""
+        self.divisor = torch.ones((), device=store.world.device)
+        """What the last update divided the summed gradients by: the count, the loss scale and clipping."""
         self.before_update: Callable[[], None] = lambda: None
         """Waits for a background save that still reads the masters and the optimizer state."""
         self._store, self._max_skipped_steps = store, max_skipped_steps
@@ -91,7 +93,7 @@ class Stepper:
     ) -> StepResult:
         self.settle()  # this step's backward is already queued, so the wait does not idle the GPU
         norm = squares.sqrt() / (count * self.scaler.scale)
-        divisor = self._divisor(count, norm)
+        divisor = self.divisor = self._divisor(count, norm)
         reading = HostCopy(torch.stack([loss, count, norm, divisor.double()]))
         self.before_update()
         for updater in self.updaters:

@@ -8,6 +8,7 @@ import torch
 
 from maingrad.compat import HAS_STEPPED, STEP_IS_WRAPPED
 from maingrad.errors import MaingradError
+from maingrad.kernels.triton_support import runs_triton
 from maingrad.optim.adamw import FusedAdamW
 from maingrad.optim.pieces import point_at_masters
 from maingrad.optim.threads import host_threads
@@ -25,7 +26,8 @@ class Updater:
         self._fused = (
             FusedAdamW(optimizer, self.pieces, store.world.device) if FusedAdamW.fits(optimizer) else None
         )
-        self._threads = host_threads if any(piece.bucket.offloaded for piece in self.pieces) else nullcontext
+        self._device, self._offloaded = store.world.device, any(p.bucket.offloaded for p in self.pieces)
+        self._threads = host_threads if self._offloaded else nullcontext
         self._own_step: Callable[[], Any] = optimizer.step
         self._replace_methods()
 
@@ -33,6 +35,11 @@ class Updater:
     def fused(self) -> FusedAdamW | None:
         """The fused AdamW, if it supports the optimizer's current settings."""
         return self._fused if FusedAdamW.fits(self.optimizer) else None
+
+    @property
+    def divides_gradients(self) -> bool:
+        """Whether an update leaves the gradients divided. Triton's kernel and offload only read them."""
+        return self.fused is None or not (self._offloaded or runs_triton(self._device))
 
     def check(self) -> None:
         if self._group_lengths() != self._lengths:

@@ -23,7 +23,7 @@ class Pass(IntEnum):
     """The first half of a split backward."""
     FORWARD = 6
     ONE_GATHER = 7
-    """A gather that the tape did not foresee."""
+    """An all-gather that is not in the communication order."""
 
     @property
     def last(self) -> bool:
@@ -35,7 +35,7 @@ class Pass(IntEnum):
 
     @property
     def catches_up(self) -> bool:
-        """Whether it only makes the weight gradients that an earlier pass put off."""
+        """Whether it only computes the weight gradients that an earlier pass deferred."""
         return self in (Pass.WEIGHT_GRADIENTS, Pass.LAST_WEIGHT_GRADIENTS)
 
     @property
@@ -78,5 +78,5 @@ def comm_order(buckets: Sequence[BucketLayout], policy: ShardPolicy, kind: Pass,
 
 
 def flush_order(buckets: Sequence[BucketLayout]) -> list[int]:
-    """The order in which a step finishes the buckets: a rank that ran no last backward keeps the tapes'."""
+    """The order in which a step finishes the buckets. It matches a last backward's, which a rank may lack."""
     return sorted(range(len(buckets)), key=lambda index: (len(buckets[index].like.chunks) > 1, -index))

@@ -52,7 +52,7 @@ class BucketLayout:
 
     @property
     def like(self) -> ParamSpec:
-        """A spec that speaks for the bucket, in what its parameters agree on."""
+        """The first spec, for the fields that all parameters of the bucket agree on."""
         return self.slots[0].spec
 
     @property
@@ -65,9 +65,9 @@ class BucketLayout:
 
 
 def plan_layout(
-    specs: Sequence[ParamSpec], policy: ShardPolicy, *, tp_rank: int = 0, bucket_mb: float | None = None
+    specs: Sequence[ParamSpec], policy: ShardPolicy, *, rank: int = 0, bucket_mb: float | None = None
 ) -> list[BucketLayout]:
-    """The buckets of all pipeline stages for one tensor-parallel rank, in forward order."""
+    """The buckets for this rank's parts of the parameters, in forward order, with those of other stages."""
     limit = bucket_mb * _PER_MIB if bucket_mb else _default_limit(specs)
     kinds: dict[Hashable, list[Slot]] = defaultdict(list)
     stretch = 0
@@ -76,20 +76,21 @@ def plan_layout(
         stretch += position > 0 and spec.block != specs[position - 1].block
         transient = policy.shard_weights and not spec.resident
         unit = (stretch if spec.block is None else -1, spec.block) if transient else None
-        whole = spec.indivisible and policy.shards > 1
-        copies = spec.split and spec.split.copies
-        kind = (unit, whole, spec.dtype, spec.trainable, spec.chunks, spec.sum_over, copies)
-        kinds[kind].append(Slot(spec, position, 0, spec.local_numel(tp_rank)))
+        whole = spec.indivisible and spec.ranks.shards > 1
+        kind = (unit, whole, spec.dtype, spec.trainable, spec.chunks, spec.ranks)
+        kinds[kind].append(Slot(spec, position, 0, spec.local_numel(rank)))
 
-    loads: dict[int, list[int]] = defaultdict(lambda: [0] * policy.shards)
+    loads: dict[tuple[int, int], list[int]] = {}
     buckets = []
     for members in kinds.values():
         like = members[0].spec
+        shards = like.ranks.shards
         for slots in _cut(members, limit):
-            if like.indivisible and policy.shards > 1:
-                placed, bounds = _place_with_owners(slots, loads[like.chunks[0]])
+            if like.indivisible and shards > 1:
+                load = loads.setdefault((like.chunks[0], shards), [0] * shards)
+                placed, bounds = _place_with_owners(slots, load)
             else:
-                placed, bounds = _place_evenly(slots, policy.shards)
+                placed, bounds = _place_evenly(slots, shards)
             buckets.append(BucketLayout(placed, bounds, policy.shard_weights and not like.resident))
     return sorted(buckets, key=lambda bucket: bucket.position)
 
@@ -138,7 +139,7 @@ def _units(slots: list[Slot], most: float) -> Iterator[list[Slot]]:
 
 
 def _pack(slots: list[Slot], start: int) -> tuple[list[Slot], int]:
-    # Neighbours with one parameter group are updated by one kernel, and no bias parts two matrices.
+    # Neighbours with one parameter group are updated by one kernel, and no bias lies between two matrices.
     placed = []
     for slot in sorted(
         slots, key=lambda slot: (slot.spec.group or 0, len(slot.spec.shape) < 2, slot.position)

@@ -1,15 +1,16 @@
 """The place of each rank in the job, and which ranks work together."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from maingrad.errors import MaingradError
-from maingrad.plan.spec import ParamSpec
+from maingrad.plan.spec import ParamSpec, Partition, RankGroups
 from maingrad.strategy import Strategy
-
-Partition = tuple[tuple[int, ...], ...]
-"""All ranks of the job, divided into groups."""
 
 
 class Place(NamedTuple):
@@ -49,45 +50,32 @@ class Mesh:
 
     def along(self, *axes: str) -> Partition:
         """Groups of the ranks that differ only along these axes."""
-        return self._partition(lambda place: place._replace(**dict.fromkeys(axes, 0)))
-
-    def sharing(self, shards: int) -> Partition:
-        """Groups of the ranks that share one set of shards: neighbours along dp x cp."""
-        return self._partition(lambda place: (place.pp, place.tp, self._data_rank(place) // shards))
-
-    def summing(self, spec: ParamSpec, shards: int) -> Partition:
-        """Groups of the ranks that add their gradients for one shard of this parameter."""
-        return self._same_shard(spec, shards, spec.sum_over)
-
-    def holding(self, spec: ParamSpec, shards: int) -> Partition:
-        """Groups of the ranks that hold the same shard of this parameter."""
-        return self._same_shard(spec, shards, Place._fields)
+        ranks = np.arange(self.size).reshape(self.pp, self.dp, self.cp, self.tp)
+        return groups_along(ranks, [Place._fields.index(axis) for axis in axes])
 
     def stages(self, spec: ParamSpec) -> set[int]:
         return {chunk % self.pp for chunk in spec.chunks}
 
-    def _same_shard(self, spec: ParamSpec, shards: int, axes: tuple[str, ...]) -> Partition:
-        stages = self.stages(spec)
-        copies = spec.split.copies if spec.split else self.tp
-        return self._partition(
-            lambda place: (
-                -1 if "pp" in axes and place.pp in stages else place.pp,
-                -1 if "dp" in axes else place.dp,
-                -1 if "cp" in axes else place.cp,
-                place.tp // copies if "tp" in axes else place.tp,
-                self._data_rank(place) % shards,
+    def with_ranks(self, specs: Sequence[ParamSpec], shards: int) -> list[ParamSpec]:
+        """Gives each spec its groups of ranks. ZeRO shards over `shards` neighbours along dp x cp."""
+
+        @cache
+        def groups(stages: tuple[int, ...], parts: int, partial: bool) -> RankGroups:
+            # Axes: stage, ZeRO group, shard, part under tp, and copy of that part.
+            ranks = np.arange(self.size).reshape(self.pp, -1, shards, parts, self.tp // parts)[list(stages)]
+            repeating = frozenset([] if partial else ranks[..., 1:].flatten().tolist())
+            return RankGroups(groups_along(ranks, [2]), groups_along(ranks, [0, 1, 4]), repeating)
+
+        return [
+            replace(
+                spec, ranks=groups(tuple(sorted(self.stages(spec))), len({*spec.boxes}) or 1, spec.partial)
             )
-        )
-
-    def _data_rank(self, place: Place) -> int:
-        return place.dp * self.cp + place.cp
-
-    def _partition(self, key: Callable[[Place], Hashable]) -> Partition:
-        groups: dict[Hashable, list[int]] = {}
-        for rank in range(self.size):
-            groups.setdefault(key(self.place(rank)), []).append(rank)
-        return tuple(map(tuple, groups.values()))
+            for spec in specs
+        ]
 
 
-def group_of(partition: Partition, rank: int) -> tuple[int, ...]:
-    return next(group for group in partition if rank in group)
+def groups_along(ranks: np.ndarray[Any, Any], axes: Sequence[int]) -> Partition:
+    """Groups of the ranks that differ only along these axes of the array."""
+    last = np.moveaxis(ranks, list(axes), list(range(-len(axes), 0)))
+    size = math.prod(ranks.shape[axis] for axis in axes)
+    return tuple(tuple(sorted(group)) for group in last.reshape(-1, size).tolist())

@@ -6,10 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from maingrad.plan.spec import ParamSpec, Span
-
-Box = tuple[Span, ...]
-"""A rectangle: one span per dimension."""
+from maingrad.plan.spec import Box, ParamSpec, Span, extent, index_of
 
 
 @dataclass(frozen=True)
@@ -22,12 +19,12 @@ class Region:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(stop - start for start, stop in self.box)
+        return extent(self.box)
 
     @property
     def index(self) -> tuple[slice, ...]:
         """Selects the rectangle from the whole parameter."""
-        return tuple(slice(start, stop) for start, stop in self.box)
+        return index_of(self.box)
 
     def view(self, flat: torch.Tensor) -> torch.Tensor:
         """Selects the rectangle from a contiguous tensor that holds just the flat range."""
@@ -57,31 +54,27 @@ def boxes(shape: tuple[int, ...], start: int, stop: int) -> Iterator[Box]:
     yield from within(last, last * row, stop)
 
 
-def regions(spec: ParamSpec, tp_rank: int, span: Span) -> list[Region]:
-    """The regions that together are the flat range `span` of this rank's part of the parameter."""
-    shape = spec.local_shape(tp_rank)
+def regions(spec: ParamSpec, rank: int, span: Span) -> list[Region]:
+    """The regions that together are the flat range `span` of a rank's part of the parameter."""
+    shape = spec.local_shape(rank)
     strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
     found = []
-    for box in boxes(shape, *span):
-        for local, whole in _unsplit(spec, tp_rank, box):
-            corner = sum(start * stride for (start, _), stride in zip(local, strides, strict=True))
-            found.append(Region(whole, corner - span[0], strides))
+    for covered in boxes(shape, *span):
+        origin = [0] * len(shape)  # of the rank's next box, within its part
+        for box in spec.boxes_of(rank):
+            # What `covered` has of this box, in the box's own coordinates.
+            common = [
+                (max(start - at, 0), min(stop - at, size))
+                for (start, stop), at, size in zip(covered, origin, extent(box), strict=True)
+            ]
+            if all(start < stop for start, stop in common):
+                first = sum(
+                    (start + at) * n for (start, _), at, n in zip(common, origin, strides, strict=True)
+                )
+                whole = tuple(
+                    (at + start, at + stop) for (start, stop), (at, _) in zip(common, box, strict=True)
+                )
+                found.append(Region(whole, first - span[0], strides))
+            if shape:
+                origin[spec.dim] += extent(box)[spec.dim]
     return found
-
-
-def _unsplit(spec: ParamSpec, tp_rank: int, box: Box) -> Iterator[tuple[Box, Box]]:
-    """Cuts a local rectangle at the seams of the split, into pairs of a local and a global rectangle."""
-    if spec.boxes:
-        corner = [start for start, _ in spec.boxes[tp_rank]]
-        yield box, tuple((start + at, stop + at) for (start, stop), at in zip(box, corner, strict=True))
-        return
-    if spec.split is None:
-        yield box, box
-        return
-    dim, seam = spec.split.dim, 0
-    for start, stop in spec.split.parts[tp_rank]:
-        begin, end = max(box[dim][0], seam), min(box[dim][1], seam + stop - start)
-        if begin < end:
-            local, whole = (begin, end), (begin - seam + start, end - seam + start)
-            yield (*box[:dim], local, *box[dim + 1 :]), (*box[:dim], whole, *box[dim + 1 :])
-        seam += stop - start

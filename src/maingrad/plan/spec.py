@@ -1,4 +1,4 @@
-"""ParamSpec: all that reduction, the norm and checkpoints need to know of a parameter."""
+"""ParamSpec: all that the reduction, the gradient norm and checkpoints need to know of a parameter."""
 
 import math
 from dataclasses import dataclass
@@ -7,23 +7,32 @@ import torch
 
 Span = tuple[int, int]
 """A half-open range."""
+Box = tuple[Span, ...]
+"""A rectangle of a tensor: one span for each dimension."""
+Partition = tuple[tuple[int, ...], ...]
+"""Disjoint groups of ranks."""
 
 
-@dataclass(frozen=True)
-class Split:
-    """How tensor parallel cuts a parameter: rank r holds the spans ``parts[r]`` of `dim`, joined in order.
+@dataclass(frozen=True, eq=False)
+class RankGroups:
+    """The groups of ranks that work together on a parameter. A rank that is in none does not hold it.
 
-    A fused q/k/v projection has three spans per rank. Ranks may hold the same part (a replicated key-value
-    head); they are then neighbours, and equally many hold each part.
+    Parameters can lie in one bucket only if they have the very same object.
     """
 
-    dim: int
-    parts: tuple[tuple[Span, ...], ...]
+    sharing: Partition
+    """The ranks that ZeRO shards one copy over: they reduce-scatter and all-gather."""
+    holding: Partition
+    """The ranks that hold the same shard: they all-reduce its gradient."""
+    repeating: frozenset[int] = frozenset()
+    """Ranks whose gradient only repeats another holder's, as for a norm's weight under tensor parallel."""
 
     @property
-    def copies(self) -> int:
-        """How many ranks hold each part."""
-        return len(self.parts) // len(set(self.parts))
+    def shards(self) -> int:
+        return len(self.sharing[0])
+
+
+_ONE_RANK = RankGroups(((0,),), ((0,),))
 
 
 @dataclass(frozen=True)
@@ -45,26 +54,49 @@ class ParamSpec:
     """The repeated block that alone uses it, if any."""
     resident: bool = False
     """Whether its 16-bit weight stays whole even where the policy shards weights."""
-    split: Split | None = None
-    boxes: tuple[tuple[Span, ...], ...] = ()
-    """In place of `split`, for a parameter on a mesh of the user's: rank r holds the rectangle boxes[r]."""
+    boxes: tuple[tuple[Box, ...], ...] = ()
+    """Rank r's part is ``boxes[r % len(boxes)]``, concatenated along `dim`. Empty if it is not split.
+
+    A fused q/k/v projection has three boxes for each rank.
+    """
+    dim: int = 0
+    partial: bool = False
+    """Whether the tensor-parallel ranks that have the same part each compute only a term of its gradient."""
     chunks: tuple[int, ...] = (0,)
     """The pipeline chunks that use it. Chunk c lives on stage ``c % pp``."""
-    sum_over: tuple[str, ...] = ("dp", "cp")
-    """The mesh axes along which the ranks that hold the same elements add their gradients."""
+    ranks: RankGroups = _ONE_RANK
 
     @property
     def trainable(self) -> bool:
         return self.group is not None
 
-    def local_shape(self, tp_rank: int) -> tuple[int, ...]:
-        if self.boxes:
-            return tuple(stop - start for start, stop in self.boxes[tp_rank])
-        if self.split is None:
-            return self.shape
-        shape = list(self.shape)
-        shape[self.split.dim] = sum(stop - start for start, stop in self.split.parts[tp_rank])
-        return tuple(shape)
+    def boxes_of(self, rank: int) -> tuple[Box, ...]:
+        return self.boxes[rank % len(self.boxes)] if self.boxes else (whole_box(self.shape),)
 
-    def local_numel(self, tp_rank: int) -> int:
-        return math.prod(self.local_shape(tp_rank))
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        shapes = [extent(box) for box in self.boxes_of(rank)]
+        return tuple(
+            sum(sizes) if dim == self.dim else sizes[0] for dim, sizes in enumerate(zip(*shapes, strict=True))
+        )
+
+    def local_numel(self, rank: int) -> int:
+        return math.prod(self.local_shape(rank))
+
+
+def whole_box(shape: tuple[int, ...]) -> Box:
+    return tuple((0, size) for size in shape)
+
+
+def extent(box: Box) -> tuple[int, ...]:
+    return tuple(stop - start for start, stop in box)
+
+
+def index_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
+    """Selects the box from the whole tensor, or from a tensor that holds only the box `within`."""
+    corner = [start for start, _ in within] if within else [0] * len(box)
+    return tuple(slice(start - at, stop - at) for (start, stop), at in zip(box, corner, strict=True))
+
+
+def group_of(partition: Partition, rank: int) -> tuple[int, ...]:
+    """Empty if the rank is in no group."""
+    return next((group for group in partition if rank in group), ())

@@ -122,7 +122,7 @@ class Estimator:
         self._engine_plan(replace(strategy, pp=1, pp_schedule="1f1b", pp_chunks=1, pp_cuts=(), pp_shared=()))
 
     def stages(self, strategy: Strategy, run: RunShape, tp_rank: int = 0, shard: int = 0) -> list[Stage]:
-        engine_plan = replace(self._engine_plan(strategy), strategy=strategy, policy=run.policy)
+        engine_plan = self._engine_plan(strategy).with_policy(strategy, run.policy)
         layouts, rows = engine_plan.layouts(tp_rank), self._timeline(Pipe.of(strategy), run.micro_batches)
         return [exact_stage(engine_plan, layouts, row, stage, shard) for stage, row in enumerate(rows)]
 

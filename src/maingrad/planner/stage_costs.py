@@ -79,7 +79,6 @@ def exact_stage(
     for index, layout in enumerate(own):
         like, span = layout.like, layout.shard(shard)
         pieces = [(slot.spec.indivisible, *slot.within(span)[1]) for slot in layout.slots]
-        copies = (like.split.copies if like.split else mesh.tp) * len(mesh.stages(like))
         group = BucketGroup(
             size=layout.size,
             shard=span[1] - span[0],
@@ -89,7 +88,7 @@ def exact_stage(
             trainable=like.trainable,
             transient=layout.transient,
             in_block=like.block is not None,
-            holders=mesh.dp * mesh.cp // policy.shards * copies,
+            holders=len(like.ranks.holding[0]),
             # A collective that is in no pass's communication order runs once per step.
             gathers=ops[Op(index, gather=True)] or int(like.trainable or layout.transient),
             scatters=ops[Op(index, gather=False)] or int(like.trainable),

@@ -1,12 +1,11 @@
-"""Blueprint: all that follows from a model and a Strategy, with no process group and no change to either."""
+"""EnginePlan: all that follows from a model and a Strategy, with no process group and no change to either."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
-from maingrad.errors import MaingradError
 from maingrad.hf.structure import plan_model
 from maingrad.optim.groups import Membership
 from maingrad.parallel.pipeline.plan import plan_stages
@@ -17,7 +16,7 @@ from maingrad.plan.model import ModelPlan
 from maingrad.plan.policy import ShardPolicy, check_compact_masters
 from maingrad.plan.spec import ParamSpec
 from maingrad.plan.stages import Stages
-from maingrad.runtime.specs import describe_parameters
+from maingrad.runtime.specs import check_recompute, describe_parameters
 from maingrad.runtime.splitting import plan_splits
 from maingrad.strategy import Strategy
 from maingrad.transforms.fuse import check_embeddings
@@ -36,8 +35,13 @@ class EnginePlan:
     stages: Stages
     splits: SplitPlan
 
-    def layouts(self, tp_rank: int) -> list[BucketLayout]:
-        return plan_layout(self.specs, self.policy, tp_rank=tp_rank, bucket_mb=self.strategy.bucket_mb)
+    def layouts(self, rank: int) -> list[BucketLayout]:
+        return plan_layout(self.specs, self.policy, rank=rank, bucket_mb=self.strategy.bucket_mb)
+
+    def with_policy(self, strategy: Strategy, policy: ShardPolicy) -> "EnginePlan":
+        """For a strategy that splits the model as this one does."""
+        specs = self.mesh.with_ranks(self.specs, policy.shards)
+        return replace(self, strategy=strategy, policy=policy, specs=specs)
 
 
 def plan_engine(
@@ -53,8 +57,7 @@ def plan_engine(
     check_compact_masters(strategy, dtype, fused=all(one.fused for one in groups.values()))
     check_embeddings(model, world_size)
     plan = plan_model(model, strategy.blocks)
-    if strategy.recompute and not plan.blocks:
-        raise MaingradError("recompute finds no blocks in this model: name them with Strategy(blocks=...)")
+    check_recompute(strategy, plan.blocks)
     in_fp32 = fp32_modules(model, strategy.keep_fp32)
     specs = describe_parameters(
         model, plan, groups, dtype=dtype, in_fp32=in_fp32, keep_whole=strategy.keep_whole
@@ -62,4 +65,6 @@ def plan_engine(
     splits = plan_splits(model, plan, strategy, in_fp32)
     specs = splits.apply_to(specs)
     stages, specs = plan_stages(model, plan, strategy, specs)
-    return EnginePlan(strategy, mesh, policy, plan, in_fp32, specs, stages, splits)
+    return EnginePlan(
+        strategy, mesh, policy, plan, in_fp32, mesh.with_ranks(specs, policy.shards), stages, splits
+    )

@@ -11,13 +11,24 @@ from maingrad.kernels.triton_support import why_no_triton
 from maingrad.loss.objective import Objective
 from maingrad.optim.updater import Updater
 from maingrad.plan.model import ModelPlan
-from maingrad.runtime.blocks import why_uncompiled
 from maingrad.strategy import Strategy
 from maingrad.transforms.compile import Compiler
 from maingrad.transforms.fuse import Fused, FusedLinear
 from maingrad.transforms.precision import Precision
 
 NO_GPU = "no GPU"
+
+
+def why_uncompiled(model: nn.Module, plan: ModelPlan) -> str | None:
+    """What is known to keep the compiler from the blocks, before it has been tried."""
+    if not plan.blocks:
+        return "it finds no blocks in this model; name them with Strategy(blocks=...)"
+    for block in map(model.get_submodule, plan.blocks):
+        # Newer transformers checkpoint within a block's forward, where torch.compile gives up without a word.
+        names = getattr(getattr(type(block).forward, "__code__", None), "co_names", ())
+        if getattr(block, "gradient_checkpointing", False) and "gradient_checkpointing" in names:
+            return "it cannot trace the model's own gradient checkpointing; use recompute instead"
+    return None
 
 
 def describe_paths(

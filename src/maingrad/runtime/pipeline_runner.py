@@ -1,4 +1,4 @@
-"""Feeds the executor the passes of this rank's schedule, and moves what the stages hand each other."""
+"""Gives the executor this rank's pipeline schedule, and sends activations and gradients between stages."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -112,10 +112,10 @@ class Pipeline(OneStage):
         self._writes = torch.zeros(len(self._buffers_around()), dtype=torch.int64, device=world.device)
         """Which stage runs a layer outside the blocks shows only in who changes its buffers."""
         head = model.get_submodule(plan.head).parameters() if plan.head else ()
-        prompt = set(map(id, head))
+        in_head = set(map(id, head))
         for sink in store.gradients.sinks.values():
-            # To put the head's gradient off would keep the whole logits, which the fused loss never makes.
-            sink.prompt = id(sink.parameter) in prompt
+            # To defer the head's gradient would keep the whole logits, which the fused loss never makes.
+            sink.never_deferred = id(sink.parameter) in in_head
 
     def passes(
         self, batches: Sequence[MicroBatch], longest: int, *, train: bool, last: bool
@@ -143,7 +143,7 @@ class Pipeline(OneStage):
                 ):
                     pass
             if self._store.weights.cycles:
-                # Another replica may still ask for a gather that the tape did not foresee.
+                # Another replica may still ask for a gather that is not in the communication order.
                 with self._world.phases("waiting"):
                     self._store.comms.settle()
         for at, (then, now) in enumerate(zip(before, self._buffers_around(), strict=True)):

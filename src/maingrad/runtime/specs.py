@@ -11,6 +11,7 @@ from maingrad.errors import MaingradError
 from maingrad.optim.groups import Membership
 from maingrad.plan.model import ModelPlan, matching
 from maingrad.plan.spec import ParamSpec
+from maingrad.strategy import Strategy
 from maingrad.transforms.wrap import is_wrapped
 
 # Gathering a vector of this size costs more in latency than keeping it costs in memory.
@@ -51,6 +52,11 @@ def check_model(model: object) -> None:
                     f"{name} and {other} are two parameters on the same memory: tie them by giving both "
                     "modules the same Parameter, as in head.weight = embedding.weight"
                 )
+
+
+def check_recompute(strategy: Strategy, blocks: Sequence[str]) -> None:
+    if strategy.recompute and not blocks:
+        raise MaingradError("recompute finds no blocks in this model: name them with Strategy(blocks=...)")
 
 
 def members(model: nn.Module, modules: Sequence[str]) -> list[list[int]]:

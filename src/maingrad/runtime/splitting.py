@@ -47,7 +47,7 @@ class Splitter:
         strategy: Strategy,
     ) -> None:
         pairs = zip(model.parameters(), specs, strict=True)
-        self._partial = {id(p): spec.name for p, spec in pairs if spec.split or "tp" in spec.sum_over}
+        self._partial = {id(p): spec.name for p, spec in pairs if spec.boxes or spec.partial}
         self._model, self._splits, self._device = model, splits, world.device
         self._tensor = give_handle(world.group(mesh.along("tp"), "activations"))
         self.context = give_handle(world.group(mesh.along("cp"), "activations"))

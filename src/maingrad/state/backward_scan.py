@@ -13,7 +13,7 @@ Visit = tuple[int, int] | None
 
 
 @dataclass
-class Survey:
+class BackwardGraph:
     leaves: set[int] = field(default_factory=set)
     """The ids of the tensors that will get a gradient."""
     opaque: list[Any] = field(default_factory=list)
@@ -22,9 +22,9 @@ class Survey:
     """The nodes through which backward enters a block, and that block."""
 
 
-def survey(roots: Iterable[torch.Tensor], visit_of: Callable[[int], Visit] | None) -> Survey:
+def scan_backward(roots: Iterable[torch.Tensor], visit_of: Callable[[int], Visit] | None) -> BackwardGraph:
     """`visit_of` maps a node's sequence number to the call of a block that made it."""
-    found = Survey()
+    found = BackwardGraph()
     visits: dict[Any, Visit] = {}
     edges: list[tuple[Any, Visit]] = [(root.grad_fn, None) for root in roots if root.grad_fn is not None]
     while edges:

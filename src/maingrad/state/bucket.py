@@ -21,19 +21,24 @@ GRAPHS_AWAIT_GATHERS = torch.version.hip is None
 
 @dataclass(frozen=True)
 class Peers:
-    """The other ranks that have to do with a bucket."""
+    """This rank's process groups for a bucket: its view of the specs' `RankGroups`."""
 
     sharing: Group
     """The ranks whose shards together are the bucket."""
     summing: Group
-    """The ranks that add their gradients for this rank's shard."""
-    holders: int = 1
-    """How many ranks of the job hold this rank's shard."""
-    first: bool = True
-    """Whether this rank is the first of those, and so speaks for them."""
+    """The ranks that hold this rank's shard, and all-reduce its gradient."""
     counts: bool = True
     """False where this rank's gradients only repeat another's. It takes theirs all the same: kernels that are
     not deterministic would otherwise let the copies of a weight drift apart."""
+
+    @property
+    def holders(self) -> int:
+        return self.summing.size
+
+    @property
+    def first(self) -> bool:
+        """Of the holders, the first alone contributes to a result what they all have."""
+        return self.summing.rank == 0
 
 
 class Bucket:
@@ -207,6 +212,11 @@ class Bucket:
         """Whether gradients came after the reduction that should have taken them."""
         return self.open is not None and self.open is not self.grad
 
+    @property
+    def scattered(self) -> bool:
+        """Whether `grad` lacks some of this rank's gradients, or has been reduce-scattered."""
+        return self.late or (self.sealed and self.peers.sharing.size > 1)
+
     def reduce(self, *, final: bool) -> Work:
         """Starts to move the collected gradients into the shards. A rank that has none joins with zeros."""
         whole = self.collector()
@@ -264,6 +274,16 @@ class Bucket:
         self.open, self.reduced, self.sealed = self.grad, False, False
         if self._exposed:
             self.clear_stale(list(self._exposed.values()))
+
+    def carry_over(self, divisor: float | torch.Tensor) -> None:
+        """Undoes `reset` for the summed shard. One holder keeps it, so that the next sum counts it once."""
+        self.stale, self._shard_is_stale = set(), False
+        if self.grad is not None:
+            _zero(self.grad, [(0, self.span[0]), (self.span[1], self.layout.size)])
+        if not self.peers.first:
+            self.grad_shard.zero_()
+        elif isinstance(divisor, torch.Tensor) or divisor != 1:
+            self.grad_shard.div_(divisor)
 
 
 def _zero(flat: torch.Tensor, spans: Sequence[Span]) -> None:

@@ -1,12 +1,12 @@
 """Launches the buckets' collectives in the one order that every rank keeps."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from maingrad.comm.group import Group, Work
+from maingrad.comm.phases import Phases
 from maingrad.plan.comm_order import Op, Pass, comm_order, flush_order
 from maingrad.plan.policy import ShardPolicy
 from maingrad.state.bucket import Bucket
@@ -17,25 +17,24 @@ _ARGUMENTS = 2**32
 
 
 class CommScheduler:
-    """A pass over the model has a fixed tape of collectives. Ranks may reach an op at different moments, or
-    have no use for it, but each launches the whole tape in order.
+    """Each pass over the model has a fixed order of collectives. Ranks may reach one at different moments, or
+    have no use for it, but every rank launches them all, in that order.
 
-    Where passes other than the last communicate, ranks meet on the host before each and agree on it. A rank
-    that wanted something else serves that tape with zeros and asks again. So replicas may differ in their
-    number of micro-batches, and in the branches that they take.
+    Where passes other than the last communicate, ranks agree on each pass beforehand, on the host. A rank
+    that wanted another joins that pass's collectives with zero gradients, and asks again. So replicas may
+    differ in their number of micro-batches, and in the branches that they take.
     """
 
     def __init__(
-        self, buckets: Sequence[Bucket], policy: ShardPolicy, peers: Group, *, overlap: bool
+        self, buckets: Sequence[Bucket], policy: ShardPolicy, peers: Group, phases: Phases, *, overlap: bool
     ) -> None:
+        """`peers` are the ranks that must agree on each pass."""
         self.kind = Pass.NOTHING
         """The pass that this rank is running for itself."""
         self.wanted: set[int] = set()
-        """Transient buckets to gather as soon as the tape allows, and to keep."""
-        self.ready: Callable[[int], bool] = lambda index: False
-        """Whether a bucket has all of this pass's gradients."""
-        self.reducing: Callable[[], AbstractContextManager[None]] = nullcontext
-        """Around the reductions that a pass starts, and waits for."""
+        """Transient buckets to gather as soon as the order allows, and to keep."""
+        self._missing: Counter[int] = Counter()
+        self._phases = phases
         self.order: list[Op] = []
         self.pinned = [i for i, b in enumerate(buckets) if b.layout.transient and b.layout.like.block is None]
         """Transient buckets outside the blocks. They are gathered at a step's first pass, and stay."""
@@ -48,7 +47,7 @@ class CommScheduler:
 
     @property
     def overlaps(self) -> bool:
-        """Whether a reduction runs behind the last backward."""
+        """Whether a reduction overlaps the last backward."""
         return self._overlap and bool(self._order(Pass.LAST_BACKWARD, 0))
 
     def begin(self, kind: Pass, chunk: int = 0) -> None:
@@ -56,16 +55,25 @@ class CommScheduler:
         self._load(self._meet(kind, chunk) if communicates else kind, chunk)
         self.kind = kind
 
+    def expect(self, gradients: Iterable[int]) -> None:
+        """The bucket of each gradient that this pass will bring. A bucket is reduced once it has them all."""
+        self._missing = Counter(gradients)
+
+    def arrived(self, index: int) -> None:
+        self._missing[index] -= 1
+        if not self._missing[index]:
+            self.pump()
+
     def pump(self) -> None:
-        """Launches the ops at the head of the tape that are due."""
+        """Launches the next collectives of the order, as far as they are due."""
         while self._remaining:
             index, gather = self._remaining[0]
-            if not (index in self.wanted if gather else self.ready(index)):
+            if not (index in self.wanted if gather else not self._missing[index]):
                 return
             self._launch(self._remaining.popleft())
 
     def fetch(self, index: int) -> None:
-        """Gathers a wanted bucket now, whatever stands before it."""
+        """Gathers a wanted bucket now, after whatever comes before it in the order."""
         op = Op(index, gather=True)
         if op in self._remaining:
             while not self._buckets[index].present:
@@ -84,11 +92,11 @@ class CommScheduler:
         self._remaining.clear()
 
     def settle(self) -> None:
-        """Serves the other ranks until none wants another pass."""
+        """Joins the other ranks' collectives until none wants another pass."""
         self._meet(Pass.NOTHING, 0)
 
     def seal(self) -> None:
-        """Starts the step's sums that no last backward has started."""
+        """Starts the step's reductions that no last backward has started."""
         for index in flush_order([bucket.layout for bucket in self._buckets]):
             bucket = self._buckets[index]
             if bucket.trainable and not bucket.sealed:
@@ -146,11 +154,11 @@ class CommScheduler:
     def _launch(self, op: Op) -> None:
         bucket = self._buckets[op.bucket]
         if not op.gather:
-            with self.reducing():
+            with self._phases("reduction"):
                 self.reduce(bucket)
             return
         self.gather(bucket)
-        if op.bucket not in self.wanted:
+        if op.bucket not in self.wanted and op.bucket not in self.pinned:
             bucket.release()
 
     def _queue(self, bucket: Bucket, scatter: Work) -> None:

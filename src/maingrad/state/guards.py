@@ -29,7 +29,7 @@ WITHOUT_VALUES = frozenset(
 
 
 class GuardedParameter(nn.Parameter):
-    """The class of a parameter while its values are missing. Its first real use calls `summon`."""
+    """The class of a parameter while its values are missing. Its first real use calls `materialize`."""
 
     materialize: Callable[[nn.Parameter], None]
     """Brings the values and restores the class, or raises."""

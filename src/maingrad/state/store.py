@@ -3,63 +3,60 @@
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 
 import torch
 from torch import nn
 
+from maingrad.comm.group import Group
 from maingrad.comm.world import World
 from maingrad.compat import gradient_hooks, no_subclass_dispatch
 from maingrad.errors import MaingradError
 from maingrad.plan.comm_order import Pass
 from maingrad.plan.layout import BucketLayout, Slot
-from maingrad.plan.mesh import Mesh, group_of
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.regions import regions
-from maingrad.plan.spec import ParamSpec
+from maingrad.plan.spec import ParamSpec, Partition
 from maingrad.plan.weight_source import WeightSource
-from maingrad.state.backward_scan import survey
+from maingrad.state.backward_scan import scan_backward
 from maingrad.state.bucket import Bucket, Peers
 from maingrad.state.comm_scheduler import CommScheduler
 from maingrad.state.gradients import Gradients
+from maingrad.state.placed import PlacedParameter
 from maingrad.state.weights import Weights
 
 
 def make_buckets(
-    layouts: Sequence[BucketLayout],
-    specs: Sequence[ParamSpec],
-    policy: ShardPolicy,
-    mesh: Mesh,
-    world: World,
-    exact: Collection[str],
+    layouts: Sequence[BucketLayout], policy: ShardPolicy, world: World, exact: Collection[str]
 ) -> list[Bucket]:
-    """The buckets of this rank's stage. `exact` names the parameters that lose nothing in their dtype.
+    """Those that this rank holds. `exact` names the parameters that lose nothing in their dtype."""
+    # Every rank makes every process group, in the order in which the model first needs it.
+    kinds = dict.fromkeys(layout.like.ranks for layout in layouts)
+    sharing = {ranks for kind in kinds for ranks in kind.sharing}
 
-    Every rank makes every group, in the order of the specs.
-    """
-    sharing = world.group(mesh.sharing(policy.shards))
+    def own_group(partition: Partition, purpose: str) -> Group | None:
+        found = None
+        for ranks in partition:
+            # An all-reduce must not queue behind another bucket's gathers on the same ranks.
+            group = world.group((ranks,), purpose if ranks in sharing else "state") if ranks[1:] else Group()
+            found = group if world.rank in ranks else found
+        return found
+
     peers = {}
-    for spec in specs:
-        if (kind := _peer_kind(spec)) not in peers:
-            summing, holding = mesh.summing(spec, policy.shards), mesh.holding(spec, policy.shards)
-            holders = group_of(holding, world.rank)
-            counts = holders[0] in group_of(summing, world.rank)
-            peers[kind] = Peers(sharing, world.group(holding), len(holders), holders[0] == world.rank, counts)
+    for kind in kinds:
+        shares, sums = own_group(kind.sharing, "state"), own_group(kind.holding, "sums")
+        if shares is not None and sums is not None:
+            peers[kind] = Peers(shares, sums, counts=world.rank not in kind.repeating)
     return [
         Bucket(
             layout,
             policy,
-            peers[_peer_kind(layout.like)],
+            peers[layout.like.ranks],
             world.device,
             exact=all(slot.spec.name in exact for slot in layout.slots),
         )
         for layout in layouts
-        if mesh.place(world.rank).pp in mesh.stages(layout.like)
+        if layout.like.ranks in peers
     ]
-
-
-def _peer_kind(spec: ParamSpec) -> object:
-    return spec.chunks, spec.sum_over, spec.split and spec.split.copies
 
 
 class Store:
@@ -71,27 +68,34 @@ class Store:
         specs: Sequence[ParamSpec],
         parameters: Sequence[nn.Parameter],
         source: WeightSource,
-        comms: CommScheduler,
+        policy: ShardPolicy,
         world: World,
         *,
-        tp_rank: int = 0,
-        block_members: Sequence[Iterable[int]] = (),
+        overlap: bool,
+        block_members: Sequence[Iterable[int]],
+        replicas: Group | None,
+        placed: Sequence[PlacedParameter],
     ) -> None:
-        self.buckets, self.specs, self.parameters = buckets, specs, parameters
-        self.comms, self.world, self.tp_rank = comms, world, tp_rank
+        """`replicas` are the ranks with the same buckets, which may differ in their passes and so agree on
+        each. It is None where all ranks run one program. `placed` is empty, or has one for each parameter.
+        """
+        self.buckets, self.specs, self.parameters, self.world = buckets, specs, parameters, world
         self.homes = {slot.position: (bucket, slot) for bucket in buckets for slot in bucket.layout.slots}
-        """By position, for the parameters of this rank's stage."""
+        """By position, for the parameters that this rank holds."""
         for position, parameter in enumerate(parameters):
             if position in self.homes:
                 self.write(position, source)
-            _point(parameter, self._view(position))
+            view = self._view(position)
+            _point(parameter, view)
             parameter.requires_grad_(specs[position].trainable)
+            if placed and position in self.homes:
+                placed[position].point(view.data)
         for bucket in buckets:
             if bucket.trainable:
                 bucket.allocate_gradients()
-        comms.reducing = partial(world.phases, "reduction")
-        self.gradients = Gradients(buckets, parameters, comms)
-        self.weights = Weights(buckets, parameters, comms, block_members)
+        self.comms = CommScheduler(buckets, policy, replicas or Group(), world.phases, overlap=overlap)
+        self.gradients = Gradients(buckets, specs, parameters, placed, self.comms)
+        self.weights = Weights(buckets, parameters, placed, self.comms, block_members, replicas)
         self.publish_all()
         # A rank that left with a gather in flight would break the others' connections.
         weakref.finalize(self, _drain, buckets)
@@ -102,7 +106,7 @@ class Store:
         span, (start, stop) = slot.within(bucket.span)
         bucket.await_weights()
         values = bucket.masters.values(slice(start, stop))
-        for region in regions(slot.spec, self.tp_rank, span):
+        for region in regions(slot.spec, self.world.rank, span):
             region.view(values).copy_(source.read(slot.spec.name, region.index))
         bucket.masters.keep(values, slice(start, stop))
 
@@ -114,17 +118,19 @@ class Store:
         self.weights.await_all()
 
     @contextmanager
-    def running(self, kind: Pass, chunk: int = 0, roots: Sequence[torch.Tensor] = ()) -> Iterator[None]:
-        """Around one pass over the model. A backward pass names the tensors that it starts from."""
+    def running(
+        self, kind: Pass, chunk: int = 0, roots: Sequence[torch.Tensor] | None = ()
+    ) -> Iterator[None]:
+        """Around one pass over the model. A backward names its `roots`; `PlainBackward` cannot."""
         comms, graph = self.comms, None
         try:
             comms.begin(kind, chunk)
             if kind is Pass.INPUT_GRADIENTS:
-                self.gradients.put_off.append([])
+                self.gradients.deferred.append([])
             if kind.catches_up:
                 self.gradients.catch_up()
-            elif kind.backward and comms.order:
-                graph = survey(roots, self.weights.visit_of if self.weights.cycles else None)
+            elif kind.backward and comms.order and roots is not None:
+                graph = scan_backward(roots, self.weights.visit_of if self.weights.cycles else None)
                 self.gradients.expect(graph)
             self.weights.begin(graph)
             yield
@@ -171,7 +177,7 @@ class Store:
 
     def _view(self, position: int) -> torch.Tensor:
         spec = self.specs[position]
-        shape = spec.local_shape(self.tp_rank)
+        shape = spec.local_shape(self.world.rank)
         if position not in self.homes:
             return torch.zeros((), dtype=spec.dtype, device=self.world.device).expand(shape)
         bucket, slot = self.homes[position]

@@ -1,7 +1,7 @@
-"""Has each weight whole when the model uses it, and where the policy shards weights, only then."""
+"""All-gathers each weight before the model uses it, and under ZeRO 3 frees it afterwards."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,10 +13,11 @@ from maingrad.comm.group import Group
 from maingrad.compat import is_view, next_sequence_number, no_subclass_dispatch, tree_leaves
 from maingrad.errors import MaingradError
 from maingrad.plan.comm_order import Pass
-from maingrad.state.backward_scan import Survey, Visit
+from maingrad.state.backward_scan import BackwardGraph, Visit
 from maingrad.state.bucket import Bucket
 from maingrad.state.comm_scheduler import CommScheduler
 from maingrad.state.guards import guarded_class
+from maingrad.state.placed import PlacedParameter
 
 
 class Weights:
@@ -26,11 +27,14 @@ class Weights:
         self,
         buckets: Sequence[Bucket],
         parameters: Sequence[nn.Parameter],
+        placed: Sequence[PlacedParameter],
         comms: CommScheduler,
         block_members: Sequence[Iterable[int]],
+        replicas: Group | None,
     ) -> None:
-        """`block_members` lists the positions of the parameters within each block."""
-        self._buckets, self._parameters, self._comms = buckets, parameters, comms
+        """`block_members` lists the positions of the parameters within each block. `replicas` is Store's."""
+        self._buckets, self._parameters, self._placed, self._comms = buckets, parameters, placed, comms
+        self._replicas = replicas
         home = {slot.position: index for index, b in enumerate(buckets) for slot in b.layout.slots}
         self._needs = [sorted({home[at] for at in members if at in home}) for members in block_members]
         self._classes = [guarded_class(partial(self._materialize, index)) for index in range(len(buckets))]
@@ -41,22 +45,19 @@ class Weights:
         self._sticky: set[int] = set()
         """Buckets used outside their block. Nothing tells when backward needs them, so they stay."""
         self._visits: list[tuple[int, int, int]] = []
-        self.replicas: Group | None = None
-        """The ranks that have the same buckets. Given these, gathers follow the order of first use."""
         self._order, self._updates = list(range(len(buckets))), 0
         self._turns: dict[int, int] = {}
-        self.watch: Callable[[int, bool], None] = lambda position, guarded: None
-        """Told when a parameter gets or loses its guard."""
+        """For each bucket, when the first forward first used it."""
 
     def publish(self) -> None:
         """After the shards have changed: starts the gathers, in the order in which forward needs them."""
         self._visits.clear()
         self._sticky = set()
         self._updates += 1
-        if self._updates == 2 and self.replicas is not None:  # the first forward with guards has been seen
+        if self._updates == 2 and self._replicas is not None:  # the first forward with guards has been seen
             last = len(self._buckets)
             turns = torch.tensor([-self._turns.get(index, last) for index in range(last)], device="cpu")
-            self._order.sort(key=(-self.replicas.maximum(turns)).tolist().__getitem__)
+            self._order.sort(key=(-self._replicas.maximum(turns)).tolist().__getitem__)
         for index in self._order:
             if self._buckets[index].trainable:
                 self.publish_one(index)
@@ -91,13 +92,16 @@ class Weights:
             if not bucket.layout.transient:
                 self._use(index)
 
-    def begin(self, graph: Survey | None) -> None:
+    def begin(self, graph: BackwardGraph | None) -> None:
         """At the start of a pass; a backward pass brings its graph."""
         if self._comms.kind.backward:
             # Saved tensors have no guard, and an evaluation since their forward may have freed these.
             self._hold(set(), set())
             for index in (*self._comms.pinned, *sorted(self._sticky)):
                 self._fetch(index)
+                self._use(index)
+        elif self._placed:  # their compiled code would not trip the guards
+            for index in self._comms.pinned:
                 self._use(index)
         if not self._cycling:
             return
@@ -133,7 +137,7 @@ class Weights:
 
     @property
     def cycles(self) -> bool:
-        """Whether weights come and go with their blocks."""
+        """Whether weights are gathered and freed block by block."""
         return bool(self._cycling)
 
     def visit_of(self, sequence_number: int) -> Visit:
@@ -159,7 +163,7 @@ class Weights:
             self._use(index)
 
     def _following(self, block: int | None) -> set[int]:
-        """The buckets of the block that the tape has next."""
+        """The buckets of the block that is next in the communication order."""
         owners = [
             (self._buckets[op.bucket].layout.like.block, op.bucket) for op in self._comms.order if op.gather
         ]
@@ -175,9 +179,14 @@ class Weights:
             self._buckets[index].release()
         self._active, self._ahead, self._comms.wanted = active, ahead, wanted
 
+    @property
+    def _may_gather(self) -> bool:
+        """Outside a pass, only ranks that run one program are sure to ask for the same weight."""
+        return self._comms.kind is not Pass.NOTHING or self._replicas is None
+
     def _fetch(self, index: int) -> None:
         bucket = self._buckets[index]
-        if bucket.layout.transient and self._comms.kind is Pass.NOTHING:
+        if bucket.layout.transient and not self._may_gather:
             raise MaingradError(
                 f"the weight {bucket.layout.like.name} is sharded over the ranks (zero 3), and whole only "
                 "while the model is called as model(...) or by the engine. Read engine.full_parameters(), "
@@ -187,7 +196,7 @@ class Weights:
             self._comms.fetch(index)
 
     def _materialize(self, index: int, _: object = None) -> None:
-        if index in self._cycling and self._comms.kind is not Pass.NOTHING:
+        if index in self._cycling and self._may_gather:
             self._sticky.add(index)
             self._comms.wanted.add(index)
         self._fetch(index)
@@ -213,17 +222,18 @@ class Weights:
                 self._turns.setdefault(index, len(self._turns))
             self._buckets[index].await_weights()
             self._guarded.remove(index)
-            self._set_class(index, nn.Parameter)
+            self._set_guards(index, guarded=False)
 
     def _guard(self, index: int) -> None:
         if index not in self._guarded:
             self._guarded.add(index)
-            self._set_class(index, self._classes[index])
+            self._set_guards(index, guarded=True)
 
-    def _set_class(self, index: int, kind: type[nn.Parameter]) -> None:
+    def _set_guards(self, index: int, *, guarded: bool) -> None:
         for slot in self._buckets[index].layout.slots:
-            self._parameters[slot.position].__class__ = kind
-            self.watch(slot.position, kind is not nn.Parameter)
+            self._parameters[slot.position].__class__ = self._classes[index] if guarded else nn.Parameter
+            if self._placed:
+                self._placed[slot.position].guard(partial(self._materialize, index) if guarded else None)
 
 
 def _is_published(bucket: Bucket) -> bool:

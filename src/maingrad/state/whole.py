@@ -57,7 +57,7 @@ def _assemble(store: Store, pieces: Pieces, added_as: torch.dtype) -> Iterator[N
             bucket, slot = store.homes[position]
             for span, values in pieces(bucket, slot):
                 piece = values.to(world.device, torch.float32)
-                for region in regions(slot.spec, store.tp_rank, span):
+                for region in regions(slot.spec, store.world.rank, span):
                     whole.view(added_as)[region.index] += region.view(piece).view(added_as)
         world.group(world.everyone).all_reduce(flat.view(added_as)).wait()
         for spec, whole in zip(specs, wholes, strict=True):

@@ -64,7 +64,7 @@ def guard_state_dict(model: nn.Module, store: Store) -> None:
     whole = {
         position
         for position, (bucket, slot) in store.homes.items()
-        if not bucket.layout.transient and slot.spec.split is None
+        if not bucket.layout.transient and not slot.spec.boxes
     }
     for module in model.modules():
         own = {

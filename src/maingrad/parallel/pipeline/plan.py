@@ -47,8 +47,7 @@ def plan_stages(
         chunks = {stages.chunk_of(block) for name in names for block in places[name]}
         if any(inside(name, module) for name in names for module in shared):
             chunks = set(range(pipe.chunks))
-        tied = len({chunk % pipe.stages for chunk in chunks}) > 1
-        return replace(spec, chunks=tuple(sorted(chunks)), sum_over=spec.sum_over + ("pp",) * tied)
+        return replace(spec, chunks=tuple(sorted(chunks)))
 
     return stages, [placed(spec) for spec in specs]
 

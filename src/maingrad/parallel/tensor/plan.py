@@ -12,10 +12,10 @@ from maingrad.errors import MaingradError
 from maingrad.hf.model_info import lineage
 from maingrad.parallel.tensor import styles as style_of
 from maingrad.parallel.tensor.partition import divisors, key_value_heads, side_by_side
-from maingrad.parallel.tensor.splits import Borrowing, Layer, SplitPlan, Sublayer
+from maingrad.parallel.tensor.splits import Borrowing, Layer, Split, SplitPlan, Sublayer
 from maingrad.parallel.tensor.styles import find_styles, is_plain_embedding, is_plain_linear, pattern_for
 from maingrad.plan.model import ModelPlan, inside
-from maingrad.plan.spec import Span, Split
+from maingrad.plan.spec import Span
 
 _HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads")
 _KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")

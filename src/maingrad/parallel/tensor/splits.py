@@ -5,7 +5,28 @@ from dataclasses import dataclass, field, replace
 
 from maingrad.errors import MaingradError
 from maingrad.plan.model import inside
-from maingrad.plan.spec import ParamSpec, Split
+from maingrad.plan.spec import Box, ParamSpec, Span, whole_box
+
+
+@dataclass(frozen=True)
+class Split:
+    """How tensor parallel cuts a parameter: rank r holds the spans ``parts[r]`` of `dim`, concatenated.
+
+    Ranks may hold the same part (a replicated key-value head). They are then neighbours, and equally many
+    hold each part.
+    """
+
+    dim: int
+    parts: tuple[tuple[Span, ...], ...]
+
+    @property
+    def copies(self) -> int:
+        """How many ranks hold each part."""
+        return len(self.parts) // len(set(self.parts))
+
+    def boxes(self, shape: tuple[int, ...]) -> tuple[tuple[Box, ...], ...]:
+        before, after = whole_box(shape[: self.dim]), whole_box(shape[self.dim + 1 :])
+        return tuple(tuple((*before, span, *after) for span in part) for part in self.parts)
 
 
 @dataclass(frozen=True)
@@ -87,12 +108,14 @@ class SplitPlan:
                 "ways: give their modules matching styles in tp_plan, or untie them"
             )
         split, summed = ways.pop()
-        if split is not None and spec.indivisible:
+        if split is None:
+            return replace(spec, partial=summed)
+        if spec.indivisible:
             raise MaingradError(
                 f"{spec.name} is split by tp, but its optimizer may need the whole matrix. Use an "
                 "elementwise optimizer of torch.optim such as AdamW, or use zero, cp or pp instead of tp"
             )
-        return replace(spec, split=split, sum_over=spec.sum_over + ("tp",) * summed)
+        return replace(spec, boxes=split.boxes(spec.shape), dim=split.dim, partial=summed)
 
     def _is_summed(self, name: str) -> bool:
         if name in self.splits:

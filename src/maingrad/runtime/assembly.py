@@ -1,0 +1,106 @@
+"""The assembly that every front end shares: from specs to buckets, optimizer and executor, and the blocks."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.comm.group import Group
+from maingrad.comm.world import World
+from maingrad.optim.scaler import LossScaler
+from maingrad.optim.stepper import LossSums, Stepper
+from maingrad.plan.layout import plan_layout
+from maingrad.plan.policy import ShardPolicy
+from maingrad.plan.spec import ParamSpec
+from maingrad.plan.weight_source import WeightSource
+from maingrad.runtime.executor import Executor
+from maingrad.state.placed import PlacedParameter
+from maingrad.state.store import Store, make_buckets
+from maingrad.strategy import Strategy
+from maingrad.transforms.recompute import Recomputed
+from maingrad.transforms.wrap import Wrapper
+
+BlockTransform = Callable[[nn.Module, int], object]
+"""Wraps the forward of a block, given with its number."""
+
+
+def assemble(
+    specs: Sequence[ParamSpec],
+    parameters: Sequence[nn.Parameter],
+    optimizers: Sequence[torch.optim.Optimizer],
+    strategy: Strategy,
+    policy: ShardPolicy,
+    world: World,
+    *,
+    source: WeightSource,
+    source_dtypes: Mapping[str, torch.dtype],
+    block_members: Sequence[Iterable[int]],
+    scaler: LossScaler,
+    sums: LossSums,
+    max_grad_norm: float | None,
+    seed: int,
+    schedulers: Sequence[Any] = (),
+    replicas: Group | None = None,
+    replica: tuple[int, int] = (0, 1),
+    placed: Sequence[PlacedParameter] = (),
+) -> Executor:
+    """Moves the parameters into buckets, and points the optimizers at the masters."""
+    layouts = plan_layout(specs, policy, rank=world.rank, bucket_mb=strategy.bucket_mb)
+    exact = {spec.name for spec in specs if spec.dtype in (source_dtypes[spec.name], torch.float32)}
+    store = Store(
+        make_buckets(layouts, policy, world, exact),
+        specs,
+        parameters,
+        source,
+        policy,
+        world,
+        overlap=strategy.overlap,
+        block_members=block_members,
+        replicas=replicas,
+        placed=placed,
+    )
+    stepper = Stepper(
+        store,
+        optimizers,
+        schedulers,
+        scaler,
+        sums,
+        max_grad_norm=max_grad_norm,
+        max_skipped_steps=strategy.max_skipped_steps,
+    )
+    return Executor(store, stepper, seed, replica)
+
+
+def wrap_blocks(
+    blocks: Mapping[int, nn.Module],
+    recomputed: set[int],
+    *,
+    inner: Sequence[BlockTransform],
+    with_weights: Callable[[int], AbstractContextManager[list[Any]]] | None,
+    outer: Sequence[BlockTransform],
+) -> None:
+    """From the inside out. Only `inner` is recomputed: gathers, sends and seeding happen once."""
+    for block, module in blocks.items():
+        for transform in inner:
+            transform(module, block)
+        if block in recomputed:
+            Recomputed(module)
+        if with_weights is not None:
+            WithWeights(module, block, with_weights)
+        for transform in outer:
+            transform(module, block)
+
+
+class WithWeights(Wrapper):
+    def __init__(
+        self, module: nn.Module, block: int, around: Callable[[int], AbstractContextManager[list[Any]]]
+    ) -> None:
+        super().__init__(module)
+        self._block, self._around = block, around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._around(self._block) as outputs:
+            outputs.append(self.__wrapped__(*args, **kwargs))
+        return outputs[0]
