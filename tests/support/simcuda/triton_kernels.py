@@ -58,8 +58,13 @@ def _with_twin(launcher, host, name):
     @functools.wraps(launcher)
     def call(*args, **kwargs):
         if settings.host_kernels:
-            return _launch(f"_{name}", getattr(host, name), args, kwargs)
+            return _launch(f"_{name}", twin, args, kwargs)
         return launcher(*args, **kwargs)
+
+    def twin(first, *args, **kwargs):
+        if name == "adamw":  # Triton's only reads the gradient, and the host's divides it in place
+            first = first._replace(grad=first.grad.clone())
+        return getattr(host, name)(first, *args, **kwargs)
 
     return call
 
