@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import zoo
 from paths import FIXTURES
-from ranks import run_ranks
+from ranks import on_ranks, run_ranks
 from reference import REGRESSION, Case, assert_close, check, errors, plain_gradients
 from torch import nn
 
@@ -68,7 +68,7 @@ def ragged(step, rows):
 
 
 @pytest.mark.parametrize("model", [zoo.causal_lm, NoKeywords])
-def test_n1_samples_weigh_by_their_targets(model):
+def test_samples_weigh_by_their_targets(model):
     check(1, *(Case(model=model, batches=partial(ragged, rows=rows), steps=1) for rows in (1, 8)))
     check(2, Case(model=model, batches=partial(ragged, rows=1), steps=1))
 
@@ -77,11 +77,11 @@ def ten_by_four(step):
     return zoo.token_batches(0, lengths=range(3, 13))[4 * step : 4 * step + 4]
 
 
-def test_n2_a_short_last_step():
+def test_a_short_last_step():
     check(1, Case(batches=ten_by_four, steps=3))
 
 
-def _n3():
+def _gradients_and_norms():
     seen = []
     for stage in STAGES:
         for offload in (False, True):
@@ -94,13 +94,13 @@ def _n3():
 
 
 @pytest.mark.parametrize("world", [1, 2, 5])
-def test_n3_the_mean_is_taken_once(world):
-    assert run_ranks(world, _n3) == [[3.75] * 32] * world
+def test_the_mean_is_taken_once(world):
+    assert run_ranks(world, _gradients_and_norms) == [[3.75] * 32] * world
 
 
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("model", [Scale, partial(nn.Linear, 1, 1)])
-def test_p1_a_long_sum_does_not_stall(model, level):
+def test_a_long_sum_does_not_stall(model, level):
     engine = scale_engine(model(), precision="bf16", amp_level=level)
     engine.accumulate(numbers([1]) * 1024)
     assert {parameter.main_grad.item() for parameter in engine.model.parameters()} == {1024}
@@ -126,7 +126,7 @@ def test_tied_uses_are_summed_in_fp32():
     assert engine.model.w.main_grad.item() == 257
 
 
-def test_p2_buffers_keep_their_bits():
+def test_buffers_keep_their_bits():
     before = zoo.causal_lm().model.rotary_emb.inv_freq
     after = Case().using(precision="bf16").engine().model.model.rotary_emb.inv_freq
     assert after.dtype == torch.float32 and torch.equal(before, after)
@@ -139,7 +139,7 @@ def test_masters_start_from_the_weights_as_given_and_keep_small_updates():
     assert engine.model.w.item() == 1
 
 
-def _p3(precision, stage):
+def _overflow_on_one_rank(precision, stage):
     model = nn.Sequential(nn.Linear(200, 3))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
@@ -162,23 +162,20 @@ def _p3(precision, stage):
     assert optimizer.param_groups[0]["lr"] == 0.025
 
 
-def _p3_all():
+@on_ranks(3)
+def test_one_overflow_skips_everywhere():
     for precision in ("fp16", "bf16"):
         for stage in STAGES:
-            _p3(precision, stage)
+            _overflow_on_one_rank(precision, stage)
 
 
-def test_p3_one_overflow_skips_everywhere():
-    run_ranks(3, _p3_all)
-
-
-def _p4():
+def _norms_in_fp16():
     engines = [scale_engine(Scale(10_000), precision="fp16", zero=stage) for stage in STAGES]
     return [engine.train_step(numbers([50])).grad_norm for engine in engines]
 
 
-def test_p4_a_large_fp16_norm_is_finite():
-    assert [_p4(), *run_ranks(2, _p4)] == [pytest.approx([5000] * 4)] * 3
+def test_a_large_fp16_norm_is_finite():
+    assert [_norms_in_fp16(), *run_ranks(2, _norms_in_fp16)] == [pytest.approx([5000] * 4)] * 3
 
 
 def test_a_step_without_targets_changes_nothing():
@@ -304,7 +301,7 @@ def _evaluate():
     return results
 
 
-def test_h3_evaluation_counts_each_sample_once():
+def test_evaluation_counts_each_sample_once():
     everything = zoo.token_batches(0, lengths=range(3, 10), rows=1)
     expected = [plain_gradients(zoo.causal_lm(), batches)[1:] for batches in (everything, everything[:1])]
     for results in run_ranks(2, _evaluate):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 import zoo
-from ranks import run_ranks
+from ranks import on_ranks, run_ranks
 from reference import REGRESSION, Case, assert_close, check, plain_gradients
 from torch import nn
 
@@ -86,7 +86,8 @@ class Bounded(nn.Linear):
         return super().forward(x)
 
 
-def _bounded():
+@on_ranks(2)
+def test_a_forward_that_changes_its_weights():
     for rebinds, zero in ((True, 1), (False, 3), (True, 3)):
         case = replace(REGRESSION, model=lambda r=rebinds: around(lambda: Bounded(r)), max_grad_norm=None)
         engine, plain = case.using(zero=zero).engine(), case.model()
@@ -104,11 +105,8 @@ def _bounded():
         assert_close(engine.full_parameters(), {n: p.detach() for n, p in plain.named_parameters()}, 1e-5)
 
 
-def test_a_forward_that_changes_its_weights():
-    run_ranks(2, _bounded)
-
-
-def _cleared_on_an_idle_rank():
+@on_ranks(2)
+def test_zero_grad_on_a_rank_without_batches_and_a_failure_among_several_ranks():
     for zero in (2, 3):
         engine = REGRESSION.using(zero=zero).engine()
         engine.accumulate([] if engine.rank else zoo.vector_batches(0))
@@ -121,10 +119,6 @@ def _cleared_on_an_idle_rank():
         engine.accumulate([(torch.ones(2, 5), torch.ones(2, 3))])
     with pytest.raises(MaingradError, match="may have gone on without it"):
         engine.step()
-
-
-def test_zero_grad_on_a_rank_without_batches_and_a_failure_among_several_ranks():
-    run_ranks(2, _cleared_on_an_idle_rank)
 
 
 class Backwards(nn.Module):

@@ -13,18 +13,19 @@ import pytest
 import torch
 import torch.distributed as dist
 import zoo
-from ranks import run_ranks
+from ranks import on_ranks, run_ranks
 from reference import REGRESSION, Case, assert_close, check
 from torch import nn
+from zoo import Unruly, named
 
 from maingrad import Engine, MaingradError, Strategy
 from maingrad.comm.group import Group
-from tests.state.test_user_code import Unruly, named
 
 STAGES = (0, 1, 2, 3)
 
 
-def _h1():
+@on_ranks(3)
+def test_overlap_changes_no_bit():
     starts, delays = Group._starts, random.Random(dist.get_rank())
 
     def slowly(*arguments):
@@ -41,10 +42,6 @@ def _h1():
                 engine.train_step(case.share(engine, step))
             weights.append(engine.full_parameters())
         assert_close(*weights, 0)
-
-
-def test_h1_overlap_changes_no_bit():
-    run_ranks(3, _h1)
 
 
 class Branching(nn.Module):
@@ -68,7 +65,7 @@ def branches(step):
 
 
 @pytest.mark.parametrize("world", [2, 3])
-def test_h2_h6_ranks_use_different_parameters(world):
+def test_ranks_use_different_parameters(world):
     case = replace(REGRESSION, model=Branching, batches=branches, steps=3)
     momentum = replace(case, optimizer=sgd_with_momentum)
     check(world, *(c.using(zero=stage, bucket_mb=0.001) for stage in STAGES for c in (case, momentum)))
@@ -78,12 +75,13 @@ def sgd_with_momentum(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
 
 
-def test_h3_a_replica_without_micro_batches():
+def test_a_replica_without_micro_batches():
     case = replace(REGRESSION, batches=partial(zoo.vector_batches, sizes=(3,)))
     check(3, *(case.using(zero=stage, bucket_mb=0.001) for stage in STAGES))
 
 
-def _h4():
+@on_ranks(2)
+def test_ranks_that_differ_are_named_and_weights_come_from_rank_0():
     rank = dist.get_rank()
 
     def start(model=None, lr=0.1, strategy=None):
@@ -103,10 +101,6 @@ def _h4():
     model[0].weight.data += rank
     assert_close(start(model, strategy=Strategy(zero=1)).full_parameters(), named(zoo.mlp()), 0)
     assert model.table.tolist() == [0, 0]
-
-
-def test_h4_ranks_that_differ_are_named_and_weights_come_from_rank_0():
-    run_ranks(2, _h4)
 
 
 HASHED = """
@@ -132,7 +126,7 @@ engine.train_step([(torch.ones(999), None)])  # and leave while the weights are 
 """
 
 
-def test_h4_the_hash_seed_changes_nothing(tmp_path):
+def test_the_hash_seed_changes_nothing(tmp_path):
     ranks = [
         subprocess.Popen(
             [sys.executable, "-c", HASHED, tmp_path / "store", str(rank)],

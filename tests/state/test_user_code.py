@@ -10,18 +10,15 @@ from functools import partial
 import pytest
 import torch
 import zoo
-from ranks import run_ranks
+from ranks import on_ranks, run_ranks
 from reference import REGRESSION, Case, assert_close, check, plain_gradients
 from torch import nn
+from zoo import Unruly, named
 
 import maingrad
 from maingrad import Engine, MaingradError, Strategy
 
 STAGES = (0, 1, 2, 3)
-
-
-def named(model):
-    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
 
 
 def regression(optimizer=None, **strategy):
@@ -39,7 +36,8 @@ def at_rate_zero(kind, model):
     return kind(model.parameters(), lr=0.0)
 
 
-def _s1():
+@on_ranks(2)
+def test_weights_set_after_wrapping_remain():
     other = {name: value + 0.1234567 for name, value in named(zoo.mlp()).items()}
     for kind in (torch.optim.AdamW, torch.optim.SGD):
         for options in [{"zero": stage} for stage in STAGES] + [{"offload": True}]:
@@ -62,10 +60,6 @@ def _s1():
             assert_close(masters, {name: other[name] for name in masters}, 0)
 
 
-def test_s1_weights_set_after_wrapping_remain():
-    run_ranks(2, _s1)
-
-
 CLEARS = [
     lambda model, optimizer: model.zero_grad(),
     lambda model, optimizer: model.zero_grad(set_to_none=False),
@@ -73,7 +67,8 @@ CLEARS = [
 ]
 
 
-def _s2():
+@on_ranks(2)
+def test_changes_to_gradients_are_honoured_or_refused():
     first, second = zoo.vector_batches(0), zoo.vector_batches(1)
     for stage in STAGES:
         for clear in CLEARS:
@@ -99,15 +94,12 @@ def _s2():
         assert_close(engine.full_gradients(), expected, 1e-5)
 
 
-def test_s2_changes_to_gradients_are_honoured_or_refused():
-    run_ranks(2, _s2)
-
-
 def zero_loss(output, labels):
     return output.sum() * 0, 1
 
 
-def _s3():
+@on_ranks(3)
+def test_groups_in_one_bucket_keep_their_own_settings():
     for options in [{"zero": stage} for stage in STAGES] + [{"zero": 2, "offload": True}]:
         model = zoo.mlp()
         before, parameters = named(model), list(model.parameters())
@@ -124,11 +116,8 @@ def _s3():
         assert_close(engine.full_parameters(), shrunk, 0)
 
 
-def test_s3_groups_in_one_bucket_keep_their_own_settings():
-    run_ranks(3, _s3)
-
-
-def _s4():
+@on_ranks(2)
+def test_two_engines_share_nothing():
     def train(engines):
         for step in range(2):
             for engine in engines:
@@ -141,10 +130,6 @@ def _s4():
     together = train([regression(**option)[0] for option in options])
     for option, weights in zip(options, together, strict=True):
         assert_close(weights, train([regression(**option)[0]])[0], 0)
-
-
-def test_s4_two_engines_share_nothing():
-    run_ranks(2, _s4)
 
 
 def test_an_engine_that_is_dropped_is_freed():
@@ -172,29 +157,7 @@ def own_checkpointing(reentrant):
     return model
 
 
-class Unruly(nn.Module):
-    def __init__(self, way):
-        super().__init__()
-        self.way, (self.first, *layers, self.last) = way, zoo.mlp()
-        self.layers = nn.ModuleList(layers)
-
-    def forward(self, x):
-        x, checkpoint = self.first(x), torch.utils.checkpoint.checkpoint
-        match self.way:
-            case "twice" | "reversed":
-                for index in (0, 1, 0, 2, 2) if self.way == "twice" else (2, 1, 0):
-                    x = self.layers[index](x)
-            case "borrowed":
-                for layer in self.layers:
-                    x = layer(x) @ self.layers[1][0].weight
-            case _:
-                reentrant = self.way == "reentrant"
-                x = checkpoint(lambda x: self.layers[1](self.layers[0](x)), x, use_reentrant=reentrant)
-                x = checkpoint(lambda x: self.layers[0](self.layers[2](x)), x, use_reentrant=reentrant)
-        return self.last(x)
-
-
-def test_s5_shared_frozen_and_checkpointed_blocks():
+def test_shared_frozen_and_checkpointed_blocks():
     cases = [
         Case(model=frozen_embeddings),
         *(Case(model=partial(own_checkpointing, r)) for r in (True, False)),
@@ -206,11 +169,12 @@ def test_s5_shared_frozen_and_checkpointed_blocks():
 
 
 def test_own_checkpointing_in_16_bits():
-    options = {"precision": "fp16", "initial_loss_scale": 4}  # on a CPU, fp16 products are widened
+    options = {"precision": "fp16", "initial_loss_scale": 4}  # on a CPU, fp16 products are emulated in FP32
     check(1, *(Case(options, partial(own_checkpointing, r), steps=1) for r in (True, False)))
 
 
-def _by_hand():
+@on_ranks(2)
+def test_a_hand_written_loop_with_several_forwards_before_a_backward():
     batches = zoo.vector_batches(0, sizes=(3, 4, 5, 6, 2, 3))
     for stage in STAGES:
         for last in (False, True):
@@ -226,10 +190,6 @@ def _by_hand():
             engine.model(batches[0][0]).sum().backward()
         with pytest.raises(MaingradError, match="before the last step"):
             engine.backward(*three)
-
-
-def test_s5_a_hand_written_loop_with_several_forwards_before_a_backward():
-    run_ranks(2, _by_hand)
 
 
 def hooked():
@@ -264,7 +224,8 @@ def test_a_gradient_penalty():
     assert_close(engine.full_gradients(), {n: p.grad for n, p in plain.named_parameters()}, 1e-5)
 
 
-def _carried_over():
+@on_ranks(3)
+def test_optimizer_state_is_carried_over():
     for make in (zoo.adamw, lambda model: torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)):
         models = [zoo.mlp(), zoo.mlp()]
         optimizers = [make(model) for model in models]
@@ -278,10 +239,6 @@ def _carried_over():
         plain_gradients(models[1], zoo.vector_batches(1), zoo.squared_error)
         optimizers[1].step()
         assert_close(engine.full_parameters(), named(models[1]), 1e-5)
-
-
-def test_optimizer_state_is_carried_over():
-    run_ranks(3, _carried_over)
 
 
 def test_a_copy_or_pickle_of_the_model_is_a_plain_model():
@@ -319,7 +276,7 @@ def test_the_users_random_stream_is_left_alone():
     )
 
 
-def _t2(folder):
+def _loaded_from_meta(folder):
     results = []
     for weights in (folder, None):
         for stage in STAGES:
@@ -337,10 +294,10 @@ def _t2(folder):
     return results
 
 
-def test_t2_loading_from_the_meta_device(tmp_path):
+def test_loading_from_the_meta_device(tmp_path):
     source = zoo.causal_lm("gemma3_text")
     source.save_pretrained(tmp_path)
-    results, alone = run_ranks(3, _t2, tmp_path)[0], run_ranks(1, _alone_from_scratch)[0]
+    results, alone = run_ranks(3, _loaded_from_meta, tmp_path)[0], run_ranks(1, _alone_from_scratch)[0]
     for weights, loss in results[:4]:
         assert_close(weights, named(source), 0)
         assert loss == pytest.approx(plain_gradients(source, zoo.token_batches(0))[1], rel=1e-5)

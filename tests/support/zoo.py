@@ -90,3 +90,31 @@ def muon_and_adamw(model):
     matrices = [p for name, p in model.named_parameters() if p.dim() == 2 and "layers" in name]
     rest = [p for name, p in model.named_parameters() if not (p.dim() == 2 and "layers" in name)]
     return [torch.optim.Muon(matrices, lr=1e-2), torch.optim.AdamW(rest, lr=1e-2)]
+
+
+def named(model):
+    return {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+
+
+class Unruly(nn.Module):
+    """Calls its blocks in an unusual way."""
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, (self.first, *layers, self.last) = way, mlp()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x):
+        x, checkpoint = self.first(x), torch.utils.checkpoint.checkpoint
+        match self.way:
+            case "twice" | "reversed":
+                for index in (0, 1, 0, 2, 2) if self.way == "twice" else (2, 1, 0):
+                    x = self.layers[index](x)
+            case "borrowed":
+                for layer in self.layers:
+                    x = layer(x) @ self.layers[1][0].weight
+            case _:
+                reentrant = self.way == "reentrant"
+                x = checkpoint(lambda x: self.layers[1](self.layers[0](x)), x, use_reentrant=reentrant)
+                x = checkpoint(lambda x: self.layers[0](self.layers[2](x)), x, use_reentrant=reentrant)
+        return self.last(x)

@@ -1,4 +1,7 @@
-"""What is added to DTensor's rules: plain tensors count as replicated, and meshes must agree."""
+"""What is added to DTensor's rules: plain tensors count as replicated, and meshes must agree.
+
+Linear layers and embeddings are sent to the fused kernels from here.
+"""
 
 from collections.abc import Iterator
 from typing import Any

@@ -37,7 +37,7 @@ def checked(placements: Any, mesh: DeviceMesh, ndim: int) -> Placements:
 
 
 def settled(placements: Sequence[Placement]) -> Placements:
-    """With no sum pending."""
+    """With Replicate for each Partial."""
     return tuple(placement if type(placement) is Shard else Replicate() for placement in placements)
 
 
@@ -126,5 +126,5 @@ def upcast(tensor: torch.Tensor) -> Any:
 
 
 def summed(placements: Sequence[Placement]) -> Placements:
-    """The placements of a weight's addends."""
+    """Partial for each Replicate: the placements of a weight's gradient before its all-reduce."""
     return tuple(Partial() if placement.is_replicate() else placement for placement in placements)

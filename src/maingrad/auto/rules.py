@@ -111,8 +111,8 @@ def _group_norm(
         raise MaingradError(f"group_norm cannot divide {channels} channels into {num_groups} groups")
     # DTensor cannot regroup a dimension that is split.
     by_rows = [one if one == Shard(0) else Replicate() for one in input.placements]
-    wide = upcast(input.redistribute(placements=by_rows))
-    groups = wide.reshape(rows, num_groups, math.prod(input.shape[1:]) // num_groups)
+    in_fp32 = upcast(input.redistribute(placements=by_rows))
+    groups = in_fp32.reshape(rows, num_groups, math.prod(input.shape[1:]) // num_groups)
     centred = groups - groups.mean(-1, keepdim=True)
     variance = centred.square().mean(-1, keepdim=True)
     result: torch.Tensor = (centred * (variance + eps).rsqrt()).reshape(input.shape)

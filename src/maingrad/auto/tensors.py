@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
 
-from maingrad.auto.leaf import Leaf
+from maingrad.auto.leaf import Leaf, materialize
 from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.mixing import marked
 from maingrad.auto.placements import Placements, checked, cut, local_part, settled, with_partials
@@ -46,7 +46,7 @@ def reshard(tensor: torch.Tensor, mesh: Mesh, placements: Sequence[Placement]) -
         isinstance(tensor, DTensor)
         and tensor.device_mesh == target
         and wanted == settled(wanted)
-        # A weight's gradient must pass as it is: redistribute would sum it in 16 bits.
+        # A weight's gradient must pass as it is: redistribute would sum and round it in every backward.
         and not isinstance(tensor, nn.Parameter)
     ):
         result = tensor.redistribute(target, wanted)
@@ -62,8 +62,7 @@ def unshard_dtensor(tensor: torch.Tensor) -> torch.Tensor:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _moved(tensor: torch.Tensor, mesh: DeviceMesh | None, placements: Placements) -> Any:
-    if (leaf := Leaf.of(tensor)) is not None and leaf.materialize is not None:
-        leaf.materialize()
+    materialize(tensor)
     return marked(move(tensor, mesh, placements))
 
 

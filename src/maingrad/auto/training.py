@@ -101,10 +101,10 @@ class Training:
         self.precision = precision = Precision.of(strategy, mesh_groups().world.device)
         self._bind(dict(layer.named_parameters()))
         self.layer, self.strategy = layer, strategy
-        wide = {position for within in members(layer, self._in_fp32) for position in within}
+        fp32 = {position for within in members(layer, self._in_fp32) for position in within}
         for position, leaf in enumerate(self.leaves):
-            leaf.cast(torch.float32 if position in wide else precision.weights)
-            leaf.emulate = precision.emulate and position not in wide
+            leaf.cast(torch.float32 if position in fp32 else precision.weights)
+            leaf.emulate = precision.emulate and position not in fp32
         if precision.compute != torch.float32:
             mesh_groups().sum_in_fp32_for(self)
         move_buffers(layer, precision.device)

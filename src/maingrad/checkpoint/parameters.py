@@ -94,7 +94,7 @@ class Parameters:
             bucket.await_weights()
             dtypes = {checkpoint.tensors[PREFIX + slot.spec.name].dtype for slot, _, _ in bucket.pieces()}
             if not bucket.masters.apart and dtypes - {bucket.masters.dtype}:
-                bucket.masters.emulate("cpu")  # a frozen 16-bit weight cannot hold these digits
+                bucket.masters.store_as_fp32("cpu")  # a frozen 16-bit weight cannot hold these digits
             values = bucket.masters.values()
             checkpoint.read(self._wanted(bucket, values))
             bucket.masters.keep(values)

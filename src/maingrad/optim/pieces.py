@@ -63,14 +63,14 @@ def _piece(store: Store, position: int, group: int) -> Piece | None:
     if bucket.masters.compact:
         # NaN, for the few uses that no guard sees.
         master = bucket.grad_shard.new_full((), torch.nan).expand(shape).data
-        guard = guarded_class(partial(_emulate, bucket, where))
+        guard = guarded_class(partial(_expand_masters, bucket, where))
         master.__class__ = type("Master", (guard,), {"__repr__": lambda _: f"<compact master {list(shape)}>"})
     else:
         master = bucket.masters.values(where).view(shape).data
     return Piece(position, slot.spec, bucket, span, where, group, master)
 
 
-def _emulate(bucket: Bucket, where: slice, master: torch.Tensor) -> None:
+def _expand_masters(bucket: Bucket, where: slice, master: torch.Tensor) -> None:
     """Compact masters are no tensor. Whoever uses the optimizer's stand-in for one gets a real one."""
     if bucket.masters.compact:
         warnings.warn(
@@ -79,7 +79,7 @@ def _emulate(bucket: Bucket, where: slice, master: torch.Tensor) -> None:
             stacklevel=1,
         )
         bucket.await_weights()
-        bucket.masters.emulate(bucket.weight.device)
+        bucket.masters.store_as_fp32(bucket.weight.device)
     master.__class__ = torch.Tensor
     master.data = bucket.masters.values(where).view(master.shape)
 

@@ -21,8 +21,9 @@ class ModelPlan:
     transposed: frozenset[str] = frozenset()
     """Linear layers that store their weight as (in, out)."""
     core: str | None = None
-    """The module that takes `call_defaults`."""
+    """The transformers model, inside any PEFT wrapper."""
     call_defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Keywords for `core` in training, such as ``use_cache=False``."""
     auxiliary_coefficient: float = 0.0
     """The weight of the output's ``aux_loss``."""
     not_causal: str | None = None

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from maingrad.plan.comm_order import Pass
 from maingrad.strategy import Strategy
 
-# The textbook's model: backward is two products for each of forward's.
+# The textbook's model: backward has two GEMMs for each of forward's.
 _DURATION = {Pass.FORWARD: 1, Pass.BACKWARD: 2, Pass.INPUT_GRADIENTS: 1, Pass.WEIGHT_GRADIENTS: 1}
 _AS_LAST = {Pass.BACKWARD: Pass.LAST_BACKWARD, Pass.WEIGHT_GRADIENTS: Pass.LAST_WEIGHT_GRADIENTS}
 
@@ -155,7 +155,7 @@ def _passes(pipe: Pipe, micro_batches: int, stage: int, train: bool) -> Iterator
         lead = 2 * later_stages + (pipe.chunks_per_stage - 1) * len(rounds[0])
     else:
         lead = later_stages
-    # Putting off the weight gradients of as many micro-batches as there are stages before this one fills the
+    # Deferring the weight gradients of as many micro-batches as there are stages before this one fills the
     # wait at the end of the step, and no stage holds more activations than the first does anyway.
     delay = stage if pipe.schedule == "zero_bubble" else 0
 

@@ -62,7 +62,7 @@ class OneStage:
 
 
 @dataclass
-class _Flight:
+class _InFlight:
     """One micro-batch in one chunk, from the arrival of its input until its input's gradient has left."""
 
     given: Handover | None = None
@@ -100,10 +100,10 @@ class Pipeline(OneStage):
         self._devices = world.group(mesh.along("pp"), "pipeline")
         for group, device in ((self._hosts, torch.device("cpu")), (self._devices, world.device)):
             group.connect_neighbours(device, ring=self._pipe.chunks_per_stage > 1)
-        self._post = PointToPoint(self._hosts, self._devices, overlap=overlap)
+        self._p2p = PointToPoint(self._hosts, self._devices, overlap=overlap)
         self.chunks = Chunks(model, plan.blocks, stages, store)
         self._schedules: dict[tuple[int, bool, bool], list[Action | Transfer]] = {}
-        self._flights: dict[tuple[int, int], _Flight] = {}
+        self._flights: dict[tuple[int, int], _InFlight] = {}
         self._failure: MaingradError | None = None
         self._stopped = False
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
@@ -204,8 +204,8 @@ class Pipeline(OneStage):
     def _buffers_around(self) -> list[torch.Tensor]:
         return [buffer for module in self.chunks.around for buffer in state_buffers(module).values()]
 
-    def _flight(self, micro_batch: int, chunk: int) -> _Flight:
-        return self._flights.setdefault((micro_batch, chunk), _Flight())
+    def _flight(self, micro_batch: int, chunk: int) -> _InFlight:
+        return self._flights.setdefault((micro_batch, chunk), _InFlight())
 
     def _schedule(self, count: int, train: bool, last: bool) -> list[Action | Transfer]:
         if (count, train, last) not in self._schedules:
@@ -216,14 +216,14 @@ class Pipeline(OneStage):
     def _transfer(self, transfer: Transfer, train: bool) -> None:
         send, micro_batch, source, target = transfer
         own, other = (source, target) if send else (target, source)
-        flight, peer, post = self._flight(micro_batch, own), other % self._pipe.stages, self._post
+        flight, peer, p2p = self._flight(micro_batch, own), other % self._pipe.stages, self._p2p
         if send and source < target:
-            post.send(peer, (flight.handover, flight.handed_forms), flight.outgoing)
+            p2p.send(peer, (flight.handover, flight.handed_forms), flight.outgoing)
             flight.outgoing = []
         elif source < target:
-            flight.given, flight.given_forms = post.expect_note(peer)()
+            flight.given, flight.given_forms = p2p.expect_note(peer)()
             flight.incoming = self._buffers(flight.given_forms)
-            flight.arriving = post.expect_tensors(peer, flight.incoming)
+            flight.arriving = p2p.expect_tensors(peer, flight.incoming)
             self._stopped |= flight.given is None
         elif send:
             # The receive was posted before anyone knew which gradients there would be, so all are sent.
@@ -233,12 +233,12 @@ class Pipeline(OneStage):
                 found[at].to(device) if at in found else torch.zeros(f.shape, dtype=f.dtype, device=device)
                 for at, f in enumerate(forms)
             ]
-            post.send(peer, 0 if self._stopped else sum(1 << place for place in found), tensors)
+            p2p.send(peer, 0 if self._stopped else sum(1 << place for place in found), tensors)
             found.clear()
         else:
-            flight.note = post.expect_note(peer)
+            flight.note = p2p.expect_note(peer)
             flight.incoming = self._buffers([form for form in flight.handed_forms if form.requires_grad])
-            flight.arriving = post.expect_tensors(peer, flight.incoming)
+            flight.arriving = p2p.expect_tensors(peer, flight.incoming)
 
     def _buffers(self, forms: Sequence[Form]) -> list[torch.Tensor]:
         return [torch.empty(form.shape, dtype=form.dtype, device=self._world.device) for form in forms]
@@ -254,7 +254,7 @@ class Pipeline(OneStage):
                 }
                 flight.note, flight.incoming = None, []
 
-    def _attach(self, flight: _Flight) -> list[torch.Tensor]:
+    def _attach(self, flight: _InFlight) -> list[torch.Tensor]:
         """Puts the tensors that have arrived into this chunk's graph."""
         forms = flight.given_forms
         tensors = [t.cpu() if form.on_host else t for t, form in zip(flight.incoming, forms, strict=True)]
@@ -263,7 +263,7 @@ class Pipeline(OneStage):
         attached = iter(apply(_Arrive, self._anchor, tracked, flight.given_gradients) if tracked else ())
         return [next(attached) if form.requires_grad else t for t, form in zip(tensors, forms, strict=True)]
 
-    def _detach(self, flight: _Flight, handover: Handover, tensors: list[torch.Tensor]) -> None:
+    def _detach(self, flight: _InFlight, handover: Handover, tensors: list[torch.Tensor]) -> None:
         train = torch.is_grad_enabled()
         flight.handover = handover
         flight.handed_forms = [Form.of(t)._replace(requires_grad=train and t.requires_grad) for t in tensors]
@@ -274,7 +274,7 @@ class Pipeline(OneStage):
     def _finish(self) -> None:
         self._flights = {}
         with self._world.phases("waiting"):
-            self._post.finish()
+            self._p2p.finish()
             failed = self._world.host.maximum(torch.tensor([int(self._failure is not None)], device="cpu"))
         if failed:
             with self._world.together():

@@ -1,4 +1,4 @@
-"""Makes sure that all ranks start alike."""
+"""Checks that all ranks built the same model, and broadcasts rank 0's initial values."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -50,7 +50,7 @@ def agree(world: World, lines: list[str]) -> None:
 
 
 def copy_from_first(world: World, tensors: Iterable[torch.Tensor]) -> None:
-    """In place, wherever each tensor lies."""
+    """Broadcasts from rank 0, in place, whatever device each tensor is on."""
     if world.size == 1:
         return
     everyone = world.group(world.everyone)

@@ -79,7 +79,7 @@ def describe_parameters(
     names: dict[int, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
-    wide = {position for within in members(model, in_fp32) for position in within}
+    fp32 = {position for within in members(model, in_fp32) for position in within}
     whole = {
         position
         for within in members(model, matching(model, "keep_whole", keep_whole))
@@ -96,7 +96,7 @@ def describe_parameters(
             ParamSpec(
                 name,
                 tuple(parameter.shape),
-                torch.float32 if position in wide else dtype,
+                torch.float32 if position in fp32 else dtype,
                 aliases=tuple(alias for alias in names[id(parameter)] if alias != name),
                 group=None if membership is None else membership.group,
                 indivisible=membership is not None and membership.indivisible,

@@ -1,4 +1,4 @@
-"""Bucket: the life cycle of one flat buffer of parameters, under every layout."""
+"""Bucket: one flat buffer of parameters, with its all-gather, gradient accumulation and reduction."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -96,7 +96,7 @@ class Bucket:
         self.reduced = False
         """Whether any reduction has begun in this step."""
         self.sealed = False
-        """Whether the step's sum over all ranks has begun."""
+        """Whether the step's final reduction has begun."""
         self._summing = Work()
 
     def allocate_gradients(self) -> None:
@@ -128,7 +128,7 @@ class Bucket:
             self.present = True
 
     def gather(self) -> None:
-        """Starts to fill `weight` from the shards."""
+        """Starts the all-gather of `weight` from the shards."""
         self.await_weights()
         self._allocate()
         if self._gathered is None:
@@ -218,7 +218,7 @@ class Bucket:
         return self.late or (self.sealed and self.peers.sharing.size > 1)
 
     def reduce(self, *, final: bool) -> Work:
-        """Starts to move the collected gradients into the shards. A rank that has none joins with zeros."""
+        """Starts the reduce-scatter of the collected gradients. A rank that has none joins with zeros."""
         whole = self.collector()
         self.clear_stale()
         self.open = None

@@ -19,7 +19,7 @@ class Masters:
 
     @property
     def apart(self) -> bool:
-        """Whether the weights are only a rounded image."""
+        """Whether the weights are a rounded copy of the masters."""
         return self.held is not self._weights
 
     @property
@@ -38,7 +38,7 @@ class Masters:
         return self.held[padded].join(self._weights[padded])[: len(self._weights[where])]
 
     def keep(self, values: torch.Tensor, where: slice = _ALL) -> None:
-        """Takes in what `values` gave for this slice, and rounds the weights from it."""
+        """Stores the changed `values` of this slice, and rounds the weights from them."""
         if isinstance(self.held, Remainder):
             padded = self._padded(where)
             if gap := padded.stop - padded.start - len(values):
@@ -48,11 +48,11 @@ class Masters:
             self._weights[where] = values
 
     def adopt_edits(self, where: slice = _ALL) -> None:
-        """Follows weights that the user's code changed. Compact masters do so by themselves."""
+        """Updates the masters from weights that the user's code changed. Compact masters do so by themselves."""
         if self.apart and not isinstance(self.held, Remainder):
             adopt_edits(self.held[where], self._weights[where].to(self.held.device))
 
-    def emulate(self, device: torch.device | str) -> None:
+    def store_as_fp32(self, device: torch.device | str) -> None:
         """From now on they are an FP32 tensor."""
         if self.compact or self.dtype != torch.float32:
             self.held = self.values().to(device, torch.float32)

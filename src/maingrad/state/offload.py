@@ -58,7 +58,7 @@ class _StagingBuffers:
 
 
 class OffloadPipeline:
-    """While the host works on one chunk, the next comes down and the one before goes up."""
+    """The host's update of one chunk overlaps the download of the next and the upload of the one before."""
 
     def __init__(self, device: torch.device, largest: int) -> None:
         self.size = min(largest, CHUNK)

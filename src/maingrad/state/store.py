@@ -101,7 +101,7 @@ class Store:
         weakref.finalize(self, _drain, buckets)
 
     def write(self, position: int, source: WeightSource) -> None:
-        """Sets this rank's piece of a parameter. `publish_all` then brings the other pieces."""
+        """Sets this rank's piece of a parameter. `publish_all` then all-gathers the others."""
         bucket, slot = self.homes[position]
         span, (start, stop) = slot.within(bucket.span)
         bucket.await_weights()
@@ -111,7 +111,7 @@ class Store:
         bucket.masters.keep(values, slice(start, stop))
 
     def publish_all(self) -> None:
-        """After the shards were set from outside, frozen ones too."""
+        """All-gathers every bucket, frozen ones too, after its shards were set from outside."""
         self.weights.rest()
         for index in range(len(self.buckets)):
             self.weights.publish_one(index)
@@ -140,7 +140,7 @@ class Store:
             self.weights.end()
 
     def rest(self) -> None:
-        """Waits until no rank needs this one for a pass, and frees the gathered weights."""
+        """Joins the other ranks' remaining collectives, and frees the gathered weights."""
         self.comms.settle()
         self.weights.keep_edits()
         self.weights.rest()
