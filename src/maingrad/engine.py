@@ -86,9 +86,9 @@ class Engine:
         # Fill the buckets, and change the model.
         export_info, mesh = ExportInfo.of(model), engine_plan.mesh
         replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
-        pinned = pin(weights, world)
+        self._weights = pin(weights, world)
         with world.together():
-            source = open_weights(model, pinned, seed)
+            source = open_weights(model, self._weights, seed)
         export_info.dtypes = given_dtypes(model, source)
         executor = self._executor = assemble(
             engine_plan.specs,

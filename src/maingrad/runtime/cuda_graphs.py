@@ -18,7 +18,7 @@ from maingrad.kernels.norm import sum_of_squares
 from maingrad.loss.objective import MicroBatch
 from maingrad.optim.stepper import Stepper
 from maingrad.state.bucket import GRAPHS_AWAIT_GATHERS
-from maingrad.state.gradients import MainGrad
+from maingrad.state.main_grad import MainGrad
 from maingrad.state.module_buffers import persistent_buffers
 from maingrad.state.store import Store
 from maingrad.transforms.rng import Draws, Key

@@ -10,6 +10,7 @@ from maingrad.hf.structure import install_host_masks, why_no_graph
 from maingrad.loss.head import defer_head
 from maingrad.loss.objective import LossFunction, Objective
 from maingrad.parallel.pipeline.apply import Chunks, Staged
+from maingrad.parallel.tensor.rng import rewrite_dropout
 from maingrad.plan.comm_order import Pass
 from maingrad.runtime.assembly import BlockTransform, wrap_blocks
 from maingrad.runtime.cuda_graphs import Graphs
@@ -74,8 +75,9 @@ def _wrap_blocks(
     plan, strategy, device = engine_plan.plan, engine_plan.strategy, store.world.device
     inner: list[BlockTransform] = []
     outer: list[BlockTransform] = []
-    compiler = Compiler(communicates=strategy.tp * strategy.cp > 1) if compiles(strategy, device) else None
-    if compiler is not None:
+    compiler = None
+    if compiles(strategy, device):
+        compiler = Compiler(communicates=strategy.tp * strategy.cp > 1, graph_pass=rewrite_dropout)
         inner.append(lambda module, _: Compiled(module, compiler))
         if reason := why_uncompiled(model, plan):
             fall_back("torch.compile", reason)

@@ -146,7 +146,8 @@ class Gradients:
         for position, sink in self.sinks.items():
             flags[0][position], flags[1][position] = sink.used, sink.bucket.late
         agreed = everyone.maximum(torch.tensor(flags, dtype=torch.uint8, device="cpu"))
-        self._used_anywhere, late = agreed.bool().tolist()
+        flags = agreed.bool().tolist()
+        self._used_anywhere, late = flags
         for bucket in self._buckets:
             if any(late[slot.position] for slot in bucket.layout.slots):
                 self._comms.reduce(bucket)

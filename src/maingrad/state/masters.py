@@ -48,7 +48,7 @@ class Masters:
             self._weights[where] = values
 
     def adopt_edits(self, where: slice = _ALL) -> None:
-        """Updates the masters from weights that the user's code changed. Compact masters do so by themselves."""
+        """Updates the masters from weights that the user's code changed. Compact ones need not."""
         if self.apart and not isinstance(self.held, Remainder):
             adopt_edits(self.held[where], self._weights[where].to(self.held.device))
 

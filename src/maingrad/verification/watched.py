@@ -10,7 +10,6 @@ import torch
 from maingrad.comm.world import World
 from maingrad.engine import Engine
 from maingrad.optim.results import StepResult
-from maingrad.state.store import Store
 from maingrad.state.whole import whole_gradients
 from maingrad.verification.plain import Outcome, Tensors
 
@@ -60,10 +59,10 @@ class ObservedEngine(Engine):
     def world(self) -> World:
         return self._world
 
-    def _fill_buckets(self, weights: str | os.PathLike[str] | None, seed: int) -> Store:
-        self.weights = weights
+    @property
+    def weights(self) -> str | os.PathLike[str] | None:
         """A name on the Hub is at the commit that the engine has read."""
-        return super()._fill_buckets(weights, seed)
+        return self._weights
 
     def observe(self, batches: Sequence[Any], *, overlapped: bool = True) -> Observation:
         """One step. After an overflow in fp16 it is tried again, until the loss scale can fall no further."""
@@ -74,8 +73,8 @@ class ObservedEngine(Engine):
 
     def paths(self) -> tuple[list[str], list[str]]:
         """The trained parameters whose gradient a fused kernel writes, and those that autograd yields."""
-        store = self._store
-        direct = {id(layer.weight) for layer in self._fused.values() if layer.sink and not layer.sink.hooked}
+        store, layers = self._store, self._applied.fused.values()
+        direct = {id(layer.weight) for layer in layers if layer.sink and not layer.sink.hooked}
         own = {spec.name for spec, p in zip(store.specs, store.parameters, strict=True) if id(p) in direct}
         fused = set().union(*self._world.exchange(own))
         names = [spec.name for spec in store.specs if spec.trainable]
