@@ -14,9 +14,10 @@ from ranks import run_ranks
 from torch import nn, optim
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.nn.attention import varlen
 from torch.overrides import BaseTorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -260,6 +261,20 @@ def test_backward_is_told_from_autograd_grad_and_from_neither():
     assert seen == [(True, True), (True, False)] and not compat.in_backward()
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_code_within_a_checkpoint_is_told_from_code_outside(reentrant):
+    def double(value):
+        seen.append(compat.in_checkpoint())
+        return value * 2
+
+    weight, seen = torch.ones(1, requires_grad=True), []
+    checkpoint(double, weight, use_reentrant=reentrant)
+    for context in (torch.enable_grad, torch.no_grad, torch.inference_mode, torch.autograd.graph.save_on_cpu):
+        with context():
+            double(weight)
+    assert seen == [True, False, False, False, False]
+
+
 def test_foreach_kernels_take_each_tensor():
     tensors = [torch.tensor([3.0, 4.0]), torch.ones(4)]
     assert [float(norm) for norm in compat.foreach_norm(tensors)] == [5, 2]
@@ -425,6 +440,23 @@ def stop_a_loader():
     return [worker.exitcode for worker in compat.shut_down_workers(batches)]
 
 
+def dtypes_of_sums(mesh):
+    """Of the all-reduce and the reduce-scatter that complete a pending bf16 sum, each before its result's."""
+
+    class Recorder(compat.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "_c10d_functional" and "reduce" in operator.name():
+                dtypes.append(args[0].dtype)
+            return operator(*args, **kwargs or {})
+
+    pending, dtypes = DTensor.from_local(torch.ones(2, dtype=torch.bfloat16), mesh, [Partial()]), []
+    for placement in (Replicate(), Shard(0)):
+        with Recorder():
+            result = pending.redistribute(mesh, [placement])
+        dtypes.append(compat.local_tensor(result).dtype)
+    return dtypes
+
+
 def with_a_process_group():
     """Rank 0 is outside the mesh `other`."""
     both, other, rank = DeviceMesh("cpu", [0, 1]), DeviceMesh("cpu", [1]), dist.get_rank()
@@ -437,6 +469,11 @@ def with_a_process_group():
     parameter = nn.Parameter(sharded.clone())
     compat.set_dtensor_data(parameter, sharded.double() + 1)
     seen["new data"] = parameter.dtype, parameter.full_tensor().tolist()
+
+    undo = compat.sum_partials_in_fp32()
+    seen["patched sums"] = dtypes_of_sums(both)
+    undo()
+    seen["stock sums"] = dtypes_of_sums(both)
 
     absent = DTensor.from_local(torch.ones(2), other, [Replicate()]).requires_grad_()
     with compat.faking_absent_tensors():
@@ -474,6 +511,12 @@ def test_the_local_tensor_of_a_collective_is_awaited(rank_0):
 @one_spawn
 def test_a_dtensor_parameter_takes_new_data(rank_0):
     assert rank_0["new data"] == (torch.float64, [1, 1, 2, 2])
+
+
+@one_spawn
+def test_pending_sums_are_made_in_fp32_until_the_patch_is_undone(rank_0):
+    assert rank_0["patched sums"] == [torch.float32, torch.bfloat16] * 2
+    assert rank_0["stock sums"] == [torch.bfloat16] * 4
 
 
 @one_spawn
