@@ -329,13 +329,19 @@ def test_a_deepspeed_file_is_translated_and_auto_follows_the_flags(load):
     scales = {"initial_loss_scale": 256, "min_loss_scale": 2**-8, "loss_scale_hysteresis": 2}
     assert strategy == Strategy(precision="fp16", zero=3, offload=True, offload_weights=True, **scales)
     assert 'optimizer.params.eps: "auto"' in notes
-    inline = {"deepspeed": DEEPSPEED, "adam_epsilon": 1e-6, "max_length": 128}
-    assert load(inline)[:2] == (arguments, strategy)
+
+
+def test_a_deepspeed_config_may_be_inline(load):
+    assert load({"deepspeed": DEEPSPEED})[:2] == load(DEEPSPEED, kind="--deepspeed")[:2]
+
+
+def test_flags_override_a_deepspeed_file(load):
     assert load(DEEPSPEED, "--bf16 --zero 1", kind="--deepspeed")[1] == Strategy(precision="bf16", zero=1)
-    with pytest.raises(
-        MaingradError, match=r"sets max_grad_norm to 1, but .*gradient_clipping sets it to 0.5"
-    ):
-        load(inline | {"max_grad_norm": 1})
+
+
+def test_two_files_that_disagree_are_refused(load):
+    with pytest.raises(MaingradError, match=r"max_grad_norm to 1, but .*gradient_clipping sets it to 0.5"):
+        load({"deepspeed": DEEPSPEED, "max_grad_norm": 1})
 
 
 def test_a_static_loss_scale_stays_put(load):
@@ -450,6 +456,15 @@ VALUES = st.sampled_from(
 )
 
 
+# The values of these keys are checked after translation, under the option's own name.
+CHECKED_AS = {
+    "sharding_comm_buffer_size_MB": "bucket_mb",
+    "ddp_bucket_cap_mb": "bucket_mb",
+    "input_dir": "data",
+    "dataset_name_or_path": "data",
+}
+
+
 def names_an_option(message, options):
     """As a whole word: `tp` is in "output", and `data` in "metadata"."""
     return not set(re.findall(r"\w+", message)).isdisjoint(options)
@@ -477,8 +492,8 @@ def test_any_value_of_any_key_is_taken_or_refused_in_words(load, content, paddle
     try:
         arguments = load(content)[0]
     except MaingradError as error:
-        # A key of the file, or the option that one was translated to.
-        assert names_an_option(str(error), content), content
+        options = [*content, *(CHECKED_AS[key] for key in content.keys() & CHECKED_AS)]
+        assert names_an_option(str(error), options), content
     else:
         assert arguments.max_steps is None or arguments.max_steps >= 1
 

@@ -73,10 +73,13 @@ def test_each_epoch_and_seed_shuffles_all_samples_anew():
     assert len({tuple(epoch) for epoch in epochs}) == 3
 
 
-def test_without_shuffling_and_without_the_last_step():
+def test_an_unshuffled_order_can_drop_its_short_last_step():
     order = SampleOrder(7, 3, seed=0, shuffle=False, drop_last=True)
     assert [order.take() for _ in range(3)] == [[0, 1, 2], [3, 4, 5], [0, 1, 2]]
     assert (order.steps_per_epoch, order.position) == (2, 10)
+
+
+def test_dropping_the_only_step_is_refused():
     with pytest.raises(MaingradError, match="leaves nothing of 2 samples"):
         SampleOrder(2, 3, seed=0, drop_last=True)
 
@@ -113,10 +116,13 @@ def test_evaluation_counts_each_sample_once_in_equally_many_calls(size):
     )
 
 
-def test_the_held_out_part_is_fixed_and_apart():
+def test_the_held_out_split_is_seeded_and_disjoint():
     train, held = map(list, hold_out(range(50), 0.1, seed=1))
     assert (len(held), sorted(train + held)) == (5, list(range(50)))
     assert held == list(hold_out(range(50), 0.1, seed=1)[1]) != list(hold_out(range(50), 0.1, seed=2)[1])
+
+
+def test_each_side_of_a_split_needs_a_sample():
     assert [len(part) for part in hold_out(range(3), 0.01)] == [2, 1]
     with pytest.raises(MaingradError, match="cannot hold out"):
         hold_out(range(1), 0.5)
@@ -199,25 +205,40 @@ def test_padding_is_ignored_but_a_real_token_with_its_id_is_not():
     batch = Collator(pad_token_id=9, attention_mask=True, pad_to_multiple_of=4)(rows)
     assert batch["input_ids"].tolist() == [[5, 0, 7, 9], [6, 0, 9, 9]]
     assert batch["attention_mask"].tolist() == [[1, 1, 1, 0], [1, 1, 0, 0]]
+
+
+def test_a_samples_own_masks_choose_its_labels():
     padded = {"input_ids": [9, 5, 6, 7], "attention_mask": [0, 1, 1, 1], "completion_mask": [1, 0, 0, 1]}
     assert Collator()([padded])["labels"].tolist() == [[-100, -100, -100, 7]]
 
 
-def test_other_samples_than_a_language_models():
+def test_a_classifiers_batch_gets_an_attention_mask():
     batch = Collator()([{"input_ids": [5, 6], "label": 3}, {"input_ids": [7], "label": 1}])
     assert lists(batch) == {
         "input_ids": [[5, 6], [7, 0]],
         "labels": [3, 1],
         "attention_mask": [[1, 1], [1, 0]],
     }
+
+
+def test_a_classifiers_position_ids_are_not_taken_for_packing():
     placed = [{"input_ids": ids, "position_ids": range(len(ids)), "label": 0} for ids in ([5, 6], [7])]
     assert Collator()(placed)["attention_mask"].tolist() == [[1, 1], [1, 0]]
+
+
+def test_samples_without_input_ids_are_stacked():
     assert lists(Collator()([{"x": [1.0, 2.0, 3.0], "label": 0}] * 2)) == {
         "x": [[1, 2, 3]] * 2,
         "labels": [0, 0],
     }
+
+
+def test_pairs_of_inputs_and_labels_are_stacked():
     inputs, labels = Collator()([(torch.ones(3), 1), (torch.zeros(3), 0)])
     assert (inputs.shape, labels.tolist()) == ((2, 3), [1, 0])
+
+
+def test_a_field_that_makes_no_tensor_is_named():
     with pytest.raises(MaingradError, match="'text' is a str"):
         Collator()([{"input_ids": [1], "text": "a"}])
 
@@ -284,10 +305,13 @@ def test_packed_documents_do_not_see_each_other(tmp_path, family, attention, for
     assert not torch.equal(changed[0, :second], logits[0, :second])
 
 
-def test_a_model_that_would_cross_documents_is_refused_and_a_huge_one_costs_nothing():
+def test_a_model_that_attends_across_documents_is_refused():
     for family in ("bloom", "mamba"):
         with pytest.raises(MaingradError, match="cannot keep documents apart"):
             needs_document_mask(tiny(family), 64)
+
+
+def test_a_huge_model_on_the_meta_device_is_probed_without_side_effects():
     longrope = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
     with torch.device("meta"):
         models = [

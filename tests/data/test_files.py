@@ -191,10 +191,16 @@ def test_an_option_settles_how_a_table_is_read(read, name, text, options, expect
     assert read(name, text, **options) == expected
 
 
-def test_records_under_a_name_that_hides_them(read):
+def test_records_are_detected_under_another_suffix(read):
     assert read("excel.txt", FILES["a.tsv"].encode("utf-16")) == ROWS
     assert read("part-0000", FILES["a.JSONL"]) == ROWS
+
+
+def test_file_format_text_turns_detection_off(read):
     assert read("a.txt", FILES["a.JSONL"], file_format="text") == [{"text": FILES["a.JSONL"]}]
+
+
+def test_prose_that_starts_like_a_record_stays_text(read):
     for prose in ("Text, they say, is plain.\n", '{"a": 1} is an object.\n'):
         assert read("a.txt", prose) == [{"text": prose}]
 
@@ -313,13 +319,16 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name, start, row, end):
         tracemalloc.stop()
 
 
-def test_parquet_and_arrow(tmp_path):
+def test_parquet_and_arrow_rows_are_records(tmp_path):
     rows = pyarrow.Table.from_pylist([{name.upper(): value for name, value in row.items()} for row in ROWS])
     pyarrow.parquet.write_table(rows, tmp_path / "a.parquet", row_group_size=3)
     pyarrow.feather.write_feather(rows, tmp_path / "b.arrow")
     records = list(read_records(tmp_path))
     assert [record.fields for record in records] == ROWS * 2
     assert records[4].place.endswith("a.parquet, row 5")
+
+
+def test_a_huge_parquet_row_is_refused(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b" * (2 << 20)]}), tmp_path / "a.parquet")
     with pytest.raises(MaingradError, match="row 2: the record is larger than 1 MB"):
         list(read_records(tmp_path, DataOptions(max_record_mb=1)))

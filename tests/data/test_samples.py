@@ -194,6 +194,9 @@ def test_the_plain_template_renders_tool_calls_without_content(load, tmp_path):
         tokenize=False,
     )
     assert prompt == expected.partition("«")[0]
+
+
+def test_plain_text_reports_no_chat_template(load):
     assert load([{"text": "ab"}]).chat_template is None
 
 
@@ -305,16 +308,32 @@ def test_one_start_token_and_one_stop_token_that_is_also_the_padding(load):
     assert [marked(sample, tokenizer) for sample in load(records, tokenizer)] == expected
 
 
-def test_a_template_from_a_file_and_templates_that_fail(load, tmp_path):
+CHAT = [{"messages": turns(*"qa")}]
+FAILING = "{{ raise_exception('sorry') }}"
+
+
+def test_a_template_file_replaces_the_tokenizers(load, tmp_path):
     (tmp_path / "t.jinja").write_text(template(TURN))
-    tokenizer, chat = with_template("{{ raise_exception('sorry') }}"), [{"messages": turns(*"qa")}]
-    (sample,) = load(chat, tokenizer, chat_template=str(tmp_path / "t.jinja"))
+    tokenizer = with_template(FAILING)
+    (sample,) = load(CHAT, tokenizer, chat_template=str(tmp_path / "t.jinja"))
     assert marked(sample, tokenizer) == "[user]q<eot> [assistant]«a<eot>» "
-    assert marked(load(chat, tokenizer, chat_template="plain")[0]) == ONE
+
+
+def test_the_plain_template_replaces_the_tokenizers(load):
+    assert marked(load(CHAT, with_template(FAILING), chat_template="plain")[0]) == ONE
+
+
+def test_a_templates_error_is_reported_with_the_line(load):
     with pytest.raises(MaingradError, match=r"line 1: the chat template fails \(sorry\)"):
-        load(chat, tokenizer)
+        load(CHAT, with_template(FAILING))
+
+
+def test_an_unknown_template_name_is_refused(load):
     with pytest.raises(MaingradError, match="must be a Jinja file"):
-        load(chat, chat_template="chatml")
+        load(CHAT, chat_template="chatml")
+
+
+def test_a_template_that_drops_a_tool_call_is_refused(load):
     dropping = with_template(
         template("{% if m.content %}{{ m.content }}{% else %}" + CALLS + "{% endif %}<eot>")
     )
@@ -457,14 +476,24 @@ def test_the_cache_is_keyed_by_file_tokenizer_and_options_but_not_by_length(load
     assert load(chat, assistant_only_loss=False).counts.targets > first.counts.targets
     assert len(encodes) == 5
 
+
+def test_overwrite_cache_tokenises_again(load, tmp_path, encodes):
+    first = load(CHAT)
     for path in (tmp_path / "cache").iterdir():
         os.utime(path, (0, 0))
-    assert load(chat, overwrite_cache=True).fingerprint == first.fingerprint and len(encodes) == 6
+    assert load(CHAT, overwrite_cache=True).fingerprint == first.fingerprint and len(encodes) == 2
+
+
+def test_a_truncated_cache_entry_is_rebuilt(load, tmp_path):
+    load(CHAT)
     for path in (tmp_path / "cache").iterdir():
         path.write_bytes(path.read_bytes()[4:])
-    assert marked(pickle.loads(pickle.dumps(load(chat)))[0]) == ONE
+    assert marked(pickle.loads(pickle.dumps(load(CHAT)))[0]) == ONE
+
+
+def test_a_cache_folder_that_cannot_be_written_names_the_flag(load, tmp_path):
     with pytest.raises(MaingradError, match="--data_cache_dir"):
-        load(chat, data_cache_dir=str(tmp_path / "a.jsonl" / "cache"))
+        load(CHAT, data_cache_dir=str(tmp_path / "a.jsonl" / "cache"))
 
 
 def test_the_encoding_is_part_of_the_caches_key(load):
@@ -555,6 +584,9 @@ def test_the_preview_marks_targets_and_shows_text_as_text(load):
         in shown
     )
     assert "0 truncated, 1 dropped" in shown
+
+
+def test_the_preview_shows_a_classifiers_label():
     assert "2 tokens, label 4\nab" in preview([{"input_ids": [97, 98], "label": 4}], byte_tokenizer()).plain
 
 

@@ -73,7 +73,7 @@ class TextFile:
         self._text.seek(0)
         line = 1
         while text := read(size):
-            if bad := _NOT_TEXT.search(text):
+            if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
                 line += text.count("\n", 0, bad.start())
                 cause = (
                     "a NUL byte, so the file is binary or damaged"

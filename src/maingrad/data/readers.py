@@ -18,7 +18,8 @@ from maingrad.data.sources import FORMATS, Names, Source, find_sources, suffix_o
 from maingrad.data.tables import read_table
 from maingrad.errors import MaingradError
 
-_ROWS_PER_BATCH = 64
+# Arrow rows that become Python objects at a time.
+_ROWS = 64
 
 
 def read_records(sources: Names, options: DataOptions | None = None) -> Iterator[Record]:
@@ -64,7 +65,7 @@ class Reader:
     def __iter__(self) -> Iterator[Record | Text]:
         items: Iterator[Record | Text]
         if self.dataset is not None:
-            items = self._rows(self.dataset.with_format("arrow").iter(_ROWS_PER_BATCH))
+            items = self._rows(self.dataset.with_format("arrow").iter(_ROWS))
         else:
             items = self._file() if self.source.kind == "file" else _language_reference(self.source.name)
         empty = True
@@ -79,15 +80,12 @@ class Reader:
         form = FORMATS.get(suffix_of(path), "text") if chosen == "auto" else chosen
         try:
             with open(path, "rb") as self._raw:
-                yield from (self._columnar if form in ("parquet", "arrow") else self._textual)(
-                    self._raw, form
-                )
+                read = self._columnar if form in ("parquet", "arrow") else self._textual
+                yield from read(self._raw, form)
         except UnicodeError as error:
             raise MaingradError(f"{path}: {error}. Save it as UTF-8, or set --encoding") from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            cause = (
-                getattr(error, "strerror", None) or f"the compressed file is damaged or cut short ({error})"
-            )
+            cause = getattr(error, "strerror", None) or f"its compression is damaged or cut short ({error})"
             raise MaingradError(f"cannot read data file {path}: {cause}") from None
 
     def _textual(self, raw: io.BufferedReader, form: str) -> Iterator[Record | Text]:
@@ -101,13 +99,9 @@ class Reader:
             return pieces_of(file.blocks())
         if first.startswith("```"):
             line = start.count("\n", 0, start.index("```")) + 1
-            raise MaingradError(
-                f"{file.path}, line {line}: a Markdown code fence. Remove it, and the last one"
-            )
-        if form in ("csv", "tsv"):
-            return read_table(
-                file, "," if form == "csv" else "\t", self._options, self.formats.knows, self.notes
-            )
+            raise MaingradError(f"{file.path}, line {line}: a Markdown code fence. Remove both fences")
+        if usual := {"csv": ",", "tsv": "\t"}.get(form):
+            return read_table(file, usual, self._options, self.formats.knows, self.notes)
         if form == "json" or first == "{" or first.startswith("["):
             return jsons.read_values(file, self.formats.knows)
         return jsons.read_lines(file)
@@ -132,7 +126,7 @@ class Reader:
             if form == "parquet":
                 # Buffered, or a whole row group would be read at once.
                 file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-                batches = file.iter_batches(_ROWS_PER_BATCH, use_threads=False)
+                batches = file.iter_batches(_ROWS, use_threads=False)
             elif raw.peek(6).startswith(b"ARROW1"):
                 file = pyarrow.ipc.open_file(raw)
                 batches = map(file.get_batch, range(file.num_record_batches))
@@ -145,10 +139,7 @@ class Reader:
 
     def _rows(self, batches: Iterable[Any]) -> Iterator[Record]:
         name, row = self.source.name, 0
-        slices = (
-            one.slice(at, _ROWS_PER_BATCH) for one in batches for at in range(0, len(one), _ROWS_PER_BATCH)
-        )
-        for batch in slices:
+        for batch in (one.slice(at, _ROWS) for one in batches for at in range(0, len(one), _ROWS)):
             self._arrow_bytes += batch.nbytes
             for at in range(len(batch) if batch.nbytes > self._limit else 0):
                 if batch.slice(at, 1).nbytes > self._limit:

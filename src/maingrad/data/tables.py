@@ -165,9 +165,8 @@ def _header_row(rows: list[_Row], known: _Known) -> int:
     ):
         return full
     two_fields = known([name for name in map(field_name, cells) if not known([name])])
-    after_blank = (
-        line > rows[at - 1][0] + "".join(rows[at - 1][1]).count("\n") + 1 and rows[at + 1][0] == line + 1
-    )
+    blank_above = line > rows[at - 1][0] + "".join(rows[at - 1][1]).count("\n") + 1
+    set_apart = blank_above and rows[at + 1][0] == line + 1
     narrower = not any("".join(above[len(cells) - 1 :]).strip() for _, above in rows[:at])
     dated = any(map(_EXPORT_DETAIL.search, rows[full][1]))
-    return at if two_fields or after_blank or narrower or dated else full
+    return at if two_fields or set_apart or narrower or dated else full

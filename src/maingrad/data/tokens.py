@@ -37,7 +37,7 @@ def ids_of(tokens: Tokens) -> Tokens:
     return np.maximum(tokens, ~tokens)
 
 
-@dataclass
+@dataclass(frozen=True)
 class Encoded:
     """Concatenated tokens. `parts` has (length, ends a document, may be cut into windows) for each item."""
 
