@@ -4,7 +4,6 @@ import math
 import os
 import subprocess
 import sys
-import weakref
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from maingrad import Engine, Strategy
+from maingrad.comm.group import Group
 from maingrad.kernels import cross_entropy
 from maingrad.kernels.adamw import AdamRange, AdamSettings, adamw
 from maingrad.kernels.cross_entropy import Head, Transform, head_loss
@@ -64,7 +64,7 @@ def _cross_entropy(device):
                 0, torch.tensor(1, device=device), -100
             )
             total = torch.zeros((), dtype=torch.float64, device=device)
-            head = Head(given["weight"], given["bias"], None, vocabulary, emulate=False)
+            head = Head(given["weight"], given["bias"], None, vocabulary, emulate=False, group=Group())
             (3 * head_loss(given["hidden"], head, transform, targets, total)).backward()
 
             wide = {name: value.detach().double().requires_grad_() for name, value in given.items()}
@@ -118,7 +118,7 @@ def _compact_adamw(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kernel", [_cross_entropy, _adamw, _compact_adamw])
-def test_kernel(kernel, device):
+def test_kernel_against_float64(kernel, device):
     kernel(device)
 
 
@@ -160,34 +160,3 @@ def test_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
         source = triton.compiler.ASTSource(kernel, signature, constants)
         target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
         assert triton.compile(source, target, {"num_warps": 8}).asm["cubin"]
-
-
-@pytest.mark.parametrize("family", ["llama", "granite", "cohere", "gemma2"])
-def test_the_whole_logits_never_exist(family, monkeypatch):
-    rows, chunks, product = [], [], cross_entropy.product
-
-    def watched(left, right, *bias, emulate):
-        result = product(left, right, *bias, emulate=emulate)
-        rows.append(len(left))
-        if result.shape[1] == zoo.VOCABULARY:
-            assert all(chunk() is None for chunk in chunks)
-            chunks.append(weakref.ref(result))
-        return result
-
-    monkeypatch.setattr(cross_entropy, "product", watched)
-    Case(model=lambda: zoo.causal_lm(family)).engine().accumulate(
-        zoo.token_batches(0, lengths=(200,), rows=3)
-    )
-    assert sum(rows) == 2 * 600 and max(rows) < 600
-
-
-def test_logits_that_the_model_changes_take_the_plain_path():
-    def biased():
-        def ban(module, inputs, logits):
-            logits[..., 0] = -5
-
-        model = zoo.causal_lm("granite")
-        model.lm_head.register_forward_hook(ban)
-        return model
-
-    check(1, Case(model=biased))

@@ -1,7 +1,7 @@
-"""Collectives on activations, and the gradients that go with them.
+"""Differentiable collectives on activations.
 
-A tensor that every rank holds has either a *whole* gradient, the same on each, or a *partial* one, which is
-right only once the ranks add theirs. `partial` says which, wherever that matters.
+The gradient of a replicated tensor is either *whole*, the same on every rank, or *partial*, and right only
+once it is summed over the ranks. Where that matters, the argument `partial` says which.
 """
 
 import math
@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from maingrad.comm.group import Group
-from maingrad.comm.opaque import ordered, reference
+from maingrad.comm.opaque import in_graph, ordered
 
 Pending = Callable[[], torch.Tensor]
-"""A collective that has started. Calling it waits, and gives the result."""
+"""A collective in flight. Calling it waits, and returns the result."""
 
 Route = tuple[Group | torch.Tensor, int, Sequence[int], int]
-"""The fields of a `Cut`, as compiled code can pass them on."""
+"""The fields of a `Cut`, in a form that a graph can hold."""
 
 ROUTE = "Tensor group, int dim, SymInt[] sizes, SymInt length"
 """The same in an op's schema."""
@@ -31,21 +31,22 @@ def apply(function: Any, *arguments: Any) -> Any:
 
 
 class Collective(torch.autograd.Function):
-    """A step of the autograd graph at which the ranks' parts meet."""
+    """Marks the autograd nodes that communicate."""
 
 
 @dataclass(frozen=True)
 class Cut:
-    """One dimension of a tensor, divided among a group. The parts may reach past `length`, with zeros."""
+    """One dimension of a tensor, sharded over a group. Shards that reach past `length` are zero-padded."""
 
     group: Group
-    dim: int
-    sizes: tuple[int, ...]
-    length: int
+    dim: int = 0
+    sizes: Sequence[int] = ()
+    """Of each rank's shard. Empty if the tensor is not sharded."""
+    length: int = 0
 
     @classmethod
     def evenly(cls, group: Group, dim: int, length: int) -> "Cut":
-        """No rank's part is empty: models reshape with -1, which an empty tensor does not allow."""
+        """No shard is empty: models reshape with -1, which an empty tensor does not allow."""
         return cls(group, dim, (-(-length // group.size),) * group.size, length)
 
     @property
@@ -53,56 +54,48 @@ class Cut:
         return self.sizes[self.group.rank]
 
     def route(self) -> Route:
-        return reference(self.group), self.dim, self.sizes, self.length
+        group = self.group.handle if torch.compiler.is_compiling() else self.group
+        return group, self.dim, self.sizes, self.length
 
     def split(self, whole: torch.Tensor, *, partial: bool) -> torch.Tensor:
-        """This rank's part."""
+        """This rank's shard."""
         if self.group.size == 1:
             return whole
         return _linear_map(whole, "own", "spread" if partial else "gather", self.size, self.route())
 
     def join(self, part: torch.Tensor, *, partial: bool) -> torch.Tensor:
-        """All ranks' parts as one tensor."""
+        """All-gathers the shards."""
         if self.group.size == 1:
             return part
         return _linear_map(part, "gather", "reduce" if partial else "own", self.length, self.route())
 
     def unpadded(self, whole: torch.Tensor, rank: int | None = None) -> torch.Tensor:
-        """A view of what a rank, by default this one, has of the tensor itself."""
+        """A view of a rank's shard, by default this rank's, without its padding."""
         rank = self.group.rank if rank is None else rank
         start = min(sum(self.sizes[:rank]), self.length)
         return whole.narrow(self.dim, start, min(self.sizes[rank], self.length - start))
 
     def own(self, whole: torch.Tensor) -> torch.Tensor:
-        """A copy, because a view would keep the whole alive."""
+        """A copy of this rank's shard: a view would keep the whole tensor alive."""
         return self._fill(whole.new_empty(resized(whole.shape, self.dim, self.size)), self.unpadded(whole))
 
     def start_gather(self, part: torch.Tensor) -> Pending:
         flat, bounds, parts = self._buffer(part)
         parts[self.group.rank].copy_(part)
-        work = self.group.all_gather(flat, bounds)
-
-        def result() -> torch.Tensor:
-            work.wait()
-            lengths = [min(size, max(self.length - at, 0)) for size, at in self._places()]
-            return torch.cat(
-                [p.narrow(self.dim, 0, n) for p, n in zip(parts, lengths, strict=True)], self.dim
-            )
-
-        return result
+        starts = accumulate(self.sizes, initial=0)
+        lengths = [min(size, max(self.length - at, 0)) for size, at in zip(self.sizes, starts, strict=False)]
+        unpadded = [shard.narrow(self.dim, 0, length) for shard, length in zip(parts, lengths, strict=True)]
+        return self.group.all_gather(flat, bounds).then(lambda: torch.cat(unpadded, self.dim))
 
     def start_reduce(self, whole: torch.Tensor) -> Pending:
-        """This rank's part of the sum over all ranks."""
+        """A reduce-scatter. If the tensor is not sharded, an all-reduce in place."""
+        if not self.sizes:
+            whole = whole.contiguous()
+            return self.group.all_reduce(whole).then(lambda: whole)
         flat, bounds, parts = self._buffer(whole)
         for rank, part in enumerate(parts):
             self._fill(part, self.unpadded(whole, rank))
-        work = self.group.reduce_scatter(flat, bounds)
-
-        def result() -> torch.Tensor:
-            work.wait()
-            return parts[self.group.rank].clone()
-
-        return result
+        return self.group.reduce_scatter(flat, bounds).then(parts[self.group.rank].clone)
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
         return self.start_gather(part)()
@@ -111,6 +104,7 @@ class Cut:
         return self.start_reduce(whole)()
 
     def spread(self, part: torch.Tensor) -> torch.Tensor:
+        """This rank's shard in its place, and zeros elsewhere."""
         whole = part.new_zeros(resized(part.shape, self.dim, self.length))
         own = self.unpadded(whole)
         own.copy_(part.narrow(self.dim, 0, own.shape[self.dim]))
@@ -120,9 +114,6 @@ class Cut:
         arrived = torch.empty_like(sent, memory_format=torch.contiguous_format)
         self.group.all_to_all(sent.contiguous(), arrived).wait()
         return arrived
-
-    def _places(self) -> list[tuple[int, int]]:
-        return list(zip(self.sizes, accumulate(self.sizes, initial=0), strict=False))
 
     def _fill(self, part: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         real = values.shape[self.dim]
@@ -139,43 +130,14 @@ class Cut:
         return flat, list(accumulate(counts, initial=0)), parts
 
 
-def start_sum(group: Group, terms: torch.Tensor) -> Pending:
-    """The sum over all ranks, in the memory of `terms`."""
-    terms = terms.contiguous()
-    work = group.all_reduce(terms)
-
-    def result() -> torch.Tensor:
-        work.wait()
-        return terms
-
-    return result
-
-
-def summed(group: Group, terms: torch.Tensor) -> torch.Tensor:
-    """The sum over all ranks, which has a whole gradient. It spoils `terms`: not for compiled code."""
-    result: torch.Tensor = apply(_Sum, terms, group)
-    return result
-
-
-class _Sum(Collective):
-    @staticmethod
-    def forward(ctx: Any, terms: torch.Tensor, group: Group) -> torch.Tensor:
-        # Detached, because autograd would forbid changing in place an input that is handed back.
-        return start_sum(group, terms.detach())()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return upstream, None
-
-
 def all_to_all(group: Group, blocks: torch.Tensor) -> torch.Tensor:
     """Sends ``blocks[r]`` to rank r, and returns what each rank sent here."""
-    return _linear_map(blocks, "exchange", "exchange", group.size, (reference(group), 0, (), 0))
+    return _linear_map(blocks, "exchange", "exchange", group.size, Cut(group).route())
 
 
 def moved(route: Route, tensor: torch.Tensor, method: str, size: int) -> torch.Tensor:
-    """What the `Cut`'s method makes of the tensor, with no gradient. `size` is the result's along the cut."""
-    # Compiled code then fuses this copy with whatever makes the tensor.
+    """Calls a method of `Cut` by name, without a gradient. `size` is the result's along the cut."""
+    # Outside the op, the compiler can fuse this copy with the tensor's producer.
     return _move(*route, tensor.contiguous() if method == "exchange" else tensor, method, size)
 
 
@@ -188,23 +150,20 @@ def resized(shape: Sequence[int], dim: int, size: int) -> list[int]:
 @ordered(
     f"{ROUTE}, Tensor tensor, str method, SymInt size",
     "Tensor",
-    lambda group, dim, sizes, length, tensor, method, size: tensor.new_empty(
-        resized(tensor.shape, dim, size)
-    ),
+    lambda _, dim, sizes, length, tensor, method, size: tensor.new_empty(resized(tensor.shape, dim, size)),
 )
 def _move(
     group: Group, dim: int, sizes: Sequence[int], length: int, tensor: torch.Tensor, method: str, size: int
 ) -> torch.Tensor:
-    result: torch.Tensor = getattr(Cut(group, dim, tuple(sizes), length), method)(tensor)
+    result: torch.Tensor = getattr(Cut(group, dim, sizes, length), method)(tensor)
     return result.contiguous()
 
 
+@in_graph
 def _linear_map(tensor: torch.Tensor, forward: str, transposed: str, size: int, route: Route) -> torch.Tensor:
+    """`forward` and `transposed` name the methods of `Cut` for the two directions."""
     result: torch.Tensor = apply(_LinearMap, tensor, forward, transposed, size, route)
     return result
-
-
-torch.compiler.allow_in_graph(_linear_map)
 
 
 class _LinearMap(Collective):

@@ -1,11 +1,12 @@
 """Collectives over one group of ranks, each by the fastest route that its backend has."""
 
 import operator
+import os
 import pickle
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -14,12 +15,25 @@ import torch
 import torch.distributed as dist
 
 from maingrad.comm.hops import Hop, plan_hops
+from maingrad.comm.opaque import new_handle
 from maingrad.compat import profiling, unprofiled
 
 FULLY_CONNECTED = 8
 """The largest gloo group in which every rank has a socket for every other."""
 
 _Value = TypeVar("_Value")
+
+
+@contextmanager
+def default_variable(name: str, value: str) -> Iterator[None]:
+    """Sets an environment variable within the body, unless the user has. NCCL and gloo have no other way."""
+    ours = name not in os.environ
+    os.environ.setdefault(name, value)
+    try:
+        yield
+    finally:
+        if ours:
+            del os.environ[name]
 
 
 @dataclass
@@ -48,9 +62,18 @@ class Work:
         if then is not None:
             then()
 
+    def then(self, result: Callable[[], _Value]) -> Callable[[], _Value]:
+        """A function that waits, and returns `result()`."""
+
+        def wait() -> _Value:
+            self.wait()
+            return result()
+
+        return wait
+
 
 class Group:
-    """Ranks that communicate. In a group of one, every collective is already done."""
+    """A process group. In a group of one rank, every collective is a no-op."""
 
     def __init__(
         self,
@@ -59,7 +82,7 @@ class Group:
         *,
         host: bool = False,
     ) -> None:
-        """A `host` group carries small host tensors, for which latency counts and bandwidth does not."""
+        """A `host` group carries small CPU tensors, for which latency matters and bandwidth does not."""
         self._group, self._host = process_group, host
         self._traffic = traffic or Traffic()
         self.rank = dist.get_rank(process_group) if process_group else 0
@@ -67,9 +90,12 @@ class Group:
         self._gloo = process_group is not None and dist.get_backend(process_group) == "gloo"
         self._direct = self._gloo and self.size <= FULLY_CONNECTED
         self._hops = plan_hops(self.rank, self.size)
+        self.handle = new_handle(self)
 
+    # NCCL would otherwise connect each algorithm, and allocate its buffers, at the first message of its size.
+    @default_variable("NCCL_RUNTIME_CONNECT", "0")
     def connect(self, device: torch.device, *, all_to_all: bool = False) -> None:
-        """Makes now what the first collective would. NCCL blocks for that, and takes memory of its own."""
+        """Creates the communicator now, not at the first collective: NCCL blocks and allocates for that."""
         if self.size == 1 or self._direct:
             return
         self._sum(torch.zeros(1, device=device)).wait()
@@ -77,20 +103,17 @@ class Group:
             sent, arrived = torch.zeros(2, self.size, device=device)
             dist.all_to_all_single(arrived, sent, group=self._group, async_op=True).wait()
 
+    @default_variable("NCCL_RUNTIME_CONNECT", "0")
     def connect_neighbours(self, device: torch.device, *, ring: bool = False) -> None:
-        """Makes now, in both directions, the links that the first messages between neighbours would."""
+        """Creates the point-to-point connections between neighbours now, in both directions."""
         links = range(self.size if ring and self.size > 2 else self.size - 1)
-        # Connecting blocks both ends, so all ranks keep one order. Even links first make it two rounds.
+        # Connecting blocks both ends, so all ranks keep one order. Even links go first: two rounds in all.
         for first in (*links[::2], *links[1::2]):
             ends = first, (first + 1) % self.size
             for sender, receiver in (ends, ends[::-1]) if self.rank in ends else ():
                 word = torch.zeros(1, device=device)
-                posted = (
-                    self._post({receiver: word}, {})
-                    if self.rank == sender
-                    else self._post({}, {sender: word})
-                )
-                Work(posted).wait()
+                sends, receives = ({receiver: word}, {}) if self.rank == sender else ({}, {sender: word})
+                Work(self._post(sends, receives)).wait()
 
     def all_reduce(self, tensor: torch.Tensor) -> Work:
         """Sums in place."""
@@ -103,9 +126,9 @@ class Group:
         return Work([dist.broadcast(raw, group=self._group, group_src=source, async_op=True)])
 
     def reduce_scatter(self, whole: torch.Tensor, bounds: Sequence[int]) -> Work:
-        """Leaves the sum of this rank's part of a flat tensor in its place. The other parts are spoilt.
+        """In place on a flat tensor: this rank's part gets the sum, and the other parts are undefined.
 
-        Part r is ``bounds[r]:bounds[r + 1]``. Even bounds that are a `range` are not even read.
+        Part r is ``bounds[r]:bounds[r + 1]``. Pass equal parts as a `range`, which is never iterated.
         """
         if not self._starts("reduce_scatter", whole):
             return Work()
@@ -124,7 +147,7 @@ class Group:
         return Work([dist.reduce(part, group=self._group, group_dst=r, async_op=True) for r, part in parts])
 
     def all_gather(self, whole: torch.Tensor, bounds: Sequence[int]) -> Work:
-        """Fills the other ranks' parts of a flat tensor that holds this rank's part in its place."""
+        """In place on a flat tensor that already holds this rank's part."""
         if not self._starts("all_gather", whole):
             return Work()
         own = whole[bounds[self.rank] : bounds[self.rank + 1]]
@@ -136,9 +159,7 @@ class Group:
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
             return Work([gather(whole, own, group=self._group, async_op=True)])
         parts = _owned_parts(whole, bounds)
-        return Work(
-            [dist.broadcast(part, group=self._group, group_src=r, async_op=True) for r, part in parts]
-        )
+        return Work([dist.broadcast(own, group=self._group, group_src=r, async_op=True) for r, own in parts])
 
     def send(self, tensor: torch.Tensor, peer: int) -> Work:
         self._starts("send", tensor)
@@ -154,7 +175,7 @@ class Group:
         return Work([dist.all_to_all_single(arrived, sent, group=self._group, async_op=True)])
 
     def maximum(self, values: torch.Tensor) -> torch.Tensor:
-        """The elementwise maximum of small host tensors."""
+        """The elementwise maximum of small CPU tensors."""
         self._starts("agreement", values)
         return self._fold(values, torch.maximum, self._swap)
 
@@ -178,7 +199,7 @@ class Group:
         combine: Callable[[_Value, _Value], _Value],
         swap: Callable[[_Value, Hop], _Value],
     ) -> _Value:
-        """In log2(size) hops, where gloo's ring takes 2 x size. All ranks get the same bits."""
+        """An all-reduce in log2(size) hops, where gloo's ring takes 2 x size. All get the same bits."""
         for hop in self._hops:
             arrived = swap(value, hop)
             if hop.whole:
@@ -188,11 +209,10 @@ class Group:
         return value
 
     def _swap(self, sent: torch.Tensor, hop: Hop, length: int | None = None) -> torch.Tensor:
-        # A copy, so that on torch's fake group, which delivers nothing, every peer says what this rank does.
+        # A copy, so that on torch's fake group, which delivers nothing, every peer agrees with this rank.
         arrived = sent.clone() if length is None else sent.clone().resize_(length)
-        Work(
-            self._post({hop.peer: sent} if hop.sends else {}, {hop.peer: arrived} if hop.receives else {})
-        ).wait()
+        sends, receives = {hop.peer: sent} if hop.sends else {}, {hop.peer: arrived} if hop.receives else {}
+        Work(self._post(sends, receives)).wait()
         return arrived
 
     def _swap_pickled(self, value: Any, hop: Hop) -> Any:
@@ -210,9 +230,7 @@ class Group:
 
     def _parts_of_peers(self, whole: torch.Tensor, bounds: Sequence[int]) -> dict[int, torch.Tensor]:
         return {
-            peer: whole[start:stop]
-            for peer, (start, stop) in enumerate(pairwise(bounds))
-            if peer != self.rank
+            peer: whole[bounds[peer] : bounds[peer + 1]] for peer in range(self.size) if peer != self.rank
         }
 
     def _post(self, sends: dict[int, torch.Tensor], receives: dict[int, torch.Tensor]) -> list[Any]:
@@ -226,12 +244,12 @@ class Group:
 def _even(bounds: Sequence[int]) -> bool:
     if isinstance(bounds, range):
         return True
-    # Of bounds with few owners it reads few: it stops at the first part that is not of the mean length.
+    # Stops at the first part that is not of the mean length, so it is quick when few ranks own a part.
     return all((stop - start) * (len(bounds) - 1) == bounds[-1] for start, stop in pairwise(bounds))
 
 
 def _owned_parts(whole: torch.Tensor, bounds: Sequence[int]) -> Iterator[tuple[int, torch.Tensor]]:
-    """The ranks whose parts are not empty, with those. The other ranks cost nothing."""
+    """The non-empty parts with their ranks, in a time that does not grow with the empty ones."""
     start = 0
     while start < bounds[-1]:
         after = bisect_right(bounds, start)

@@ -12,16 +12,16 @@ class Hop(NamedTuple):
 
 
 def plan_hops(rank: int, size: int) -> list[Hop]:
-    """What two ranks combine always covers two adjacent runs of ranks, and the lower rank has the lower run.
+    """Each hop combines two adjacent ranges of ranks, of which the lower rank holds the lower.
 
-    The ranks beyond a power of two sit out: each hands its value to a neighbour, and gets the result back.
+    Ranks in excess of a power of two send their value to a neighbour, and receive the result from it.
     """
     rounds = size.bit_length() - 1
     spare = size - 2**rounds
     paired = rank < 2 * spare
     if paired and rank % 2 == 0:
         return [Hop(rank + 1, receives=False), Hop(rank + 1, sends=False, whole=True)]
-    seat = rank // 2 if paired else rank - spare
-    seats = (seat ^ 2**bit for bit in range(rounds))
-    hops = [Hop(2 * other + 1 if other < spare else other + spare) for other in seats]
+    index = rank // 2 if paired else rank - spare
+    partners = (index ^ 2**bit for bit in range(rounds))
+    hops = [Hop(2 * other + 1 if other < spare else other + spare) for other in partners]
     return [Hop(rank - 1, sends=False), *hops, Hop(rank - 1, receives=False)] if paired else hops

@@ -13,7 +13,7 @@ def job_size() -> int:
 
 
 def default_group() -> tuple[object, str]:
-    """The job's group, which is started if need be, and the kind of device that it serves."""
+    """The default group, initialised if need be, and its device type."""
     if not dist.is_initialized():
         device = join().device
         if not dist.is_initialized():

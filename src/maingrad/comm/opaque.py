@@ -1,33 +1,31 @@
-"""How compiled code runs what torch.compile cannot trace, such as a collective on a `Group`.
+"""How compiled code calls what torch.compile cannot trace, such as a collective on a `Group`.
 
-A graph holds no Python object. It takes the object's *handle* as an input, a host scalar that an opaque op
-turns back into the object. So no graph, and no cache of graphs, is tied to one rank's or one engine's group.
+A graph cannot hold a Python object. It takes the object's *handle* as an input: a CPU scalar that an opaque
+op maps back to the object. So no graph, and no compile cache, is tied to one rank, engine or block.
 """
 
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-_Owner = TypeVar("_Owner")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
 
 
-def give_handle(owner: _Owner) -> _Owner:
-    if not hasattr(owner, "handle"):
-        # It gets no gradient. Asking for one shows in the autograd graph which compiled nodes use it.
-        handle = torch.zeros((), device="cpu", dtype=torch.float32, requires_grad=True)
-        # On the storage, because autograd returns detached copies of a saved tensor, which share only that.
-        storage: Any = handle.untyped_storage()
-        storage.owner = weakref.ref(owner)
-        vars(owner)["handle"] = handle
-    return owner
+def in_graph(function: _Function) -> _Function:
+    """``torch.compiler.allow_in_graph``, with types."""
+    return cast(_Function, torch.compiler.allow_in_graph(function))
 
 
-def handle_of(owner: Any) -> torch.Tensor:
-    handle: torch.Tensor = owner.handle
+def new_handle(owner: object) -> torch.Tensor:
+    # With requires_grad, the autograd graph shows which compiled nodes use it.
+    handle = torch.zeros((), device="cpu", dtype=torch.float32, requires_grad=True)
+    # On the storage, because autograd returns detached copies of a saved tensor, which share only that.
+    storage: Any = handle.untyped_storage()
+    storage.owner = weakref.ref(owner)
     return handle
 
 
@@ -36,19 +34,14 @@ def owner_of(handle: torch.Tensor) -> Any:
     return storage.owner()
 
 
-def reference(owner: _Owner) -> _Owner | torch.Tensor:
-    """The first argument of an `ordered` function."""
-    return handle_of(owner) if torch.compiler.is_compiling() else owner
-
-
 def ordered(
     arguments: str, returns: str, fake: Callable[..., object]
 ) -> Callable[[Callable[..., _Result]], Callable[..., _Result]]:
-    """Lets a function take a handle for its first argument. It then runs as an opaque op without a gradient.
+    """Lets a function take a handle as its first argument. It then runs as an opaque op without a gradient.
 
-    Each such op takes a token from the one before it, so the compiler can neither reorder nor merge them, and
-    all ranks issue collectives in the order of uncompiled code, however their graphs differ. torch's ordered
-    effects would not do: Inductor's scheduler loses their order (2.13).
+    Each such op depends on a token from the previous one, so the compiler can neither reorder nor merge them,
+    and all ranks issue collectives in eager order, however their graphs differ. torch's ordered effects are
+    not enough: Inductor's scheduler loses their order (2.13).
     """
 
     def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -63,7 +56,7 @@ def ordered(
         def call(owner: Any, *rest: Any) -> _Result:
             if not isinstance(owner, torch.Tensor):
                 return function(owner, *rest)
-            # One trace goes through a graph's forward and then its backward.
+            # One trace covers a graph's forward and then its backward.
             trace, handle = get_proxy_mode(), owner.detach()
             state = {} if trace is None else vars(trace)
             result: _Result

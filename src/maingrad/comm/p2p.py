@@ -1,4 +1,4 @@
-"""Messages between the stages of a pipeline: a note on the host, and tensors on the device."""
+"""Messages between the stages of a pipeline: a pickled header (the *note*) and its tensors."""
 
 import pickle
 from collections import defaultdict, deque
@@ -15,9 +15,9 @@ _SENDS_IN_FLIGHT = 2
 
 
 class PointToPoint:
-    """Two ranks must start the messages between them in the same order: nothing else matches them up.
+    """Two ranks must post their sends and receives in the same order: messages have no tags.
 
-    Notes go by the host, so that learning a shape never waits for a GPU.
+    Notes travel over gloo, so that learning a shape never synchronises with a GPU.
     """
 
     def __init__(self, notes: Group, tensors: Group, *, overlap: bool) -> None:
@@ -38,7 +38,7 @@ class PointToPoint:
             sends.popleft().wait()
 
     def expect_note(self, peer: int) -> Callable[[], Any]:
-        """Returns what waits for the note. Of a note over 4 KiB, call it before expecting another."""
+        """Returns a function that waits for the note. If that may exceed 4 KiB, call it before the next."""
         first = torch.zeros(_NOTE_BYTES, dtype=torch.uint8, device="cpu")
         arriving = self._notes.receive(first, peer)
 

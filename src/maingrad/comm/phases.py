@@ -1,4 +1,4 @@
-"""What this rank is doing, and while timing is on, for how long."""
+"""The phase of the step that this rank is in, and timers for the phases."""
 
 import time
 from collections import defaultdict
@@ -14,7 +14,7 @@ from maingrad.compat import profiling
 
 
 class Phases:
-    """Phases nest, and a moment counts for the innermost alone. A running profiler sees their names."""
+    """Phases nest, and time counts only for the innermost. A running profiler sees their names."""
 
     def __init__(self, device: torch.device) -> None:
         self.current: str | None = None
@@ -47,7 +47,7 @@ class Phases:
 
     @contextmanager
     def recording(self) -> Iterator[Callable[[], dict[str, float]]]:
-        """The same, but the host waits for the device only when the seconds are asked for."""
+        """As `timed`, but synchronises with the device only when the seconds are read."""
         outer, marks = self._marks, list[tuple[Any, str | None]]()
         self._marks = marks
         try:

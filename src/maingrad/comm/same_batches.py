@@ -16,12 +16,12 @@ _COMPARED_ELEMENTS = 2**16
 
 
 def digest_of(values: Any) -> int:
-    """Of the tensors' shapes, and of their values where looking costs no wait for a GPU."""
+    """A checksum of the tensors' shapes, and of the values of those on the CPU."""
     digest = 0
     for tensor in filter(torch.is_tensor, tree_leaves(values)):
         digest = zlib.crc32(repr(tensor.shape).encode(), digest)
         if tensor.is_cpu and tensor.layout is torch.strided:
-            # An odd step, so that it does not meet the same column of every row.
+            # An odd stride, so that it does not sample the same column of every row.
             sample = tensor.detach().flatten()[:: tensor.numel() // _COMPARED_ELEMENTS | 1]
             digest = zlib.crc32(sample.double().numpy().tobytes(), digest)
     return digest
@@ -29,7 +29,7 @@ def digest_of(values: Any) -> int:
 
 class SameBatches:
     """Each replica compares by itself: they run at their own pace, and under ZeRO one may be waiting for
-    another's collective. Only pipelines keep step with each other, and so share what they found.
+    another's collective. Only pipelined replicas run in lockstep, and so share the result.
     """
 
     def __init__(self, mesh: Mesh, world: World) -> None:
@@ -38,7 +38,7 @@ class SameBatches:
         self._in_step = world.host if mesh.pp > 1 and mesh.dp > 1 else Group()
 
     def longest(self, digests: Sequence[int]) -> int:
-        """The most micro-batches of any replica that keeps step with this one."""
+        """The largest number of micro-batches among the replicas in lockstep with this one."""
         if self._replica.size == 1:
             return len(digests)
         facts = torch.tensor([len(digests), zlib.crc32(repr(list(digests)).encode())], device="cpu")

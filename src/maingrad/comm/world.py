@@ -4,7 +4,7 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -13,16 +13,14 @@ import torch.distributed as dist
 from torch.distributed import PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from maingrad.comm.group import FULLY_CONNECTED, Group, Traffic
+from maingrad.comm.group import FULLY_CONNECTED, Group, Traffic, default_variable
 from maingrad.comm.phases import Phases
 from maingrad.errors import MaingradError
 from maingrad.plan.spec import Partition
 
-_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
-
 
 class Difference(NamedTuple):
-    """Rank 0's value, the lowest rank that has another, and that one."""
+    """Rank 0's value, the lowest rank whose value differs, and that value."""
 
     first: Any
     rank: int
@@ -48,17 +46,17 @@ class World:
     def group(self, partition: Partition, purpose: str = "state") -> Group:
         """This rank's group of a partition, connected. All ranks ask for the same ones in the same order.
 
-        Each purpose has its own queue of collectives. Groups for ``"host..."`` carry host tensors, so that
-        agreeing on something never waits for a GPU. Those for ``"to ..."`` are links, and only send.
+        Each purpose has its own communicator. Those for ``"host..."`` carry CPU tensors, so that control
+        messages never wait for a GPU. Those for ``"to ..."`` are point-to-point links.
         """
-        # Steps ask for everyone, and a hash would read every rank.
+        # Every step asks for `everyone`, and hashing that would take time linear in the world size.
         key = (None if partition == self.everyone else partition, purpose)
         if key not in self._groups:
             self._groups[key] = self._make(partition, purpose)
         return self._groups[key]
 
     def link(self, sender: int, receiver: int) -> Group:
-        """The two ranks, with a queue for this direction. All ranks ask; the others get a group of one."""
+        """A communicator for this direction. All ranks ask for it, and the others get a group of one."""
         return self.group(((min(sender, receiver), max(sender, receiver)),), f"to {receiver}")
 
     def _make(self, partition: Partition, purpose: str) -> Group:
@@ -68,7 +66,7 @@ class World:
         if self.size > 1 and dist.get_backend() == "fake":
             backend = "fake"
         own = None
-        # torch names a group by counting, so it must be told of the others too. They connect to nothing.
+        # torch names groups by a counter, so every rank must create all of them. Non-members never connect.
         for ranks in partition:
             if len(ranks) > 1:
                 with _few_sockets(len(ranks)):
@@ -99,22 +97,16 @@ class World:
         (_, first), *odd = self.host.fold([(self.rank, value)], combine)
         return Difference(first, *odd[0]) if odd else None
 
-    def barrier(self) -> None:
-        self.host.maximum(torch.zeros(1))
-
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the body, which must not communicate, raises MaingradError on any rank, all ranks raise it."""
+        own = None
         try:
             yield
         except MaingradError as error:
-            self._first_failure(error)
-            raise
-        if (failure := self._first_failure(None)) is not None:
-            raise failure
-
-    def _first_failure(self, own: MaingradError | None) -> MaingradError | None:
-        return self.host.fold(own, lambda lower, higher: lower or higher)
+            own = error
+        if first := self.host.fold(own, lambda lower, higher: lower or higher):
+            raise own or first
 
 
 def join(device: str | torch.device | None = None, timeout: float | None = None) -> World:
@@ -122,8 +114,6 @@ def join(device: str | torch.device | None = None, timeout: float | None = None)
     chosen = _choose_device(device)
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
-        # NCCL would else connect each algorithm, and allocate its buffers, at the first message of its size.
-        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     limit = None if timeout is None else timedelta(seconds=timeout)
     if not _started() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
@@ -134,20 +124,9 @@ def join(device: str | torch.device | None = None, timeout: float | None = None)
     return World(chosen, limit)
 
 
-@contextmanager
-def _few_sockets(size: int) -> Iterator[None]:
-    """A large gloo group that is made within it connects only the pairs of ranks that talk.
-
-    torch takes that setting from the environment alone.
-    """
-    ours = size > FULLY_CONNECTED and _LAZY_GLOO not in os.environ
-    if ours:
-        os.environ[_LAZY_GLOO] = "1"
-    try:
-        yield
-    finally:
-        if ours:
-            del os.environ[_LAZY_GLOO]
+def _few_sockets(size: int) -> AbstractContextManager[None]:
+    """A large gloo group that is created within it connects only the pairs of ranks that communicate."""
+    return default_variable("TORCH_GLOO_LAZY_INIT", "1") if size > FULLY_CONNECTED else nullcontext()
 
 
 def _start(backend: str, limit: timedelta | None) -> None:
@@ -162,7 +141,7 @@ def _start(backend: str, limit: timedelta | None) -> None:
 
 
 def _name_attempt(store: Store, rank: int, size: int) -> str:
-    """A new name, from rank 0. torchrun's count of restarts won't do: each machine keeps its own."""
+    """A new store prefix, from rank 0. torchrun's restart count is no use: each node keeps its own."""
     if rank:
         name: str = store.get(f"maingrad/answer/{store.add('maingrad/asked', 1)}").decode()
         store.add(f"{name}/told", 1)

@@ -1,8 +1,8 @@
 """transformers' sdpa attention, with its mask decided on the host.
 
-The stock mask code asks the device whether a batch is padded or packed. That stalls the host, cannot be
-captured in a CUDA graph, and answers packing with a dense mask. The engine sees the batch before it is on the
-device, and says what it is. Any other call gets the stock mask.
+The stock mask code reads device tensors to learn whether a batch is padded or packed. That is a host sync,
+cannot be captured in a CUDA graph, and gives packed rows a dense mask. The engine inspects the batch before
+it is copied to the device instead. Any other call gets the stock mask.
 """
 
 from contextvars import ContextVar
@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from maingrad.hf.registry import register
 from maingrad.kernels import attention
 from maingrad.kernels.attention import Documents
 from maingrad.kernels.cross_entropy import IGNORED
@@ -38,7 +39,7 @@ def fits(core: Any) -> bool:
         and getattr(config, "is_causal", True)
         and kinds <= {"full_attention", "sliding_attention"}
         and not getattr(config, "attention_chunk_size", None)
-        # These kernels take no dense mask either, so such a model hands its mask on without reading it.
+        # These kernels take no dense mask either, so such a model passes its mask on without reading it.
         and core._supports_flash_attn
         and (core._supports_flex_attn or config.model_type == "gpt2")
     )
@@ -47,16 +48,16 @@ def fits(core: Any) -> bool:
 class HostMasks(Wrapper):
     def __init__(self, core: nn.Module) -> None:
         super().__init__(core)
-        _registered(None)
         self._config: Any = core.config
+        _registered(self.__wrapped__, self._config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The config names this attention, so a process that unpickles the model must know it too.
-        return _registered, (self.__wrapped__,)
+        # A copy's config names this attention too, and may outlive this one or be in another process.
+        return _registered, (self.__wrapped__, self._config)
 
     @staticmethod
     def annotate(kwargs: dict[str, Any], targets: torch.Tensor | None) -> dict[str, Any]:
-        """Adds what the host can tell of a batch. `targets` are the default loss's."""
+        """Adds the documents' bounds, if CPU tensors show them. `targets` are the default loss's."""
         ids, mask, positions = (kwargs.get(key) for key in ("input_ids", "attention_mask", "position_ids"))
         others = kwargs.keys() - {"input_ids", "attention_mask", "position_ids"}
         others -= {"use_cache"} if kwargs.get("use_cache") is False else set()
@@ -79,7 +80,7 @@ class HostMasks(Wrapper):
         # It stays set, because recomputation in backward must find it. Other calls then get stock masks.
         self._config._attn_implementation = _NAME
         if kwargs.get("attention_mask") is None:
-            # Given any mask, transformers does not ask the device whether the batch is packed.
+            # Given any mask, transformers skips its host sync to detect packing.
             kwargs["attention_mask"] = torch.ones_like(kwargs["input_ids"], dtype=torch.bool)
         token = _BOUNDS.set(bounds)
         try:
@@ -88,9 +89,9 @@ class HostMasks(Wrapper):
             _BOUNDS.reset(token)
 
 
-def _registered(forward: Any) -> Any:
-    AttentionInterface.register(_NAME, _attend)
-    AttentionMaskInterface.register(_NAME, _mask)
+def _registered(forward: Any, config: Any) -> Any:
+    register(AttentionInterface, _NAME, _attend, config)
+    register(AttentionMaskInterface, _NAME, _mask, config)
     return forward
 
 
@@ -108,12 +109,10 @@ def _changes_nothing(mask: Any, ids: torch.Tensor, targets: torch.Tensor | None)
     return bool((real[:, 1:] <= real[:, :-1]).all() and (real | (targets == IGNORED)).all())
 
 
-def _mask(**given: Any) -> torch.Tensor | Documents | None:
+def _mask(**given: Any) -> Any:
     bounds = _BOUNDS.get()
-    stock: torch.Tensor | None
     if bounds is None or "allow_is_bidirectional_skip" in given:
-        stock = sdpa_mask(**given)
-        return stock
+        return sdpa_mask(**given)
     rows, length, device = given["batch_size"], given["kv_length"], given["attention_mask"].device
     window = given.get("local_size")
     window = window if window is not None and window < length else None
@@ -123,9 +122,7 @@ def _mask(**given: Any) -> torch.Tensor | Documents | None:
     whole_rows = torch.arange(0, rows * length + 1, length, dtype=torch.int32, device=device)
     documents = Documents(bounds[0] if bounds else whole_rows, window)
     if not plain:  # the model has a mask of its own on top
-        given["allow_is_causal_skip"] = False
-        stock = sdpa_mask(**given)
-        assert stock is not None
+        stock: Any = sdpa_mask(**given | {"allow_is_causal_skip": False})
         same = attention.dense_mask(documents._replace(window=None), rows, length)
         return stock & (same | same.mT)
     return documents if attention.has_varlen(device) else attention.dense_mask(documents, rows, length)

@@ -1,6 +1,7 @@
-"""What the weight sources need to know of a model, taken before the engine changes it."""
+"""Questions about a model and its modules that need no import of transformers or PEFT."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +21,17 @@ def is_transformers_model(module: nn.Module) -> bool:
 def is_peft_model(module: nn.Module) -> bool:
     peft = sys.modules.get("peft")
     return peft is not None and isinstance(module, peft.PeftModel)
+
+
+def names_used(module: nn.Module) -> tuple[str, ...]:
+    """The globals and attributes that a module's forward mentions."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return () if code is None else tuple(code.co_names)
+
+
+def is_attention(module: nn.Module) -> bool:
+    """Whether it goes through transformers' attention interface."""
+    return "ALL_ATTENTION_FUNCTIONS" in names_used(module)
 
 
 def meta_copy(model: nn.Module) -> nn.Module:

@@ -22,7 +22,7 @@ def plan_model(model: nn.Module, block_patterns: Sequence[str] = ()) -> ModelPla
     head = _find_head(modules, core)
     plan = ModelPlan(
         blocks=tuple(blocks),
-        # The fused loss works in backward, when a block's weights may be gone.
+        # The fused loss runs in backward, when ZeRO 3 may have released a block's weights.
         head=None if head is None or any(inside(head, block) for block in blocks) else head,
         transposed=frozenset(name for name, module in modules.items() if _is_conv1d(module)),
     )
@@ -30,7 +30,7 @@ def plan_model(model: nn.Module, block_patterns: Sequence[str] = ()) -> ModelPla
 
 
 def _find_blocks(modules: dict[str, nn.Module]) -> list[str]:
-    """The classes that transformers keeps whole; else the members of lists; else the model's children."""
+    """transformers' ``_no_split_modules``; else the members of module lists; else the model's children."""
     kinds = {
         kind
         for module in modules.values()
@@ -89,9 +89,7 @@ def auxiliary_coefficient(model: Any) -> float:
     """The weight of a mixture of experts' balancing loss, by any of the names that families give it."""
     if find_routers(model) == {}:  # only dense layers, on which transformers' balancing loss would fail
         return 0.0
-    config = (
-        model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-    )
+    config = getattr(getattr(model, "config", None), "get_text_config", lambda: None)()
     names = ("router_aux_loss_coef", "aux_loss_coef")
     found = (getattr(owner, name, None) for owner in (model, config) for name in names)
     return float(next((value for value in found if value is not None), 0.0))
@@ -101,35 +99,27 @@ def _with_transformers(plan: ModelPlan, name: str, core: Any) -> ModelPlan:
     config = core.config.get_text_config()
     defaults: dict[str, Any] = {}
     if getattr(config, "use_cache", False) and (core.can_generate() or config is core.config):
-        # With a cache, attention crosses the borders of packed documents.
+        # With a cache, attention crosses the boundaries of packed documents.
         defaults["use_cache"] = False
     coefficient = auxiliary_coefficient(core)
     if coefficient and hasattr(config, "output_router_logits"):
         defaults["output_router_logits"] = True
-    return replace(
-        plan,
-        core=name,
-        call_defaults=defaults,
-        auxiliary_coefficient=coefficient,
-        not_causal=None if _may_be_causal(name, core) else type(core).__name__,
-    )
-
-
-def _may_be_causal(name: str, core: Any) -> bool:
-    if core.config.is_encoder_decoder:
-        return False
     # A user's own head may sit on a base model.
-    return bool(core.can_generate() or (name and core.base_model is core))
+    causal = not core.config.is_encoder_decoder and (
+        core.can_generate() or (name and core.base_model is core)
+    )
+    plan = replace(plan, core=name, call_defaults=defaults, auxiliary_coefficient=coefficient)
+    return plan if causal else replace(plan, not_causal=type(core).__name__)
 
 
 def install_host_masks(model: nn.Module, plan: ModelPlan) -> Annotate | None:
     """Where the model allows it. The result must then see each batch before it goes to the device."""
     if plan.core is None or (plan.core and not is_peft_model(model)):
         return None
-    from maingrad.hf import masks as attention
+    from maingrad.hf import masks  # which imports transformers
 
     core = model.get_submodule(plan.core)
-    return attention.HostMasks(core).annotate if attention.fits(core) else None
+    return masks.HostMasks(core).annotate if masks.fits(core) else None
 
 
 def why_no_graph(model: nn.Module) -> str | None:

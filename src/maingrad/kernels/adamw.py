@@ -1,4 +1,4 @@
-"""AdamW as one pass over a flat range: scale, clip, update, and write the 16-bit weight."""
+"""AdamW in one pass over a flat range: unscale, clip, update, and write the 16-bit weight."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from maingrad.compat import fused_adamw
 from maingrad.kernels.masters import Remainder, adopt_edits
 from maingrad.kernels.triton_support import runs_triton
 
-# Small enough that the later steps of the host path find their operands in cache.
+# Small enough that on the CPU the later passes find their operands in cache.
 _HOST_CHUNK = 2**19
 
 
@@ -23,7 +23,7 @@ class AdamSettings(NamedTuple):
 
 
 class AdamRange(NamedTuple):
-    """Flat, of one length that 8 divides. `weight` is None where the model computes with the masters."""
+    """Flat, of one length, a multiple of 8. `weight` is None where the model computes with the masters."""
 
     master: torch.Tensor | Remainder
     grad: torch.Tensor
@@ -38,7 +38,7 @@ class AdamRange(NamedTuple):
 
 
 def adamw(tensors: AdamRange, settings: AdamSettings, divisor: torch.Tensor) -> None:
-    """Updates with ``grad / divisor``, and spoils `grad`. A NaN divisor, read on the device, does nothing."""
+    """Updates with ``grad / divisor``, and may overwrite `grad`. A NaN divisor skips, without a host sync."""
     if runs_triton(tensors.grad.device):
         from maingrad.kernels import triton_adamw
 
@@ -53,39 +53,20 @@ def adamw(tensors: AdamRange, settings: AdamSettings, divisor: torch.Tensor) -> 
 def _adamw_by_torch(
     tensors: AdamRange, settings: AdamSettings, step: torch.Tensor, divisor: torch.Tensor
 ) -> None:
+    options = settings._asdict() | {"amsgrad": False, "maximize": False}
+    del options["step"]
+
+    def update(master: torch.Tensor) -> torch.Tensor:
+        lists = [master], [tensors.grad], [tensors.exp_avg], [tensors.exp_avg_sq], [], [step]
+        fused_adamw(*lists, **options, grad_scale=divisor, found_inf=divisor.isnan().float())
+        return master
+
     master, weight = tensors.master, tensors.weight
     if isinstance(master, Remainder):
         assert weight is not None
-        master.split(_step(master.join(weight), tensors, settings, step, divisor), weight)
+        master.split(update(master.join(weight)), weight)
     elif weight is not None:
         adopt_edits(master, weight)
-        weight.copy_(_step(master, tensors, settings, step, divisor))
+        weight.copy_(update(master))
     else:
-        _step(master, tensors, settings, step, divisor)
-
-
-def _step(
-    master: torch.Tensor,
-    tensors: AdamRange,
-    settings: AdamSettings,
-    step: torch.Tensor,
-    divisor: torch.Tensor,
-) -> torch.Tensor:
-    fused_adamw(
-        [master],
-        [tensors.grad],
-        [tensors.exp_avg],
-        [tensors.exp_avg_sq],
-        [],
-        [step],
-        lr=settings.lr,
-        beta1=settings.beta1,
-        beta2=settings.beta2,
-        weight_decay=settings.weight_decay,
-        eps=settings.eps,
-        amsgrad=False,
-        maximize=False,
-        grad_scale=divisor,
-        found_inf=divisor.isnan().float(),
-    )
-    return master
+        update(master)

@@ -12,7 +12,7 @@ from maingrad.compat import force_stride_order
 from maingrad.kernels.matmul import HALF_TYPES
 
 _FEWEST_BOUNDS = 64
-# The kernel always takes fewer key heads than query heads. After torch 2.11 it wants to be told.
+# The kernel always supports grouped-query attention, but after torch 2.11 it must be asked to.
 _ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
 
@@ -72,7 +72,7 @@ def varlen_attention(
 
 
 class _TokensFirst(torch.autograd.Function):
-    """Has Inductor write the rotary's result token by token. It would go head by head, and then copy it."""
+    """Makes Inductor write the rotary embedding's output token-major, instead of head-major plus a copy."""
 
     @staticmethod
     def forward(ctx: Any, heads: torch.Tensor) -> Any:

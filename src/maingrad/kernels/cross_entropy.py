@@ -1,25 +1,24 @@
 """The output head and cross-entropy, over chunks of tokens, so that the whole logits never exist."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from maingrad.comm.autograd import apply
 from maingrad.comm.group import Group
 from maingrad.kernels.linear import add_outer
-from maingrad.kernels.matmul import add_product, aligned, product, wide_product
+from maingrad.kernels.matmul import add_product, aligned, fp32_product, product
 from maingrad.kernels.sink import Sink
 from maingrad.kernels.triton_support import runs_triton
 
 IGNORED = -100
 
-# Logits that the host takes at once, so that each pass over them finds them in the cache.
+# How many logits a CPU thread handles at once, so that they stay in cache between passes.
 _HOST_LOGITS = 2**17
 
 
-@dataclass(frozen=True)
-class Transform:
+class Transform(NamedTuple):
     """What a model does to its logits: ``scale * z``, or ``cap * tanh(scale * z)``."""
 
     scale: float = 1.0
@@ -28,15 +27,15 @@ class Transform:
 
 @dataclass(frozen=True)
 class Head:
-    """A linear output layer. Under tensor parallel it holds the rows from `first` on of `vocabulary`."""
+    """A linear output layer. Under tensor parallel it holds the vocabulary's rows from `first` on."""
 
     weight: torch.Tensor
     bias: torch.Tensor | None
     sink: Sink | None
     vocabulary: int
     emulate: bool
+    group: Group
     first: int = 0
-    group: Group = field(default_factory=Group)
 
 
 def head_loss(
@@ -82,18 +81,18 @@ def _run(
     needs: tuple[bool, ...],
 ) -> tuple[torch.Tensor | None, ...]:
     width = len(head.weight)
-    # Padded here, once, so that no product has to copy the logits. The added ones are zero, and stay so.
+    # Padded once, here, so that no GEMM has to copy the logits. The padding's logits are zero, and stay so.
     weight = aligned(head.weight.to(hidden.dtype), 0)
     weight = weight.float() if head.emulate else weight
     bias = None if head.bias is None else aligned(head.bias.to(hidden.dtype), 0)
     sink = head.sink if head.sink is not None and head.sink.open else None
-    split = head.group.size > 1  # the ranks' terms are then rounded only once they are summed
+    split = head.group.size > 1  # partial sums are then rounded only after the all-reduce
     d_hidden = hidden.new_empty(hidden.shape, dtype=torch.float32 if split else None) if needs[0] else None
     d_weight = torch.zeros_like(head.weight, dtype=torch.float32) if needs[1] and sink is None else None
     d_bias = weight.new_zeros(width, dtype=torch.float32) if needs[2] else None
 
     counted = (targets != IGNORED).float()
-    # Checking labels that are already on a GPU would stall it: one out of range makes the loss NaN.
+    # Checking labels on a GPU would need a host sync, so one that is out of range makes the loss NaN.
     counted.masked_fill_((targets != IGNORED) & ((targets < 0) | (targets >= head.vocabulary)), torch.nan)
     columns = targets - head.first
     statistics, differentiate = _kernels(hidden)
@@ -111,7 +110,7 @@ def _run(
         gradient = differentiate(logits, columns[rows], normaliser, counted[rows] * upstream, transform)
         if d_hidden is not None:
             d_hidden[rows] = (
-                wide_product(padded, weight) if split else product(padded, weight, emulate=head.emulate)
+                fp32_product(padded, weight) if split else product(padded, weight, emulate=head.emulate)
             )
             sums.append(head.group.all_reduce(d_hidden[rows]))
         if d_weight is not None:
@@ -129,14 +128,14 @@ def _run(
 
 
 def chunk_rows(device: torch.device, vocabulary: int) -> int:
-    """Every chunk reads and writes the head's whole gradient, so a chunk must be tall enough to hide that."""
+    """Every chunk reads and writes the head's whole gradient, so it needs enough rows to amortise that."""
     if device.type == "cuda":
         return 4096 if vocabulary <= 2**17 else 2048
     return 256 if vocabulary <= 2**16 else 128
 
 
 def _across(group: Group, statistics: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Joins the log-sum-exp and the target's logit of each part of the vocabulary."""
+    """Combines the log-sum-exp and the target's logit over the shards of the vocabulary."""
     if group.size == 1:
         return statistics[0], statistics[1]
     parts = statistics.new_empty(group.size, *statistics.shape)

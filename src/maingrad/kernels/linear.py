@@ -1,7 +1,7 @@
-"""Linear layers and embeddings whose weight gradient goes straight into FP32."""
+"""Linear layers and embeddings that accumulate their weight gradient directly in FP32."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,28 +10,15 @@ import torch
 import torch.nn.functional as F
 
 from maingrad.comm.autograd import apply
-from maingrad.kernels.matmul import add_product, product, wide_product
+from maingrad.comm.opaque import in_graph
+from maingrad.kernels.matmul import add_product, fp32_product, product
 from maingrad.kernels.sink import Sink
 
 Reference = Sink | torch.Tensor | None
-"""Where a weight's gradient goes: into a sink, in compiled code by its handle; or else to autograd."""
+"""Where a weight's gradient goes: to a sink, to a sink's handle in compiled code, or else to autograd."""
 
 
-def linear(
-    inputs: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    sink: Sink | None,
-    *,
-    transposed: bool,
-    emulate: bool,
-) -> torch.Tensor:
-    """``F.linear``, or with `transposed` GPT-2's ``Conv1D``. A frozen or hooked weight has no sink."""
-    result: torch.Tensor = project(inputs, weight, bias, reference_to(sink), transposed, emulate)
-    return result
-
-
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+@in_graph
 def project(
     inputs: torch.Tensor,
     weight: torch.Tensor,
@@ -40,10 +27,12 @@ def project(
     transposed: bool,
     emulate: bool,
 ) -> torch.Tensor:
-    """One node of a compiled graph, so that `merge_projections` can find those that share an input."""
-    with as_rows(inputs, weight) as rows:
-        how = _Product(rows.dtype, transposed, emulate)
-        result: torch.Tensor = apply(_Linear, rows, weight, bias, reference, how)
+    """``F.linear``, or with `transposed` GPT-2's ``Conv1D``.
+
+    It is one node of a traced graph, so that `merge_projections` can find those that share an input.
+    """
+    how = _Gemm(product_dtype(weight), transposed, emulate)
+    result: torch.Tensor = without_autocast(_Linear, flat(inputs).to(how.dtype), weight, bias, reference, how)
     return result.view(*inputs.shape[:-1], result.shape[-1])
 
 
@@ -56,15 +45,19 @@ def project_terms(
     emulate: bool,
     wide_output: bool,
 ) -> torch.Tensor:
-    """This rank's term of a 16-bit ``F.linear`` whose sum runs over several ranks, and is rounded after that.
+    """This rank's partial sum of a 16-bit ``F.linear``, to be rounded only after the all-reduce.
 
     With `wide_output` the result is FP32. FP32 inputs get a gradient that was never rounded.
     """
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    how = _Product(product_dtype(weight), False, emulate, wide_output)
-    with torch.autocast(inputs.device.type, enabled=False):
-        result: torch.Tensor = apply(_Linear, rows, weight, bias, reference, how)
+    how = _Gemm(product_dtype(weight), False, emulate, wide_output)
+    result: torch.Tensor = without_autocast(_Linear, flat(inputs), weight, bias, reference, how)
     return result.view(*inputs.shape[:-1], result.shape[-1])
+
+
+def look_up(ids: torch.Tensor, weight: torch.Tensor, reference: Reference, padding: int) -> torch.Tensor:
+    """``F.embedding``, whose own backward would sum a token's repeats in 16 bits. `padding` may be -1."""
+    result: torch.Tensor = apply(_Embedding, ids, weight, reference, padding)
+    return result
 
 
 def product_dtype(weight: torch.Tensor) -> torch.dtype:
@@ -72,33 +65,20 @@ def product_dtype(weight: torch.Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
 
 
-@contextmanager
-def as_rows(inputs: torch.Tensor, weight: torch.Tensor) -> Iterator[torch.Tensor]:
-    """The inputs as a matrix in the dtype of the product, with autocast set aside."""
-    device, rows = inputs.device.type, inputs.reshape(-1, inputs.shape[-1])
-    if not torch.is_autocast_enabled(device):
-        yield rows.to(weight.dtype)
-        return
-    with torch.autocast(device, enabled=False):
-        yield rows.to(torch.get_autocast_dtype(device))
+def without_autocast(function: Any, inputs: torch.Tensor, *rest: Any) -> Any:
+    """Applies an autograd Function that does its own casts."""
+    device = inputs.device.type
+    with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+        return function.apply(inputs, *rest)
 
 
-def embedding(
-    ids: torch.Tensor, weight: torch.Tensor, padding: int | None, sink: Sink | None
-) -> torch.Tensor:
-    """``F.embedding``, whose own backward would sum the repeats of a token in 16 bits."""
-    return look_up(ids, weight, reference_to(sink), -1 if padding is None else padding)
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1, tensor.shape[-1])
 
 
-def look_up(ids: torch.Tensor, weight: torch.Tensor, reference: Reference, padding: int) -> torch.Tensor:
-    result: torch.Tensor = apply(_Embedding, ids, weight, reference, padding)
-    return result
-
-
-def reference_to(sink: Sink | None) -> Reference:
-    if sink is None or sink.hooked:
-        return None
-    return sink.handle if torch.compiler.is_compiling() else sink
+def matrix(weight: torch.Tensor, transposed: bool, dtype: torch.dtype) -> torch.Tensor:
+    """The weight as (in, out)."""
+    return weight.to(dtype) if transposed else weight.to(dtype).t()
 
 
 def _save(ctx: Any, reference: Reference, *tensors: torch.Tensor) -> None:
@@ -108,49 +88,38 @@ def _save(ctx: Any, reference: Reference, *tensors: torch.Tensor) -> None:
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Gemm:
     dtype: torch.dtype
-    """Of the factors."""
+    """Of the operands."""
     transposed: bool
     emulate: bool
-    wide_output: bool = False
+    fp32_output: bool = False
 
-    def matrix(self, weight: torch.Tensor) -> torch.Tensor:
-        """As (in, out)."""
-        return weight.to(self.dtype) if self.transposed else weight.to(self.dtype).t()
-
-    def of(
-        self, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, *, wide: bool
-    ) -> torch.Tensor:
-        if not wide:
+    def run(self, left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None, fp32: bool) -> Any:
+        if not fp32:
             return product(left, right, bias, emulate=self.emulate)
-        return wide_product(left, right) if bias is None else wide_product(left, right) + bias
+        return fp32_product(left, right) if bias is None else fp32_product(left, right) + bias
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        rows: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor | None,
-        reference: Reference,
-        how: _Product,
-    ) -> torch.Tensor:
-        ctx.how, ctx.wide_input = how, rows.dtype != how.dtype
+        ctx: Any, rows: torch.Tensor, weight: torch.Tensor, bias: Any, reference: Reference, how: _Gemm
+    ) -> Any:
+        ctx.how, ctx.fp32_input = how, rows.dtype != how.dtype
         rows, bias = rows.to(how.dtype), None if bias is None else bias.to(how.dtype)
-        # Under autocast the weight is cast again in backward: a saved copy would outlive its release.
+        # Under autocast the weight is cast again in backward: a saved copy would outlive ZeRO 3's release.
         _save(ctx, reference, weight, *([rows] if ctx.needs_input_grad[1] else []))
-        return how.of(rows, how.matrix(weight), bias, wide=how.wide_output)
+        return how.run(rows, matrix(weight, how.transposed, how.dtype), bias, how.fp32_output)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        how: _Product = ctx.how
+        how: _Gemm = ctx.how
         handle, weight, *rows = ctx.saved_tensors
         upstream = upstream.to(how.dtype)
         d_rows = d_weight = d_bias = d_handle = None
         if ctx.needs_input_grad[0]:
-            d_rows = how.of(upstream, how.matrix(weight).t(), None, wide=ctx.wide_input)
+            d_rows = how.run(upstream, matrix(weight, how.transposed, how.dtype).t(), None, ctx.fp32_input)
         if ctx.needs_input_grad[1]:
             left, right = (rows[0], upstream) if how.transposed else (upstream, rows[0])
             if handle is not None:
@@ -158,7 +127,7 @@ class _Linear(torch.autograd.Function):
             elif ctx.sink is not None and ctx.sink.open:
                 add_outer(ctx.sink, left, right)
             else:
-                # Not `wide_product`, which on a GPU has no derivative for ``create_graph``.
+                # Not `fp32_product`, which on a GPU has no derivative for ``create_graph``.
                 d_weight = left.t().float() @ right.float()
         if ctx.needs_input_grad[2]:
             d_bias = upstream.sum(0, dtype=torch.float32)
@@ -189,7 +158,7 @@ class _Embedding(torch.autograd.Function):
 
 
 def add_outer(sink: Sink, left: torch.Tensor, right: torch.Tensor, following: Sequence[Sink] = ()) -> None:
-    """Adds ``left.t() @ right``, whose last rows belong to the `following` sinks."""
+    """The weight-gradient GEMM: adds ``left.t() @ right``, whose last rows go to the `following` sinks."""
 
     def write(target: torch.Tensor, overwrite: bool = False) -> None:
         target = extended(target, left.shape[1]) if following else target
@@ -198,31 +167,26 @@ def add_outer(sink: Sink, left: torch.Tensor, right: torch.Tensor, following: Se
     sink.write(write, partial(write, overwrite=True), following)
 
 
-def extended(matrix: torch.Tensor, rows: int) -> torch.Tensor:
-    """A contiguous matrix together with what follows it in memory."""
-    return matrix.as_strided((rows, matrix.shape[1]), (matrix.shape[1], 1))
+def extended(first: torch.Tensor, rows: int) -> torch.Tensor:
+    """A contiguous matrix together with the rows that follow it in memory."""
+    return first.as_strided((rows, first.shape[1]), (first.shape[1], 1))
 
 
 def _add_rows(sink: Sink, ids: torch.Tensor, rows: torch.Tensor) -> None:
     sink.write(lambda target: target.index_add_(0, ids, rows))
 
 
-@torch.library.custom_op("maingrad::add_outer", mutates_args=())
-def add_outer_op(handle: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    sink = Sink.of(handle)
-    if sink.open:
-        left, right = sink.keep(left, right)
-        add_outer(sink, left, right)
-    return torch.zeros_like(handle)
+def _sink_op(name: str, add: Any) -> Any:
+    """The opaque op through which compiled code calls ``add(sink, first, second)``."""
+
+    def run(handle: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        if (sink := Sink.of(handle)).open:
+            add(sink, *sink.keep(first, second))
+        return torch.zeros_like(handle)
+
+    op = torch.library.custom_op(f"maingrad::{name}", run, mutates_args=())
+    op.register_fake(lambda handle, *operands: torch.empty_like(handle))
+    return op
 
 
-@torch.library.custom_op("maingrad::add_rows", mutates_args=())
-def _add_rows_op(handle: torch.Tensor, ids: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    sink = Sink.of(handle)
-    if sink.open:
-        _add_rows(sink, *sink.keep(ids, rows))
-    return torch.zeros_like(handle)
-
-
-for _op in (add_outer_op, _add_rows_op):
-    _op.register_fake(lambda handle, *operands: torch.empty_like(handle))
+add_outer_op, _add_rows_op = _sink_op("add_outer", add_outer), _sink_op("add_rows", _add_rows)

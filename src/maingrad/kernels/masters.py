@@ -1,4 +1,4 @@
-"""How a 16-bit weight stands to its FP32 master."""
+"""Keeping a 16-bit weight and its FP32 master consistent."""
 
 from dataclasses import dataclass
 
@@ -6,20 +6,20 @@ import torch
 
 
 def adopt_edits(master: torch.Tensor, weight: torch.Tensor) -> None:
-    """A weight that is no longer the rounded image of its master was set by the user, and replaces it.
+    """A weight that differs from its rounded master was set by the user, and overwrites the master.
 
     Nothing cheaper would notice: a write through ``parameter.data`` leaves no trace.
     """
-    image = master.to(weight.dtype)
-    # Comparing wide words is several times faster on the host.
+    rounded = master.to(weight.dtype)
+    # Comparing 64-bit words is several times faster on the CPU.
     words = torch.int64 if len(master) % 4 == 0 else torch.int16
-    if master.is_cuda or not torch.equal(image.view(words), weight.view(words)):
-        torch.where(image == weight, master, weight, out=master)
+    if master.is_cuda or not torch.equal(rounded.view(words), weight.view(words)):
+        torch.where(rounded == weight, master, weight, out=master)
 
 
 @dataclass(frozen=True)
 class Remainder:
-    """What bf16 weights lack of their masters. Lengths and offsets are multiples of 8.
+    """The bits of FP32 masters that their bf16 weights lack. Lengths and offsets are multiples of 8.
 
     A weight is the high half of its master, plus one if it was rounded up. The low half alone cannot tell
     whether it was: a tie goes to the even neighbour, from either side.

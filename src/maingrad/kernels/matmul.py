@@ -1,4 +1,4 @@
-"""Matrix products in 16 bits, and their accumulation into FP32."""
+"""16-bit GEMMs, and their accumulation into FP32."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,14 +13,14 @@ from maingrad.compat import cpu_has_bf16
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
 _ALIGNMENT = 8
-# Up to this width a product is bound by memory, and padding would only add a copy.
+# Up to this width a GEMM is memory-bound, and padding would only add a copy.
 _NARROW = 64
-# Of an FP32 copy on the host. A much larger one is mapped afresh, and pays a fault for each page.
+# The size of an FP32 temporary on the CPU. A much larger one is mapped afresh, and page-faults throughout.
 _HOST_ELEMENTS = 2**21
 
 
 def is_native(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the device has instructions for products in this dtype."""
+    """Whether the device has matmul instructions for this dtype."""
     if dtype not in HALF_TYPES:
         return True
     if device.type == "cuda":
@@ -33,7 +33,7 @@ def product(
 ) -> torch.Tensor:
     """``left @ right + bias`` for matrices, in the dtype of `left`.
 
-    With `widen` it multiplies in FP32 and rounds once: the same arithmetic, and up to 70 times faster than
+    With `emulate` it multiplies in FP32 and rounds once: the same arithmetic, and up to 70 times faster than
     what torch does on a CPU without 16-bit instructions.
     """
     dtype, width = left.dtype, right.shape[1]
@@ -46,7 +46,7 @@ def product(
     return result[:, :width].clone(memory_format=torch.contiguous_format)
 
 
-def wide_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+def fp32_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """``left @ right`` in FP32, never rounded to 16 bits."""
     if left.is_cuda and left.dtype in HALF_TYPES:
         return torch.mm(aligned(left, 1), aligned(right, 0), out_dtype=torch.float32)
@@ -74,14 +74,14 @@ def add_product(
             part = target[span]
             torch.addmm(part, left[span], right, beta=beta, out_dtype=torch.float32, out=part)
     else:
-        rows, wide = max(_HOST_ELEMENTS // max(left.shape[1], 1), 512), right.float()
+        rows, upcast = max(_HOST_ELEMENTS // max(left.shape[1], 1), 512), right.float()
         with _exact_bf16_instructions() if is_native(left.device, left.dtype) else nullcontext():
             for part, factor in zip(target.split(rows), left.split(rows), strict=True):
-                part.addmm_(factor.float(), wide, beta=beta)
+                part.addmm_(factor.float(), upcast, beta=beta)
 
 
 def aligned(tensor: torch.Tensor, *dims: int) -> torch.Tensor:
-    """With zeros after these dimensions, where cuBLAS would otherwise take its slow, unaligned kernels."""
+    """Zero-padded along these dimensions, where cuBLAS would otherwise take its slow, unaligned kernels."""
     pads = [_padding(tensor, dim) if dim in dims else 0 for dim in range(tensor.dim())]
     if not any(pads):
         return tensor
@@ -97,7 +97,7 @@ def _padding(tensor: torch.Tensor, dim: int) -> int:
 
 @contextmanager
 def _exact_bf16_instructions() -> Iterator[None]:
-    """oneDNN then rounds FP32 factors to bf16, which loses nothing of ours, and still adds in FP32."""
+    """oneDNN then rounds FP32 operands to bf16, which is exact for upcast ones, and accumulates in FP32."""
     settings = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, settings.fp32_precision = settings.fp32_precision, "bf16"
     try:
@@ -116,10 +116,10 @@ _PRODUCTS = frozenset(
 
 
 class EmulatedMatmuls(TorchFunctionMode):
-    """Does as `product` does with `widen`, for the products that a model makes itself on a CPU.
+    """Runs a model's own 16-bit matmuls on a CPU in FP32, as `product` does with `emulate`.
 
-    It leaves factors of different dtypes to torch, which refuses them as it would on a GPU. With `mixed` it
-    takes just those, on any device.
+    Operands of mixed dtypes are left to torch, which refuses them as it would on a GPU. With `mixed` it
+    handles only those, on any device.
     """
 
     def __init__(self, dtype: torch.dtype, *, mixed: bool = False) -> None:
@@ -137,15 +137,15 @@ class EmulatedMatmuls(TorchFunctionMode):
         # A mask may be FP32 beside 16-bit factors.
         factors = [*(args[:3] if func is F.scaled_dot_product_attention else args)]
         factors += [kwargs[key] for key in kwargs if key != "attn_mask"]
-        narrow = [value.dtype == self._dtype for value in factors if _is_float(value)]
-        if not autocast and (not any(narrow) or all(narrow) == self._mixed):
+        is_half = [value.dtype == self._dtype for value in factors if _is_float(value)]
+        if not autocast and (not any(is_half) or all(is_half) == self._mixed):
             return func(*args, **kwargs)
 
-        def wide(value: Any) -> Any:
+        def upcast(value: Any) -> Any:
             return (value.to(self._dtype) if autocast else value).float() if _is_float(value) else value
 
         with torch.autocast("cpu", enabled=False):
-            result = func(*map(wide, args), **{key: wide(kwargs[key]) for key in kwargs})
+            result = func(*map(upcast, args), **{key: upcast(kwargs[key]) for key in kwargs})
         return (result[0].to(self._dtype), *result[1:]) if attends else result.to(self._dtype)
 
 

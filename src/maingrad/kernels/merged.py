@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from maingrad.comm.autograd import apply
 from maingrad.compat import VARLEN_OPERATOR
-from maingrad.kernels.linear import add_outer, as_rows, extended, project
+from maingrad.kernels.linear import add_outer, extended, flat, product_dtype, project, without_autocast
 from maingrad.kernels.matmul import product
 from maingrad.kernels.sink import Sink
 
@@ -21,8 +20,8 @@ _VIEWS = frozenset({"view", "reshape", "transpose", "permute", "flatten", "unfla
 _ATTENTIONS = ("scaled_dot_product_attention", VARLEN_OPERATOR)
 
 
-def merge_projections(graph: fx.Graph) -> int:
-    """Rewrites a graph from torch.compile's front end. Returns how many merged products it now has."""
+def merge_projections(graph: fx.Graph) -> None:
+    """Rewrites a graph from Dynamo."""
     groups: list[list[fx.Node]] = []
     waiting: dict[tuple[Any, ...], list[fx.Node]] = {}
     for node in graph.nodes:
@@ -32,27 +31,25 @@ def merge_projections(graph: fx.Graph) -> int:
             waiting[kind].append(node)
         elif _has_effects(node):
             waiting.clear()
-    groups = [group for group in groups if len(group) > 1]
-    for group in groups:
+    for group in (group for group in groups if len(group) > 1):
         inputs, weights, biases, handles, _, emulate = zip(*(node.args for node in group), strict=True)
         apart = tuple(map(_is_attended, group))
         with graph.inserting_before(group[0]):
-            arguments = (inputs[0], weights, _present(biases), _present(handles), emulate[0], apart)
+            arguments = (inputs[0], weights, biases, handles, emulate[0], apart)
             merged = graph.call_function(project_together, arguments)
             parts = [graph.call_function(operator.getitem, (merged, at)) for at in range(len(group))]
         for node, part in zip(group, parts, strict=True):
             part.meta = node.meta
             node.replace_all_uses_with(part)
             graph.erase_node(node)
-    # The front end declares an input where it is first used, which may now be too late.
+    # Dynamo declares an input where it is first used, which may now be too late.
     first = next(node for node in graph.nodes if node.op != "placeholder")
     for node in graph.find_nodes(op="placeholder"):
         first.prepend(node)
-    return len(groups)
 
 
 def _kind(node: fx.Node) -> tuple[Any, ...] | None:
-    """What the members of a group agree in, or None for a projection that stays alone."""
+    """What projections must have in common to be merged, or None for one that cannot be."""
     arguments: Any = node.args
     inputs, weight, bias, handle, transposed, emulate = arguments
     if transposed or any(part is not None and part.op != "placeholder" for part in (weight, bias, handle)):
@@ -64,7 +61,7 @@ def _kind(node: fx.Node) -> tuple[Any, ...] | None:
 
 
 def _is_attended(node: fx.Node) -> bool:
-    """Whether attention takes this value as it is, as it does v."""
+    """Whether attention takes this value unchanged, as it does v."""
     return any(
         _is_attended(user) if user.target in _VIEWS else any(name in str(user.target) for name in _ATTENTIONS)
         for user in node.users
@@ -72,53 +69,42 @@ def _is_attended(node: fx.Node) -> bool:
 
 
 def _has_effects(node: fx.Node) -> bool:
-    """Whether it may change a tensor or a mode, so that no product may move across it."""
+    """Whether it may mutate a tensor or switch a mode, so that no GEMM may move across it."""
     if node.op in ("placeholder", "get_attr"):
         return False
     name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "_")
     changes = node.target in _IN_PLACE or "out" in node.kwargs or node.kwargs.get("inplace")
-    # F.relu(x, True) names nothing, but gives back the very tensor that it got.
+    # F.relu(x, True) has no telling name or keyword, but returns its own input.
     result = node.meta.get("example_value")
     same = isinstance(result, torch.Tensor) and any(value is True for value in node.args)
     same = same and any(result is source.meta.get("example_value") for source in node.all_input_nodes)
     return bool(changes or same or name.startswith("_") or name.endswith("_") or node.op == "call_module")
 
 
-def _present(values: Sequence[Any]) -> list[Any]:
-    return [value for value in values if value is not None]
-
-
 def project_together(
     inputs: torch.Tensor,
     weights: Sequence[torch.Tensor],
-    biases: Sequence[torch.Tensor],
-    handles: Sequence[torch.Tensor],
+    biases: Sequence[torch.Tensor | None],
+    handles: Sequence[torch.Tensor | None],
     emulate: bool,
     apart: tuple[bool, ...],
 ) -> list[torch.Tensor]:
-    """What is `apart` has its own GEMM in forward, and only there.
+    """A projection that is `apart` has its own GEMM in forward, though not in backward.
 
-    Attention keeps it for backward: a slice would keep the other parts alive, and else it must be copied.
+    Attention saves it for backward: a slice would keep the other outputs alive, or else need a copy.
     """
-    with as_rows(inputs, weights[0]) as rows:
-        parts = apply(_Merged, rows, emulate, apart, len(biases), *weights, *biases, *handles)
+    rows = flat(inputs).to(product_dtype(weights[0]))
+    parts = without_autocast(_Merged, rows, emulate, apart, *weights, *biases, *handles)
     return [part.view(*inputs.shape[:-1], part.shape[1]) for part in parts]
 
 
 class _Merged(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        rows: torch.Tensor,
-        emulate: bool,
-        apart: tuple[bool, ...],
-        biased: int,
-        *tensors: torch.Tensor,
-    ) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, rows: torch.Tensor, emulate: bool, apart: tuple[bool, ...], *tensors: Any) -> Any:
         count = len(apart)
-        weights, biases, handles = tensors[:count], tensors[count : count + biased], tensors[count + biased :]
-        ctx.save_for_backward(*weights, *handles, *([rows] if handles else []))
-        ctx.emulate, ctx.count, ctx.biased = emulate, count, biased
+        weights, biases, handles = tensors[:count], tensors[count : 2 * count], tensors[2 * count :]
+        ctx.save_for_backward(None if handles[0] is None else rows, *weights, *handles)
+        ctx.emulate, ctx.biased = emulate, biases[0] is not None
         parts: list[torch.Tensor] = []
         for _, members in groupby(range(count), key=lambda at: at if apart[at] else None):
             together = list(members)
@@ -128,30 +114,31 @@ class _Merged(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *parts: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        upstream = torch.cat(parts, 1)
-        weights, rest = list(ctx.saved_tensors[: ctx.count]), ctx.saved_tensors[ctx.count :]
+        upstream, nothing = torch.cat(parts, 1), [None] * len(parts)
+        rows, *saved = ctx.saved_tensors
+        weights, handles = saved[: len(parts)], saved[len(parts) :]
         sizes = [weight.shape[0] for weight in weights]
         d_rows = _product_op(upstream, weights, None, False, ctx.emulate) if ctx.needs_input_grad[0] else None
-        d_biases = upstream.sum(0, dtype=torch.float32).split(sizes) if ctx.biased else ()
-        d_handles = add_outers_op(list(rest[:-1]), sizes, upstream, rest[-1]) if rest else ()
-        return d_rows, None, None, None, *[None] * ctx.count, *d_biases, *d_handles
+        d_biases = upstream.sum(0, dtype=torch.float32).split(sizes) if ctx.biased else nothing
+        d_handles = nothing if rows is None else add_outers_op(handles, sizes, upstream, rows)
+        return d_rows, None, None, *nothing, *d_biases, *d_handles
 
 
 def merged_products(
-    rows: torch.Tensor, weights: Sequence[torch.Tensor], biases: Sequence[torch.Tensor], emulate: bool
+    rows: torch.Tensor, weights: Sequence[torch.Tensor], biases: Sequence[Any], emulate: bool
 ) -> list[torch.Tensor]:
-    bias = torch.cat(list(biases)).to(rows.dtype) if biases else None
+    bias = None if biases[0] is None else torch.cat(list(biases)).to(rows.dtype)
     if len(weights) == 1:
         return [product(rows, weights[0].to(rows.dtype).t(), bias, emulate=emulate)]
     result = _product_op(rows, list(weights), bias, True, emulate)
     spans = pairwise(accumulate((weight.shape[0] for weight in weights), initial=0))
-    # The model may view or change each as a tensor of its own. The compiler fuses copies of slices away.
-    # After a `split`, which it does not repeat in backward, it would make the copies and keep those.
+    # Copies, because the model may view or mutate each output. The compiler fuses copies of slices away, but
+    # it does not recompute a `split` in backward, and would then materialise the copies and save them.
     return [result[:, slice(*span)].clone(memory_format=torch.contiguous_format) for span in spans]
 
 
 def stacked(weights: list[torch.Tensor]) -> torch.Tensor:
-    """One graph serves all blocks, so only now is it known whether these weights are neighbours."""
+    """A view if the weights are adjacent. All blocks share one graph, so that is known only at run time."""
     first = weights[0]
     storage = first.untyped_storage().data_ptr()
     within = all(

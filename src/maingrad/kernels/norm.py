@@ -13,6 +13,6 @@ def sum_of_squares(tensors: list[torch.Tensor], device: torch.device) -> torch.T
         return torch.zeros((), dtype=torch.float64, device=device)
     if device.type == "cuda":
         return torch.stack(foreach_norm(tensors)).double().square().sum()
-    # The host adds in one long FP32 chain, which loses digits on a large tensor: keep the chains short.
+    # The CPU kernel sums sequentially in FP32, which loses precision on a large tensor, so sum short rows.
     norms = (torch.linalg.vector_norm(tensor.view(-1, ALIGNMENT), dim=1).double() for tensor in tensors)
     return torch.stack([norm.dot(norm) for norm in norms]).sum()

@@ -1,36 +1,28 @@
-"""How a kernel's backward reaches the FP32 gradient of a weight."""
+"""How a kernel's backward reaches a weight's FP32 main gradient."""
 
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
+
+from maingrad.comm.opaque import new_handle, owner_of
 
 Writer = Callable[[torch.Tensor], object]
 
 
 class Sink(ABC):
-    """Where the gradient of one weight goes.
+    """Where the gradient of one weight is accumulated.
 
-    Compiled code cannot hold a Python object, and would copy a buffer that it saw being changed. It holds
-    `handle` instead, a host scalar that an opaque op turns back into the sink. The op returns a dummy
-    gradient for the handle, so the compiler cannot drop it, and one graph serves every block.
+    Compiled code would copy a buffer that it saw being mutated, so it passes `handle` to an opaque op. The
+    op returns a dummy gradient for the handle, so that the compiler cannot drop it.
     """
 
+    of: Callable[[torch.Tensor], "Sink"] = staticmethod(owner_of)
+
     def __init__(self) -> None:
-        self.handle = torch.zeros((), device="cpu", dtype=torch.float32, requires_grad=True)
-        # On the storage, because autograd returns detached copies of a saved tensor, which share only that.
-        storage: Any = self.handle.untyped_storage()
-        storage.sink = weakref.ref(self)
+        self.handle = new_handle(self)
         self.hooked = False
         """Whether the user has a gradient hook on the weight, which must then go through autograd."""
-
-    @staticmethod
-    def of(handle: torch.Tensor) -> "Sink":
-        storage: Any = handle.untyped_storage()
-        sink: Sink = storage.sink()
-        return sink
 
     @property
     @abstractmethod
@@ -41,14 +33,14 @@ class Sink(ABC):
     def write(self, add: Writer, overwrite: Writer | None = None, following: Sequence["Sink"] = ()) -> None:
         """Calls `add`, now or later in this step, with an FP32 tensor of the weight's shape to add into.
 
-        The step's first write calls `overwrite` instead, if there is one, and the tensor is never cleared.
-        Both also write the `following` sinks, each of which the one before it `precedes`.
+        The step's first write calls `overwrite` instead, if given, which saves zeroing the tensor. Both also
+        write the `following` sinks, which must be adjacent in memory (see `precedes`).
         """
 
     def precedes(self, other: "Sink") -> bool:
-        """Whether the other's gradient starts where this one ends, in one buffer that is reduced as one."""
+        """Whether the other's gradient starts where this one ends, in the same bucket."""
         return False
 
     @abstractmethod
     def keep(self, *operands: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Copies of the operands if `write` will be late: compiled code reuses their memory at once."""
+        """Copies of the operands if `write` will be deferred: compiled code reuses their memory at once."""

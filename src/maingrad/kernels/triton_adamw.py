@@ -1,16 +1,14 @@
 """The GPU path of `adamw`."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
 from maingrad.kernels.masters import Remainder
-
-if TYPE_CHECKING:
-    from maingrad.kernels.adamw import AdamRange, AdamSettings
 
 _BLOCK = 2048
 
@@ -52,8 +50,8 @@ def _adamw(
             high = weight.to(tl.int16, bitcast=True).to(tl.int32)
             joined = ((high - up) << 16) | (master.to(tl.int32) & 0xFFFF)
             master = tl.where((high & 0x7FFF) == 0, high << 16, joined).to(tl.float32, bitcast=True)
-        wide = weight.to(tl.float32)
-        master = tl.where(_rounded(master, weights).to(tl.float32) == wide, master, wide)
+        upcast = weight.to(tl.float32)
+        master = tl.where(_rounded(master, weights).to(tl.float32) == upcast, master, upcast)
     grad = tl.load(grads + at, mask=live, other=0.0) / scale
     exp_avg = tl.load(exp_avgs + at, mask=live, other=0.0)
     exp_avg += rest1 * (grad - exp_avg)
@@ -77,22 +75,23 @@ def _adamw(
 @triton.jit  # type: ignore[untyped-decorator]
 def _rounded(master: tl.tensor, weights: tl.tensor) -> tl.tensor:
     if weights.dtype.element_ty == tl.bfloat16:
-        # To nearest even by hand: the interpreter's cast truncates, and the image must equal torch's.
+        # To nearest even by hand: the interpreter's cast truncates, and the result must equal torch's.
         bits = master.to(tl.uint32, bitcast=True)
         bits = tl.where(master == master, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FC00000)
-        image = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        rounded = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
-        image = master.to(weights.dtype.element_ty)
-    return image
+        rounded = master.to(weights.dtype.element_ty)
+    return rounded
 
 
-def adamw(tensors: "AdamRange", settings: "AdamSettings", divisor: torch.Tensor) -> None:
-    count, master = len(tensors.grad), tensors.master
+def adamw(tensors: Sequence[Any], settings: Sequence[float], divisor: torch.Tensor) -> None:
+    """Takes an `AdamRange` and `AdamSettings`."""
+    master, count, weight = tensors[0], len(tensors[1]), tensors[4]
     lr, beta1, beta2, eps, weight_decay, step = settings
     _adamw[(triton.cdiv(count, _BLOCK),)](
         *((master.low, master.rounded_up) if isinstance(master, Remainder) else (master, master)),
         *tensors[1:4],
-        master if tensors.weight is None else tensors.weight,
+        master if weight is None else weight,
         divisor,
         count,
         shrink=1 - lr * weight_decay,
@@ -102,7 +101,7 @@ def adamw(tensors: "AdamRange", settings: "AdamSettings", divisor: torch.Tensor)
         eps=eps,
         step_size=lr / (1 - beta1**step),
         correction=math.sqrt(1 - beta2**step),
-        HAS_WEIGHT=tensors.weight is not None,
+        HAS_WEIGHT=weight is not None,
         COMPACT=isinstance(master, Remainder),
         BLOCK=_BLOCK,
         num_warps=8,

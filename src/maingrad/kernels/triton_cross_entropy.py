@@ -3,21 +3,20 @@
 A row has WIDTH logits, then zeros up to STRIDE. Only masks at that aligned end allow wide loads and stores.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-if TYPE_CHECKING:
-    from maingrad.kernels.cross_entropy import Transform
+_ScaleAndCap = tuple[float, float | None]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _transformed(raw: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
     values = raw.to(tl.float32) * scale
     if CAPPED:
-        # tanh from exp, which the interpreter has too; near zero that cancels, so a series takes over.
+        # tanh from exp, which Triton's interpreter has too. Near zero that cancels, so a series is used.
         decay = tl.exp(-2.0 * tl.abs(values))
         far = tl.where(values < 0, -1.0, 1.0) * (1.0 - decay) / (1.0 + decay)
         square = values * values
@@ -82,20 +81,20 @@ def _differentiate(
     tl.store(place, gradient.to(logits.dtype.element_ty), mask=at < STRIDE)
 
 
-def _settings(logits: torch.Tensor, transform: "Transform") -> dict[str, Any]:
-    width = logits.shape[1]
+def _settings(logits: torch.Tensor, transform: _ScaleAndCap) -> dict[str, Any]:
+    width, (scale, cap) = logits.shape[1], transform
     return {
-        "scale": float(transform.scale),
-        "cap": float(transform.cap or 1.0),
+        "scale": float(scale),
+        "cap": float(cap or 1.0),
         "WIDTH": width,
         "STRIDE": logits.stride(0),
-        "CAPPED": transform.cap is not None,
+        "CAPPED": cap is not None,
         "BLOCK": min(8192, triton.next_power_of_2(width)),
         "num_warps": 8,
     }
 
 
-def statistics(logits: torch.Tensor, columns: torch.Tensor, transform: "Transform") -> torch.Tensor:
+def statistics(logits: torch.Tensor, columns: torch.Tensor, transform: _ScaleAndCap) -> torch.Tensor:
     out = logits.new_empty(2, len(logits), dtype=torch.float32)
     _statistics[(len(logits),)](logits, columns, out, len(logits), **_settings(logits, transform))
     return out
@@ -106,7 +105,7 @@ def differentiate(
     columns: torch.Tensor,
     normaliser: torch.Tensor,
     factor: torch.Tensor,
-    transform: "Transform",
+    transform: _ScaleAndCap,
 ) -> torch.Tensor:
     settings = _settings(logits, transform)
     grid = (len(logits), triton.cdiv(logits.shape[1], settings["BLOCK"]))

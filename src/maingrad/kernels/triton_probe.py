@@ -1,4 +1,4 @@
-"""The least kernel that shows whether Triton can build for a GPU, and launch on it."""
+"""A minimal kernel that shows whether Triton can build for a GPU, and launch on it."""
 
 import torch
 import triton

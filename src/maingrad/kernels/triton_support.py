@@ -1,4 +1,4 @@
-"""Whether to take the Triton kernels."""
+"""Whether to use the Triton kernels."""
 
 import os
 from functools import cache

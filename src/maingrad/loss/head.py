@@ -1,22 +1,24 @@
-"""Holds back a language model's logits, so that the loss can make them chunk by chunk."""
+"""Defers a language model's logits, so that the loss can compute them chunk by chunk."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from maingrad.comm.autograd import Cut
+from maingrad.comm.group import Group
 from maingrad.compat import no_subclass_dispatch, tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.kernels.cross_entropy import Head, Transform
+from maingrad.kernels.linear import product_dtype
 from maingrad.plan.model import ModelPlan, inside
 from maingrad.transforms.fuse import Fused, FusedLinear
 from maingrad.transforms.wrap import Wrapper
 
 _T = torch.Tensor
 _PRODUCTS = frozenset({_T.mul, _T.__mul__, _T.__rmul__, torch.mul})
-_QUOTIENTS = frozenset({_T.div, _T.__truediv__, torch.div})
+_SCALINGS = _PRODUCTS | frozenset({_T.div, _T.__truediv__, torch.div})
 _TANH = frozenset({_T.tanh, torch.tanh, torch.nn.functional.tanh})
 _WITHOUT_EFFECT = frozenset({_T.float, _T.contiguous})
 _WITHOUT_VALUES = frozenset(
@@ -26,31 +28,31 @@ _WITHOUT_VALUES = frozenset(
 
 
 @dataclass
-class Recipe:
-    """What the head was given, shared by all that the model derives from its output."""
+class HeadCall:
+    """The head's input, shared by all tensors that the model derives from its output."""
 
     hidden: torch.Tensor
     head: Head
-    touched: bool = False
+    materialized: bool = False
     """Whether the model needed real values. It may have changed them in place, so the loss must use them."""
 
 
 class DeferredLogits(torch.Tensor):
-    """Stands for logits. It follows scaling and capping by arithmetic alone; any other use computes them."""
+    """Lazy logits. Scaling and soft-capping are folded into `transform`; any other use computes them."""
 
-    recipe: Recipe
+    call: HeadCall
     transform: Transform
     _make: Callable[[], torch.Tensor]
     _value: torch.Tensor | None
 
     @staticmethod
     def create(
-        recipe: Recipe, transform: Transform, dtype: torch.dtype, make: Callable[[], torch.Tensor]
+        call: HeadCall, transform: Transform, dtype: torch.dtype, make: Callable[[], torch.Tensor]
     ) -> "DeferredLogits":
-        hidden = recipe.hidden
-        nothing = hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], recipe.head.vocabulary)
+        hidden = call.hidden
+        nothing = hidden.new_empty((), dtype=dtype).expand(*hidden.shape[:-1], call.head.vocabulary)
         logits = nothing.as_subclass(DeferredLogits)
-        logits.recipe, logits.transform, logits._make, logits._value = recipe, transform, make, None
+        logits.call, logits.transform, logits._make, logits._value = call, transform, make, None
         if torch.is_grad_enabled():
             with no_subclass_dispatch():
                 logits.requires_grad_().register_hook(_refuse_gradient)
@@ -58,7 +60,7 @@ class DeferredLogits(torch.Tensor):
 
     def value(self) -> torch.Tensor:
         if self._value is None:
-            self.recipe.touched = True
+            self.call.materialized = True
             with no_subclass_dispatch():
                 tracked = self.requires_grad
             with torch.set_grad_enabled(tracked):
@@ -79,30 +81,25 @@ class DeferredLogits(torch.Tensor):
             return func(*real_args, **real_kwargs)
 
         first = args[0] if args else None
-        if isinstance(first, DeferredLogits) and not kwargs and not first.recipe.touched:
-            transform = _followed(first.transform, func, args[1:])
+        if isinstance(first, DeferredLogits) and not kwargs and not first.call.materialized:
+            transform = _folded(first.transform, func, args[1:])
             if transform is not None:
                 dtype = torch.float32 if func is _T.float else first.dtype
-                return DeferredLogits.create(first.recipe, transform, dtype, compute)
+                return DeferredLogits.create(first.call, transform, dtype, compute)
         return compute()
 
 
-def _followed(transform: Transform, func: Callable[..., Any], rest: tuple[Any, ...]) -> Transform | None:
+def _folded(transform: Transform, func: Callable[..., Any], rest: tuple[Any, ...]) -> Transform | None:
     if not rest:
         if func in _TANH and transform.cap is None:
-            return replace(transform, cap=1.0)
+            return transform._replace(cap=1.0)
         return transform if func in _WITHOUT_EFFECT else None
-    if (
-        len(rest) > 1
-        or not isinstance(rest[0], int | float)
-        or not rest[0]
-        or func not in _PRODUCTS | _QUOTIENTS
-    ):
+    if func not in _SCALINGS or len(rest) > 1 or not isinstance(rest[0], int | float) or not rest[0]:
         return None
     factor = rest[0] if func in _PRODUCTS else 1 / rest[0]
     if transform.cap is None:
-        return replace(transform, scale=transform.scale * factor)
-    return replace(transform, cap=transform.cap * factor)
+        return transform._replace(scale=transform.scale * factor)
+    return transform._replace(cap=transform.cap * factor)
 
 
 def _refuse_gradient(gradient: torch.Tensor) -> None:
@@ -119,27 +116,18 @@ class DeferringHead(Wrapper):
         super().__init__(layer.module)
         self.deferring = False
         self._layer, self._rows = layer, rows
+        self._group = Group() if rows is None else rows.group
+        self._first = 0 if rows is None else sum(rows.sizes[: rows.group.rank])
 
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+    def __call__(self, input: torch.Tensor) -> Any:
         if not self.deferring:
-            logits: torch.Tensor = self.__wrapped__(input)
-            return logits
-        device = input.device.type
-        head = self.head()
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
-        hidden = input.to(dtype)
+            return self.__wrapped__(input)
+        layer, weight, bias = self._layer, self.module.weight, self.module.bias
+        vocabulary = len(weight) if self._rows is None else self._rows.length
+        head = Head(weight, bias, layer.sink_of(weight), vocabulary, layer.emulate, self._group, self._first)
+        call = HeadCall(input.to(product_dtype(weight)), head)
         return DeferredLogits.create(
-            Recipe(hidden, head), Transform(), dtype, lambda: self.__wrapped__(hidden)
-        )
-
-    def head(self) -> Head:
-        layer = self._layer
-        weight, rows = layer.module.weight, self._rows
-        head = Head(weight, layer.module.bias, layer.sink_of(weight), len(weight), layer.emulate)
-        if rows is None:
-            return head
-        return replace(
-            head, vocabulary=rows.length, first=sum(rows.sizes[: rows.group.rank]), group=rows.group
+            call, Transform(), call.hidden.dtype, lambda: self.__wrapped__(call.hidden)
         )
 
 

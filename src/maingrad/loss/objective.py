@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 import torch.nn.functional as F
@@ -32,21 +32,21 @@ class MicroBatch:
     labels: Any
     count: Count = 0
     highest: int = 0
-    """The largest label, where looking cost no wait for a GPU."""
+    """The largest label, if the labels came on the CPU."""
     digest: int = 0
-    """Of the batch as it was on the host, where a replica has several ranks that must agree on it."""
+    """A checksum of the batch, where a replica has several ranks that must get the same one."""
 
 
 @dataclass(frozen=True)
 class Loss:
     root: torch.Tensor
-    """Backward starts here. The fused loss is not in its value: that reaches the tally by itself."""
+    """Backward starts here. Its value omits the fused loss, which adds itself to the step's sums."""
     count: Count
 
 
 class SplitRanks(Protocol):
     context: Group
-    """The context-parallel ranks. All get the model's whole output, and they add up what they make of it."""
+    """The context-parallel ranks. Each has the model's whole output, and their losses are summed."""
 
     def check_loss(self, loss: torch.Tensor) -> None: ...
 
@@ -105,7 +105,7 @@ class Objective:
         return Loss(root, 0 if self._context.rank else batch.count)
 
     def once(self, loss: Loss) -> Loss:
-        """Of the user's loss, which every rank has whole: under cp all but one join backward with zeros."""
+        """Counts a user's loss, which every cp rank has whole, once: the others run backward with zeros."""
         self._check_loss(loss.root)
         if not self._context.rank:
             return loss
@@ -115,7 +115,7 @@ class Objective:
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
         cuda = self._device.type == "cuda"
         if cuda and tensor.is_cpu and not tensor.requires_grad and not tensor.is_pinned():
-            # From pageable memory the copy would wait for all the work that is queued on the GPU.
+            # A copy from pageable memory would synchronise with the GPU.
             # Pinning keeps the strides, and fails on those of an expanded tensor: a clone has no overlap.
             tensor = (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()
         return tensor.to(self._device, non_blocking=cuda)
@@ -141,9 +141,8 @@ class Objective:
             return targets, counted.sum(), 0
         real = targets[counted]
         if len(real) and real.min() < 0:
-            raise MaingradError(
-                f"a label is {int(real.min())}: labels are token ids, or {IGNORED} to be ignored"
-            )
+            lowest = int(real.min())
+            raise MaingradError(f"a label is {lowest}: labels are token ids, or {IGNORED} to be ignored")
         return targets, len(real), int(real.max()) if len(real) else 0
 
     def _cross_entropy(self, logits: torch.Tensor, batch: MicroBatch, total: torch.Tensor) -> torch.Tensor:
@@ -160,9 +159,9 @@ class Objective:
         if cut.group.size > 1:
             targets = cut.own(targets - IGNORED) + IGNORED  # the padding is ignored
         if isinstance(logits, DeferredLogits):
-            if not logits.recipe.touched:
-                hidden = cut.split(logits.recipe.hidden, partial=True)
-                return head_loss(hidden, logits.recipe.head, logits.transform, targets, total)
+            if not logits.call.materialized:
+                hidden = cut.split(logits.call.hidden, partial=True)
+                return head_loss(hidden, logits.call.head, logits.transform, targets, total)
             logits = logits.value()
         logits = cut.split(logits, partial=True)
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
@@ -173,14 +172,12 @@ def checked_loss(loss_sum: Any, count: Any) -> Loss:
         found = f"shape {list(loss_sum.shape)}" if torch.is_tensor(loss_sum) else type(loss_sum).__name__
         raise MaingradError(f"loss_sum must be a tensor with one element, not of {found}: sum it")
     if isinstance(count, torch.Tensor) and count.numel() == 1:
-        count = count.item() if count.is_cpu else count
-    if not (
-        count.numel() == 1
-        if torch.is_tensor(count)
-        else isinstance(count, numbers.Real) and 0 <= float(count) < 2**53
-    ):
+        if not count.is_cpu:  # checking it would synchronise with the GPU
+            return Loss(loss_sum, count)
+        count = count.item()
+    if not (isinstance(count, numbers.Real) and 0 <= float(count) < 2**53):
         raise MaingradError(f"count must be the number of targets in loss_sum, not {count!r}")
-    return Loss(loss_sum, count)
+    return Loss(loss_sum, cast(float, count))
 
 
 def _parts(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:

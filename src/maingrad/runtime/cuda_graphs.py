@@ -4,8 +4,7 @@ import gc
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +20,7 @@ from maingrad.state.bucket import GRAPHS_AWAIT_GATHERS
 from maingrad.state.main_grad import MainGrad
 from maingrad.state.module_buffers import persistent_buffers
 from maingrad.state.store import Store
-from maingrad.transforms.rng import Draws, Key
+from maingrad.transforms.rng import GraphRng, Key
 
 _MOST_GRAPHS = 4
 # Attention's backward is not deterministic. A graph that reads stale memory or skips work is far outside.
@@ -36,13 +35,13 @@ class NotCapturable(Exception):
 
 
 class CudaRecorder:
-    """All that is particular to CUDA. Graphs run one after the other, so they share one pool of memory."""
+    """Warm-up and capture on a side stream. Graphs never run concurrently, so they share a memory pool."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
-    def rehearse(self, run: Callable[[], None]) -> None:
+    def warm_up(self, run: Callable[[], None]) -> None:
         """Runs as a capture would, and refuses what would break one: a broken capture is hard to undo."""
         torch.cuda.empty_cache()
         before, mode = torch.cuda.memory_reserved(), torch.cuda.get_sync_debug_mode()
@@ -62,13 +61,13 @@ class CudaRecorder:
             torch.cuda.current_stream().wait_stream(self._stream)
         needed = torch.cuda.memory_reserved() - before
         torch.cuda.empty_cache()
-        # The graph keeps its memory for good, and evaluation or another shape needs as much beside it.
+        # The graph never frees its memory, and evaluation or another shape needs as much again.
         if torch.cuda.mem_get_info()[0] < 2.2 * needed:
             raise NotCapturable(f"its {needed / 2**30:.1f} GiB of activations would not fit twice")
 
-    def record(self, run: Callable[[], None], draws: Draws) -> Replay:
+    def record(self, run: Callable[[], None], rng: GraphRng) -> Replay:
         graph = torch.cuda.CUDAGraph()
-        for generator in draws.generators.values():
+        for generator in rng.generators.values():
             graph.register_generator_state(generator)
         # Other threads, such as NCCL's watchdog and a prefetcher, go on calling CUDA.
         capture = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
@@ -87,14 +86,14 @@ class _Graph:
     """For a step's first micro-batch. It overwrites the gradients, and waits for each gather of weights."""
     later: Replay
     batch: MicroBatch
-    """What the graph reads. It keeps none of its inputs alive by itself."""
-    draws: Draws
+    """The static inputs, which a graph does not keep alive by itself."""
+    rng: GraphRng
     used: list[MainGrad]
     state: Hashable
 
 
 class Graphs:
-    """Captures the shapes that keep coming. A graph is used only after it has repeated a plain run."""
+    """Captures the frequent batch shapes. A graph is used only after it has reproduced an eager run."""
 
     def __init__(self, model: nn.Module, store: Store, stepper: Stepper) -> None:
         self.refusal: str | None = None
@@ -106,7 +105,7 @@ class Graphs:
             for name, value in vars(module).items()
             if isinstance(value, int | float)
         ]
-        """Switches and numbers, such as `training` and a dropout's rate."""
+        """Flags and numbers, such as `training` and a dropout's rate."""
         self._recorder = CudaRecorder(store.world.device)
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: Counter[Hashable] = Counter()
@@ -121,20 +120,22 @@ class Graphs:
             if all(graph.state != self._state for graph in self._graphs.values()):
                 self._refuse("the model's settings, such as a dropout's rate, keep changing")
             return
-        forms = [self._form(batch) for batch in batches]
-        self._seen.update(forms)
-        # Trying a graph out leaves gradients, which can be dropped only while there are no others.
+        signatures = [self._signature(batch) for batch in batches]
+        self._seen.update(signatures)
+        # Validating a graph leaves gradients, which can be discarded only while there are no others.
         if self._store.gradients.any_used or not self._stepper.sums.empty:
             return
-        for form, batch in zip(forms, batches, strict=True):
-            often = self._seen[form] >= max(2, self._seen.total() / _MOST_GRAPHS)
-            if often and form is not None and form not in self._graphs and batch.count:
-                with _buffers_restored(self._modules[0]):
-                    try:
-                        self._capture(batch, run, key)
-                    except NotCapturable as reason:
-                        self._stepper.discard()
-                        self._refuse(reason)
+        for signature, batch in zip(signatures, batches, strict=True):
+            often = self._seen[signature] >= max(2, self._seen.total() / _MOST_GRAPHS)
+            if often and signature is not None and signature not in self._graphs and batch.count:
+                kept = {name: buffer.clone() for name, buffer in persistent_buffers(self._modules[0]).items()}
+                try:
+                    self._capture(batch, run, key)
+                except NotCapturable as reason:
+                    self._stepper.discard()
+                    self._refuse(reason)
+                for name, buffer in persistent_buffers(self._modules[0]).items():
+                    buffer.copy_(kept.get(name, buffer))
                 return
 
     def _refuse(self, reason: object) -> None:
@@ -143,7 +144,7 @@ class Graphs:
 
     def replay(self, batch: MicroBatch, key: Key) -> bool:
         """Adds the micro-batch's gradients and loss, if there is a graph for it."""
-        graph = self._graphs.get(self._form(batch))
+        graph = self._graphs.get(self._signature(batch))
         if graph is None or any(sink.bucket.sealed for sink in graph.used):
             return False
         self._launch(graph, batch, key)
@@ -155,7 +156,7 @@ class Graphs:
                 static.copy_(given)
         count: Any = graph.batch.count
         count.fill_(batch.count)
-        graph.draws.seed(key)
+        graph.rng.seed(key)
         if not GRAPHS_AWAIT_GATHERS:
             self._store.weights.await_all()
         if all(sink.stale for sink in graph.used):
@@ -174,9 +175,8 @@ class Graphs:
             sink.used = True
 
     def _capture(self, batch: MicroBatch, run: Run, key: Key) -> None:
-        args, kwargs, labels = tree_map_only(
-            torch.Tensor, torch.clone, (batch.args, batch.kwargs, batch.labels)
-        )
+        inputs = batch.args, batch.kwargs, batch.labels
+        args, kwargs, labels = tree_map_only(torch.Tensor, torch.clone, inputs)
         count = self._stepper.sums.loss.new_zeros(()).fill_(batch.count)
         static = replace(batch, args=args, kwargs=kwargs, labels=labels, count=count)
         run(static)  # compiles, which waits for the GPU and may draw random numbers
@@ -184,40 +184,40 @@ class Graphs:
         if not all(map(math.isfinite, plain)):
             return  # an overflow says nothing of the graph: a later step tries again
         gc.collect()
-        draws = Draws(self._store.world.device)
+        rng = GraphRng(self._store.world.device)
 
-        def followed() -> None:
-            with draws.following():
+        def tracked() -> None:
+            with rng.tracking():
                 run(static)
 
-        self._rehearse(followed, draws)
+        self._warm_up(tracked, rng)
         used = [sink for sink in self._store.gradients.sinks.values() if sink.used]
         self._stepper.discard()
         if GRAPHS_AWAIT_GATHERS:
             self._store.weights.expect_published()
-        first = self._recorder.record(followed, draws)
+        first = self._recorder.record(tracked, rng)
         self._store.weights.await_all()
-        graph = _Graph(first, self._recorder.record(followed, draws), static, draws, used, self._state)
+        graph = _Graph(first, self._recorder.record(tracked, rng), static, rng, used, self._state)
         self._stepper.discard()
         for _ in range(2):
             self._launch(graph, batch, key)
         pairs = zip(self._outcome(), plain, strict=True)
         if not all(math.isclose(twice, 2 * once, rel_tol=_TOLERANCE) for twice, once in pairs):
             raise NotCapturable("the graph did not repeat the loss and the gradients of a plain run")
-        self._graphs[self._form(batch)] = graph
+        self._graphs[self._signature(batch)] = graph
 
-    def _rehearse(self, run: Callable[[], None], draws: Draws) -> None:
+    def _warm_up(self, run: Callable[[], None], rng: GraphRng) -> None:
         # A first forward may set things up, but the second must leave the model as it was.
         self._state, buffers = self._model_state(), list(self._modules[0].buffers())
-        self._recorder.rehearse(run)
+        self._recorder.warm_up(run)
         rebound = any(old is not new for old, new in zip(buffers, self._modules[0].buffers(), strict=False))
         if self._state is None or self._state != self._model_state() or rebound:
             raise NotCapturable(
                 "a forward changes the model's buffers or settings, which a graph would freeze"
             )
-        if draws.on_host:
+        if rng.on_host:
             raise NotCapturable("the model draws random numbers on the host, which a graph would freeze")
-        if draws.generators and any(getattr(one, "gradient_checkpointing", False) for one in self._modules):
+        if rng.generators and any(getattr(one, "gradient_checkpointing", False) for one in self._modules):
             raise NotCapturable(
                 "the model's own gradient checkpointing cannot repeat dropout there; use recompute instead"
             )
@@ -234,12 +234,10 @@ class Graphs:
     def _model_state(self) -> Hashable:
         """What Python decides in a forward, and a graph would freeze. None while a user's hook is there."""
         sinks = self._store.gradients.sinks.values()
-        hooks = hook_tables(self._modules)
+        hooks = (hook for table in hook_tables(self._modules) if table for hook in table.values())
         # transformers' own hooks, such as those that collect the routers' outputs, act within one forward.
-        owners = (getattr(hook, "__module__", "") for table in hooks if table for hook in table.values())
-        if any(not owner.startswith("transformers.") for owner in owners) or any(
-            sink.hooked for sink in sinks
-        ):
+        foreign = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
+        if foreign or any(sink.hooked for sink in sinks):
             fall_back("CUDA graphs", "a graph would not call the hooks that are on the model now")
             return None
         return (
@@ -248,28 +246,20 @@ class Graphs:
             tuple(id(buffer) for module in self._modules for buffer in own_buffers(module).values()),
         )
 
-    def _form(self, batch: MicroBatch) -> Hashable:
-        """All that a graph is particular to."""
+    def _signature(self, batch: MicroBatch) -> Hashable:
+        """The key of the graph for this batch, or None if it cannot have one."""
         leaves, structure = _leaves(batch)
         if self._state is None:
             return None
         if not all(map(_is_fixed, leaves)):
             fall_back("CUDA graphs", "a batch holds more than switches, text and tensors without gradients")
             return None
-        forms = tuple((leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves)
-        return self._state, str(structure), forms
-
-
-@contextmanager
-def _buffers_restored(model: nn.Module) -> Iterator[None]:
-    kept = {name: buffer.clone() for name, buffer in persistent_buffers(model).items()}
-    yield
-    for name, buffer in persistent_buffers(model).items():
-        buffer.copy_(kept.get(name, buffer))
+        signatures = tuple((leaf.shape, leaf.dtype) if torch.is_tensor(leaf) else leaf for leaf in leaves)
+        return self._state, str(structure), signatures
 
 
 def _is_fixed(leaf: object) -> bool:
-    """A number is not: it may be another in every batch, as a count is."""
+    """A Python number is not: it may differ in every batch, as a token count does."""
     return not leaf.requires_grad if isinstance(leaf, torch.Tensor) else isinstance(leaf, bool | str | None)
 
 

@@ -1,4 +1,4 @@
-"""Which fast paths an engine takes, and why not the others."""
+"""Which fast paths an engine uses, and why it does not use the others."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

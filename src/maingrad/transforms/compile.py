@@ -1,7 +1,8 @@
-"""Compiles each block, with the fused gradient kernels inside and all communication of buckets outside."""
+"""Compiles each block, with the fused gradient kernels inside the graph and ZeRO's collectives outside."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,18 +29,18 @@ def compiles(strategy: Strategy, device: torch.device) -> bool:
     return device.type == "cuda" if strategy.compile == "auto" else bool(strategy.compile)
 
 
+@dataclass
 class Compiler:
-    """Shared by a model's blocks, so that one failure is reported, and paid for, once."""
+    """Shared by a model's blocks, so that a failure is reported, and paid for, only once."""
 
-    def __init__(self, *, communicates: bool, graph_pass: GraphPass) -> None:
-        self.graph_pass = graph_pass
-        self.communicates = communicates
-        """Whether there are collectives within a block."""
-        self.traces = True
-        self.failure: BaseException | None = None
+    communicates: bool
+    """Whether there are collectives within a block."""
+    graph_pass: GraphPass
+    traces: bool = True
+    failure: BaseException | None = None
 
 
-# With a backend of its own, each engine would compile the same block again.
+# One backend function for all engines: with one each, they would not share compiled graphs.
 _COMPILER: ContextVar[Compiler] = ContextVar("the running block's compiler")
 
 
@@ -48,21 +49,21 @@ def backend(module: fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[...,
     compiler = _COMPILER.get()
     merge_projections(module.graph)
     try:
-        # Even after a failure: this rank must draw the masks of those that compile.
-        with_streams = compiler.graph_pass(module)
+        # Even after a failure: this rank's dropout masks must match those of the ranks that compile.
+        decorate = compiler.graph_pass(module)
     except Exception as error:
-        compiler.failure, with_streams = compiler.failure or error, lambda run: run
+        compiler.failure, decorate = compiler.failure or error, lambda run: run
     module.recompile()
-    return with_streams(_lowered(module, inputs, compiler))
+    return decorate(_lowered(module, inputs, compiler))
 
 
 def _lowered(module: fx.GraphModule, inputs: list[torch.Tensor], compiler: Compiler) -> Callable[..., Any]:
     if compiler.failure is not None:
         return module.forward
     try:
-        # Backward is compiled now too, while a failure can still be answered.
+        # Backward is compiled now too, while a fallback is still possible.
         settings: dict[str, object] = {"force_non_lazy_backward_lowering": True}
-        if compiler.communicates:  # under a smaller budget, each rank would choose collectives to repeat
+        if compiler.communicates:  # under a smaller budget, ranks might recompute different collectives
             settings["activation_memory_budget"] = 1.0
         with autograd_compiler_settings(settings):
             compiled: Callable[..., Any] = lookup_backend("inductor")(module, inputs)
@@ -83,9 +84,9 @@ class Compiled(Wrapper):
 
     def __init__(self, module: nn.Module, compiler: Compiler) -> None:
         super().__init__(module)
-        self._module, self._compiler = module, compiler
+        self._compiler = compiler
         if outside := [wrapper for wrapper in _wrappers(self.__wrapped__) if wrapper.outside_graph]:
-            # This one moves in beneath the innermost of them.
+            # Move this wrapper inside the innermost of them.
             vars(module)["forward"], self.__wrapped__ = self.__wrapped__, outside[-1].__wrapped__
             outside[-1].__wrapped__ = self
         for child in list(module.modules())[1:]:
@@ -95,7 +96,7 @@ class Compiled(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Generation, which runs without gradients, changes shapes at every token.
         compiler = self._compiler
-        if not compiler.traces or not (torch.is_grad_enabled() or self._module.training):
+        if not compiler.traces or not (torch.is_grad_enabled() or self.module.training):
             return self.__wrapped__(*args, **kwargs)
         worked, token = compiler.failure is None, _COMPILER.set(compiler)
         try:
@@ -103,12 +104,12 @@ class Compiled(Wrapper):
                 result = self._compiled(*args, **kwargs)
         except TracingError as error:
             if compiler.communicates:
-                # Its collectives may have begun, and a second run would meet the other ranks' later ones.
+                # Its collectives may have begun, and a second run would mismatch the other ranks' order.
                 raise MaingradError(
-                    f"torch.compile cannot trace {type(self._module).__name__}: {first_line(error)}. "
+                    f"torch.compile cannot trace {type(self.module).__name__}: {first_line(error)}. "
                     "Under tp and cp a block cannot start again uncompiled: use compile=False"
                 ) from error
-            # A mistake in the model or the batch is raised here, as itself.
+            # A mistake in the model or the batch raises its own error here.
             result = self.__wrapped__(*args, **kwargs)
             compiler.traces, compiler.failure = False, getattr(error, "inner_exception", error)
         finally:

@@ -1,4 +1,4 @@
-"""Gives linear layers and embeddings the kernels that write their weight gradient in FP32."""
+"""Swaps in the linear and embedding kernels that accumulate the weight gradient in FP32."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from maingrad.compat import own_parameters
 from maingrad.errors import MaingradError
-from maingrad.kernels.linear import embedding, linear
+from maingrad.kernels.linear import Reference, look_up, project
 from maingrad.kernels.sink import Sink
 from maingrad.plan.model import ModelPlan
 from maingrad.transforms.wrap import Wrapper
@@ -19,12 +19,17 @@ from maingrad.transforms.wrap import Wrapper
 class Fused(Wrapper):
     def __init__(self, module: nn.Module, sink: Sink | None) -> None:
         super().__init__(module)
-        self.module: Any = module
         self.weight, self.sink = own_parameters(module)["weight"], sink
 
     def sink_of(self, weight: torch.Tensor) -> Sink | None:
         """``torch.func.functional_call`` and parametrisations put another tensor in the weight's place."""
         return self.sink if weight is self.weight and weight.requires_grad else None
+
+    def reference(self, weight: torch.Tensor) -> Reference:
+        sink = self.sink_of(weight)
+        if sink is None or sink.hooked:
+            return None
+        return sink.handle if torch.compiler.is_compiling() else sink
 
 
 class FusedLinear(Fused):
@@ -33,15 +38,12 @@ class FusedLinear(Fused):
         self.transposed, self.emulate = transposed, emulate
 
     def emulates(self) -> bool:
-        return self.emulate and (
-            self.module.weight.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
-        )
+        in_fp32 = self.emulate and self.module.weight.dtype == torch.float32
+        return torch.is_autocast_enabled("cpu") if in_fp32 else self.emulate
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
-        weight, emulate = self.module.weight, self.emulates()
-        return linear(
-            input, weight, self.module.bias, self.sink_of(weight), transposed=self.transposed, emulate=emulate
-        )
+        weight, bias = self.module.weight, self.module.bias
+        return project(input, weight, bias, self.reference(weight), self.transposed, self.emulates())
 
 
 class FusedEmbedding(Fused):
@@ -50,7 +52,7 @@ class FusedEmbedding(Fused):
 
     def look_up(self, ids: torch.Tensor, padding: int | None) -> torch.Tensor:
         weight = self.module.weight
-        return embedding(ids, weight, padding, self.sink_of(weight))
+        return look_up(ids, weight, self.reference(weight), -1 if padding is None else padding)
 
 
 class FusedEmbeddingSubclass(FusedEmbedding):
@@ -69,20 +71,20 @@ class _LookUp(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        # F.embedding hands its options over by keyword.
+        # F.embedding passes its options by keyword.
         if func is F.embedding and args[1] is self._owner.weight and kwargs["max_norm"] is None:
             padding = kwargs["padding_idx"]
             return self._owner.look_up(args[0], padding and padding % self._owner.module.num_embeddings)
         return func(*args, **(kwargs or {}))
 
 
+def can_fuse_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq
+
+
 def check_embeddings(model: nn.Module, replicas: int) -> None:
-    for name, module in model.named_modules():
-        if (
-            isinstance(module, nn.Embedding | nn.EmbeddingBag)
-            and module.max_norm is not None
-            and replicas > 1
-        ):
+    for name, module in model.named_modules() if replicas > 1 else ():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise MaingradError(
                 f"{name} has max_norm, which rewrites the rows that each rank looks up, so replicas would "
                 "drift apart: leave max_norm out, or train on one rank"
@@ -90,7 +92,7 @@ def check_embeddings(model: nn.Module, replicas: int) -> None:
 
 
 def fuse(model: nn.Module, plan: ModelPlan, sinks: Mapping[int, Sink], *, emulate: bool) -> dict[str, Fused]:
-    """Fuses the layers with a plain weight and the stock forward. `sinks` go by the id of the parameter."""
+    """Fuses the layers with a plain weight and the stock forward. `sinks` is keyed by parameter id."""
     fused: dict[str, Fused] = {}
     for name, module in model.named_modules():
         weight = own_parameters(module).get("weight")
@@ -99,7 +101,7 @@ def fuse(model: nn.Module, plan: ModelPlan, sinks: Mapping[int, Sink], *, emulat
         sink, forward = sinks.get(id(weight)), type(module).forward
         if forward is nn.Linear.forward or name in plan.transposed:
             fused[name] = FusedLinear(module, sink, transposed=name in plan.transposed, emulate=emulate)
-        elif isinstance(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq:
+        elif can_fuse_embedding(module):
             kind = FusedEmbedding if forward is nn.Embedding.forward else FusedEmbeddingSubclass
             fused[name] = kind(module, sink)
     return fused

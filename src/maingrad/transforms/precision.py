@@ -1,8 +1,9 @@
 """The dtype that each module computes in."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,20 +25,18 @@ class Precision:
     device: torch.device
     autocast: bool
     emulate: bool
-    """Whether 16-bit products go through FP32, because the CPU has no instructions for them."""
+    """Whether 16-bit matmuls are emulated in FP32, because the CPU has no instructions for them."""
 
     @classmethod
     def of(cls, strategy: Strategy, device: torch.device) -> "Precision":
         name: str = strategy.precision
         if name == "auto":
-            name = (
-                "bf16" if is_native(device, torch.bfloat16) else "fp16" if device.type == "cuda" else "fp32"
-            )
+            without_bf16 = "fp16" if device.type == "cuda" else "fp32"
+            name = "bf16" if is_native(device, torch.bfloat16) else without_bf16
         native = is_native(device, DTYPES[name])
         if device.type == "cuda" and not native:
-            raise MaingradError(
-                f"{torch.cuda.get_device_name(device)} has no bf16 arithmetic: use precision fp16"
-            )
+            gpu = torch.cuda.get_device_name(device)
+            raise MaingradError(f"{gpu} has no bf16 arithmetic: use precision fp16")
         return cls(name, device, autocast=strategy.amp_level == "O1" and name != "fp32", emulate=not native)
 
     @property
@@ -50,27 +49,20 @@ class Precision:
 
     @contextmanager
     def forward(self) -> Iterator[None]:
-        with self.backward(), ExitStack() as stack:
-            if self.autocast:
-                # The cache would add the gradients of a weight's uses in 16 bits.
-                stack.enter_context(torch.autocast(self.device.type, self.compute, cache_enabled=False))
+        # Autocast's cache would sum the gradients of a weight's uses in 16 bits.
+        autocast = partial(torch.autocast, self.device.type, self.compute, cache_enabled=False)
+        with self.backward(), autocast() if self.autocast else nullcontext():
             yield
 
-    @contextmanager
-    def backward(self) -> Iterator[None]:
-        """A checkpoint's second forward must make the same products as its first."""
-        with ExitStack() as stack:
-            if self.emulate:
-                stack.enter_context(EmulatedMatmuls(self.compute))
-            yield
+    def backward(self) -> AbstractContextManager[Any]:
+        """Recomputation must use the same matmuls as the forward did."""
+        return EmulatedMatmuls(self.compute) if self.emulate else nullcontext()
 
 
 def fp32_modules(model: nn.Module, patterns: Sequence[str]) -> list[str]:
     chosen = set(matching(model, "keep_fp32", patterns))
-    batch_norm = BatchNormBase
-    return outermost(
-        [n for n, module in model.named_modules() if n in chosen or isinstance(module, batch_norm)]
-    )
+    chosen |= {name for name, module in model.named_modules() if isinstance(module, BatchNormBase)}
+    return outermost([name for name, _ in model.named_modules() if name in chosen])
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:
@@ -90,14 +82,14 @@ class InFP32(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else None
         # A caller that works in FP32 itself, as some routers do, expects FP32 back.
-        wide = isinstance(first, torch.Tensor) and first.dtype == torch.float32
+        keeps_fp32 = isinstance(first, torch.Tensor) and first.dtype == torch.float32
         with torch.autocast(self._device, enabled=False):
             result = self.__wrapped__(*cast(args, torch.float32), **cast(kwargs, torch.float32))
-        return result if wide else cast(result, self._result)
+        return result if keeps_fp32 else cast(result, self._result)
 
 
 class CastInputs(Wrapper):
-    """Buffers keep their dtype, so FP32 activations may reach a layer of torch's with 16-bit weights."""
+    """Buffers keep their dtype, so FP32 activations may reach a torch.nn layer with 16-bit weights."""
 
     def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
         super().__init__(module)
@@ -122,12 +114,12 @@ class MixedProducts(Wrapper):
 
 def _tied_to(model: nn.Module, in_fp32: Sequence[str]) -> list[str]:
     """The other layers that have one of these modules' weights, which is FP32 for them too."""
-    wide = {id(weight) for name in in_fp32 for weight in model.get_submodule(name).parameters()}
+    fp32_weights = {id(weight) for name in in_fp32 for weight in model.get_submodule(name).parameters()}
     return [
         name
         for name, module in model.named_modules()
         if not own_children(module)
-        and not wide.isdisjoint(map(id, module.parameters()))
+        and not fp32_weights.isdisjoint(map(id, module.parameters()))
         and not any(inside(name, kept) for kept in in_fp32)
     ]
 

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from maingrad.compat import own_buffers
 from maingrad.state.module_buffers import state_buffers
-from maingrad.transforms.rng import followed_draws
+from maingrad.transforms.rng import current_graph_rng
 from maingrad.transforms.wrap import Wrapper
 
 
@@ -23,33 +23,26 @@ def recomputed_blocks(blocks: int, fraction: float) -> set[int]:
 
 
 class Recomputed(Wrapper):
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module)
-        self._module = module
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
         # By `partial`, because checkpoint would take some of the block's keywords for its own.
         run: Callable[..., Any] = partial(self.__wrapped__, **kwargs)
-        if (draws := followed_draws()) is not None:
-            run = draws.repeatable(run)
+        if (graph_rng := current_graph_rng()) is not None:
+            run = graph_rng.repeatable(run)
         anchor = next((value for value in kwargs.values() if isinstance(value, torch.Tensor)), None)
         return checkpoint(
             lambda _, *inputs: run(*inputs),
             anchor,  # checkpoint finds the device, whose generator it must restore, among these
             *args,
             use_reentrant=False,
-            preserve_rng_state=draws is None,
-            context_fn=lambda: (nullcontext(), BuffersAsNow(self._module)),
+            preserve_rng_state=graph_rng is None,
+            context_fn=lambda: (nullcontext(), _BufferSnapshot(self.module)),
         )
 
 
-class BuffersAsNow:
-    """Within it, a module has copies of the buffers that it had when this was made.
-
-    A second forward then reads what the first one read, and moves nothing again.
-    """
+class _BufferSnapshot:
+    """Swaps in copies of the buffers as the forward saw them, so that recomputation updates none twice."""
 
     def __init__(self, module: nn.Module) -> None:
         self._saved = [

@@ -1,4 +1,4 @@
-"""Randomness keyed by seed, step, micro-batch and block, so that no layout can shift it."""
+"""RNG seeds keyed by seed, step, micro-batch and block, so that dropout does not depend on the layout."""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -12,8 +12,8 @@ from torch import nn
 
 from maingrad.transforms.wrap import Wrapper
 
-_APART = 2**63
-_DRAWS: ContextVar["Draws | None"] = ContextVar("draws", default=None)
+_PER_RANK = 2**63
+_GRAPH_RNG: ContextVar["GraphRng | None"] = ContextVar("graph RNG", default=None)
 
 Key = tuple[object, ...]
 
@@ -24,43 +24,41 @@ def capturing() -> bool:
 
 
 def generators(device: torch.device) -> list[torch.Generator]:
-    """The host's generator first: a model on a GPU may draw there too."""
+    """The CPU generator first: a model on a GPU may draw there too."""
     if device.type != "cuda" or capturing():
         return [torch.default_generator]
     return [torch.default_generator, torch.cuda.default_generators[device.index]]
 
 
-class Draws:
-    """Gives a CUDA graph the random numbers that a plain run of the same micro-batch would draw.
+class GraphRng:
+    """Gives a CUDA graph the random numbers that an eager run of the same micro-batch would draw.
 
-    A stretch lasts from one seeding to the next. A rehearsal shows which stretches draw, and how each seed
-    follows from an earlier one. In the capture each of those stretches has a generator of its own, whose
+    A segment lasts from one seeding to the next. The warm-up run shows which segments draw, and how each seed
+    derives from an earlier one. In the capture each of those segments has a generator of its own, whose
     seed the graph reads anew at every replay.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.generators: dict[int, torch.Generator] = {}
-        """By the stretch's number."""
+        """By segment."""
         self.on_host = False
-        """Whether the model draws on the host too, which a graph would freeze."""
+        """Whether the model draws on the CPU too, which a graph would freeze."""
         self._device = device
         self._default = torch.cuda.default_generators[device.index]
         self._own_state = self._default.graphsafe_get_state()
         self._seeds: list[int] = []
-        self._recipes: list[tuple[int, Key]] = []
+        self._derivations: list[tuple[int, Key]] = []
         self._states: list[torch.Tensor] = []
 
-    @contextmanager
-    def following(self) -> Iterator[None]:
+    def tracking(self) -> AbstractContextManager[None]:
         """Around one micro-batch's forward and backward."""
-        self._seeds, self._recipes = [], []
-        with self._current():
-            yield
+        self._seeds, self._derivations = [], []
+        return self._current()
 
     def seed(self, key: Key) -> None:
         """Before a replay, with the key that `keyed` would get."""
         seeds = [_hash(key)]
-        for parent, rest in self._recipes[1:] if self.generators else ():
+        for parent, rest in self._derivations[1:] if self.generators else ():
             seeds.append(_hash((seeds[parent], *rest)) if rest else seeds[parent])
         for number, generator in self.generators.items():
             generator.manual_seed(seeds[number])
@@ -78,9 +76,9 @@ class Draws:
         return run
 
     def begin(self, seed: int, key: Key) -> None:
-        """After a seeding. A `key` starts with the seed that it follows from, and may be only that."""
+        """After a seeding. A `key` starts with the seed that it derives from, and may be only that."""
         number = len(self._seeds)
-        self._recipes.append((self._seeds.index(key[0]) if key[0] in self._seeds else 0, key[1:]))
+        self._derivations.append((self._seeds.index(key[0]) if key[0] in self._seeds else 0, key[1:]))
         self._seeds.append(seed)
         if not capturing():
             self._states = [generator.get_state() for generator in generators(self._device)]
@@ -98,16 +96,16 @@ class Draws:
 
     @contextmanager
     def _current(self) -> Iterator[None]:
-        token = _DRAWS.set(self)
+        token = _GRAPH_RNG.set(self)
         try:
             yield
         finally:
-            _DRAWS.reset(token)
+            _GRAPH_RNG.reset(token)
 
 
-def followed_draws() -> Draws | None:
-    """While a graph is rehearsed or captured."""
-    return _DRAWS.get()
+def current_graph_rng() -> GraphRng | None:
+    """Set while a CUDA graph is warmed up or captured."""
+    return _GRAPH_RNG.get()
 
 
 def seed_with(device: torch.device, *key: object) -> None:
@@ -115,14 +113,14 @@ def seed_with(device: torch.device, *key: object) -> None:
 
 
 def draw_apart(device: torch.device, rank: int) -> None:
-    """Gives this rank a stream of its own. The seed says so, since a checkpoint restores only that."""
-    if (seed := torch.default_generator.initial_seed()) < _APART:
-        _seed(device, _APART + _hash(seed) // 2 + rank)
+    """Switches to a per-rank stream. The seed's top bit records that: recomputation restores only seeds."""
+    if (seed := torch.default_generator.initial_seed()) < _PER_RANK:
+        _seed(device, _PER_RANK + _hash(seed) // 2 + rank)
 
 
 def draw_alike(device: torch.device, rank: int) -> None:
     """Ends `draw_apart`: the ranks that shared a stream before it share one again."""
-    if (seed := torch.default_generator.initial_seed()) >= _APART:
+    if (seed := torch.default_generator.initial_seed()) >= _PER_RANK:
         _seed(device, _hash(seed - rank))
 
 
@@ -131,16 +129,16 @@ def _hash(key: object) -> int:
 
 
 def _seed(device: torch.device, seed: int, key: Key = (None,)) -> None:
-    if (draws := _DRAWS.get()) is not None:
-        draws.end()
+    if (tracker := _GRAPH_RNG.get()) is not None:
+        tracker.end()
     for generator in generators(device):
         generator.manual_seed(seed)
-    if draws is not None:
-        draws.begin(seed, key)
+    if tracker is not None:
+        tracker.begin(seed, key)
 
 
 def keyed(device: torch.device, key: Key) -> AbstractContextManager[None]:
-    """Around one micro-batch's forward. The user's own stream of random numbers goes on untouched."""
+    """Around one micro-batch's forward. The user's RNG state is restored afterwards."""
     return _seeded(device, _hash(key), key)
 
 
@@ -151,17 +149,17 @@ def _seeded(device: torch.device, seed: int, key: Key) -> Iterator[None]:
     try:
         yield
     finally:
-        if (draws := _DRAWS.get()) is not None:
-            draws.end()
+        if (tracker := _GRAPH_RNG.get()) is not None:
+            tracker.end()
         for generator, state in states:
             generator.set_state(state)
 
 
 class KeyedBlock(Wrapper):
-    """What a block draws depends on no draw before it, and what follows on none of the block's.
+    """Reseeds before and after a block, so that its random numbers are independent of all others.
 
-    Each key is made from the seed that is current. A checkpoint restores that seed with the generator's
-    state, so its second forward finds the same keys, and a block that runs twice gets new ones.
+    Each key derives from the current seed. An activation checkpoint restores that seed with the generator's
+    state, so recomputation finds the same keys, while a block that is called twice gets new ones.
     """
 
     def __init__(

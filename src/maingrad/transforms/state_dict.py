@@ -1,4 +1,4 @@
-"""Keeps ``load_state_dict`` and ``state_dict`` truthful once the model's weights are images of masters."""
+"""Keeps ``load_state_dict`` and ``state_dict`` correct once the weights have FP32 masters or are sharded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -43,7 +43,7 @@ class _Load(Wrapper):
         if given and metadata.get("assign_to_params_buffers"):
             raise MaingradError("load_state_dict(assign=True) would replace parameters that the Engine holds")
         for position, value in given.items():
-            # The masters get all the digits; the module's own load then fills the 16-bit weight.
+            # The masters get full precision; the module's own load then fills the 16-bit weight.
             if isinstance(value, torch.Tensor) and value.shape == self._store.specs[position].shape:
                 self._store.write(position, _Given(value))
         self.__wrapped__(state, prefix, metadata, *rest)

@@ -1,6 +1,6 @@
-"""The one way in which a module is changed: a method is replaced on the instance."""
+"""The one way in which a module is changed: an attribute is replaced on the instance."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,11 +17,12 @@ class Wrapper:
 
     method = "forward"
     outside_graph = False
-    """Whether a block's graph begins only within this wrapper."""
+    """Whether this wrapper must stay outside a block's compiled graph."""
 
     def __init__(self, module: nn.Module) -> None:
-        # By this name `inspect.signature` finds the arguments, which transformers reads.
+        # Under this name `inspect.signature` finds the original's parameters, which transformers reads.
         self.__wrapped__: Callable[..., Any] = getattr(module, self.method)
+        self.module: Any = module
         vars(module)[self.method] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -31,12 +32,32 @@ class Wrapper:
         return _same, (self.__wrapped__,)
 
 
-def _same(method: Any) -> Any:
-    return method
+class Overlay:
+    """A proxy for an object, such as a config, with some attributes overridden.
+
+    A copy or a pickle is of the original, and the model's config, which is exported, never changes.
+    """
+
+    def __init__(self, original: Any, changes: Mapping[str, Any]) -> None:
+        self._original = original
+        for name, value in changes.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (self._original,)
+
+
+def _same(original: Any) -> Any:
+    return original
 
 
 def uncompiled(function: _Function) -> _Function:
-    """torch.compile leaves this function alone, and all that it calls."""
+    """``torch.compiler.disable``, with types."""
     return cast(_Function, torch.compiler.disable(function))
 
 
@@ -45,10 +66,9 @@ def is_wrapped(module: nn.Module) -> bool:
 
 
 def as_function(module: nn.Module) -> None:
-    """Puts a function in front of a wrapped forward, for torch.compile.
+    """Puts a plain function in front of a wrapped forward, so that all blocks share one compiled graph.
 
-    It tells functions apart by their code, but any other callable by its identity: each block would get a
-    graph of its own.
+    torch.compile guards on a function's code, but on any other callable's identity.
     """
     wrapper = vars(module).get("forward")
     if not isinstance(wrapper, Wrapper):

@@ -18,13 +18,13 @@ from maingrad.comm.group import Group
 from maingrad.compat import tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.parallel.tensor.apply import SublayerCall
-from maingrad.parallel.tensor.linear import Gathered
+from maingrad.parallel.tensor.linear import ColumnInput
 from maingrad.parallel.tensor.splits import Stack
 from maingrad.transforms.rng import seed_with
 from maingrad.transforms.wrap import Wrapper
 
 KEYWORD = "maingrad_slices"
-"""Slices travel to each attention as this keyword, so that a checkpoint's second forward has its own."""
+"""`Slices` are passed to each attention as this keyword, so that a recomputed forward gets its own."""
 
 _PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 _POSITIONS = {"position_ids": -1, "cache_position": -1, "position_embeddings": -2}
@@ -34,7 +34,7 @@ _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 @dataclass(frozen=True)
 class Slices:
-    """How one micro-batch is cut: by context parallel first, and each part again by sequence parallel."""
+    """How one micro-batch is sharded: by context parallel first, then again by sequence parallel."""
 
     context: Cut
     sequence: Cut
@@ -51,7 +51,7 @@ class Slices:
 
 
 class Slicer:
-    """One model's use of slices. A group of one rank cuts nothing."""
+    """The groups and the current `Slices` of one model. A group of one rank shards nothing."""
 
     def __init__(self, context: Group, sequence: Group) -> None:
         self.context, self.sequence = context, sequence
@@ -75,7 +75,7 @@ class _OnSlices(Wrapper):
 
     def __init__(self, module: nn.Module, slicer: Slicer) -> None:
         super().__init__(module)
-        self._module, self._slicer = module, slicer
+        self._slicer = slicer
         parameters = inspect.signature(self.__wrapped__).parameters.values()
         self._names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
@@ -101,7 +101,7 @@ class _Trunk(_OnSlices):
     def _slices(self, given: Mapping[str, Any]) -> Slices | None:
         def asked(option: str) -> bool:
             value = given.get(option)
-            return bool(getattr(self._module.config, option, False) if value is None else value)
+            return bool(getattr(self.module.config, option, False) if value is None else value)
 
         if any(hasattr(value, "get_seq_length") for value in given.values()) or asked("use_cache"):
             if not torch.is_grad_enabled():
@@ -122,13 +122,13 @@ class _Trunk(_OnSlices):
         return Slices(context, Cut.evenly(self._slicer.sequence, -2, context.size))
 
 
-class _FirstBlock(_OnSlices):
+class _Entry(_OnSlices):
     def __init__(self, module: nn.Module, slicer: Slicer, *, first: bool) -> None:
         super().__init__(module, slicer)
         self._first = first
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (slices := self._slicer.slices_in(kwargs, self._module)) is not None:
+        if (slices := self._slicer.slices_in(kwargs, self.module)) is not None:
             hidden = self._named(args, kwargs)[self._names[0]]
             changes = {KEYWORD: slices, self._names[0]: slices.split(hidden) if self._first else hidden}
             args, kwargs = self._changed(args, kwargs, changes)
@@ -145,17 +145,9 @@ class _Block(_OnSlices):
         self._device, self._active = device, active
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        outer = self._slicer.current
-        try:
-            args, kwargs = self._enter(args, kwargs)
-            return self.__wrapped__(*args, **kwargs)
-        finally:
-            self._slicer.current = outer
-
-    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         slicer, given = self._slicer, self._named(args, kwargs)
-        if (slices := slicer.slices_in(kwargs, self._module)) is None:
-            return args, kwargs
+        if (slices := slicer.slices_in(kwargs, self.module)) is None:
+            return self.__wrapped__(*args, **kwargs)
         _check_length(given[self._names[0]], slices.sequence.size)
         if self._active():
             before = torch.default_generator.initial_seed()
@@ -165,8 +157,12 @@ class _Block(_OnSlices):
             for name, dim in _POSITIONS.items()
             if name in given and slicer.context.size > 1
         }
-        slicer.current = replace(slices, position_ids=given.get("position_ids"))
-        return self._changed(args, kwargs, changes | {KEYWORD: slicer.current})
+        outer, slicer.current = slicer.current, replace(slices, position_ids=given.get("position_ids"))
+        args, kwargs = self._changed(args, kwargs, changes | {KEYWORD: slicer.current})
+        try:
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            slicer.current = outer
 
 
 def _positions(context: Cut, dim: int, whole: torch.Tensor) -> torch.Tensor:
@@ -189,7 +185,7 @@ class _Last(_OnSlices):
 
 
 class _Gathering(_OnSlices):
-    """Sequence parallel: a region gets the whole sequence, and its row hands back a slice."""
+    """Sequence parallel: all-gathers a sublayer's input. Its row-parallel layer reduce-scatters."""
 
     def __init__(self, module: nn.Module, slicer: Slicer, scope: SublayerCall, *, attends: bool) -> None:
         super().__init__(module, slicer)
@@ -206,13 +202,13 @@ class _Gathering(_OnSlices):
         slicer, part = self._slicer, self._named(args, kwargs)[self._names[0]]
         if slicer.paused:
             return args, kwargs
-        # Where positions do not meet, the padding may go along.
-        slices = slicer.slices_in(kwargs, self._module) if self._attends else None
+        # Only attention mixes positions, so elsewhere the padding can stay.
+        slices = slicer.slices_in(kwargs, self.module) if self._attends else None
         group = slicer.sequence
         cut = Cut.evenly(group, -2, part.shape[-2] * group.size) if slices is None else slices.sequence
         if slicer.context.size == 1:
             kwargs.pop(KEYWORD, None)
-        gathered = self._scope.gathered = Gathered(cut.join(part, partial=True), part, cut)
+        gathered = self._scope.gathered = ColumnInput(cut.join(part, partial=True), part, cut)
         return self._changed(args, kwargs, {self._names[0]: gathered.whole})
 
 
@@ -232,7 +228,7 @@ def slice_blocks(
     device: torch.device,
     active: Callable[[], bool],
 ) -> None:
-    """Within recomputation and the seeding of blocks. No block needs to know whether another ran here."""
+    """Goes inside recomputation and the blocks' seeding. No block depends on another's having run here."""
     if slicer.sequence.size > 1:
         for name, scope in scopes.items():
             if name.startswith(tuple(f"{block}." for block in stack.blocks)):
@@ -244,6 +240,6 @@ def slice_blocks(
 
 
 def cut_at_entry(model: nn.Module, stack: Stack, slicer: Slicer) -> None:
-    """Outside recomputation, which would otherwise keep the first block's whole input."""
+    """Goes outside recomputation, which would otherwise save the first block's whole input."""
     for name in stack.blocks:
-        _FirstBlock(model.get_submodule(name), slicer, first=name == stack.blocks[0])
+        _Entry(model.get_submodule(name), slicer, first=name == stack.blocks[0])

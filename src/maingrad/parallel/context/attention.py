@@ -1,11 +1,10 @@
-"""Context parallel's attention: ranks trade their slice of all heads for all positions of some heads.
+"""Ulysses attention: an all-to-all turns a slice of all heads into the whole sequence of some heads.
 
 The model's own attention function then runs with the model's own mask, so padding, packed documents, windows
 and soft-capping need no code here.
 """
 
 import inspect
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,40 +12,18 @@ import torch.nn.functional as F
 from torch import nn
 
 from maingrad.comm.autograd import Cut, all_to_all
+from maingrad.hf.registry import register
 from maingrad.parallel.context.apply import KEYWORD, Slicer
 from maingrad.parallel.tensor.partition import key_value_heads
+from maingrad.transforms.wrap import Overlay
 
 _NAME = "maingrad_context"
-
-
-class Overlay:
-    """An object as one module sees it: the live original, but for some attributes.
-
-    A copy or a pickle is of the original, and the model's config, which is exported, never changes.
-    """
-
-    def __init__(self, original: Any, changes: Mapping[str, Any]) -> None:
-        self._original = original
-        for name, value in changes.items():
-            setattr(self, name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._original, name)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _same, (self._original,)
-
-
-def _same(original: Any) -> Any:
-    return original
 
 
 def attend_across(attention: nn.Module, slicer: Slicer) -> None:
     from transformers import AttentionInterface
 
-    AttentionInterface.register(_NAME, _attend)
+    register(AttentionInterface, _NAME, _attend, slicer)
     names = inspect.unwrap(type(attention).forward).__globals__
     functions = names["ALL_ATTENTION_FUNCTIONS"], names.get("eager_attention_forward")
     changes = {"_attn_implementation": _NAME, "slicer": slicer, "own_functions": functions}
@@ -77,7 +54,7 @@ def _by_heads(cut: Cut, query: torch.Tensor, key: torch.Tensor, value: torch.Ten
         needed = [head for own in key_value_heads(query.shape[1], key.shape[1], ranks) for head in own]
         key, value = (torch.stack([tensor[:, head] for head in needed], 1) for tensor in (key, value))
     tensors = (query, key, value)
-    # With positions first, what arrives is the whole sequence as it lies.
+    # With positions first, the received buffer is the whole sequence in order, without a copy.
     sent = [tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3) for tensor in tensors]
     arrived = all_to_all(cut.group, torch.cat(sent, -1)).flatten(0, 1)[: cut.length]
     parts = arrived.split([part.shape[-1] for part in sent], -1)

@@ -1,4 +1,4 @@
-"""Finds where a model can hold a slice of the sequence, and refuses a model that cannot."""
+"""Plans context and sequence parallel: where the sequence is sharded, and which models are refused."""
 
 import inspect
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from torch import nn
 
 from maingrad.compat import ConvBase, NormBase, own_children
 from maingrad.errors import MaingradError
+from maingrad.hf.model_info import is_attention, names_used
 from maingrad.parallel.tensor.partition import divisors
 from maingrad.parallel.tensor.plan import Heads
 from maingrad.parallel.tensor.splits import SplitPlan, Stack
-from maingrad.parallel.tensor.styles import REPLICATED, SUMMED, is_attention, names_used, pattern_for
+from maingrad.parallel.tensor.styles import REPLICATED, SUMMED, pattern_for
 from maingrad.plan.model import ModelPlan, inside
 from maingrad.strategy import Strategy
 
@@ -59,9 +60,7 @@ def plan_sequence(model: nn.Module, plan: ModelPlan, splits: SplitPlan, strategy
     if strategy.cp > 1:
         for key in attentions:
             attention = model.get_submodule(key)
-            if next(attention.parameters(recurse=False), None) is not None or "arange" in names_used(
-                attention
-            ):
+            if list(attention.parameters(recurse=False)) or "arange" in names_used(attention):
                 refuse(f"{key} has parameters or positions of its own, beside those of its layers")
             _check_heads(key, attention, splits, strategy)
     # A norm without parameters may be in use before the blocks too.
@@ -105,8 +104,8 @@ def _check_heads(name: str, attention: nn.Module, splits: SplitPlan, strategy: S
     heads = Heads.of(attention)
     total = attention.config.num_attention_heads if heads is None else heads.queries  # type: ignore[union-attr]
     assert isinstance(total, int)
-    region = splits.regions.get(name)
-    tp = strategy.tp if region is not None and (region.attributes or region.settings) else 1
+    sublayer = splits.regions.get(name)
+    tp = strategy.tp if sublayer is not None and (sublayer.attributes or sublayer.settings) else 1
     if total // tp % strategy.cp:
         each = f" on each of tp={tp} ranks" * (tp > 1)
         raise MaingradError(
@@ -116,14 +115,14 @@ def _check_heads(name: str, attention: nn.Module, splits: SplitPlan, strategy: S
 
 
 def _why_not_gathered(splits: SplitPlan, blocks: Sequence[str], attentions: Sequence[str]) -> str | None:
-    """Each region must take the whole sequence in, and hand a slice back through its one row."""
+    """Each sublayer must all-gather its input, and reduce-scatter its output in one row-parallel layer."""
     for name in attentions:
         if name not in splits.regions:
             return f"tp does not split {name}"
-    for name, region in splits.regions.items():
+    for name, sublayer in splits.regions.items():
         if not any(inside(name, block) for block in blocks):
             continue
-        layers = [splits.layers[member] for member in region.layers]
+        layers = [splits.layers[member] for member in sublayer.layers]
         rows = {layer.owner for layer in layers if layer.kind == "row"}
         nested = any(inside(name, other) and other != name for other in attentions)
         if name in blocks or nested or len(rows) != 1 or all(layer.kind == "row" for layer in layers):

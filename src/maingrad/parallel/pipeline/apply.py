@@ -1,8 +1,8 @@
 """Runs one pipeline chunk of an unmodified model.
 
-Every chunk calls the model's own forward. The blocks before its own only return tensors of the shapes that
-they returned on their stage. Its first block gets the arguments that the chunk before saw it called with, and
-the call of the first block after its own ends the forward.
+Every chunk calls the model's own forward. Earlier chunks' blocks are replayed: they only return placeholders
+of the shapes that they returned on their stage. The chunk's first block gets the arguments that the previous
+chunk sent, and the first call of a later chunk's block ends the forward.
 """
 
 import io
@@ -44,7 +44,7 @@ class Form(NamedTuple):
 
 @dataclass(frozen=True)
 class Handover:
-    """What a chunk tells the next. Its tensors are the `carried` ones, and then arguments of `block`."""
+    """The header of a message to the next chunk: first come the `carried` tensors, then `block`'s."""
 
     calls: list[tuple[int, bytes]]
     """Each block that has run, and its `_Effects`, pickled without their tensors."""
@@ -66,8 +66,8 @@ class _Stop(BaseException):
     """Not an Exception, which the model's own code might catch."""
 
 
-class Turn:
-    """One chunk's share of one micro-batch's forward."""
+class ChunkForward:
+    """The state of one chunk's forward for one micro-batch."""
 
     def __init__(
         self, chunk: int, dependencies: StageDependencies, given: Handover | None, tensors: list[torch.Tensor]
@@ -78,8 +78,8 @@ class Turn:
         self.replayed = 0
         self.handover: Handover | None = None
         self.buffers: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.lent: dict[nn.Module, dict[str, Any]] = {}
-        """The attributes that a replayed layer had before: this rank may run it for another chunk."""
+        self.original_attributes: dict[nn.Module, dict[str, Any]] = {}
+        """Of replayed layers, to be restored: this rank may really run them for another chunk."""
         dependencies.started = given is None
         dependencies.mark(tensors, Origin("the stage before", absent=False))
 
@@ -89,7 +89,7 @@ class Chunks:
 
     def __init__(self, model: nn.Module, blocks: Sequence[str], stages: Stages, store: Store) -> None:
         self._model, self._blocks, self._stages, self._store = model, blocks, stages, store
-        self._turn: Turn | None = None
+        self._turn: ChunkForward | None = None
         self._members = [list(model.get_submodule(name).named_modules(prefix=name)) for name in blocks]
         self._modules = dict(model.named_modules())
         inner = {id(module) for members in self._members for _, module in members}
@@ -104,9 +104,9 @@ class Chunks:
                 parameter.__class__ = guarded_class(self._guard(store.specs[position]))
 
     @contextmanager
-    def turn(self, chunk: int, given: Handover | None, tensors: list[torch.Tensor]) -> Iterator[Turn]:
+    def turn(self, chunk: int, given: Handover | None, tensors: list[torch.Tensor]) -> Iterator[ChunkForward]:
         """Around the model's forward and the loss. Any chunk but the last leaves the body early."""
-        turn = self._turn = Turn(chunk, StageDependencies(self._origins(chunk)), given, tensors)
+        turn = self._turn = ChunkForward(chunk, StageDependencies(self._origins(chunk)), given, tensors)
         if given is not None:
             turn.buffers = [(b, b.clone()) for module in self.around for b in state_buffers(module).values()]
         try:
@@ -116,7 +116,7 @@ class Chunks:
             return
         finally:
             self._turn = None
-            for module, attributes in turn.lent.items():
+            for module, attributes in turn.original_attributes.items():
                 vars(module).clear()
                 vars(module).update(attributes)
         if not turn.dependencies.started or chunk < self._stages.pipe.chunks - 1:
@@ -124,8 +124,8 @@ class Chunks:
                 f"the model's forward ended without calling any of {self._blocks[self._stages.cuts[-1]]} and "
                 "the blocks after it, which are the last pipeline chunk's: give that more with pp_cuts"
             )
-        if turn.dependencies.doubt is not None:
-            raise turn.dependencies.doubt
+        if turn.dependencies.pending_error is not None:
+            raise turn.dependencies.pending_error
 
     def call(self, block: int, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         turn = self._turn
@@ -149,7 +149,7 @@ class Chunks:
         if self._turn is not None and self._turn.chunk < self._stages.pipe.chunks - 1:
             self._collected.append((name, output))
 
-    def _start(self, turn: Turn, block: int, arguments: list[torch.Tensor]) -> None:
+    def _start(self, turn: ChunkForward, block: int, arguments: list[torch.Tensor]) -> None:
         given, dependencies = turn.given, turn.dependencies
         assert given is not None
         if (block, turn.replayed) != (given.block, len(given.calls)):
@@ -168,16 +168,16 @@ class Chunks:
             if place is not None and not own_weight:
                 dependencies.replace(local, turn.received[place])
         dependencies.started = True
-        # The layers before this point only ran for their shapes, which must not move running statistics.
+        # The layers before this point only ran for their shapes, which must not update running statistics.
         for buffer, value in turn.buffers:
             buffer.data.copy_(value)
 
-    def _hand_over(self, turn: Turn, block: int, arguments: list[torch.Tensor]) -> None:
+    def _hand_over(self, turn: ChunkForward, block: int, arguments: list[torch.Tensor]) -> None:
         carried = len(turn.outgoing)
         places = [None if turn.dependencies.of(t) is None else _place(t, turn.outgoing) for t in arguments]
         turn.handover = Handover(turn.calls, carried, block, places)
 
-    def _record(self, turn: Turn, block: int, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record(self, turn: ChunkForward, block: int, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if turn.chunk == self._stages.pipe.chunks - 1:
             return forward(*args, **kwargs)
         before = {(name, key): value for name, key, value in self._attributes(block)}
@@ -205,7 +205,7 @@ class Chunks:
         ]
 
     def _pickle(self, effects: _Effects, carried: list[torch.Tensor]) -> bytes:
-        """What has fewer dimensions than the block's main output, such as a loss, goes to the last stage."""
+        """Tensors of fewer dimensions than the main output, such as a loss, are sent to the last stage."""
         main = max((tensor.dim() for tensor in tensors_in(effects.output)[:1]), default=0)
         small = [t for t in tensors_in((effects.output, effects.attributes)) if t.dim() < main]
         for name, output in effects.collected:
@@ -218,7 +218,7 @@ class Chunks:
             raise MaingradError(f"under pp, what a block returns must be picklable: {error}") from error
         return stream.getvalue()
 
-    def _replay(self, turn: Turn, block: int) -> Any:
+    def _replay(self, turn: ChunkForward, block: int) -> Any:
         expected = turn.calls[turn.replayed : turn.replayed + 1]
         if turn.dependencies.started or not expected or expected[0][0] != block:
             raise self._out_of_order(block)
@@ -227,7 +227,7 @@ class Chunks:
         effects: _Effects = _Unpickler(expected[0][1], turn, origin, self._store.world.device).load()
         for name, key, value in effects.attributes:
             module = self._modules[name]
-            turn.lent.setdefault(module, dict(vars(module)))
+            turn.original_attributes.setdefault(module, dict(vars(module)))
             vars(module)[key] = value
         for name, output in effects.collected:
             for hook in forward_hooks(self._modules[name]).values():
@@ -257,7 +257,7 @@ class Chunks:
 
     def _guard(self, spec: ParamSpec) -> Callable[[nn.Parameter], None]:
         def check(_: nn.Parameter) -> None:
-            if self._turn is None or not self._turn.dependencies.watching:
+            if self._turn is None or not self._turn.dependencies.active:
                 raise MaingradError(
                     f"{spec.name} lives on another pipeline stage. Read engine.full_parameters(), or if it "
                     "lies outside the blocks, name its module in Strategy(pp_shared=...)"
@@ -278,18 +278,18 @@ class Staged(Wrapper):
 class _Collected(Wrapper):
     def __init__(self, module: nn.Module, name: str, chunks: Chunks) -> None:
         super().__init__(module)
-        self._module, self._name = module, name
+        self._name = name
         self._collect = torch.compiler.disable(chunks.collect)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         output = self.__wrapped__(*args, **kwargs)
-        if forward_hooks(self._module):
+        if forward_hooks(self.module):
             self._collect(self._name, output)
         return output
 
 
 class _Pickler(pickle.Pickler):
-    """Writes a tensor that is `sent` as its place among the `carried`, and any other as its form."""
+    """Writes a tensor that is `sent` as its index among the `carried`, and any other as its `Form`."""
 
     def __init__(self, stream: io.BytesIO, sent: list[torch.Tensor], carried: list[torch.Tensor]) -> None:
         super().__init__(stream)
@@ -302,7 +302,7 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, turn: Turn, origin: Origin, device: torch.device) -> None:
+    def __init__(self, data: bytes, turn: ChunkForward, origin: Origin, device: torch.device) -> None:
         super().__init__(io.BytesIO(data))
         self._turn, self._origin, self._device = turn, origin, device
 

@@ -1,4 +1,4 @@
-"""Follows the code around a model's blocks, to learn which of its tensors this pipeline chunk can trust."""
+"""Tracks data flow in the code around a model's blocks, to learn which tensors are valid on this chunk."""
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +24,7 @@ _NOT_FROM_FIRST = frozenset(
     | {_T.new}
 )
 _TO_PYTHON = frozenset({_T.item, _T.tolist, _T.numpy, _T.__bool__, _T.__int__, _T.__float__, _T.__index__})
-_CLOSED = (nn.Module, Group, type, FunctionType, MethodType, ModuleType)
+_OPAQUE = (nn.Module, Group, type, FunctionType, MethodType, ModuleType)
 _PLAIN = frozenset({type(None), bool, int, float, str, slice, torch.dtype, torch.device, torch.Size})
 _DEPTH = 6
 
@@ -38,21 +38,19 @@ class Origin(NamedTuple):
 
 
 class StageDependencies(TorchFunctionMode):
-    """One forward's knowledge. A tensor with no origin comes from the batch and the buffers, which every
-    stage has, and so need not be sent.
-    """
+    """For one forward. A tensor with no origin derives from the batch and buffers, which every stage has."""
 
     def __init__(self, parameters: Mapping[int, Origin]) -> None:
-        """`parameters` go by id."""
+        """`parameters` is keyed by id."""
         super().__init__()
         self.started = False
         """Whether the chunk's own part has begun."""
-        self.watching = True
-        self.doubt: MaingradError | None = None
+        self.active = True
+        self.pending_error: MaingradError | None = None
         """The first use of an absent tensor since the last call of a block. If a block comes next, its
-        arguments show whether the result matters; if the loss does, that is taken for granted."""
+        arguments show whether the result matters; if the loss comes next, it is assumed to."""
         self._parameters = parameters
-        # By storage, which covers views and writes in place.
+        # By storage, which covers views and in-place writes.
         self._marks: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
         self._received: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -72,7 +70,7 @@ class StageDependencies(TorchFunctionMode):
         self._received[id(local)] = local, received
 
     def arguments(self, value: Any, block: str) -> Any:
-        """A block's, with what was received in its places."""
+        """A block's arguments, with the received tensors substituted."""
 
         def check(tensor: torch.Tensor) -> torch.Tensor:
             tensor = self._look_up(tensor)
@@ -80,7 +78,7 @@ class StageDependencies(TorchFunctionMode):
                 raise _missing(origin, block)
             return tensor
 
-        self.doubt = None
+        self.pending_error = None
         return map_tensors(check, value)
 
     def _look_up(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -88,14 +86,14 @@ class StageDependencies(TorchFunctionMode):
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """Takes this mode off torch's stack, wherever it lies: blocks neither pay for it nor compile it."""
+        """Takes this mode off torch's stack, wherever it lies: it would slow blocks down, and be traced."""
         modes = function_modes()
         set_function_modes([mode for mode in modes if mode is not self])
-        self.watching = False
+        self.active = False
         try:
             yield
         finally:
-            self.watching = True
+            self.active = True
             set_function_modes(modes)
 
     def __torch_function__(
@@ -117,7 +115,7 @@ class StageDependencies(TorchFunctionMode):
             error = _missing(origin, f"{getattr(func, '__name__', func)}(), outside the blocks,")
             if func in _TO_PYTHON:
                 raise error
-            self.doubt = self.doubt or error
+            self.pending_error = self.pending_error or error
         result = func(*args, **kwargs)
         self.mark(args[0] if func is _T.__setitem__ else result, origin)
         return result
@@ -127,7 +125,7 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any, dept
     """Reaches into the user's own objects too. What is mutable is changed in place: others hold it."""
     if isinstance(value, torch.Tensor):
         return change(value)
-    if type(value) in _PLAIN or not depth or isinstance(value, _CLOSED):
+    if type(value) in _PLAIN or not depth or isinstance(value, _OPAQUE):
         return value
     if isinstance(value, tuple):
         items = [map_tensors(change, item, depth - 1) for item in value]

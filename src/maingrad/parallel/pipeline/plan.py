@@ -86,7 +86,7 @@ def _places(model: nn.Module, plan: ModelPlan) -> Iterator[tuple[str, set[int]]]
     """For each name of a parameter, the blocks whose chunks hold it.
 
     Only a forward would show when a parameter outside the blocks is used, and there is no batch yet. Where
-    its kind and its declared place leave a doubt, both ends of the pipeline hold it.
+    its type and its place in the declaration do not tell, both ends of the pipeline hold it.
     """
     blocks = {name: block for block, name in enumerate(plan.blocks)}
     final = len(blocks) - 1
@@ -123,7 +123,7 @@ def _likely_head(modules: dict[str, nn.Module], plan: ModelPlan) -> str | None:
 
 
 def _costs(model: nn.Module, plan: ModelPlan, places: dict[str, set[int]]) -> list[int]:
-    """Multiplications for a token, by block. What runs around the blocks is charged to its neighbour."""
+    """Multiplications per token, by block. A layer outside the blocks is charged to the nearest one."""
     config: Any = None if plan.core is None else model.get_submodule(plan.core).config
     active = config and getattr(config.get_text_config(), "num_experts_per_tok", None)
     costs = [1] * len(plan.blocks)

@@ -1,1 +1,6 @@
-"""Tensor parallel: linear layers and embeddings split by their features."""
+"""Tensor parallel: linear layers and embeddings sharded by their features.
+
+The plan: `styles` finds each module's style, and `plan` turns the styles into a `splits.SplitPlan`, with the
+arithmetic of `partition`. Its application: `apply` wraps the modules, with the layers of `linear` and the
+dropout streams of `rng`.
+"""

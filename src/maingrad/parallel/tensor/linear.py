@@ -1,7 +1,7 @@
-"""Linear layers whose weight is split over the tensor-parallel ranks.
+"""Column-parallel and row-parallel linear layers.
 
-The ranks' terms of a product are summed in FP32 and rounded once, as one process's are. Rounding each first
-halves the traffic, but made the worst gradient's error up to 1.4 times that of one process on four ranks.
+Partial sums are all-reduced in FP32 and rounded once, as in one process. Rounding them first would halve the
+traffic, but made the worst gradient error up to 1.4 times that of one process, on four ranks.
 """
 
 from collections.abc import Sequence
@@ -10,72 +10,56 @@ from typing import Any, NamedTuple
 
 import torch
 
-from maingrad.comm.autograd import ROUTE, Collective, Cut, Pending, Route, apply, moved, resized, start_sum
+from maingrad.comm.autograd import ROUTE, Collective, Cut, Route, moved, resized
 from maingrad.comm.group import Group
-from maingrad.comm.opaque import ordered, reference
-from maingrad.kernels.linear import Reference, add_outer, add_outer_op, product_dtype, reference_to
-from maingrad.kernels.matmul import add_product, product, wide_product
+from maingrad.comm.opaque import in_graph, ordered
+from maingrad.kernels.linear import (
+    Reference,
+    add_outer,
+    add_outer_op,
+    flat,
+    matrix,
+    product_dtype,
+    without_autocast,
+)
+from maingrad.kernels.matmul import add_product, fp32_product, product
 from maingrad.kernels.merged import add_outers_op, merged_products, stacked
 from maingrad.kernels.sink import Sink
-
-
-class LinearShard(NamedTuple):
-    """What this rank has of a linear layer."""
-
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-    sink: Sink | None
-    transposed: bool
+from maingrad.transforms.fuse import FusedLinear
 
 
 @dataclass(frozen=True)
-class Gathered:
-    """An input that was put together from the ranks' slices of the sequence."""
+class ColumnInput:
+    """Under sequence parallel, `whole` is the all-gather of each rank's `part`. Else both are the input."""
 
     whole: torch.Tensor
     part: torch.Tensor
     cut: Cut
 
 
-def columns(
-    inputs: torch.Tensor | Gathered, layers: Sequence[LinearShard], group: Group, *, emulate: bool
-) -> list[torch.Tensor]:
+def column_parallel(inputs: ColumnInput, layers: Sequence[FusedLinear]) -> list[torch.Tensor]:
     """Applies layers that share an input, so that its gradient is all-reduced just once.
 
-    That all-reduce overlaps the weight-gradient GEMMs. Of a gathered input only this rank's slice is kept for
-    backward, where its all-gather overlaps the input-gradient GEMMs.
+    That all-reduce overlaps the weight-gradient GEMMs. Under sequence parallel only this rank's slice of the
+    input is saved for backward, where its all-gather overlaps the input-gradient GEMMs.
     """
-    source, whole, cut = (
-        (inputs.part, inputs.whole, inputs.cut) if isinstance(inputs, Gathered) else (inputs, None, None)
-    )
-    results: list[torch.Tensor] = _columns(
-        source,
-        whole,
-        [layer.weight for layer in layers],
-        [layer.bias for layer in layers],
-        [reference_to(layer.sink) for layer in layers],
+    return _columns(
+        inputs.part,
+        inputs.whole if inputs.cut.sizes else None,
+        [layer.module.weight for layer in layers],
+        [layer.module.bias for layer in layers],
+        [layer.reference(layer.module.weight) for layer in layers],
         [layer.transposed for layer in layers],
-        _route(group, cut),
-        emulate,
+        inputs.cut.route(),
+        layers[0].emulates(),
     )
-    return results
 
 
-def rows(
-    inputs: torch.Tensor, layer: LinearShard, group: Group, cut: Cut | None, *, emulate: bool
-) -> torch.Tensor:
-    """Applies a layer to this rank's input features, and sums over the ranks; with `cut`, for this slice."""
-    sink, route = reference_to(layer.sink), _route(group, cut)
-    size = None if cut is None else cut.size
-    result: torch.Tensor = _rows(
-        inputs, layer.weight, layer.bias, sink, layer.transposed, route, size, emulate
-    )
-    return result
-
-
-def _route(group: Group, cut: Cut | None) -> Route:
-    """Without sizes, each rank has the whole sequence."""
-    return (reference(group), 0, (), 0) if cut is None else cut.route()
+def row_parallel(inputs: torch.Tensor, layer: FusedLinear, cut: Cut) -> torch.Tensor:
+    """Applies a layer to this rank's input features, then all-reduces, or reduce-scatters along `cut`."""
+    weight, size = layer.module.weight, cut.size if cut.sizes else None
+    bias, sink = layer.module.bias, layer.reference(weight)
+    return _rows(inputs, weight, bias, sink, layer.transposed, cut.route(), size, layer.emulates())
 
 
 class _Setup(NamedTuple):
@@ -85,11 +69,11 @@ class _Setup(NamedTuple):
     emulate: bool
 
     def open_sinks(self) -> list[Reference]:
-        """Whether a handle's sink is open shows only when the compiled code runs."""
+        """Handles stay: whether their sinks are open is known only when the compiled code runs."""
         return [None if isinstance(sink, Sink) and not sink.open else sink for sink in self.sinks]
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+@in_graph
 def _columns(
     source: torch.Tensor,
     whole: torch.Tensor | None,
@@ -102,7 +86,7 @@ def _columns(
 ) -> list[torch.Tensor]:
     source = source.to(product_dtype(weights[0]))
     whole = source.detach() if whole is None else whole.detach().to(source.dtype)
-    # Only compiled code takes one GEMM's result apart, and puts its gradient together, without a copy.
+    # Only compiled code can split a merged GEMM's output, and concatenate its gradient, without a copy.
     merged = (
         isinstance(route[0], torch.Tensor)
         and len(weights) > 1
@@ -111,8 +95,7 @@ def _columns(
         and (all(sink is not None for sink in sinks) or not any(weight.requires_grad for weight in weights))
     )
     setup = _Setup(route, sinks, transposed, emulate)
-    with torch.autocast(source.device.type, enabled=False):
-        results = apply(_Columns, source, whole, setup, merged, *weights, *biases, *sinks)
+    results = without_autocast(_Columns, source, whole, setup, merged, *weights, *biases, *sinks)
     return [result.view(*whole.shape[:-1], result.shape[-1]) for result in results]
 
 
@@ -121,19 +104,17 @@ class _Columns(Collective):
     def forward(
         ctx: Any, source: torch.Tensor, whole: torch.Tensor, setup: _Setup, merged: bool, *parameters: Any
     ) -> tuple[torch.Tensor, ...]:
-        count, flat = len(setup.sinks), _flat(whole)
+        count, rows = len(setup.sinks), flat(whole)
         weights = parameters[:count]
-        biases = [None if bias is None else bias.to(flat.dtype) for bias in parameters[count : 2 * count]]
+        biases = [None if bias is None else bias.to(rows.dtype) for bias in parameters[count : 2 * count]]
         ctx.setup, ctx.merged, ctx.shape, ctx.dtype = setup, merged, source.shape, source.dtype
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(source if any(ctx.needs_input_grad[4 : 4 + count]) else None, *weights)
-        if not merged:
-            return tuple(
-                product(flat, _matrix(weight, flipped, flat.dtype), bias, emulate=setup.emulate)
-                for weight, bias, flipped in zip(weights, biases, setup.transposed, strict=True)
-            )
+        if merged:
+            return tuple(merged_products(rows, weights, biases, setup.emulate))
         return tuple(
-            merged_products(flat, weights, [bias for bias in biases if bias is not None], setup.emulate)
+            product(rows, matrix(weight, flipped, rows.dtype), bias, emulate=setup.emulate)
+            for weight, bias, flipped in zip(weights, biases, setup.transposed, strict=True)
         )
 
     @staticmethod
@@ -185,32 +166,32 @@ def _gradients(
     shape: Sequence[int],
     summed: bool,
 ) -> list[torch.Tensor]:
-    """The input's gradient if it is to be `summed`, then one for each `wanted` weight or its sink's handle.
+    """The reduced input gradient if `summed`, then a gradient for each `wanted` weight or its sink's handle.
 
-    It is one op, so that no compiler can undo the overlap. One upstream gradient may be that of all layers.
+    It is one op, so that the compiler cannot undo the overlap. Merged layers share one upstream gradient.
     """
-    cut = Cut(group, dim, tuple(sizes), length) if sizes else None
-    gathering = None if cut is None or source is None else cut.start_gather(source)
+    cut = Cut(group, dim, sizes, length)
+    gathering = cut.start_gather(source) if sizes and source is not None else None
     merged, dtype = len(upstreams) < len(weights), upstreams[0].dtype
 
     summing = None
     if summed:
         factors = zip(upstreams, [stacked(weights)] if merged else weights, transposed, strict=False)
-        pairs = ((upstream, _matrix(weight, flipped, dtype).t()) for upstream, weight, flipped in factors)
-        terms = wide_product(*next(pairs))
+        pairs = ((upstream, matrix(weight, flipped, dtype).t()) for upstream, weight, flipped in factors)
+        terms = fp32_product(*next(pairs))
         for pair in pairs:
             add_product(terms, *pair)
-        summing = _start_sum(group, cut, terms.view(shape if cut is None else resized(shape, dim, length)))
+        summing = cut.start_reduce(terms.view(resized(shape, dim, length) if sizes else shape))
 
     whole, returned = source if gathering is None else gathering(), []
-    inputs: Any = None if whole is None else _flat(whole)
+    inputs: Any = None if whole is None else flat(whole)
     if merged and wanted[0]:
         returned = add_outers_op(sinks, [len(weight) for weight in weights], upstreams[0], inputs)
     elif not merged:
         for upstream, flipped, sink, needs in zip(upstreams, transposed, sinks, wanted, strict=True):
             left, right = (inputs, upstream) if flipped else (upstream, inputs)
             if needs and sink is None:
-                returned.append(wide_product(left.t(), right))
+                returned.append(fp32_product(left.t(), right))
             elif needs and isinstance(sink, Sink):
                 add_outer(sink, left, right)
             elif needs:
@@ -218,7 +199,7 @@ def _gradients(
     return [upstreams[0].new_empty(0, dtype=torch.float32) if summing is None else summing(), *returned]
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+@in_graph
 def _rows(
     inputs: torch.Tensor,
     weight: torch.Tensor,
@@ -230,8 +211,7 @@ def _rows(
     emulate: bool,
 ) -> torch.Tensor:
     inputs, setup = inputs.to(product_dtype(weight)), _Setup(route, [sink], [transposed], emulate)
-    with torch.autocast(inputs.device.type, enabled=False):
-        result: torch.Tensor = apply(_Rows, inputs, weight, bias, sink, setup, size)
+    result: torch.Tensor = without_autocast(_Rows, inputs, weight, bias, sink, setup, size)
     return result
 
 
@@ -260,11 +240,11 @@ class _Rows(Collective):
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         setup: _Setup = ctx.setup
         (inputs, weight), (group, dim, _, _) = ctx.saved_tensors, setup.route
-        whole = _flat(moved(setup.route, upstream, "gather", ctx.shape[dim]) if ctx.sliced else upstream)
+        whole = flat(moved(setup.route, upstream, "gather", ctx.shape[dim]) if ctx.sliced else upstream)
         d_inputs = d_weight = d_bias = d_handle = None
         if ctx.needs_input_grad[0]:
-            matrix = _matrix(weight, setup.transposed[0], whole.dtype).t()
-            d_inputs = product(whole, matrix, emulate=setup.emulate).view(ctx.shape)
+            right = matrix(weight, setup.transposed[0], whole.dtype).t()
+            d_inputs = product(whole, right, emulate=setup.emulate).view(ctx.shape)
         if ctx.needs_input_grad[1]:
             (sink,) = setup.open_sinks()
             layer = [weight], setup.transposed, [sink], [True]
@@ -272,7 +252,7 @@ class _Rows(Collective):
             if not isinstance(sink, Sink):
                 d_weight, d_handle = (returned[0], None) if sink is None else (None, returned[0])
         if ctx.needs_input_grad[2]:
-            d_bias = _flat(upstream).sum(0, dtype=torch.float32)
+            d_bias = flat(upstream).sum(0, dtype=torch.float32)
         return d_inputs, d_weight, d_bias, d_handle, None, None
 
 
@@ -291,20 +271,6 @@ def _summed_product(
     transposed: bool,
     shape: Sequence[int],
 ) -> torch.Tensor:
-    """One op, so that the all-reduce works in the GEMM's own result."""
-    terms = wide_product(_flat(inputs), _matrix(weight, transposed, inputs.dtype))
-    cut = Cut(group, dim, tuple(sizes), length) if sizes else None
-    return _start_sum(group, cut, terms.view(*inputs.shape[:-1], shape[-1]))()
-
-
-def _start_sum(group: Group, cut: Cut | None, terms: torch.Tensor) -> Pending:
-    return start_sum(group, terms) if cut is None else cut.start_reduce(terms)
-
-
-def _matrix(weight: torch.Tensor, transposed: bool, dtype: torch.dtype) -> torch.Tensor:
-    """As (in, out)."""
-    return weight.to(dtype) if transposed else weight.to(dtype).t()
-
-
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
+    """One op, so that the all-reduce runs in place on the GEMM's output."""
+    terms = fp32_product(flat(inputs), matrix(weight, transposed, inputs.dtype))
+    return Cut(group, dim, sizes, length).reduce(terms.view(*inputs.shape[:-1], shape[-1]))

@@ -1,4 +1,4 @@
-"""How features and attention heads are dealt out to ranks."""
+"""How features and attention heads are partitioned over ranks."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 from maingrad.plan.spec import Span
 
-# A GEMM whose sizes are no multiples of this falls back to much slower kernels.
+# A GEMM whose sizes are not multiples of this falls back to much slower kernels.
 _GRAIN = 8
 
 
@@ -18,7 +18,7 @@ def spans(size: int, ranks: int) -> list[Span]:
 
 
 def side_by_side(sizes: Sequence[int], ranks: int) -> tuple[tuple[Span, ...], ...]:
-    """For each rank, its part of each of the projections that one weight holds in a row."""
+    """For each rank, its part of each of the projections that are concatenated in one weight."""
     starts = accumulate(sizes, initial=0)
     each = [
         [(start + begin, start + end) for begin, end in spans(size, ranks)]

@@ -1,4 +1,4 @@
-"""Turns styles into splits of weights, and refuses what cannot be split."""
+"""Plans tensor parallel: turns styles into shards of weights, and refuses what cannot be sharded."""
 
 import sys
 from collections import defaultdict
@@ -12,7 +12,7 @@ from maingrad.errors import MaingradError
 from maingrad.hf.model_info import lineage
 from maingrad.parallel.tensor import styles as style_of
 from maingrad.parallel.tensor.partition import divisors, key_value_heads, side_by_side
-from maingrad.parallel.tensor.splits import Borrowing, Layer, Split, SplitPlan, Sublayer
+from maingrad.parallel.tensor.splits import Layer, SharedHeads, Split, SplitPlan, Sublayer
 from maingrad.parallel.tensor.styles import find_styles, is_plain_embedding, is_plain_linear, pattern_for
 from maingrad.plan.model import ModelPlan, inside
 from maingrad.plan.spec import Span
@@ -50,13 +50,9 @@ def plan_tensor(
     model: nn.Module, plan: ModelPlan, entries: Sequence[str], tp: int, in_fp32: Sequence[str]
 ) -> SplitPlan:
     styles = find_styles(model, plan, entries)
-    if styles.get(plan.head or "", style_of.REPLICATED) not in (
-        style_of.GATHERED_COLUMN,
-        style_of.REPLICATED,
-    ):
-        raise MaingradError(
-            f"{plan.head} makes the logits: its style is {style_of.GATHERED_COLUMN} or replicated"
-        )
+    gathered = style_of.GATHERED_COLUMN
+    if styles.get(plan.head or "") not in (None, gathered, style_of.REPLICATED):
+        raise MaingradError(f"{plan.head} makes the logits: its style is {gathered} or replicated")
     planner = _Planner(model, plan, tp)
     callers: dict[str, dict[str, str]] = defaultdict(dict)
     for name, style in styles.items():
@@ -64,7 +60,7 @@ def plan_tensor(
             planner.add_embedding(name)
         elif style not in (style_of.SUMMED, style_of.REPLICATED):
             callers[_parent(name)][name] = style
-    regions = {name: planner.add_region(name, members, in_fp32) for name, members in callers.items()}
+    sublayers = {name: planner.add_sublayer(name, members, in_fp32) for name, members in callers.items()}
     if not entries and all(name == plan.head for members in callers.values() for name in members):
         raise MaingradError(
             f"tp finds no layers to split in {type(model).__name__}: name them, as in "
@@ -74,7 +70,7 @@ def plan_tensor(
         raise MaingradError("tp_plan leaves nothing to split: give some layers another style, or set tp=1")
     _check_pairs(model, styles)
     summed = tuple(name for name, style in styles.items() if style == style_of.SUMMED)
-    return SplitPlan(planner.layers, regions, planner.splits, summed, tuple(styles))
+    return SplitPlan(planner.layers, sublayers, planner.splits, summed, tuple(styles))
 
 
 class _Planner:
@@ -92,7 +88,7 @@ class _Planner:
         split = self.splits[f"{name}.weight"] = Split(0, self._evenly(name, [len(module.weight)]))
         self.layers[name] = Layer("embedding", split, name)
 
-    def add_region(self, name: str, members: Mapping[str, str], in_fp32: Sequence[str]) -> Sublayer:
+    def add_sublayer(self, name: str, members: Mapping[str, str], in_fp32: Sequence[str]) -> Sublayer:
         module = self._model.get_submodule(name)
         splits_heads = any(style in style_of.COLUMNS for style in members.values())
         heads = Heads.of(module) if splits_heads else None
@@ -105,15 +101,17 @@ class _Planner:
         columns = [
             names[0]
             for member, names in linears.items()
-            if self.layers[names[0]].kind == "column" and not any(inside(wide, member) for wide in in_fp32)
+            if self.layers[names[0]].kind == "column" and not any(inside(kept, member) for kept in in_fp32)
         ]
-        rows = sum(style in (style_of.ROW, style_of.CUTTING_ROW) for style in members.values())
+        rows = sum(style in (style_of.ROW, style_of.SPLITTING_ROW) for style in members.values())
         alike = rows <= 1 and splits_heads + rows > 0 and len({self._features(c)[0] for c in columns}) == 1
-        region = Sublayer(tuple(name for names in linears.values() for name in names), tuple(columns) * alike)
-        return region if heads is None else self._with_fewer_heads(region, module, heads)
+        sublayer = Sublayer(
+            tuple(name for names in linears.values() for name in names), tuple(columns) * alike
+        )
+        return sublayer if heads is None else self._with_fewer_heads(sublayer, module, heads)
 
     def _check_widths(self, members: Mapping[str, str], linears: Mapping[str, Sequence[str]]) -> None:
-        """Else the ranks' outputs are not the inputs that they hold of the row, though the shapes may fit."""
+        """Else a rank's column outputs are not its row inputs, though the shapes may fit."""
         rows = [member for member, style in members.items() if style == style_of.ROW]
         if len(rows) != 1:
             return
@@ -144,7 +142,7 @@ class _Planner:
                 f"use {divisors(heads.key_values)}, or call them k_proj and v_proj"
             )
 
-    def _with_fewer_heads(self, region: Sublayer, module: nn.Module, heads: Heads) -> Sublayer:
+    def _with_fewer_heads(self, sublayer: Sublayer, module: nn.Module, heads: Heads) -> Sublayer:
         queries = heads.queries // self._tp
         key_values = len(key_value_heads(heads.queries, heads.key_values, self._tp)[0])
         counts = dict.fromkeys(_HEADS, queries) | dict.fromkeys(_KEY_VALUE_HEADS, key_values)
@@ -152,24 +150,24 @@ class _Planner:
         values = counts | dict.fromkeys(_GROUPS, queries // key_values) | widths
         config = getattr(module, "config", None)
         return replace(
-            region,
+            sublayer,
             attributes={key: value for key, value in values.items() if _number(module, [key])},
             settings={key: value for key, value in counts.items() if _number(config, [key])},
         )
 
     def _add_linear(self, owner: str, style: str, heads: Heads | None) -> list[str]:
-        kind = "row" if style in (style_of.ROW, style_of.CUTTING_ROW) else "column"
+        kind = "row" if style in (style_of.ROW, style_of.SPLITTING_ROW) else "column"
         names = self._linears_of(owner, kind)
         inputs, outputs = self._features(names[0])
-        parts, borrowing = (
+        parts, shared = (
             (self._evenly(owner, [inputs]), None)
             if kind == "row"
             else self._columns(owner, style, outputs, heads)
         )
-        whole_outside = style in (style_of.GATHERED_COLUMN, style_of.CUTTING_ROW)
+        whole_outside = style in (style_of.GATHERED_COLUMN, style_of.SPLITTING_ROW)
         for name in names:
             split = Split(int((kind == "row") != (name in self._plan.transposed)), parts)
-            self.layers[name] = Layer(kind, split, owner, whole_outside, borrowing)
+            self.layers[name] = Layer(kind, split, owner, whole_outside, shared)
             self.splits[f"{name}.weight"] = split
             if kind == "column":
                 self.splits[f"{name}.bias"] = Split(0, parts)
@@ -197,13 +195,13 @@ class _Planner:
         return names
 
     def _features(self, name: str) -> tuple[int, int]:
-        """Of the input and of the output."""
+        """(in, out)."""
         first, second = self._model.get_parameter(f"{name}.weight").shape
         return (first, second) if name in self._plan.transposed else (second, first)
 
     def _columns(
         self, name: str, style: str, size: int, heads: Heads | None
-    ) -> tuple[_Parts, Borrowing | None]:
+    ) -> tuple[_Parts, SharedHeads | None]:
         if style == "packed_colwise":
             return self._evenly(name, [_share(name, size, 2, "halves")] * 2), None
         if heads is None or style == style_of.GATHERED_COLUMN:
@@ -220,7 +218,7 @@ class _Planner:
 
     def _with_key_values(
         self, name: str, heads: Heads, width: int, *, queries: int, projections: int
-    ) -> tuple[_Parts, Borrowing | None]:
+    ) -> tuple[_Parts, SharedHeads | None]:
         tp, size = self._tp, heads.key_values * width
         needed = key_value_heads(heads.queries, heads.key_values, tp)
         if not queries and tp % heads.key_values == 0:
@@ -228,7 +226,7 @@ class _Planner:
         parts = self._evenly(name, [queries] * bool(queries) + [size] * projections)
         if heads.key_values % tp == 0:
             return parts, None
-        # A spec can copy a whole part but not some of it, so here the ranks share outputs, not weights.
+        # A spec can replicate a whole shard but not a part of one, so the ranks all-gather outputs instead.
         joined = [row for part in parts for span in part[bool(queries) :] for row in range(*span)]
         place = {row: at for at, row in enumerate(joined)}
         starts = [queries + projection * size for projection in range(projections)]
@@ -236,7 +234,7 @@ class _Planner:
             tuple(place[start + head * width + at] for start in starts for head in own for at in range(width))
             for own in needed
         )
-        return parts, Borrowing(queries // tp, wanted)
+        return parts, SharedHeads(queries // tp, wanted)
 
     def _evenly(self, name: str, sizes: Sequence[int]) -> _Parts:
         if min(sizes) < self._tp:
@@ -256,7 +254,7 @@ def _share(name: str, size: int, count: int, what: str) -> int:
 
 
 def _check_pairs(model: nn.Module, styles: Mapping[str, str]) -> None:
-    """Columns must end in a row, and each parameter near them must be known to lie between them or not."""
+    """Column layers need a row layer, and each parameter nearby must be known to lie between them or not."""
     loose = {name: style for name, style in styles.items() if style in (*style_of.COLUMNS, style_of.ROW)}
     holders = {ancestor for name in loose for ancestor in lineage(_parent(name))}
     for holder in sorted(holders, key=lambda name: -len(lineage(name))):
@@ -265,7 +263,7 @@ def _check_pairs(model: nn.Module, styles: Mapping[str, str]) -> None:
             _check_neighbours(model.get_submodule(holder), holder, styles)
             loose = {name: style for name, style in loose.items() if name not in within}
     for name, style in loose.items():
-        partner, alone = ("colwise", style_of.CUTTING_ROW)
+        partner, alone = ("colwise", style_of.SPLITTING_ROW)
         if style != style_of.ROW:
             partner, alone = style_of.ROW, style_of.GATHERED_COLUMN
         raise MaingradError(

@@ -1,7 +1,7 @@
-"""Random draws under tensor parallel: alike on all ranks where they hold the same values, and else apart.
+"""Dropout under tensor parallel: one RNG stream for replicated activations, and one per rank for shards.
 
-Uncompiled code switches the generators at each split layer. A compiler moves draws across such a switch, so a
-graph runs apart from start to end, and the dropouts that must be alike take their masks from an ordered op.
+Eager code switches streams at each sharded layer. A compiler may move random ops across such a switch, so a
+graph runs on the rank's own stream throughout, and replicated dropouts get their masks from an ordered op.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,125 +12,119 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
-from maingrad.comm.opaque import give_handle, handle_of, ordered, owner_of
+from maingrad.comm.opaque import new_handle, ordered, owner_of
 from maingrad.compat import TorchDispatchMode, schema_of
 from maingrad.errors import MaingradError
+from maingrad.transforms.compile import Run
 from maingrad.transforms.rng import draw_alike, draw_apart, keyed
 from maingrad.transforms.wrap import uncompiled
 
-_Run = Callable[..., Any]
 
+class TensorRng:
+    """Switches one rank's generators, but only while `active` says that the engine has seeded them."""
 
-class Streams:
-    """One rank's generators. `active` says whether the engine has seeded them; else they are left alone."""
-
-    def __init__(
-        self, device: torch.device, rank: int, active: Callable[[], bool], *, compiled: bool
-    ) -> None:
+    def __init__(self, device: torch.device, rank: int, active: Callable[[], bool], compiled: bool) -> None:
         self.device, self._rank, self._active, self._compiled = device, rank, active, compiled
         self.keys = count()
-        """Of the running graph's masks that are alike."""
-        give_handle(self)
+        """The keys for the running graph's replicated masks."""
+        self.handle = new_handle(self)
 
     @uncompiled
-    def switch(self, apart: bool) -> None:
+    def switch(self, per_rank: bool) -> None:
         if self._active():
-            (draw_apart if apart else draw_alike)(self.device, self._rank)
+            (draw_apart if per_rank else draw_alike)(self.device, self._rank)
 
-    def mark(self, apart: bool) -> None:
-        """Leaves the switch in the graph, for `rewrite_dropout`. Another's torch.compile would not call that."""
+    def mark(self, per_rank: bool) -> None:
+        """Leaves the switch in the graph for `rewrite_dropout`, which a user's torch.compile never calls."""
         if self._compiled:
-            _switch(handle_of(self), apart)
+            _switch(self.handle, per_rank)
         else:
-            self.switch(apart)
+            self.switch(per_rank)
 
 
 @torch.library.custom_op("maingrad::switch_streams", mutates_args=())
-def _switch(handle: torch.Tensor, apart: bool) -> None:
-    owner_of(handle).switch(apart)
+def _switch(handle: torch.Tensor, per_rank: bool) -> None:
+    owner_of(handle).switch(per_rank)
 
 
-_switch.register_fake(lambda handle, apart: None)
+_switch.register_fake(lambda handle, per_rank: None)
 
 
-def rewrite_dropout(module: fx.GraphModule) -> Callable[[_Run], _Run]:
-    """Rewrites a graph so that the order of its draws does not matter. Returns what must be put around it.
+def rewrite_dropout(module: fx.GraphModule) -> Callable[[Run], Run]:
+    """A `GraphPass` after which the order of the graph's random ops does not matter.
 
-    If it raises, the graph is as it was, and right only uncompiled.
+    If it raises, the graph is unchanged, and correct only if it runs eagerly.
     """
     graph = module.graph
     switches = graph.find_nodes(op="call_function", target=torch.ops.maingrad.switch_streams.default)
     if not switches:
         return lambda run: run
-    handle, ends_apart = switches[-1].args
-    alike = _draws_alike(module, switches)
-    for node in alike:
+    handle, ends_per_rank = switches[-1].args
+    replicated = _replicated_random_ops(module, switches)
+    for node in replicated:
         if node.target is not F.dropout:
             name = getattr(node.target, "__name__", node.target)
             raise MaingradError(
                 f"under tp all ranks must draw the same in {name}, which compiled code does only in dropout; "
                 "sequence_parallel has no such limit"
             )
-    for node in alike:
-        node.target, node.args = _dropout_alike, (handle, *node.args)
+    for node in replicated:
+        node.target, node.args = _replicated_dropout, (handle, *node.args)
     for node in switches:
         graph.erase_node(node)
     at = graph.find_nodes(op="placeholder").index(handle)
 
-    def with_streams(run: _Run) -> _Run:
-        def run_apart(*inputs: Any) -> Any:
-            streams: Streams = owner_of(inputs[at])
-            if alike:
-                streams.switch(False)
-                streams.keys = count(int(torch.randint(2**62, (), device="cpu")))
-            streams.switch(True)
-            outputs = run(*inputs)
-            streams.switch(ends_apart)
-            return outputs
+    def run_per_rank(run: Run, *inputs: Any) -> Any:
+        rng: TensorRng = owner_of(inputs[at])
+        if replicated:
+            rng.switch(False)
+            rng.keys = count(int(torch.randint(2**62, (), device="cpu")))
+        rng.switch(True)
+        outputs = run(*inputs)
+        rng.switch(ends_per_rank)
+        return outputs
 
-        return run_apart
-
-    return with_streams
+    return lambda run: lambda *inputs: run_per_rank(run, *inputs)
 
 
-def _draws_alike(module: fx.GraphModule, switches: Sequence[fx.Node]) -> list[fx.Node]:
-    """Runs the graph on fake tensors: only the ops beneath a node tell whether it draws."""
+def _replicated_random_ops(module: fx.GraphModule, switches: Sequence[fx.Node]) -> list[fx.Node]:
+    """Runs the graph on fake tensors: only the ATen ops beneath a node tell whether it is random."""
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
-    found, apart, interpreter = [], False, fx.Interpreter(module)
-    watch = _DrawDetector()  # type: ignore[no-untyped-call]
+    found, per_rank, interpreter = [], False, fx.Interpreter(module)
+    detector = _RandomOpDetector()  # type: ignore[no-untyped-call]
     interpreter.args_iter = iter(examples)
-    with switches[0].all_input_nodes[0].meta["example_value"].fake_mode, watch, torch.no_grad():
+    with switches[0].all_input_nodes[0].meta["example_value"].fake_mode, detector, torch.no_grad():
         for node in module.graph.nodes:
-            apart, watch.drew = node.args[1] if node in switches else apart, False
+            per_rank, detector.found = node.args[1] if node in switches else per_rank, False
             interpreter.env[node] = interpreter.run_node(node)
-            found += [node] * (watch.drew and not apart)
+            found += [node] * (detector.found and not per_rank)
     return found
 
 
-class _DrawDetector(TorchDispatchMode):
+class _RandomOpDetector(TorchDispatchMode):
     supports_higher_order_operators = True
-    drew = False
+    found = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             values = {argument.name: argument.default_value for argument in schema_of(func).arguments}
             values |= dict(zip(values, args, strict=False)) | (kwargs or {})
-            self.drew |= values.get("dropout_p") != 0  # attention has the tag even without dropout
+            self.found |= values.get("dropout_p") != 0  # attention has the tag even without dropout
         return func(*args, **(kwargs or {}))
 
 
-def _dropout_alike(
+def _replicated_dropout(
     handle: torch.Tensor, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> torch.Tensor:
-    result = input * _kept(handle, input.shape, input.device, float(p)) / (1 - p)
+    result = input * _keep_mask(handle, input.shape, input.device, float(p)) / (1 - p)
     return input.copy_(result) if inplace else result
 
 
 @ordered(
-    "Tensor streams, SymInt[] shape, Device device, float p",
+    "Tensor rng, SymInt[] shape, Device device, float p",
     "Tensor",
-    lambda streams, shape, device, p: torch.empty(shape, dtype=torch.bool, device=device),
+    lambda rng, shape, device, p: torch.empty(shape, dtype=torch.bool, device=device),
 )
-def _kept(streams: Streams, shape: Sequence[int], device: torch.device, p: float) -> torch.Tensor:
-    with keyed(streams.device, (next(streams.keys),)):
+def _keep_mask(rng: TensorRng, shape: Sequence[int], device: torch.device, p: float) -> torch.Tensor:
+    with keyed(rng.device, (next(rng.keys),)):
         return torch.empty(shape, dtype=torch.bool, device=device).bernoulli_(1 - p)

@@ -30,10 +30,10 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Borrowing:
-    """Key-value heads that several ranks need, of a weight that is split all the same.
+class SharedHeads:
+    """Key-value heads that several ranks need, though their weight is sharded without overlap.
 
-    Each rank keeps its first `kept` outputs. The ranks join the rest, and rank r takes `columns[r]` of that.
+    Each rank keeps its first `kept` outputs. The rest is all-gathered, and rank r takes `columns[r]` of it.
     """
 
     kept: int
@@ -50,8 +50,8 @@ class Layer:
     owner: str
     """The module that the plan named: the layer itself, or the adapter that it is a part of."""
     whole_outside: bool = False
-    """Whether a column's output is gathered, or a row's input is whole and must be cut first."""
-    borrowing: Borrowing | None = None
+    """Whether a column's output is gathered, or a row's input is whole and must be sharded first."""
+    shared_heads: SharedHeads | None = None
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -63,8 +63,8 @@ class Sublayer:
     """The module that calls some split layers: an attention or a feed-forward network."""
 
     layers: tuple[str, ...]
-    together: tuple[str, ...] = ()
-    """Columns that are expected to get the same input."""
+    siblings: tuple[str, ...] = ()
+    """Column-parallel layers that are expected to get the same input."""
     attributes: Mapping[str, int] = field(default_factory=dict)
     """Counts of heads and features, as they are on one rank."""
     settings: Mapping[str, int] = field(default_factory=dict)
@@ -81,7 +81,7 @@ class Stack:
     last: str
     """The final norm, or else the last block."""
     attentions: tuple[str, ...]
-    """The only modules in the blocks that look across positions."""
+    """The only modules in the blocks that mix positions."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class SplitPlan:
     splits: Mapping[str, Split] = field(default_factory=dict)
     """By the name of the parameter."""
     summed: tuple[str, ...] = ()
-    """Modules whose whole parameters see only a part of the activations on each tensor-parallel rank."""
+    """Modules with replicated parameters and sharded activations, whose gradients are summed over tp."""
     styled: tuple[str, ...] = ()
     """All modules that have a tensor-parallel style."""
     stack: Stack | None = None

@@ -1,6 +1,5 @@
 """Finds a tensor-parallel style for each module: from the model's config, from its names, or the user's."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,19 +7,20 @@ from typing import Any
 from torch import nn
 
 from maingrad.errors import MaingradError
-from maingrad.hf.model_info import is_transformers_model
+from maingrad.hf.model_info import is_attention, is_transformers_model
 from maingrad.plan.model import ModelPlan, inside, matching
+from maingrad.transforms.fuse import can_fuse_embedding
 
 COLUMNS = ("colwise", "packed_colwise", "qkv_colwise")
 ROW = "rowwise"
 GATHERED_COLUMN = "colwise_gather_output"
-CUTTING_ROW = "rowwise_split_input"
+SPLITTING_ROW = "rowwise_split_input"
 EMBEDDING = "embedding_rowwise"
 SUMMED = "replicated_with_grad_allreduce"
 REPLICATED = "replicated"
-STYLES = (*COLUMNS, ROW, GATHERED_COLUMN, CUTTING_ROW, EMBEDDING, SUMMED, REPLICATED)
+STYLES = (*COLUMNS, ROW, GATHERED_COLUMN, SPLITTING_ROW, EMBEDDING, SUMMED, REPLICATED)
 
-# How a fused weight is ordered shows in no name or size, so these go by family.
+# The order within a fused weight shows in no name or size, so these are listed by family.
 _FUSED = {
     "gpt2": {
         "h.*.attn.c_attn": "qkv_colwise",
@@ -41,7 +41,7 @@ _FUSED = {
         "layers.*.mlp.down_proj": ROW,
     },
 }
-# Where a config has no plan: modules with just these layers, of which the last is the row.
+# Where a config has no plan: modules with just these layers, of which the last is row-parallel.
 _USUAL_ATTENTIONS = [("q_proj", "k_proj", "v_proj", last) for last in ("o_proj", "out_proj", "dense")]
 _USUAL_NETWORKS = [("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj"), ("fc1", "fc2")]
 
@@ -73,24 +73,12 @@ def pattern_for(name: str) -> str:
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
-def names_used(module: nn.Module) -> tuple[str, ...]:
-    """The globals and attributes that a module's forward mentions."""
-    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-    return () if code is None else tuple(code.co_names)
-
-
-def is_attention(module: nn.Module) -> bool:
-    """Whether it goes through transformers' attention interface."""
-    return "ALL_ATTENTION_FUNCTIONS" in names_used(module)
-
-
 def is_plain_linear(name: str, module: nn.Module, plan: ModelPlan) -> bool:
     return _is_plain(module) and (type(module).forward is nn.Linear.forward or name in plan.transposed)
 
 
 def is_plain_embedding(module: nn.Module) -> bool:
-    plain = isinstance(module, nn.Embedding) and module.max_norm is None and not module.scale_grad_by_freq
-    return plain and _is_plain(module)
+    return can_fuse_embedding(module) and _is_plain(module)
 
 
 def _is_plain(module: nn.Module) -> bool:
@@ -142,7 +130,7 @@ def _of_family(prefix: str, base: Any) -> dict[str, str]:
 
 
 def _is_fused(network: nn.Module, names: Sequence[str]) -> bool:
-    """Whether a column is wider than the row. How such a weight is ordered is the user's to say."""
+    """Whether a column layer is wider than the row layer. Only the user knows the order in such a weight."""
     *columns, row = (network.get_submodule(name) for name in names)
     return any(getattr(one, "out_features", None) != getattr(row, "in_features", None) for one in columns)
 
@@ -153,8 +141,7 @@ def _usual(base: nn.Module) -> Iterator[tuple[str, str]]:
             continue
         layers = {key for key, child in module.named_children() if next(child.parameters(), None) is not None}
         # An older attention reshapes to the model's width, and cannot be told that it has fewer heads.
-        for names in _USUAL_NETWORKS + _USUAL_ATTENTIONS * (
-            is_attention(module) and hasattr(module, "head_dim")
-        ):
+        attends = is_attention(module) and hasattr(module, "head_dim")
+        for names in _USUAL_NETWORKS + _USUAL_ATTENTIONS * attends:
             if layers == set(names) and not (names in _USUAL_NETWORKS and _is_fused(module, names)):
                 yield from ((f"{name}.{key}", ROW if key == names[-1] else "colwise") for key in names)
