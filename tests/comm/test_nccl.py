@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 import torch
 import zoo
-from ranks import close_groups, run_ranks
 from reference import Case, assert_matches, record
+from spawns import run_each
 from zoo import muon_and_adamw
 
 pytestmark = pytest.mark.gpu
@@ -45,23 +45,16 @@ def _deterministic(monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
-def _recorded(cases):
+def _record(case):
     pytest.MonkeyPatch().setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
-    records = []
-    for case in cases:
-        try:
-            records.append(record(case))
-            close_groups()
-        except Exception as error:
-            raise AssertionError(f"in {case.strategy}") from error
-    return records
+    return record(case)
 
 
 def check(world, cases):
-    recorded = run_ranks(world, _recorded, cases, timeout=1200)[0]
-    for case, records in zip(cases, recorded, strict=True):
-        assert_matches(case, records)
+    scenarios = {f"{number}: {case.strategy}": partial(_record, case) for number, case in enumerate(cases)}
+    for case, ranks in zip(cases, run_each(world, scenarios, timeout=1200).values(), strict=True):
+        assert_matches(case, ranks[0])
 
 
 @pytest.mark.usefixtures("host_kernels")

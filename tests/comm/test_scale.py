@@ -100,49 +100,93 @@ def sockets():
     return sum(link.startswith("socket:") for link in links)
 
 
+SIZE = 11
+TERMS = torch.randn(SIZE, 50, generator=torch.Generator().manual_seed(0))
+BOUNDS = {"even": range(0, 4 * SIZE + 1, 4), "uneven": [0, *accumulate(r % 3 * (r > 2) for r in range(SIZE))]}
+
+
 def _host_collectives():
     before, world = sockets(), join("cpu")
-    rank, size = world.rank, world.size
-    assert world.exchange("x" * rank * 999) == ["x" * other * 999 for other in range(size)]
-    assert world.host.fold(f"{rank},", operator.add) == "".join(f"{other}," for other in range(size))
-    assert world.first(rank + 7) == 7
-    assert world.difference("same") is None
-    assert world.difference({5: "odd", 9: "other"}.get(rank, "usual")) == ("usual", 5, "odd")
-    assert world.difference(rank == 0) == (True, 1, False)
-    assert world.host.maximum(torch.tensor([rank, -rank])).tolist() == [size - 1, 0]
-    with pytest.raises(MaingradError, match=f"^rank {rank if rank in (3, 8) else 3}$"), world.together():
+    rank, odd = world.rank, {5: "odd", 9: "other"}.get(world.rank, "usual")
+    found = {
+        "exchange": world.exchange("x" * rank * 999),
+        "fold": world.host.fold(f"{rank},", operator.add),
+        "first": world.first(rank + 7),
+        "difference": [world.difference(value) for value in ("same", odd, rank == 0)],
+        "maximum": world.host.maximum(torch.tensor([rank, -rank])).tolist(),
+    }
+    with pytest.raises(MaingradError) as failure, world.together():
         if rank in (3, 8):
             raise MaingradError(f"rank {rank}")
 
     sent, isend = [], dist.isend
     with patch.object(dist, "isend", lambda t, **options: sent.append(t.nbytes) or isend(t, **options)):
         world.first("x" * 1000)
-    assert len(sent) <= 2 * (math.log2(size) + 1) and max(sent) < 1100
-
-    terms = torch.randn(size, 50, generator=torch.Generator().manual_seed(0))
-    total = terms[rank].clone()
+    total = TERMS[rank].clone()
     with patch.object(dist, "all_reduce", None):  # gloo's ring
         world.host.all_reduce(total).wait()
-    torch.testing.assert_close(total, terms.sum(0))
-    # One of them listens.
-    assert sockets() - before <= 1 + math.ceil(math.log2(size))
+    found |= {"failure": str(failure.value), "sent": sent, "total": total, "sockets": sockets() - before}
 
     group = world.group(world.everyone)
-    for bounds in (range(0, 4 * size + 1, 4), [0, *accumulate(r % 3 * (r > 2) for r in range(size))]):
+    for name, bounds in BOUNDS.items():
         own, numbers = slice(bounds[rank], bounds[rank + 1]), torch.arange(1.0, bounds[-1] + 1)
         whole = numbers * (rank + 1)
         group.reduce_scatter(whole, bounds).wait()
-        assert torch.equal(whole[own], numbers[own] * sum(range(size + 1)))
+        found["reduced", name] = whole[own].clone()
         whole.zero_()[own] = numbers[own]
         group.all_gather(whole, bounds).wait()
-        assert torch.equal(whole, numbers)
-    return total.tolist()
+        found["gathered", name] = whole
+    return found | {"variables": {"TORCH_GLOO_LAZY_INIT", "NCCL_RUNTIME_CONNECT"} & os.environ.keys()}
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    return run_ranks(SIZE, _host_collectives)
 
 
 @linux
-def test_eleven_ranks_agree_over_few_sockets_and_get_the_same_bits():
-    totals = run_ranks(11, _host_collectives)
-    assert totals == totals[:1] * 11
+@pytest.mark.xdist_group("eleven ranks")
+class TestElevenRanks:
+    @pytest.mark.parametrize(
+        ("collective", "expected"),
+        [
+            ("exchange", ["x" * rank * 999 for rank in range(SIZE)]),
+            ("fold", "".join(f"{rank}," for rank in range(SIZE))),
+            ("first", 7),
+            ("difference", [None, ("usual", 5, "odd"), (True, 1, False)]),
+            ("maximum", [SIZE - 1, 0]),
+        ],
+        ids=["exchange", "fold", "first", "difference", "maximum"],
+    )
+    def test_every_rank_gets_the_result(self, ranks, collective, expected):
+        assert [found[collective] for found in ranks] == [expected] * SIZE
+
+    def test_a_rank_raises_its_own_error_or_else_the_first(self, ranks):
+        assert [found["failure"] for found in ranks] == [f"rank {8 if r == 8 else 3}" for r in range(SIZE)]
+
+    def test_a_value_travels_in_few_messages_that_do_not_grow(self, ranks):
+        assert all(len(f["sent"]) <= 2 * (math.log2(SIZE) + 1) and max(f["sent"]) < 1100 for f in ranks)
+
+    def test_a_sum_has_the_same_bits_on_every_rank(self, ranks):
+        torch.testing.assert_close(ranks[0]["total"], TERMS.sum(0))
+        assert all(torch.equal(found["total"], ranks[0]["total"]) for found in ranks)
+
+    def test_a_rank_opens_few_sockets(self, ranks):
+        # One of them listens.
+        assert max(found["sockets"] for found in ranks) <= 1 + math.ceil(math.log2(SIZE))
+
+    @pytest.mark.parametrize("name", BOUNDS)
+    def test_reduce_scatter_leaves_each_rank_its_part_of_the_sum(self, ranks, name):
+        expected = torch.arange(1.0, BOUNDS[name][-1] + 1) * sum(range(SIZE + 1))
+        assert torch.equal(torch.cat([found["reduced", name] for found in ranks]), expected)
+
+    @pytest.mark.parametrize("name", BOUNDS)
+    def test_all_gather_fills_in_the_other_parts(self, ranks, name):
+        expected = torch.arange(1.0, BOUNDS[name][-1] + 1)
+        assert all(torch.equal(found["gathered", name], expected) for found in ranks)
+
+    def test_connecting_leaves_the_environment_as_it_was(self, ranks):
+        assert not any(found["variables"] - os.environ.keys() for found in ranks)
 
 
 def test_groups_too_large_to_connect_fully_give_the_same_result():
@@ -184,9 +228,9 @@ def _roll_call():
     return len(reads), error.value.first
 
 
-def test_of_the_ranks_that_lose_another_one_reads_all_posts_and_one_speaks():
-    reads, contributes = zip(*run_ranks(4, _roll_call)[1:], strict=True)
-    assert sum(reads) == 1 and contributes == (True, False, False)
+def test_of_the_ranks_that_lose_another_one_reads_all_posts_and_one_reports():
+    reads, reports = zip(*run_ranks(4, _roll_call)[1:], strict=True)
+    assert sum(reads) == 1 and reports == (True, False, False)
 
 
 def _connections_made_in_steps(layouts):

@@ -1,7 +1,6 @@
 """Masks that are decided on the host give what transformers' own give."""
 
 from functools import partial
-from itertools import pairwise
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ import zoo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import Case, assert_close, check, errors, plain_gradients
+from splitting import force_varlen
 
 from maingrad.kernels import attention
 
@@ -38,21 +38,6 @@ def batches(step):
     return [plain, packed, right, left, trained_padding]
 
 
-def varlen_by_hand(
-    query, key, value, bounds, _, *lengths, scale, window_size, enable_gqa=not attention._ASKS_FOR_GQA
-):
-    """What torch documents for its variable-length kernel, which exists only on CUDA."""
-    parts = []
-    for start, stop in pairwise(bounds.tolist()):
-        seen = torch.ones(stop - start, stop - start, dtype=torch.bool).tril(window_size[1])
-        seen = seen if window_size[0] < 0 else seen.triu(-window_size[0])
-        inputs = (part[start:stop].transpose(0, 1)[None] for part in (query, key, value))
-        if stop > start:
-            result = F.scaled_dot_product_attention(*inputs, seen, scale=scale, enable_gqa=enable_gqa)
-            parts.append(result[0].transpose(0, 1))
-    return torch.cat(parts)
-
-
 @pytest.mark.parametrize("family", MODELS)
 def test_plain_packed_and_padded_batches(family):
     check(1, Case({"recompute": True}, MODELS[family], batches, steps=1))
@@ -60,12 +45,7 @@ def test_plain_packed_and_padded_batches(family):
 
 @pytest.mark.parametrize("family", MODELS)
 def test_the_variable_length_route(family, monkeypatch):
-    calls = []
-    monkeypatch.setattr(attention, "has_varlen", lambda device: True)
-    monkeypatch.setattr(attention, "fits_varlen", lambda *tensors: True)
-    monkeypatch.setattr(
-        attention.varlen, "varlen_attn", lambda *a, **k: (calls.append(1), varlen_by_hand(*a, **k))[1]
-    )
+    calls = force_varlen(monkeypatch)
     check(1, Case({}, MODELS[family], batches, steps=1))
     assert calls
 

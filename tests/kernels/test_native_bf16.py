@@ -3,11 +3,13 @@
 from dataclasses import replace
 from functools import partial
 
+import native
 import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from reference import Case, check, errors, plain_gradients
+from reference import Case, errors, plain_gradients
+from spawns import assert_ranks_match, recordings, run_each
 from torch import nn
 
 from maingrad.kernels.matmul import EmulatedMatmuls
@@ -78,14 +80,37 @@ def test_an_fp32_head_that_is_tied_leaves_the_blocks_in_16_bits():
     assert seen == [torch.bfloat16] and engine.model.lm_head.weight.dtype == torch.float32
 
 
-def test_layouts():
-    model = partial(zoo.causal_lm, tie_word_embeddings=True, num_hidden_layers=2)
-    case = Case({"precision": "bf16"}, model, partial(zoo.token_batches, lengths=(12, 7)), steps=1)
-    mixed = case.using(keep_fp32=["*RMSNorm", "*.1.mlp", "*.0.self_attn.k_proj", "lm_head"])
-    split = [{"tp": 2, "sequence_parallel": True}, {"cp": 2}]
-    others = [{"zero": 3, "recompute": True}, {"tp": 2}, {"pp": 2, "pp_schedule": "zero_bubble"}]
-    cases = [one.using(**layout) for one in (case, case.using(amp_level="O1")) for layout in split]
-    check(2, *cases, *(mixed.using(**layout) for layout in split + others))
+TWO_BLOCKS = Case(
+    {"precision": "bf16"},
+    partial(zoo.causal_lm, tie_word_embeddings=True, num_hidden_layers=2),
+    partial(zoo.token_batches, lengths=(12, 7)),
+    steps=1,
+)
+MIXED = TWO_BLOCKS.using(keep_fp32=["*RMSNorm", "*.1.mlp", "*.0.self_attn.k_proj", "lm_head"])
+LAYOUTS = {
+    "sp": TWO_BLOCKS.using(tp=2, sequence_parallel=True),
+    "cp": TWO_BLOCKS.using(cp=2),
+    "sp, O1": TWO_BLOCKS.using(tp=2, sequence_parallel=True, amp_level="O1"),
+    "cp, O1": TWO_BLOCKS.using(cp=2, amp_level="O1"),
+    "sp, keep_fp32": MIXED.using(tp=2, sequence_parallel=True),
+    "cp, keep_fp32": MIXED.using(cp=2),
+    "zero 3, keep_fp32": MIXED.using(zero=3, recompute=True),
+    "tp, keep_fp32": MIXED.using(tp=2),
+    "pp, keep_fp32": MIXED.using(pp=2, pp_schedule="zero_bubble"),
+}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks():
+    with pytest.MonkeyPatch.context() as patch:
+        native.force(patch.setattr)
+        return run_each(2, recordings(LAYOUTS))
+
+
+@pytest.mark.xdist_group("native bf16")
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_matches_one_process(name, on_two_ranks):
+    assert_ranks_match(LAYOUTS[name], on_two_ranks[name])
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from ranks import close_groups, run_ranks
+from ranks import run_ranks
 from reference import Case, assert_close, assert_matches, plain_gradients, record
+from spawns import run_each
 from splitting import FAMILIES, checkpointed, lm, padded_and_packed, partly_frozen, with_lora
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -23,7 +24,7 @@ from maingrad.transforms.compile import Compiled
 
 TP, CP = {"tp": 2, "compile": True}, {"cp": 2, "compile": True}
 SP = TP | {"sequence_parallel": True}
-BORROWING = {"hidden_size": 36, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 49}
+STRADDLING = {"hidden_size": 36, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 49}
 
 
 def of_lengths(case, *lengths):
@@ -52,76 +53,29 @@ def graphs_and_breaks():
     return found
 
 
-def _compiled(cases, backend):
+def _compiled(case, backend):
+    stock = torch._dynamo.lookup_backend
     compile_with(backend)
-    found = []
-    for case in cases:
-        found.append((record(case), graphs_and_breaks()))
-        close_groups()
+    found = record(case), graphs_and_breaks()
+    torch._dynamo.lookup_backend = stock
     return found
 
 
-def check_compiled(world, *cases, backend="aot_eager_decomp_partition"):
-    """Returns each case's numbers of graphs and of breaks, which are the same on all ranks."""
-    first, *others = run_ranks(world, _compiled, cases, backend, timeout=900)
-    for case, (records, _) in zip(cases, first, strict=True):
-        assert_matches(case.using(compile=False), records)
-    counts = [count for _, count in first]
-    assert all([count for _, count in other] == counts for other in others)
+def run_compiled(world, cases, backend="aot_eager_decomp_partition"):
+    return run_each(world, {name: partial(_compiled, case, backend) for name, case in cases.items()}, 900)
+
+
+def checked_counts(case, ranks):
+    """The numbers of graphs and of breaks, which must be the same on all ranks."""
+    (records, counts), *others = ranks
+    assert_matches(case.using(compile=False), records)
+    assert all(theirs == counts for _, theirs in others)
     return counts
 
 
-def test_all_blocks_share_one_graph_without_a_break():
-    cases = [
-        seven("qwen2", **BORROWING).using(**TP, precision="bf16"),
-        replace(lm("gemma2"), batches=packed).using(**CP, zero=3),
-    ]
-    assert check_compiled(2, *cases) == [(1, 0)] * 2
-
-
-def test_one_more_graph_serves_all_other_lengths():
-    assert check_compiled(2, of_lengths(lm("gpt2"), 7, 10, 9).using(**SP, recompute=True)) == [(2, 0)]
-
-
-def test_with_each_other_and_in_a_pipeline():
-    cases = [
-        seven("qwen3").using(**SP, cp=2, zero=3, recompute=True),
-        of_lengths(lm(), 7, 7).using(**TP, pp=2, pp_schedule="zero_bubble"),
-    ]
-    assert check_compiled(4, *cases) == [(1, 0)] * 2
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [TP, SP, CP], ids=["tp", "sp", "cp"])
-def test_families_adapters_frozen_weights_and_precisions(options):
-    pytest.importorskip("peft")
-    cases = [seven(family) for family in (*FAMILIES, "olmo2") if family != "gemma3_text"]
-    cases += [seven("phi3", **BORROWING), seven().using(precision="bf16", amp_level="O1", recompute=True)]
-    assert check_compiled(2, *(case.using(**options) for case in cases)) == [(1, 0)] * len(cases)
-    # Here the two blocks differ, if only in that the first one's input needs no gradient.
-    cases = [replace(seven(), model=model) for model in (with_lora, partly_frozen)]
-    cases += [seven("gemma3_text"), seven().using(precision="bf16", keep_fp32=["*RMSNorm", "*.1.mlp"])]
-    cases += [replace(seven(), model=partial(checkpointed, reentrant)) for reentrant in (False, True)]
-    assert check_compiled(2, *(case.using(**options) for case in cases))[:4] == [(2, 0)] * 4
-
-
-@pytest.mark.slow
-def test_through_inductor():
-    cases = [
-        of_lengths(lm("qwen2", **BORROWING), 7, 10).using(**SP, precision="bf16"),
-        replace(lm(), batches=packed).using(**CP),
-    ]
-    assert check_compiled(2, *cases, backend="inductor") == [(2, 0), (1, 0)]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("generated", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_packed_rows_on_a_gpu(generated, host_kernels, monkeypatch, request):
-    """With `generated`, the simulated device builds Inductor's kernels too."""
-    if generated:
-        monkeypatch.setattr(request.getfixturevalue("simulated").settings, "inductor", True)
-    case = replace(lm(), batches=packed, device="cuda:0").using(precision="bf16")
-    assert check_compiled(2, case.using(**SP), case.using(**CP), backend="inductor") == [(1, 0)] * 2
+def check_compiled(world, *cases, **options):
+    found = run_compiled(world, dict(enumerate(cases)), **options)
+    return [checked_counts(case, found[number]) for number, case in enumerate(cases)]
 
 
 class Edits(nn.Module):
@@ -150,12 +104,92 @@ def edits(breaks):
     return model
 
 
-def test_columns_do_not_share_an_input_that_changed_even_across_a_break():
-    plan = {"*.up": "colwise", "*.gate": "colwise", "*.down": "rowwise"}
-    case = Case(batches=partial(zoo.vector_batches, sizes=(4,)), loss_fn=zoo.squared_error, steps=1)
-    case = case.using(**TP, tp_plan=plan, blocks=["Edits"])
-    whole, broken = check_compiled(2, *(replace(case, model=partial(edits, b)) for b in (False, True)))
-    assert whole == (1, 0) and broken[1] > 0
+EDITS = Case(batches=partial(zoo.vector_batches, sizes=(4,)), loss_fn=zoo.squared_error, steps=1).using(
+    **TP, tp_plan={"*.up": "colwise", "*.gate": "colwise", "*.down": "rowwise"}, blocks=["Edits"]
+)
+TWO_RANKS = {
+    "tp": seven("qwen2", **STRADDLING).using(**TP, precision="bf16"),
+    "cp": replace(lm("gemma2"), batches=packed).using(**CP, zero=3),
+    "three lengths": of_lengths(lm("gpt2"), 7, 10, 9).using(**SP, recompute=True),
+    "a changed input": replace(EDITS, model=partial(edits, False)),
+    "a changed input and a break": replace(EDITS, model=partial(edits, True)),
+}
+FOUR_RANKS = {
+    "sp, cp and zero 3": seven("qwen3").using(**SP, cp=2, zero=3, recompute=True),
+    "tp in a pipeline": of_lengths(lm(), 7, 7).using(**TP, pp=2, pp_schedule="zero_bubble"),
+}
+shares_ranks = pytest.mark.xdist_group("compiled parallel blocks")
+
+
+@pytest.fixture(scope="module")
+def counts_of():
+    found = run_compiled(2, TWO_RANKS)
+    return lambda name: checked_counts(TWO_RANKS[name], found[name])
+
+
+@pytest.fixture(scope="module")
+def on_four_ranks():
+    return run_compiled(4, FOUR_RANKS)
+
+
+@shares_ranks
+@pytest.mark.parametrize("name", ["tp", "cp"])
+def test_all_blocks_share_one_graph_without_a_break(name, counts_of):
+    assert counts_of(name) == (1, 0)
+
+
+@shares_ranks
+def test_one_more_graph_serves_all_other_lengths(counts_of):
+    assert counts_of("three lengths") == (2, 0)
+
+
+@shares_ranks
+def test_columns_do_not_share_an_input_that_changed(counts_of):
+    assert counts_of("a changed input") == (1, 0)
+
+
+@shares_ranks
+def test_columns_do_not_share_an_input_that_changed_across_a_break(counts_of):
+    assert counts_of("a changed input and a break")[1] > 0
+
+
+@shares_ranks
+@pytest.mark.parametrize("name", FOUR_RANKS)
+def test_several_axes_still_make_one_graph(name, on_four_ranks):
+    assert checked_counts(FOUR_RANKS[name], on_four_ranks[name]) == (1, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [TP, SP, CP], ids=["tp", "sp", "cp"])
+def test_families_adapters_frozen_weights_and_precisions(options):
+    pytest.importorskip("peft")
+    cases = [seven(family) for family in (*FAMILIES, "olmo2") if family != "gemma3_text"]
+    cases += [seven("phi3", **STRADDLING), seven().using(precision="bf16", amp_level="O1", recompute=True)]
+    assert check_compiled(2, *(case.using(**options) for case in cases)) == [(1, 0)] * len(cases)
+    # Here the two blocks differ, if only in that the first one's input needs no gradient.
+    cases = [replace(seven(), model=model) for model in (with_lora, partly_frozen)]
+    cases += [seven("gemma3_text"), seven().using(precision="bf16", keep_fp32=["*RMSNorm", "*.1.mlp"])]
+    cases += [replace(seven(), model=partial(checkpointed, reentrant)) for reentrant in (False, True)]
+    assert check_compiled(2, *(case.using(**options) for case in cases))[:4] == [(2, 0)] * 4
+
+
+@pytest.mark.slow
+def test_through_inductor():
+    cases = [
+        of_lengths(lm("qwen2", **STRADDLING), 7, 10).using(**SP, precision="bf16"),
+        replace(lm(), batches=packed).using(**CP),
+    ]
+    assert check_compiled(2, *cases, backend="inductor") == [(2, 0), (1, 0)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("generated", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_packed_rows_on_a_gpu(generated, host_kernels, monkeypatch, request):
+    """With `generated`, the simulated device builds Inductor's kernels too."""
+    if generated:
+        monkeypatch.setattr(request.getfixturevalue("simulated").settings, "inductor", True)
+    case = replace(lm(), batches=packed, device="cuda:0").using(precision="bf16")
+    assert check_compiled(2, case.using(**SP), case.using(**CP), backend="inductor") == [(1, 0)] * 2
 
 
 def _backward(engine):
@@ -260,7 +294,7 @@ def _dropouts(backend, device):
         pytest.param("inductor", "cuda:0", marks=pytest.mark.gpu),
     ],
 )
-def test_dropout_is_alike_on_whole_values_and_apart_on_features(backend, device):
+def test_ranks_share_dropout_masks_only_for_replicated_activations(backend, device):
     first, second = run_ranks(2, _dropouts, backend, device, timeout=600)
     for (ours, _), (theirs, _) in zip(first, second, strict=True):
         alike = [torch.equal(one == 0, two == 0) for one, two in zip(ours, theirs, strict=True)]

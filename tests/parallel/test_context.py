@@ -7,12 +7,14 @@ from functools import partial
 import pytest
 import torch
 import zoo
-from ranks import run_ranks
-from reference import assert_close, assert_matches, check, plain_gradients, record
+from reference import assert_close, assert_matches, plain_gradients, record
+from spawns import assert_ranks_match, recordings, run_each
 from splitting import (
     FAMILIES,
     TIED,
     checkpointed,
+    force_varlen,
+    if_peft,
     lm,
     padded_and_packed,
     partly_frozen,
@@ -22,144 +24,117 @@ from splitting import (
 )
 
 import maingrad
-from maingrad.kernels import attention
-from tests.hf.test_masks import varlen_by_hand
+
+pytestmark = pytest.mark.xdist_group("context parallel")
 
 
-def test_families_with_padding_and_packed_documents():
-    cases = [replace(lm(name), batches=padded_and_packed) for name in FAMILIES]
-    check(2, *(case.using(cp=2) for case in cases), lm("mixtral", router_aux_loss_coef=0.0).using(cp=2))
+def packed(case):
+    return replace(case, batches=padded_and_packed)
 
 
-def test_fewer_key_value_heads_and_tokens_than_ranks():
-    straddling = lm(hidden_size=48, num_attention_heads=12, num_key_value_heads=3)
-    check(4, lm("qwen3").using(cp=4), straddling.using(cp=4))
+def with_cp(cases):
+    return {name: case.using(cp=2) for name, case in cases.items()}
 
 
-def test_with_tensor_parallel():
-    check(
-        4,
-        lm("qwen3", num_key_value_heads=1).using(tp=2, cp=2, zero=1),
-        replace(lm("phi3"), batches=padded_and_packed).using(tp=2, cp=2, sequence_parallel=True),
-        TIED.using(tp=2, cp=2, sequence_parallel=True, zero=3, recompute=True, precision="bf16"),
-    )
+TWO_RANKS = with_cp(
+    {
+        **{f"{family}, padded and packed": packed(lm(family)) for family in FAMILIES},
+        "mixtral without its auxiliary loss": lm("mixtral", router_aux_loss_coef=0.0),
+        "frozen weights": replace(lm(), model=partly_frozen),
+        "reentrant checkpointing": replace(lm(), model=partial(checkpointed, True)),
+        "non-reentrant checkpointing": replace(lm(), model=partial(checkpointed, False)),
+        "a loss_fn": replace(lm("gpt2"), loss_fn=sequence_loss),
+        "fp16": lm().using(precision="fp16", initial_loss_scale=16.0),
+        "O1 with recomputation": lm().using(precision="bf16", amp_level="O1", recompute=True),
+        "keep_fp32": lm().using(precision="bf16", keep_fp32=["*RMSNorm", "*.1.self_attn", "lm_head"]),
+        **if_peft({"LoRA with zero 3": replace(lm(), model=with_lora).using(zero=3)}),
+    }
+)
+SP = {"tp": 2, "cp": 2, "sequence_parallel": True}
+STRADDLING = {"hidden_size": 48, "num_attention_heads": 12, "num_key_value_heads": 3}
+UNEVEN = replace(TIED, batches=partial(zoo.token_batches, lengths=(7, 4, 5))).using(cp=2)
+FOUR_RANKS = {
+    "fewer key-value heads and tokens than ranks": lm("qwen3").using(cp=4),
+    "key-value heads that straddle ranks": lm(**STRADDLING).using(cp=4),
+    "tp with one key-value head": lm("qwen3", num_key_value_heads=1).using(tp=2, cp=2, zero=1),
+    "sp, padded and packed": packed(lm("phi3")).using(**SP),
+    "sp with zero 3 in bf16": TIED.using(**SP, zero=3, recompute=True, precision="bf16"),
+    "replicas under zero 2 with offload": UNEVEN.using(zero=2, offload=True),
+    "replicas under zero 3 in groups": UNEVEN.using(zero=3, zero_group=2),
+}
+VARLEN = with_cp(
+    {
+        "varlen, recomputed": packed(lm()).using(recompute=True),
+        "varlen, one key-value head": packed(lm("mistral", num_key_value_heads=1)),
+        "varlen, gemma3": packed(lm("gemma3_text")),
+        "varlen, gpt2": packed(lm("gpt2")),
+    }
+)
+LAYOUTS = {
+    "dp": {},
+    "tp": {"tp": 2},
+    "sp": {"tp": 2, "sequence_parallel": True},
+    "cp": {"cp": 2},
+    "pp": {"pp": 2},
+}
+PROMPT = torch.arange(3, 8)[None]
 
 
-def test_with_data_parallel():
-    uneven = replace(TIED, batches=partial(zoo.token_batches, lengths=(7, 4, 5))).using(cp=2)
-    check(4, uneven.using(zero=2, offload=True), uneven.using(zero=3, zero_group=2))
+def refusal(function, *args, **kwargs):
+    with pytest.raises(maingrad.MaingradError) as caught:
+        function(*args, **kwargs)
+    return str(caught.value)
 
 
-def test_options():
-    models = [partly_frozen, partial(checkpointed, True), partial(checkpointed, False)]
-    cases = [replace(lm(), model=model) for model in models]
-    cases += [
-        replace(lm("gpt2"), loss_fn=sequence_loss),
-        lm().using(precision="fp16", initial_loss_scale=16.0),
-        lm().using(precision="bf16", amp_level="O1", recompute=True),
-        lm().using(precision="bf16", keep_fp32=["*RMSNorm", "*.1.self_attn", "lm_head"]),
-    ]
-    check(2, *(case.using(cp=2) for case in cases))
-
-
-def test_lora():
-    pytest.importorskip("peft")
-    check(2, replace(lm(), model=with_lora).using(cp=2, zero=3))
-
-
-def _squares_saved():
+def _shapes_saved_for_right_padding():
     engine, (batch,), shapes = lm().using(cp=2).engine(), zoo.token_batches(0, lengths=(14,)), []
     batch["attention_mask"] = (torch.arange(14) < torch.tensor([[14], [9]])).long()
     batch["labels"][1, 9:] = -100
     with torch.autograd.graph.saved_tensors_hooks(lambda t: (shapes.append(t.shape[-2:]), t)[1], lambda t: t):
         engine.accumulate([batch])
-    assert shapes
-    return shapes.count((14, 14))
+    return shapes
 
 
-def _host_masks(cases):
-    squares, calls, found = _squares_saved(), [], []
-    attention.has_varlen = attention.fits_varlen = lambda *_: True
-    attention.varlen.varlen_attn = lambda *a, **k: (calls.append(1), varlen_by_hand(*a, **k))[1]
-    for case in cases:
-        found.append(record(case))
-        assert calls
-        calls.clear()
-    return squares, found
+def _by_varlen(case):
+    with pytest.MonkeyPatch.context() as patch:
+        calls = force_varlen(patch)
+        return record(case), len(calls)
 
 
-def test_right_padding_saves_no_mask_and_documents_take_the_variable_length_route():
-    cases = [lm().using(recompute=True), lm("mistral", num_key_value_heads=1), lm("gemma3_text"), lm("gpt2")]
-    cases = [replace(case, batches=padded_and_packed).using(cp=2) for case in cases]
-    squares, found = run_ranks(2, _host_masks, cases)[1]
-    assert squares == 0
-    for case, records in zip(cases, found, strict=True):
-        assert_matches(case, records)
-
-
-def _different_batches():
-    same = zoo.token_batches(0, lengths=(5, 4))
-    for options in ({"tp": 2}, {"cp": 2}, {"pp": 2}):
-        engine = lm().using(**options).engine()
+def _different_batches(layout):
+    engine, same = lm().using(**LAYOUTS[layout]).engine(), zoo.token_batches(0, lengths=(5, 4))
+    other = [same[0] | {"input_ids": same[0]["input_ids"].roll(engine.rank)}]
+    with pytest.MonkeyPatch.context() as patch:
         # As on a GPU, the values are out of sight once the batch has been moved.
-        move, engine._objective._move = engine._objective._move, lambda tensor: tensor.to("meta")
-        other = [same[0] | {"input_ids": same[0]["input_ids"].roll(engine.rank)}]
-        with pytest.raises(maingrad.MaingradError, match="different micro-batches"):
-            engine.evaluate(other)
-        engine._objective._move = move
-        with pytest.raises(maingrad.MaingradError, match="different micro-batches"):
-            engine.evaluate(same[: 1 + engine.rank])
-        assert engine.evaluate([dict(sorted(same[0].items(), reverse=bool(engine.rank)))]).count
-        with pytest.raises(maingrad.MaingradError, match="different micro-batches"):
-            engine.train_step(other)
+        patch.setattr(engine._objective, "_move", lambda tensor: tensor.to("meta"))
+        found = {"values": refusal(engine.evaluate, other)}
+    found["number"] = refusal(engine.evaluate, same[: 1 + engine.rank])
+    found["order of keys"] = engine.evaluate([dict(sorted(same[0].items(), reverse=bool(engine.rank)))])
+    return found | {"values in training": refusal(engine.train_step, other)}
 
 
-def test_ranks_of_a_replica_that_get_different_batches_are_refused():
-    run_ranks(2, _different_batches)
+def _losses(layout):
+    engine = lm().using(**LAYOUTS[layout]).engine()
+    batches = zoo.token_batches(0, lengths=(9, 2, 6))[engine.dp_rank :: engine.dp_size]
+    return engine.evaluate(batches), engine.train_step(batches)
 
 
-def _losses():
-    found = []
-    for options in ({}, {"tp": 2}, {"tp": 2, "sequence_parallel": True}, {"cp": 2}, {"pp": 2}):
-        engine = lm().using(**options).engine()
-        batches = zoo.token_batches(0, lengths=(9, 2, 6))[engine.dp_rank :: engine.dp_size]
-        found += [engine.evaluate(batches), engine.train_step(batches)]
-    return found
-
-
-def test_every_layout_reports_the_same_loss_and_count():
-    """N4."""
-    _, loss, count = plain_gradients(small(), zoo.token_batches(0, lengths=(9, 2, 6)))
-    for results in run_ranks(2, _losses):
-        assert [result.count for result in results] == [count] * 10
-        assert [result.loss for result in results] == pytest.approx([loss] * 10, rel=1e-6)
-
-
-def _own_loop():
+def _hand_written_loop():
     engine = lm().using(cp=2).engine()
-    model, ids = engine.model, torch.arange(3, 8)[None]
-    batches = zoo.token_batches(0, lengths=(7, 4))
+    model, batches = engine.model, zoo.token_batches(0, lengths=(7, 4))
     # Both forwards come first, so each backward must remember its own length.
     for loss in [sequence_loss(model(batch["input_ids"]), batch["labels"]) for batch in batches]:
         engine.backward(*loss)
-    for option in ("use_cache", "output_hidden_states"):
-        with pytest.raises(maingrad.MaingradError, match=option):
-            model(ids, **{option: True})
-    alone = copy.deepcopy(model)(ids[:, : 2 + engine.rank]).logits  # a copy does not communicate
-    assert alone.shape[1] == 2 + engine.rank
-    assert model.config._attn_implementation == "sdpa"
-    tokens = model.generate(ids, max_new_tokens=4, do_sample=False)
-    return engine.full_gradients(), tokens, engine.step()
-
-
-def test_a_hand_written_loop_and_generation():
-    plain = small()
-    gradients, loss, count = plain_gradients(plain, zoo.token_batches(0, lengths=(7, 4)), sequence_loss)
-    tokens = plain.generate(torch.arange(3, 8)[None], max_new_tokens=4, do_sample=False)
-    for found, generated, result in run_ranks(2, _own_loop):
-        assert_close(found, gradients, 1e-5)
-        assert torch.equal(generated, tokens)
-        assert (result.loss, result.count) == (pytest.approx(loss, rel=1e-5), count)
+    found = {
+        option: refusal(model, PROMPT, **{option: True}) for option in ("use_cache", "output_hidden_states")
+    }
+    return found | {
+        "copy": copy.deepcopy(model)(PROMPT[:, : 2 + engine.rank]).logits.shape[1],
+        "attention": model.config._attn_implementation,
+        "tokens": model.generate(PROMPT, max_new_tokens=4, do_sample=False),
+        "gradients": engine.full_gradients(),
+        "result": engine.step(),
+    }
 
 
 def _dropout(recompute):
@@ -170,12 +145,93 @@ def _dropout(recompute):
     return kept[0], engine.full_gradients()
 
 
-def _both_dropouts():
-    return _dropout(False), _dropout(True)
+@pytest.fixture(scope="module")
+def on_two_ranks():
+    scenarios = recordings(TWO_RANKS) | {
+        "shapes": _shapes_saved_for_right_padding,
+        "loop": _hand_written_loop,
+    }
+    scenarios |= {name: partial(_by_varlen, case) for name, case in VARLEN.items()}
+    scenarios |= {("losses", layout): partial(_losses, layout) for layout in LAYOUTS}
+    scenarios |= {("dropout", recompute): partial(_dropout, recompute) for recompute in (False, True)}
+    scenarios |= {("batches", layout): partial(_different_batches, layout) for layout in ("tp", "cp", "pp")}
+    return run_each(2, scenarios)
 
 
-def test_slices_draw_their_own_masks_and_recomputation_finds_them_again():
-    (first, again), (second, _) = run_ranks(2, _both_dropouts)
-    assert first[0].shape == (2, 4, 32)
-    assert not torch.equal(first[0], second[0])
-    assert_close(again[1], first[1], 0)
+@pytest.fixture(scope="module")
+def on_four_ranks():
+    return run_each(4, recordings(FOUR_RANKS))
+
+
+@pytest.mark.parametrize("name", TWO_RANKS)
+def test_two_ranks_match_the_reference(name, on_two_ranks):
+    assert_ranks_match(TWO_RANKS[name], on_two_ranks[name])
+
+
+@pytest.mark.parametrize("name", FOUR_RANKS)
+def test_four_ranks_match_the_reference(name, on_four_ranks):
+    assert_ranks_match(FOUR_RANKS[name], on_four_ranks[name])
+
+
+def test_right_padding_saves_no_dense_mask(on_two_ranks):
+    shapes = on_two_ranks["shapes"][1]
+    assert shapes and (14, 14) not in shapes
+
+
+@pytest.mark.parametrize("name", VARLEN)
+def test_packed_documents_take_the_variable_length_route(name, on_two_ranks):
+    assert all(calls for _, calls in on_two_ranks[name])
+    assert_matches(VARLEN[name], on_two_ranks[name][1][0])
+
+
+@pytest.mark.parametrize("difference", ["values", "number", "values in training"])
+@pytest.mark.parametrize("layout", ["tp", "cp", "pp"])
+def test_ranks_of_a_replica_that_get_different_batches_are_refused(layout, difference, on_two_ranks):
+    assert all("different micro-batches" in found[difference] for found in on_two_ranks["batches", layout])
+
+
+@pytest.mark.parametrize("layout", ["tp", "cp", "pp"])
+def test_the_order_of_a_batchs_keys_is_no_difference(layout, on_two_ranks):
+    assert all(found["order of keys"].count for found in on_two_ranks["batches", layout])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_reports_the_same_loss_and_count(layout, on_two_ranks):
+    _, loss, count = plain_gradients(small(), zoo.token_batches(0, lengths=(9, 2, 6)))
+    for results in on_two_ranks["losses", layout]:
+        assert [(one.loss, one.count) for one in results] == [(pytest.approx(loss, rel=1e-6), count)] * 2
+
+
+def test_a_hand_written_loop_has_the_plain_gradients_and_loss(on_two_ranks):
+    gradients, loss, count = plain_gradients(small(), zoo.token_batches(0, lengths=(7, 4)), sequence_loss)
+    for found in on_two_ranks["loop"]:
+        assert_close(found["gradients"], gradients, 1e-5)
+        assert (found["result"].loss, found["result"].count) == (pytest.approx(loss, rel=1e-5), count)
+
+
+@pytest.mark.parametrize("option", ["use_cache", "output_hidden_states"])
+def test_an_option_that_needs_the_whole_sequence_is_refused(option, on_two_ranks):
+    assert all(option in found[option] for found in on_two_ranks["loop"])
+
+
+def test_a_copy_of_the_model_does_not_communicate(on_two_ranks):
+    assert [found["copy"] for found in on_two_ranks["loop"]] == [2, 3]
+
+
+def test_the_models_config_keeps_its_attention(on_two_ranks):
+    assert [found["attention"] for found in on_two_ranks["loop"]] == ["sdpa"] * 2
+
+
+def test_generation_gives_the_plain_tokens(on_two_ranks):
+    expected = small().generate(PROMPT, max_new_tokens=4, do_sample=False)
+    assert all(torch.equal(found["tokens"], expected) for found in on_two_ranks["loop"])
+
+
+def test_each_slice_draws_its_own_dropout_mask(on_two_ranks):
+    (first, _), (second, _) = on_two_ranks["dropout", False]
+    assert first.shape == (2, 4, 32)
+    assert not torch.equal(first, second)
+
+
+def test_recomputation_draws_the_same_masks_again(on_two_ranks):
+    assert_close(on_two_ranks["dropout", True][0][1], on_two_ranks["dropout", False][0][1], 0)

@@ -1,5 +1,6 @@
 """What a model's own forward does around its blocks is kept under pp, or else refused."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -8,14 +9,18 @@ import torch
 import transformers
 import zoo
 from ranks import run_ranks
-from reference import REGRESSION, Case, assert_close, check
+from reference import REGRESSION, Case, assert_close
 from safetensors.torch import load_file
+from spawns import assert_ranks_match, recordings, run_each
+from splitting import if_peft
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import maingrad
 from maingrad import MaingradError, Strategy
 from maingrad.runtime.engine_plan import plan_engine
+
+pytestmark = pytest.mark.xdist_group("pipeline models")
 
 WIDTH = 8
 
@@ -32,16 +37,8 @@ def unpacked_batches(step):
     return padded_batches(step)[:2]
 
 
-def test_families():
-    families = ["qwen3", "gpt2", "gpt_neox", "gemma2", "gemma3_text", "granite", "cohere", "mixtral"]
-    models = [partial(zoo.causal_lm, family) for family in families]
-    # OPT declares its last layers before its blocks, and Bloom's blocks return tuples.
-    opt = partial(zoo.causal_lm, "opt", ffn_dim=48, word_embed_proj_dim=16, dropout=0.0)
-    models.append(partial(zoo.causal_lm, "bloom"))
-    cases = [Case(model=model, batches=padded_batches, steps=1).using(pp=3) for model in models]
-    # In transformers 5.17 plain OPT lets packed documents see each other, so it is no reference for them.
-    cases.append(Case(model=opt, batches=unpacked_batches, steps=1).using(pp=3))
-    check(3, *cases, cases[7].using(recompute=True, precision="bf16", pp_schedule="zero_bubble"))
+def family(name, batches=padded_batches, **changes):
+    return Case({"pp": 3}, partial(zoo.causal_lm, name, **changes), batches, steps=1)
 
 
 class Block(nn.Module):
@@ -132,36 +129,13 @@ def in_place():
     return nn.Sequential(nn.Flatten(), nn.Linear(6, WIDTH), *middle, nn.Linear(WIDTH, 3), nn.Tanh())
 
 
-def test_what_blocks_and_the_code_around_them_share():
-    interleaved = {"pp_schedule": "interleaved", "pp_chunks": 2, "pp_cuts": []}
-    habits = ["bias", "frozen bias", "first", "residual", "returned", "attribute", "object"]
-    check(
-        2,
-        *(net(habit, **interleaved) for habit in habits),
-        *(net(habit, precision="bf16", pp_schedule="zero_bubble") for habit in ("bias", "first", "returned")),
-        net("skip", pp_shared="embed"),
-        net("tied by hand", pp_shared="embed"),
-        net("own bias", pp_shared="positions", **interleaved),
-        replace(REGRESSION, model=in_place).using(pp=2, **interleaved),
-    )
-
-
-def test_a_gather_that_only_one_replica_needs():
-    check(4, net("borrowed weight", zero=3), net("borrowed weight", zero=3, pp_schedule="zero_bubble"))
-
-
 def lora():
-    peft = pytest.importorskip("peft")
+    import peft
+
     model = zoo.causal_lm()
     # The first stage has nothing to train.
     targets = {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [1, 2]}
     return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **targets))
-
-
-def test_adapters_on_a_frozen_model():
-    pytest.importorskip("peft")
-    case = Case(model=lora, batches=partial(zoo.token_batches, lengths=(5, 4)), optimizer=adapters_only)
-    check(3, case.using(pp=3, pp_schedule="zero_bubble"))
 
 
 def adapters_only(model):
@@ -179,12 +153,6 @@ def t5_batches(step):
     return [batch | {"decoder_input_ids": batch["input_ids"].flip(1)} for batch in padded_batches(step)[:2]]
 
 
-def test_an_encoder_and_a_decoder_with_relative_biases():
-    case = Case(model=t5, batches=t5_batches, loss_fn=zoo.next_token_loss, steps=1)
-    shared = ["shared", "*coder.final_layer_norm"]
-    check(2, case.using(pp=2, pp_schedule="interleaved", pp_chunks=2, pp_shared=shared))
-
-
 def bart():
     torch.manual_seed(0)
     shape = {"d_model": 16, "decoder_ffn_dim": 16, "decoder_layers": 2, "decoder_attention_heads": 2}
@@ -192,9 +160,64 @@ def bart():
     return transformers.BartForCausalLM(config)
 
 
-def test_a_norm_that_is_declared_after_the_blocks_and_runs_before_them():
-    batches = partial(zoo.token_batches, lengths=(6, 4))
-    check(2, Case({"pp": 2}, bart, batches, zoo.next_token_loss, steps=1))
+INTERLEAVED = {"pp_schedule": "interleaved", "pp_chunks": 2, "pp_cuts": []}
+ZERO_BUBBLE = {"pp_schedule": "zero_bubble"}
+HABITS = ["bias", "frozen bias", "first", "residual", "returned", "attribute", "object"]
+TWO_RANKS = {
+    **{habit: net(habit, **INTERLEAVED) for habit in HABITS},
+    **{f"{one} in bf16": net(one, precision="bf16", **ZERO_BUBBLE) for one in ("bias", "first", "returned")},
+    "skip": net("skip", pp_shared="embed"),
+    "tied by hand": net("tied by hand", pp_shared="embed"),
+    "own bias": net("own bias", pp_shared="positions", **INTERLEAVED),
+    "in-place layers": replace(REGRESSION, model=in_place).using(pp=2, **INTERLEAVED),
+    "an encoder and a decoder with relative biases": Case(
+        {"pp": 2, "pp_shared": ["shared", "*coder.final_layer_norm"]} | INTERLEAVED,
+        t5,
+        t5_batches,
+        zoo.next_token_loss,
+        steps=1,
+    ),
+    "a norm that is declared after the blocks and runs before them": Case(
+        {"pp": 2}, bart, partial(zoo.token_batches, lengths=(6, 4)), zoo.next_token_loss, steps=1
+    ),
+}
+FAMILIES = ["qwen3", "gpt2", "gpt_neox", "gemma2", "gemma3_text", "granite", "cohere", "mixtral"]
+ADAPTERS = Case(model=lora, batches=partial(zoo.token_batches, lengths=(5, 4)), optimizer=adapters_only)
+THREE_RANKS = {
+    **{name: family(name) for name in FAMILIES},
+    "bloom, whose blocks return tuples": family("bloom"),
+    # In transformers 5.17 plain OPT lets packed documents see each other, so it is no reference for them.
+    "opt, which declares its last layers first": family(
+        "opt", unpacked_batches, ffn_dim=48, word_embed_proj_dim=16, dropout=0.0
+    ),
+    "mixtral, recomputed in bf16": family("mixtral").using(recompute=True, precision="bf16", **ZERO_BUBBLE),
+    **if_peft({"adapters on a frozen model": ADAPTERS.using(pp=3, **ZERO_BUBBLE)}),
+}
+ONE_REPLICA_GATHERS = {
+    "1f1b": net("borrowed weight", zero=3),
+    "zero bubble": net("borrowed weight", zero=3, **ZERO_BUBBLE),
+}
+REFUSED_MODELS = {
+    "skip": (net("skip"), "embed.weight on another pipeline stage.*pp_shared"),
+    "skip, interleaved": (net("skip", **INTERLEAVED), "pp_shared"),
+    "tied by hand": (net("tied by hand"), "embed.weight on another pipeline stage.*pp_shared"),
+    "own bias": (net("own bias"), "layers.3 needs.*positions.weight"),
+    "pre-norm": (net("pre-norm"), "layers.3 needs.* on another pipeline stage"),
+    "branch": (net("branch"), "__bool__.*embed.weight"),
+    "list": (net("list"), "fill a container"),
+    "reversed": (net("reversed"), "out of turn"),
+    "early exit": (net("early exit"), "ended without calling any of layers.2"),
+    "checkpoint": (net("checkpoint"), "recompute=True"),
+    "reentrant": (net("reentrant"), "recompute=True"),
+}
+REFUSED_CALLS = {
+    "forward": "train_step",
+    "backward": "train_step",
+    "another stage's weight": "full_parameters",
+    "output_attentions": "output_attentions would give only",
+    "different batches": "different micro-batches",
+    "a bad label": "a label is 500",
+}
 
 
 def message(action):
@@ -203,52 +226,70 @@ def message(action):
     return str(caught.value)
 
 
-def refusals(habits):
-    found = {}
-    for habit in habits:
-        case = net(habit)
-        found[habit] = message(partial(case.engine().train_step, case.batches(0)))
+def refused_step(case):
+    return message(partial(case.engine().train_step, case.batches(0)))
 
-    case = net("skip", pp_schedule="interleaved", pp_chunks=2, pp_cuts=[])
-    found["interleaved"] = message(partial(case.engine().train_step, case.batches(0)))
 
-    case = Case(batches=partial(zoo.token_batches, lengths=(4, 6, 5))).using(pp=2, zero=3)
+def refused_calls():
+    case, found = Case(batches=partial(zoo.token_batches, lengths=(4, 6, 5))).using(pp=2, zero=3), {}
     engine, batches = case.engine(), case.batches(0)
-    expected = engine.evaluate(batches)
-    found["call"] = message(lambda: engine.model(batches[0]["input_ids"]))
+    found["before"] = engine.evaluate(batches)
+    found["forward"] = message(lambda: engine.model(batches[0]["input_ids"]))
     found["backward"] = message(lambda: engine.backward(torch.ones(1, requires_grad=True), 1))
     weight = engine.model.model.layers[2 if engine.rank < 2 else 0].input_layernorm.weight
-    found["weight"] = message(weight.sum)
-    found["attentions"] = message(lambda: engine.evaluate([batches[0] | {"output_attentions": True}]))
-    found["data"] = message(lambda: engine.evaluate(case.batches(engine.rank)))
-    assert engine.evaluate(batches) == expected  # a refused schedule leaves no message behind
+    found["another stage's weight"] = message(weight.sum)
+    found["output_attentions"] = message(lambda: engine.evaluate([batches[0] | {"output_attentions": True}]))
+    found["different batches"] = message(lambda: engine.evaluate(case.batches(engine.rank)))
+    found["after"] = engine.evaluate(batches)
     # Only the last stage of one replica can notice this one.
     wrong = batches[1] | {"labels": torch.full_like(batches[1]["labels"], 500)}
-    found["label"] = message(lambda: engine.train_step([batches[0], wrong][: 1 + engine.dp_rank] * 2))
+    found["a bad label"] = message(lambda: engine.train_step([batches[0], wrong][: 1 + engine.dp_rank] * 2))
     return found
 
 
-def test_refusals_reach_every_rank():
-    expected = {
-        "skip": "embed.weight on another pipeline stage.*pp_shared",
-        "tied by hand": "embed.weight on another pipeline stage.*pp_shared",
-        "own bias": "layers.3 needs.*positions.weight",
-        "pre-norm": "layers.3 needs.* on another pipeline stage",
-        "branch": "__bool__.*embed.weight",
-        "list": "fill a container",
-        "reversed": "out of turn",
-        "early exit": "ended without calling any of layers.2",
-        "checkpoint": "recompute=True",
-        "reentrant": "recompute=True",
-    }
-    ranks = run_ranks(4, refusals, list(expected))
-    expected |= {"call": "train_step", "backward": "train_step", "weight": "full_parameters"}
-    expected |= {"attentions": "output_attentions would give only"}
-    expected |= {"data": "different micro-batches", "label": "a label is 500", "interleaved": "pp_shared"}
-    for found in ranks:
-        for name, pattern in expected.items():
-            with pytest.raises(MaingradError, match=pattern):
-                raise MaingradError(found[name])
+@pytest.fixture(scope="module")
+def on_two_ranks():
+    return run_each(2, recordings(TWO_RANKS))
+
+
+@pytest.fixture(scope="module")
+def on_three_ranks():
+    return run_each(3, recordings(THREE_RANKS))
+
+
+@pytest.fixture(scope="module")
+def on_four_ranks():
+    refused = {name: partial(refused_step, case) for name, (case, _) in REFUSED_MODELS.items()}
+    return run_each(4, recordings(ONE_REPLICA_GATHERS) | refused | {"calls": refused_calls})
+
+
+@pytest.mark.parametrize("name", TWO_RANKS)
+def test_what_blocks_share_with_the_code_around_them_crosses_stages(name, on_two_ranks):
+    assert_ranks_match(TWO_RANKS[name], on_two_ranks[name])
+
+
+@pytest.mark.parametrize("name", THREE_RANKS)
+def test_a_family_on_three_stages_matches_the_reference(name, on_three_ranks):
+    assert_ranks_match(THREE_RANKS[name], on_three_ranks[name])
+
+
+@pytest.mark.parametrize("name", ONE_REPLICA_GATHERS)
+def test_a_gather_that_only_one_replica_needs(name, on_four_ranks):
+    assert_ranks_match(ONE_REPLICA_GATHERS[name], on_four_ranks[name])
+
+
+@pytest.mark.parametrize("name", REFUSED_MODELS)
+def test_a_forward_that_cannot_cross_stages_is_refused_on_every_rank(name, on_four_ranks):
+    assert all(re.search(REFUSED_MODELS[name][1], found) for found in on_four_ranks[name])
+
+
+@pytest.mark.parametrize("name", REFUSED_CALLS)
+def test_a_call_that_cannot_work_is_refused_on_every_rank(name, on_four_ranks):
+    assert all(REFUSED_CALLS[name] in found[name] for found in on_four_ranks["calls"])
+
+
+def test_a_refused_schedule_leaves_no_message_behind(on_four_ranks):
+    assert all(found["after"] == found["before"] for found in on_four_ranks["calls"])
 
 
 class Normed(nn.Module):
@@ -277,7 +318,7 @@ def statistics(case, folder):
     return load_file(folder / "model" / "model.safetensors"), engine.evaluate(case.batches(4)).loss
 
 
-def test_running_statistics(tmp_path):
+def test_running_statistics_move_as_in_one_process(tmp_path):
     case = replace(REGRESSION, model=Normed, optimizer=partial(_sgd, 0.1))
     expected, loss = statistics(case, tmp_path / "alone")
     staged = case.using(pp=2, pp_schedule="interleaved", pp_chunks=2)

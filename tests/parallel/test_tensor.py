@@ -8,11 +8,13 @@ import torch
 import transformers
 import zoo
 from ranks import run_ranks
-from reference import Case, assert_close, check, errors, plain_gradients
+from reference import Case, assert_close, errors, plain_gradients
+from spawns import assert_ranks_match, recordings, run_each
 from splitting import (
     FAMILIES,
     TIED,
     checkpointed,
+    if_peft,
     lm,
     padded_and_packed,
     partly_frozen,
@@ -26,60 +28,15 @@ import maingrad
 from maingrad.comm.group import Group, Work
 from maingrad.parallel.tensor import linear as split_linear
 
-BOTH = (False, True)
+pytestmark = pytest.mark.xdist_group("tensor parallel")
+
+MODES = {"tp": {"sequence_parallel": False}, "sp": {"sequence_parallel": True}}
 
 
-def test_families():
-    check(2, *(lm(name).using(tp=2, sequence_parallel=both) for name in FAMILIES for both in BOTH))
-
-
-def test_fewer_key_value_heads_than_ranks():
-    """T3: q/k norms, two key-value heads on four ranks, and a vocabulary of 101."""
-    cases = [lm("qwen3"), lm("phi3"), lm("qwen2", num_key_value_heads=1, intermediate_size=50)]
-    check(4, *(case.using(tp=4, sequence_parallel=both) for case in cases for both in BOTH))
-
-
-def test_key_value_heads_that_straddle_ranks():
-    shape = {"hidden_size": 36, "num_attention_heads": 6, "num_key_value_heads": 3}
-    check(2, lm("qwen2", **shape).using(tp=2), lm("phi3", **shape).using(tp=2, sequence_parallel=True))
-
-
-def test_families_that_are_not_listed():
-    """Granite and OLMo 2 bring plans, the latter with gathered outputs. StableLM and OPT bring none."""
-    cases = [lm(name).using(tp=2, sequence_parallel=True) for name in ("granite", "olmo2", "stablelm")]
-    opt = lm("opt", ffn_dim=48, word_embed_proj_dim=32, dropout=0.0, pad_token_id=0)
-    experts = lm("mixtral").using(tp=2, tp_plan={"*.mlp": "replicated"})
-    check(2, *cases, lm("olmo2").using(tp=2), opt.using(tp=2), experts)
-
-
-def test_with_data_parallel_and_every_stage():
-    uneven = replace(TIED, batches=partial(zoo.token_batches, lengths=(7, 4, 5))).using(tp=2)
-    check(
-        4,
-        uneven,
-        uneven.using(zero=1, sequence_parallel=True, offload=True),
-        replace(uneven, model=partial(small, "qwen3", num_key_value_heads=1)).using(zero=2),
-        uneven.using(zero=3, sequence_parallel=True, recompute=True),
-    )
-
-
-def test_sixteen_bits():
-    options = [
-        {"precision": "bf16"},
-        {"precision": "fp16", "initial_loss_scale": 16.0},
-        {"precision": "bf16", "amp_level": "O1", "recompute": True},
-        {"precision": "bf16", "keep_fp32": ["*RMSNorm", "*.1.mlp", "*.0.self_attn.k_proj", "lm_head"]},
-    ]
-    once = replace(TIED, steps=1)
-    cases = [once.using(tp=2, sequence_parallel=both, **option) for option in options for both in BOTH]
-    check(2, *cases, lm("gpt2").using(tp=2, precision="bf16"))
-
-
-def test_frozen_weights_checkpointing_masks_and_a_loss_fn():
-    models = [partly_frozen, partial(checkpointed, True), partial(checkpointed, False)]
-    cases = [replace(lm(), model=model) for model in models]
-    cases += [replace(lm("mistral"), batches=padded_and_packed), replace(lm(), loss_fn=sequence_loss)]
-    check(2, *(case.using(tp=2, sequence_parallel=both) for case in cases for both in BOTH))
+def in_both_modes(tp, cases):
+    return {
+        f"{name}, {mode}": case.using(tp=tp, **MODES[mode]) for name, case in cases.items() for mode in MODES
+    }
 
 
 class InPlace(nn.Module):
@@ -99,17 +56,6 @@ def steered_and_in_place():
     trunk.layers[0].register_forward_hook(lambda _, args, output: output + trunk.steer(output))
     trunk.layers[1].mlp = InPlace(trunk.layers[1].mlp)
     return model
-
-
-def test_a_layer_between_blocks_and_an_input_changed_in_place():
-    case = replace(lm(), model=steered_and_in_place)
-    check(2, case.using(tp=2, sequence_parallel=True, tp_plan={"*.steer": "replicated_with_grad_allreduce"}))
-
-
-def test_lora():
-    pytest.importorskip("peft")
-    cases = [replace(lm(), model=partial(with_lora, family)) for family in ("qwen2", "phi3")]
-    check(2, *(case.using(tp=2, sequence_parallel=both) for case in cases for both in BOTH))
 
 
 class CausalAttention(nn.Module):
@@ -155,13 +101,63 @@ def pairs(step):
     return [(batch["input_ids"], batch["labels"]) for batch in zoo.token_batches(step, lengths=(6, 3))]
 
 
-def test_a_plan_for_any_module():
-    plan = ["0=colwise", "2=rowwise", "*.up=colwise", "*.gate=colwise", "*.down=rowwise"]
-    plan += ["PReLU=replicated_with_grad_allreduce", "5=colwise_gather_output"]
-    vectors = Case(model=own_model, batches=zoo.vector_batches, loss_fn=zoo.squared_error)
-    styles = {"0": "embedding_rowwise", "*.qkv": "qkv_colwise", "*.out": "rowwise", "*.norm": "replicated"}
-    tokens = Case(model=own_language_model, batches=pairs)
-    check(2, vectors.using(tp=2, tp_plan=plan), tokens.using(tp=2, tp_plan=styles))
+TP, SP = {"tp": 2}, {"tp": 2, "sequence_parallel": True}
+STRADDLING = {"hidden_size": 36, "num_attention_heads": 6, "num_key_value_heads": 3}
+ONE_STEP = replace(TIED, steps=1)
+UNEVEN = replace(TIED, batches=partial(zoo.token_batches, lengths=(7, 4, 5))).using(**TP)
+MLP_PLAN = ["0=colwise", "2=rowwise", "*.up=colwise", "*.gate=colwise", "*.down=rowwise"]
+MLP_PLAN += ["PReLU=replicated_with_grad_allreduce", "5=colwise_gather_output"]
+LM_PLAN = {"0": "embedding_rowwise", "*.qkv": "qkv_colwise", "*.out": "rowwise", "*.norm": "replicated"}
+
+TWO_RANKS = in_both_modes(
+    2,
+    {family: lm(family) for family in FAMILIES}
+    | if_peft(
+        {f"LoRA on {name}": replace(lm(), model=partial(with_lora, name)) for name in ("qwen2", "phi3")}
+    )
+    | {
+        "olmo2, whose own plan gathers outputs": lm("olmo2"),
+        "bf16": ONE_STEP.using(precision="bf16"),
+        "fp16": ONE_STEP.using(precision="fp16", initial_loss_scale=16.0),
+        "O1 with recomputation": ONE_STEP.using(precision="bf16", amp_level="O1", recompute=True),
+        "keep_fp32": ONE_STEP.using(
+            precision="bf16", keep_fp32=["*RMSNorm", "*.1.mlp", "*.0.self_attn.k_proj", "lm_head"]
+        ),
+        "frozen weights": replace(lm(), model=partly_frozen),
+        "reentrant checkpointing": replace(lm(), model=partial(checkpointed, True)),
+        "non-reentrant checkpointing": replace(lm(), model=partial(checkpointed, False)),
+        "padding and packing": replace(lm("mistral"), batches=padded_and_packed),
+        "a loss_fn": replace(lm(), loss_fn=sequence_loss),
+    },
+) | {
+    "key-value heads that straddle ranks": lm("qwen2", **STRADDLING).using(**TP),
+    "fused key-value heads that straddle ranks": lm("phi3", **STRADDLING).using(**SP),
+    "granite, by its own plan": lm("granite").using(**SP),
+    "stablelm, which has no plan": lm("stablelm").using(**SP),
+    "opt, which has no plan": lm(
+        "opt", ffn_dim=48, word_embed_proj_dim=32, dropout=0.0, pad_token_id=0
+    ).using(**TP),
+    "replicated experts": lm("mixtral").using(**TP, tp_plan={"*.mlp": "replicated"}),
+    "transposed weights in bf16": lm("gpt2").using(**TP, precision="bf16"),
+    "a layer between blocks, and an input changed in place": replace(lm(), model=steered_and_in_place).using(
+        **SP, tp_plan={"*.steer": "replicated_with_grad_allreduce"}
+    ),
+    "a user's MLP": Case(TP | {"tp_plan": MLP_PLAN}, own_model, zoo.vector_batches, zoo.squared_error),
+    "a user's language model": Case(TP | {"tp_plan": LM_PLAN}, own_language_model, pairs),
+}
+FOUR_RANKS = in_both_modes(
+    4,
+    {
+        "two key-value heads with q/k norms": lm("qwen3"),
+        "two fused key-value heads": lm("phi3"),
+        "one key-value head and an uneven MLP": lm("qwen2", num_key_value_heads=1, intermediate_size=50),
+    },
+) | {
+    "data parallel": UNEVEN,
+    "zero 1 with offload": UNEVEN.using(zero=1, sequence_parallel=True, offload=True),
+    "zero 2": replace(UNEVEN, model=partial(small, "qwen3", num_key_value_heads=1)).using(zero=2),
+    "zero 3 with recomputation": UNEVEN.using(zero=3, sequence_parallel=True, recompute=True),
+}
 
 
 def _masks(options):
@@ -181,23 +177,6 @@ def _masks(options):
     engine = maingrad.Engine(model, zoo.adamw(model), maingrad.Strategy(precision="fp32", **options))
     engine.accumulate(zoo.token_batches(0, lengths=(8,)))
     return {name: masks[0] for name, masks in kept.items()}, engine.full_gradients()
-
-
-def _all_masks():
-    return [
-        _masks({"tp": 2, "sequence_parallel": both, "recompute": again}) for both in BOTH for again in BOTH
-    ]
-
-
-def test_dropout():
-    """T4. Ranks 0 and 1 are one replica."""
-    ranks = run_ranks(4, _all_masks)
-    for run, shared in enumerate([{"start", "end"}] * 2 + [{"start"}] * 2):
-        first, second, replica, _ = (rank[run][0] for rank in ranks)
-        assert {name for name in first if torch.equal(first[name], second[name])} == shared
-        assert not any(torch.equal(first[name], replica[name]) for name in first)
-    for run in (0, 2):  # recomputation draws the same masks again
-        assert_close(ranks[0][run + 1][1], ranks[0][run][1], 0)
 
 
 def _unequal_gradients():
@@ -227,45 +206,117 @@ def _order_of_backward():
     return events
 
 
-def _in_use(folder):
-    """A hand-written loop, generation and export."""
-    found = {"copies": _unequal_gradients(), "order": _order_of_backward()}
-    for both in BOTH:
-        model = small("phi3", tie_word_embeddings=True)
-        strategy = maingrad.Strategy(precision="fp32", tp=2, sequence_parallel=both)
-        engine = maingrad.Engine(model, zoo.adamw(model), strategy)
-        for batch in zoo.token_batches(0, lengths=(7, 4)):
-            engine.backward(*zoo.next_token_loss(model(batch["input_ids"]), batch["labels"]))
-        tokens = model.generate(torch.arange(3, 8)[None], max_new_tokens=4, do_sample=False)
-        found[both] = engine.full_gradients(), tokens
-        engine.export(folder / str(both))
-        with pytest.raises(IndexError):
-            model(torch.tensor([[zoo.VOCABULARY]]))
-        weight = model.model.norm.weight if both else model.lm_head.weight
-        with pytest.raises(maingrad.MaingradError, match="directly"):
-            engine.backward(model(tokens).logits.sum() + weight.square().sum(), 1)
-    return found | {"elements": sum(parameter.numel() for parameter in model.parameters())}
+PROMPT = torch.arange(3, 8)[None]
 
 
-def test_in_use(tmp_path):
-    first, second = run_ranks(2, _in_use, tmp_path)
-    assert torch.equal(first["copies"], second["copies"])
-    # One sum for gate and up, and one for q, k and v, each behind their weights' gradients.
-    assert (
-        " ".join(first["order"]) == "weight start weight weight wait weight start weight weight weight wait"
+def tied_phi3():
+    return small("phi3", tie_word_embeddings=True)
+
+
+def _hand_written_loop(mode, folder):
+    model = tied_phi3()
+    engine = maingrad.Engine(
+        model, zoo.adamw(model), maingrad.Strategy(precision="fp32", **TP, **MODES[mode])
+    )
+    for batch in zoo.token_batches(0, lengths=(7, 4)):
+        engine.backward(*zoo.next_token_loss(model(batch["input_ids"]), batch["labels"]))
+    tokens = model.generate(PROMPT, max_new_tokens=4, do_sample=False)
+    found = {"tokens": tokens, "gradients": engine.full_gradients(), "export": folder / mode}
+    found["elements"] = sum(parameter.numel() for parameter in model.parameters())
+    engine.export(found["export"])
+    with pytest.raises(Exception) as unknown_token:
+        model(torch.tensor([[zoo.VOCABULARY]]))
+    weight = model.model.norm.weight if mode == "sp" else model.lm_head.weight
+    with pytest.raises(maingrad.MaingradError) as direct_use:
+        engine.backward(model(tokens).logits.sum() + weight.square().sum(), 1)
+    return found | {"unknown token": unknown_token.type, "direct use": str(direct_use.value)}
+
+
+@pytest.fixture(scope="module")
+def on_two_ranks(tmp_path_factory):
+    loops = {mode: partial(_hand_written_loop, mode, tmp_path_factory.mktemp(mode)) for mode in MODES}
+    return run_each(
+        2, recordings(TWO_RANKS) | loops | {"copies": _unequal_gradients, "order": _order_of_backward}
     )
 
-    plain = small("phi3", tie_word_embeddings=True)
-    gradients = plain_gradients(plain, zoo.token_batches(0, lengths=(7, 4)))[0]
-    tokens = plain.generate(torch.arange(3, 8)[None], max_new_tokens=4, do_sample=False)
-    for both in BOTH:
-        assert_close(second[both][0], gradients, 1e-5)
-        assert torch.equal(second[both][1], tokens)
+
+@pytest.fixture(scope="module")
+def on_four_ranks():
+    masks = {
+        (mode, again): partial(_masks, TP | MODES[mode] | {"recompute": again})
+        for mode in MODES
+        for again in (False, True)
+    }
+    return run_each(4, recordings(FOUR_RANKS) | masks)
+
+
+@pytest.mark.parametrize("name", TWO_RANKS)
+def test_two_ranks_match_the_reference(name, on_two_ranks):
+    assert_ranks_match(TWO_RANKS[name], on_two_ranks[name])
+
+
+@pytest.mark.parametrize("name", FOUR_RANKS)
+def test_four_ranks_match_the_reference(name, on_four_ranks):
+    assert_ranks_match(FOUR_RANKS[name], on_four_ranks[name])
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize(("mode", "replicated"), [("tp", {"start", "end"}), ("sp", {"start"})])
+def test_ranks_share_dropout_masks_only_for_replicated_activations(
+    mode, replicated, recompute, on_four_ranks
+):
+    first, second, other_replica, _ = (masks for masks, _ in on_four_ranks[mode, recompute])
+    assert {name for name in first if torch.equal(first[name], second[name])} == replicated
+    assert not any(torch.equal(first[name], other_replica[name]) for name in first)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_recomputation_draws_the_same_masks_again(mode, on_four_ranks):
+    assert_close(on_four_ranks[mode, True][0][1], on_four_ranks[mode, False][0][1], 0)
+
+
+def test_replicated_weights_stay_equal_though_their_gradients_differ(on_two_ranks):
+    assert torch.equal(*on_two_ranks["copies"])
+
+
+def test_one_all_reduce_for_each_group_of_columns_overlaps_their_weight_gradients(on_two_ranks):
+    gate_and_up, q_k_and_v = "start weight weight wait", "start weight weight weight wait"
+    assert " ".join(on_two_ranks["order"][0]) == f"weight {gate_and_up} weight {q_k_and_v}"
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_hand_written_loop_has_the_plain_gradients(mode, on_two_ranks):
+    expected = plain_gradients(tied_phi3(), zoo.token_batches(0, lengths=(7, 4)))[0]
+    assert_close(on_two_ranks[mode][1]["gradients"], expected, 1e-5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_generation_gives_the_plain_tokens(mode, on_two_ranks):
+    expected = tied_phi3().generate(PROMPT, max_new_tokens=4, do_sample=False)
+    assert torch.equal(on_two_ranks[mode][1]["tokens"], expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_token_beyond_the_vocabulary_fails_as_in_one_process(mode, on_two_ranks):
+    assert [rank["unknown token"] for rank in on_two_ranks[mode]] == [IndexError] * 2
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_loss_that_reads_a_weight_with_a_partial_gradient_is_refused(mode, on_two_ranks):
+    assert all("directly" in rank["direct use"] for rank in on_two_ranks[mode])
+
+
+def test_only_the_norms_are_replicated(on_two_ranks):
+    plain = tied_phi3()
     norms = sum(parameter.numel() for parameter in plain.parameters() if parameter.dim() == 1)
-    assert first["elements"] + second["elements"] == plain.num_parameters() + norms
-    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "True")
+    assert sum(rank["elements"] for rank in on_two_ranks["sp"]) == plain.num_parameters() + norms
+
+
+def test_an_export_is_the_whole_model(on_two_ranks):
+    exported = transformers.AutoModelForCausalLM.from_pretrained(on_two_ranks["sp"][0]["export"])
+    tokens = on_two_ranks["sp"][0]["tokens"]
     assert (exported.config.num_attention_heads, exported.config.num_key_value_heads) == (4, 2)
-    assert torch.equal(exported(tokens).logits, plain(tokens).logits)
+    assert torch.equal(exported(tokens).logits, tied_phi3()(tokens).logits)
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"

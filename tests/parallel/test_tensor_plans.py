@@ -16,7 +16,7 @@ from maingrad.parallel.tensor.partition import key_value_heads, spans
 from maingrad.runtime.engine_plan import plan_engine
 
 
-def draw(build, optimizer=torch.optim.AdamW, world=None, **options):
+def planned(build, optimizer=torch.optim.AdamW, world=None, **options):
     with torch.device("meta"):
         model = build()
     strategy = maingrad.Strategy(**options)
@@ -43,7 +43,7 @@ def test_each_query_head_keeps_its_key_value_head():
 
 
 def test_specs_say_what_is_split_and_summed():
-    engine_plan = draw(partial(small, "qwen3"), world=16, tp=4)
+    engine_plan = planned(partial(small, "qwen3"), world=16, tp=4)
     assert engine_plan.mesh.along("tp")[1] == (4, 5, 6, 7)
     specs = {spec.name.removeprefix("model.layers.0."): spec for spec in engine_plan.specs}
     expected = {
@@ -141,13 +141,13 @@ REFUSALS = [
 
 
 @pytest.mark.parametrize(("build", "options", "message"), REFUSALS, ids=[row[2] for row in REFUSALS])
-def test_refusals(build, options, message):
+def test_what_cannot_be_split_is_refused_with_its_cause(build, options, message):
     with pytest.raises(maingrad.MaingradError, match=re.escape(message)):
-        draw(build, **options)
+        planned(build, **options)
 
 
 def test_a_users_plan_overrides_an_unknown_style():
-    specs = draw(style_of_a_later_version, tp=2, tp_plan={"model.layers.*.mlp": "replicated"}).specs
+    specs = planned(style_of_a_later_version, tp=2, tp_plan={"model.layers.*.mlp": "replicated"}).specs
     assert {spec.name.split(".")[3] for spec in specs if spec.boxes and spec.block is not None} == {
         "self_attn"
     }
@@ -155,7 +155,7 @@ def test_a_users_plan_overrides_an_unknown_style():
 
 def test_usual_names_do_not_split_a_fused_gate():
     def split(**options):
-        specs = draw(fused_gate, tp=2, **options).specs
+        specs = planned(fused_gate, tp=2, **options).specs
         return {spec.name.split(".")[3] for spec in specs if spec.boxes and spec.block is not None}
 
     assert split() == {"self_attn"}
@@ -164,7 +164,7 @@ def test_usual_names_do_not_split_a_fused_gate():
 
 def test_a_parameter_between_the_blocks_may_be_frozen_or_have_a_style():
     def summed(build, *tp_plan):
-        specs = draw(build, tp_plan=tp_plan, **SEQUENCE).specs
+        specs = planned(build, tp_plan=tp_plan, **SEQUENCE).specs
         return {spec.partial for spec in specs if "steer" in spec.name}
 
     assert summed(steered, "*.steer=replicated_with_grad_allreduce") == {True}
@@ -175,4 +175,4 @@ def test_dora_is_refused():
     pytest.importorskip("peft")
     model = with_lora(use_dora=True)
     with pytest.raises(maingrad.MaingradError, match="DoRA"):
-        draw(lambda: model, tp=2)
+        planned(lambda: model, tp=2)

@@ -2,10 +2,15 @@
 
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from itertools import pairwise
 
 import torch
+import torch.nn.functional as F
 import zoo
 from reference import Case
+
+from maingrad.kernels import attention
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "gemma2", "gemma3_text", "phi3", "gpt2", "gpt_neox"]
 _SPECIAL = {
@@ -46,6 +51,36 @@ def with_lora(family="llama", *, dropout=0.0, **settings):
 
     options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False, "lora_dropout": dropout}
     return peft.get_peft_model(small(family), peft.LoraConfig(**options | settings)).train()
+
+
+def if_peft(cases):
+    return cases if find_spec("peft") else {}
+
+
+def varlen_by_hand(
+    query, key, value, bounds, _, *lengths, scale, window_size, enable_gqa=not attention._ASKS_FOR_GQA
+):
+    """What torch documents for its variable-length kernel, which exists only on CUDA."""
+    parts = []
+    for start, stop in pairwise(bounds.tolist()):
+        seen = torch.ones(stop - start, stop - start, dtype=torch.bool).tril(window_size[1])
+        seen = seen if window_size[0] < 0 else seen.triu(-window_size[0])
+        inputs = (part[start:stop].transpose(0, 1)[None] for part in (query, key, value))
+        if stop > start:
+            result = F.scaled_dot_product_attention(*inputs, seen, scale=scale, enable_gqa=enable_gqa)
+            parts.append(result[0].transpose(0, 1))
+    return torch.cat(parts)
+
+
+def force_varlen(patch):
+    """Takes the variable-length route on a CPU. Returns a list that gets an entry for each call."""
+    calls = []
+    patch.setattr(attention, "has_varlen", lambda device: True)
+    patch.setattr(attention, "fits_varlen", lambda *tensors: True)
+    patch.setattr(
+        attention.varlen, "varlen_attn", lambda *a, **k: (calls.append(1), varlen_by_hand(*a, **k))[1]
+    )
+    return calls
 
 
 def checkpointed(reentrant):
