@@ -153,14 +153,18 @@ def unprofiled() -> Iterator[None]:
 
 
 # A backend of our own hands its graph on to Inductor, and must tell a failure from a request to trace again.
-lookup_backend, InvalidBackend = torch._dynamo.lookup_backend, exc.InvalidBackend
-TracingError = exc.TorchDynamoException
+InvalidBackend, TracingError = exc.InvalidBackend, exc.TorchDynamoException
 RETRACE = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback)
 dynamo_settings, autograd_compiler_settings = torch._dynamo.config.patch, torch._functorch.config.patch
 # Makes Inductor write a kernel's result in the layout that attention reads, where it would add a copy.
 force_stride_order = inductor_prims.force_stride_order
 # The operator that ``varlen_attn`` appears as in a traced graph.
 VARLEN_OPERATOR = "_varlen_attn"
+
+
+def lookup_backend(name: Any) -> Any:
+    """Resolved at each call, so that tests and the simulated device can replace Inductor."""
+    return torch._dynamo.lookup_backend(name)
 
 
 def never_compile_alone(code: CodeType) -> None:
