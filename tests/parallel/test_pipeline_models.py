@@ -354,7 +354,7 @@ def test_cuts_count_the_head():
         ({"pp": 2, "pp_cuts": [1, 2]}, r"1 rising number\(s\) from 1 to 2, such as \[1\]"),
         ({"pp": 2, "pp_cuts": [3]}, "from 1 to 2"),
         ({"pp": 2, "pp_cuts": [0]}, "from 1 to 2"),
-        ({"pp": 2, "pp_cuts": "1"}, "list of block numbers"),
+        ({"pp": 2, "pp_cuts": "1"}, "each item of pp_cuts must be a whole number"),
         ({"pp_cuts": [1]}, "no effect"),
         ({"pp": 2, "pp_shared": ["*.mlp"]}, "is in a block"),
         ({"pp": 2, "pp_shared": ["nothing"]}, "no module matches"),

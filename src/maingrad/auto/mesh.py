@@ -8,7 +8,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from maingrad.auto.mesh_groups import mesh_groups
-from maingrad.comm.job import job_size
+from maingrad.comm.world import job_size
 from maingrad.errors import MaingradError
 from maingrad.plan.mesh import groups_along
 from maingrad.plan.spec import Partition

@@ -11,8 +11,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from maingrad.comm.group import Group, Work
-from maingrad.comm.job import default_group
-from maingrad.comm.world import join
+from maingrad.comm.world import default_group, join
 from maingrad.compat import keep_absent_results_on_device, sum_partials_in_fp32
 
 Ranks = frozenset[int]

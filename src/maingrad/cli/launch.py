@@ -76,8 +76,7 @@ def on_ranks(work: Callable[[], int], nproc: int | None, argv: Sequence[str]) ->
     # Handlers run in reverse, so this one comes after those of the libraries that the work loads.
     atexit.register(_exit_at_once, failure)
 
-    from maingrad.comm.job import job_size
-    from maingrad.comm.world import leave
+    from maingrad.comm.world import job_size, leave
     from maingrad.train.watch import RankLostError, failed_alone
 
     status, returned = 1, False

@@ -15,6 +15,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from maingrad.comm.group import FULLY_CONNECTED, Group, Traffic, default_variable
 from maingrad.comm.phases import Phases
+from maingrad.compat import HashStore
 from maingrad.errors import MaingradError
 from maingrad.plan.spec import Partition
 
@@ -157,6 +158,22 @@ def _name_attempt(store: Store, rank: int, size: int) -> str:
         answered = asked
         time.sleep(0.02)
     return name
+
+
+def default_group() -> tuple[object, str]:
+    """The default group and its device type. DTensor needs one even on one rank, so it starts one."""
+    if not _started():
+        device = join().device
+        if not _started():
+            backend = "nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1)
+    on_gpu = torch.cuda.is_available() and dist.get_backend() != "gloo"
+    return dist.group.WORLD, "cuda" if on_gpu else "cpu"
+
+
+def job_size() -> int:
+    """The number of ranks, or 0 before they have joined."""
+    return dist.get_world_size() if _started() else 0
 
 
 def leave() -> None:

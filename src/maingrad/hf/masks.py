@@ -122,7 +122,8 @@ def _mask(**given: Any) -> Any:
     whole_rows = torch.arange(0, rows * length + 1, length, dtype=torch.int32, device=device)
     documents = Documents(bounds[0] if bounds else whole_rows, window)
     if not plain:  # the model has a mask of its own on top
-        stock: Any = sdpa_mask(**given | {"allow_is_causal_skip": False})
+        given["allow_is_causal_skip"] = False
+        stock: Any = sdpa_mask(**given)
         same = attention.dense_mask(documents._replace(window=None), rows, length)
         return stock & (same | same.mT)
     return documents if attention.has_varlen(device) else attention.dense_mask(documents, rows, length)

@@ -1,6 +1,6 @@
 """AdamW in one pass over a flat range: unscale, clip, update, and write the 16-bit weight."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,11 +53,11 @@ def adamw(tensors: AdamRange, settings: AdamSettings, divisor: torch.Tensor) -> 
 def _adamw_by_torch(
     tensors: AdamRange, settings: AdamSettings, step: torch.Tensor, divisor: torch.Tensor
 ) -> None:
-    options = settings._asdict() | {"amsgrad": False, "maximize": False}
+    options: dict[str, Any] = settings._asdict() | {"amsgrad": False, "maximize": False}
     del options["step"]
 
     def update(master: torch.Tensor) -> torch.Tensor:
-        lists = [master], [tensors.grad], [tensors.exp_avg], [tensors.exp_avg_sq], [], [step]
+        lists: Any = [master], [tensors.grad], [tensors.exp_avg], [tensors.exp_avg_sq], [], [step]
         fused_adamw(*lists, **options, grad_scale=divisor, found_inf=divisor.isnan().float())
         return master
 

@@ -41,7 +41,7 @@ def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) ->
     norms = sum(
         "norm" in type(module).__name__.lower() for module in model.get_submodule(plan.blocks[0]).children()
     )
-    regions = [region for name, region in splits.regions.items() if inside(name, plan.blocks[0])]
+    regions = [region for name, region in splits.sublayers.items() if inside(name, plan.blocks[0])]
     ranks = engine_plan.mesh.tp if any(region.attributes or region.settings for region in regions) else 1
     head = splits.layers.get(plan.head)
     vocabulary = config.vocab_size if head is None else max(head.sizes)

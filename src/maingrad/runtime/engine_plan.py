@@ -8,7 +8,9 @@ from torch import nn
 
 from maingrad.hf.structure import plan_model
 from maingrad.optim.groups import Membership
+from maingrad.parallel.context.plan import Stack, plan_sequence
 from maingrad.parallel.pipeline.plan import plan_stages
+from maingrad.parallel.tensor.plan import plan_tensor
 from maingrad.parallel.tensor.splits import SplitPlan
 from maingrad.plan.layout import BucketLayout, plan_layout
 from maingrad.plan.mesh import Mesh
@@ -17,7 +19,6 @@ from maingrad.plan.policy import ShardPolicy, check_compact_masters
 from maingrad.plan.spec import ParamSpec
 from maingrad.plan.stages import Stages
 from maingrad.runtime.specs import check_recompute, describe_parameters
-from maingrad.runtime.splitting import plan_splits
 from maingrad.strategy import Strategy
 from maingrad.transforms.fuse import check_embeddings
 from maingrad.transforms.precision import fp32_modules
@@ -34,6 +35,7 @@ class EnginePlan:
     specs: list[ParamSpec]
     stages: Stages
     splits: SplitPlan
+    stack: Stack | None
 
     def layouts(self, rank: int) -> list[BucketLayout]:
         return plan_layout(self.specs, self.policy, rank=rank, bucket_mb=self.strategy.bucket_mb)
@@ -62,9 +64,10 @@ def plan_engine(
     specs = describe_parameters(
         model, plan, groups, dtype=dtype, in_fp32=in_fp32, keep_whole=strategy.keep_whole
     )
-    splits = plan_splits(model, plan, strategy, in_fp32)
+    splits = plan_tensor(model, plan, strategy.tp_plan, strategy.tp, in_fp32)
+    splits, stack = plan_sequence(model, plan, splits, strategy)
     specs = splits.apply_to(specs)
     stages, specs = plan_stages(model, plan, strategy, specs)
     return EnginePlan(
-        strategy, mesh, policy, plan, in_fp32, mesh.with_ranks(specs, policy.shards), stages, splits
+        strategy, mesh, policy, plan, in_fp32, mesh.with_ranks(specs, policy.shards), stages, splits, stack
     )

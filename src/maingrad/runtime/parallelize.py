@@ -46,7 +46,7 @@ def parallelize(
 ) -> Parallelized:
     """Changes the model's modules, from the inside out."""
     plan, mesh, strategy, store = engine_plan.plan, engine_plan.mesh, engine_plan.strategy, executor.store
-    splitter = Splitter(model, engine_plan.splits, engine_plan.specs, mesh, store.world, strategy)
+    splitter = Splitter(model, engine_plan, store.world)
     sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
 
     fused = fuse(model, plan, sinks, emulate=precision.emulate)

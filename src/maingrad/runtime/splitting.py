@@ -1,6 +1,6 @@
-"""Composes tensor, sequence and context parallel, for the planner and the engine."""
+"""Applies tensor, sequence and context parallel together: they share groups, and wrap the same modules."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -10,58 +10,32 @@ from maingrad.comm.group import Group
 from maingrad.comm.world import World
 from maingrad.parallel.context.apply import Slicer, cut_at_entry, slice_blocks
 from maingrad.parallel.context.attention import attend_across
-from maingrad.parallel.context.plan import plan_sequence
 from maingrad.parallel.tensor.apply import refuse_direct_use, split_layers
-from maingrad.parallel.tensor.plan import plan_tensor
 from maingrad.parallel.tensor.rng import TensorRng
-from maingrad.parallel.tensor.splits import SplitPlan
-from maingrad.plan.mesh import Mesh
-from maingrad.plan.model import ModelPlan
-from maingrad.plan.spec import ParamSpec
-from maingrad.strategy import Strategy
+from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.transforms.compile import compiles
 from maingrad.transforms.fuse import Fused
 
 
-def plan_splits(model: nn.Module, plan: ModelPlan, strategy: Strategy, in_fp32: Sequence[str]) -> SplitPlan:
-    """Refuses what cannot be split. It needs no process group, and changes nothing."""
-    splits = SplitPlan()
-    if strategy.tp > 1:
-        splits = plan_tensor(model, plan, strategy.tp_plan, strategy.tp, in_fp32)
-    if strategy.cp > 1 or strategy.sequence_parallel:
-        splits = plan_sequence(model, plan, splits, strategy)
-    return splits
-
-
 class Splitter:
-    """Changes a model as its SplitPlan says."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        splits: SplitPlan,
-        specs: Sequence[ParamSpec],
-        mesh: Mesh,
-        world: World,
-        strategy: Strategy,
-    ) -> None:
-        pairs = zip(model.parameters(), specs, strict=True)
+    def __init__(self, model: nn.Module, engine_plan: EnginePlan, world: World) -> None:
+        strategy, pairs = engine_plan.strategy, zip(model.parameters(), engine_plan.specs, strict=True)
         self._partial = {id(p): spec.name for p, spec in pairs if spec.boxes or spec.partial}
-        self._model, self._splits, self._device = model, splits, world.device
-        self._tensor = world.group(mesh.along("tp"), "activations")
-        self.context = world.group(mesh.along("cp"), "activations")
+        self._model, self._splits, self._stack = model, engine_plan.splits, engine_plan.stack
+        self._tensor = world.group(engine_plan.mesh.along("tp"), "activations")
+        self.context = world.group(engine_plan.mesh.along("cp"), "activations")
         self._slicer = Slicer(self.context, self._tensor if strategy.sequence_parallel else Group())
-        self._compiles = compiles(strategy, world.device)
+        self._device, self._compiles = world.device, compiles(strategy, world.device)
 
     def split(self, fused: Mapping[str, Fused], active: Callable[[], bool]) -> None:
         """Call right after `fuse`. `active` says whether the engine has seeded the generators."""
-        model, splits = self._model, self._splits
+        model, stack = self._model, self._stack
         rng = TensorRng(self._device, self._tensor.rank, active, compiled=self._compiles)
-        sliced = splits.stack.blocks if splits.stack is not None and self._slicer.sequence.size > 1 else ()
-        scopes = split_layers(model, splits, fused, self._tensor, rng, sliced)
-        if splits.stack is not None:
-            slice_blocks(model, splits.stack, scopes, self._slicer, self._device, active)
-            for name in splits.stack.attentions if self.context.size > 1 else ():
+        sliced = stack.blocks if stack is not None and self._slicer.sequence.size > 1 else ()
+        scopes = split_layers(model, self._splits, fused, self._tensor, rng, sliced)
+        if stack is not None:
+            slice_blocks(model, stack, scopes, self._slicer, self._device, active)
+            for name in stack.attentions if self.context.size > 1 else ():
                 attend_across(model.get_submodule(name), self._slicer)
 
     def rows_of(self, head: str | None) -> Cut | None:
@@ -75,5 +49,5 @@ class Splitter:
 
     def cut_at_entry(self) -> None:
         """Call after the blocks are wrapped."""
-        if self._splits.stack is not None:
-            cut_at_entry(self._model, self._splits.stack, self._slicer)
+        if self._stack is not None:
+            cut_at_entry(self._model, self._stack, self._slicer)

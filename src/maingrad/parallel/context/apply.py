@@ -17,9 +17,9 @@ from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
 from maingrad.compat import tree_map_only
 from maingrad.errors import MaingradError
+from maingrad.parallel.context.plan import Stack
 from maingrad.parallel.tensor.apply import SublayerCall
 from maingrad.parallel.tensor.linear import ColumnInput
-from maingrad.parallel.tensor.splits import Stack
 from maingrad.transforms.rng import seed_with
 from maingrad.transforms.wrap import Wrapper
 
@@ -122,7 +122,7 @@ class _Trunk(_OnSlices):
         return Slices(context, Cut.evenly(self._slicer.sequence, -2, context.size))
 
 
-class _Entry(_OnSlices):
+class _BlockInput(_OnSlices):
     def __init__(self, module: nn.Module, slicer: Slicer, *, first: bool) -> None:
         super().__init__(module, slicer)
         self._first = first
@@ -242,4 +242,4 @@ def slice_blocks(
 def cut_at_entry(model: nn.Module, stack: Stack, slicer: Slicer) -> None:
     """Goes outside recomputation, which would otherwise save the first block's whole input."""
     for name in stack.blocks:
-        _Entry(model.get_submodule(name), slicer, first=name == stack.blocks[0])
+        _BlockInput(model.get_submodule(name), slicer, first=name == stack.blocks[0])

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 from torch import nn
@@ -12,7 +12,7 @@ from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_attention, names_used
 from maingrad.parallel.tensor.partition import divisors
 from maingrad.parallel.tensor.plan import Heads
-from maingrad.parallel.tensor.splits import SplitPlan, Stack
+from maingrad.parallel.tensor.splits import SplitPlan
 from maingrad.parallel.tensor.styles import REPLICATED, SUMMED, pattern_for
 from maingrad.plan.model import ModelPlan, inside
 from maingrad.strategy import Strategy
@@ -22,7 +22,26 @@ _ATTENTION_LAYERS = ("full_attention", "sliding_attention", "chunked_attention",
 _ACROSS_POSITIONS = (ConvBase, NormBase, nn.RNNBase, nn.GroupNorm)
 
 
-def plan_sequence(model: nn.Module, plan: ModelPlan, splits: SplitPlan, strategy: Strategy) -> SplitPlan:
+@dataclass(frozen=True)
+class Stack:
+    """Where each rank holds a slice of the sequence: from the first block to the end of `last`."""
+
+    trunk: str
+    """The module that calls the blocks, and passes its keywords on to them."""
+    blocks: tuple[str, ...]
+    last: str
+    """The final norm, or else the last block."""
+    attentions: tuple[str, ...]
+    """The only modules in the blocks that mix positions."""
+
+
+def plan_sequence(
+    model: nn.Module, plan: ModelPlan, splits: SplitPlan, strategy: Strategy
+) -> tuple[SplitPlan, Stack | None]:
+    """Also returns `splits`: sequence parallel sums more of the gradients over tp."""
+    if strategy.cp == 1 and not strategy.sequence_parallel:
+        return splits, None
+
     def refuse(reason: str) -> NoReturn:
         option = f"cp={strategy.cp}" if strategy.cp > 1 else "sequence_parallel"
         raise MaingradError(f"{option} cannot split the sequence: {reason}. Use tp alone, zero or pp instead")
@@ -68,11 +87,11 @@ def plan_sequence(model: nn.Module, plan: ModelPlan, splits: SplitPlan, strategy
     norms = [f"{name}.{key}".lstrip(".") for key in weighted if key in FINAL_NORMS]
     stack = Stack(name, plan.blocks, norms[0] if len(norms) == 1 else plan.blocks[-1], tuple(attentions))
     if not strategy.sequence_parallel:
-        return replace(splits, stack=stack)
+        return splits, stack
     if reason := _why_not_gathered(splits, plan.blocks, attentions):
         refuse(reason)
     _check_trunk(trunk, name, [*plan.blocks, *norms, *splits.styled, *filter(None, [plan.head])])
-    return replace(splits, stack=stack, summed=(*splits.summed, *plan.blocks, stack.last))
+    return replace(splits, summed=(*splits.summed, *plan.blocks, stack.last)), stack
 
 
 def _check_trunk(trunk: nn.Module, prefix: str, known: Sequence[str]) -> None:
@@ -104,7 +123,7 @@ def _check_heads(name: str, attention: nn.Module, splits: SplitPlan, strategy: S
     heads = Heads.of(attention)
     total = attention.config.num_attention_heads if heads is None else heads.queries  # type: ignore[union-attr]
     assert isinstance(total, int)
-    sublayer = splits.regions.get(name)
+    sublayer = splits.sublayers.get(name)
     tp = strategy.tp if sublayer is not None and (sublayer.attributes or sublayer.settings) else 1
     if total // tp % strategy.cp:
         each = f" on each of tp={tp} ranks" * (tp > 1)
@@ -117,9 +136,9 @@ def _check_heads(name: str, attention: nn.Module, splits: SplitPlan, strategy: S
 def _why_not_gathered(splits: SplitPlan, blocks: Sequence[str], attentions: Sequence[str]) -> str | None:
     """Each sublayer must all-gather its input, and reduce-scatter its output in one row-parallel layer."""
     for name in attentions:
-        if name not in splits.regions:
+        if name not in splits.sublayers:
             return f"tp does not split {name}"
-    for name, sublayer in splits.regions.items():
+    for name, sublayer in splits.sublayers.items():
         if not any(inside(name, block) for block in blocks):
             continue
         layers = [splits.layers[member] for member in sublayer.layers]

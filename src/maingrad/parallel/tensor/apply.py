@@ -209,7 +209,7 @@ def split_layers(
 ) -> dict[str, SublayerCall]:
     """Returns each sublayer's scope. Within the modules `sliced`, each rank already has its own RNG."""
     scopes, owners = {}, {}
-    for name, sublayer in plan.regions.items():
+    for name, sublayer in plan.sublayers.items():
         module = model.get_submodule(name)
         vars(module).update(sublayer.attributes)
         if sublayer.settings:

@@ -49,6 +49,8 @@ class Heads:
 def plan_tensor(
     model: nn.Module, plan: ModelPlan, entries: Sequence[str], tp: int, in_fp32: Sequence[str]
 ) -> SplitPlan:
+    if tp == 1:
+        return SplitPlan()
     styles = find_styles(model, plan, entries)
     gathered = style_of.GATHERED_COLUMN
     if styles.get(plan.head or "") not in (None, gathered, style_of.REPLICATED):

@@ -1,4 +1,4 @@
-"""SplitPlan: how tensor and context parallel divide a model, in terms that know no model family."""
+"""SplitPlan: how tensor parallel divides a model, in terms that know no model family."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -72,29 +72,15 @@ class Sublayer:
 
 
 @dataclass(frozen=True)
-class Stack:
-    """Where each rank holds a slice of the sequence: from the first block to the end of `last`."""
-
-    trunk: str
-    """The module that calls the blocks, and passes its keywords on to them."""
-    blocks: tuple[str, ...]
-    last: str
-    """The final norm, or else the last block."""
-    attentions: tuple[str, ...]
-    """The only modules in the blocks that mix positions."""
-
-
-@dataclass(frozen=True)
 class SplitPlan:
     layers: Mapping[str, Layer] = field(default_factory=dict)
-    regions: Mapping[str, Sublayer] = field(default_factory=dict)
+    sublayers: Mapping[str, Sublayer] = field(default_factory=dict)
     splits: Mapping[str, Split] = field(default_factory=dict)
     """By the name of the parameter."""
     summed: tuple[str, ...] = ()
     """Modules with replicated parameters and sharded activations, whose gradients are summed over tp."""
     styled: tuple[str, ...] = ()
     """All modules that have a tensor-parallel style."""
-    stack: Stack | None = None
 
     def apply_to(self, specs: Sequence[ParamSpec]) -> list[ParamSpec]:
         return [self._applied(spec) for spec in specs]
