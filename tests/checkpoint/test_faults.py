@@ -87,6 +87,19 @@ def test_offloaded_state_is_written_from_where_it_lies_before_the_update(tmp_pat
     assert os.listdir(tmp_path) == ["saved"]
 
 
+def test_a_collective_that_breaks_in_a_background_save_is_raised_as_it_is(tmp_path, monkeypatch):
+    """The Trainer knows a lost rank by this error. As a CheckpointError, it would blame the survivor."""
+
+    def lose_a_peer(*_):
+        raise RuntimeError("Connection closed by peer")
+
+    monkeypatch.setattr(saver._Save, "_on_every_rank", lose_a_peer)
+    engine = build(ODD)
+    engine.save(tmp_path / "saved", wait=False)
+    with pytest.raises(RuntimeError, match=r"^Connection closed by peer"):
+        engine.finish_save()
+
+
 def error_of(work, *arguments):
     with pytest.raises(CheckpointError) as caught:
         work(*arguments)

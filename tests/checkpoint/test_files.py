@@ -325,3 +325,17 @@ def test_the_newest_is_never_a_silent_step_back(tmp_path):
     rewrite_index(filled(tmp_path / "checkpoint-11"), lambda index: index.update(version=3))
     with pytest.raises(CheckpointError, match="format version 3"):
         newest_checkpoint(tmp_path)
+
+
+def test_a_checkpoint_folder_that_cannot_be_listed_is_named(tmp_path, monkeypatch):
+    (closed := tmp_path / "checkpoint-5").mkdir()
+    listdir = os.listdir
+
+    def refusing(path):
+        if path == closed:
+            raise PermissionError(13, "Permission denied")
+        return listdir(path)
+
+    monkeypatch.setattr(os, "listdir", refusing)
+    with pytest.raises(CheckpointError, match=r"cannot read .*checkpoint-5: Permission denied"):
+        list_checkpoints(tmp_path)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,3 +53,11 @@ def test_mfu_counts_no_attention_that_packing_or_a_window_rules_out():
     # Beyond the window, each token meets 4 keys in 2 layers of width 16: 12 FLOPs for each, and its weights.
     weights = 6 * (2 * (4 * 16 * 16 + 3 * 16 * 32) + 16 * 256)
     assert flops(row(21), sliding_window=4) - flops(row(20), sliding_window=4) == weights + 12 * 4 * 2 * 16
+
+
+def test_attention_is_counted_for_a_plain_module_whose_config_has_the_usual_names():
+    model = torch.nn.Identity()
+    model.config = SimpleNamespace(hidden_size=16, num_hidden_layers=2)
+    counter = FlopCounter(model, causal=False)
+    counter.add([{"input_ids": torch.zeros(1, 10, dtype=torch.long)}])
+    assert counter.take() == 12 * 16 * 10**2 * 2

@@ -162,10 +162,11 @@ def _survey(
     """Each numbered folder that we wrote, and what is wrong with it."""
     with reading(directory):
         names = os.listdir(directory) if directory.is_dir() else []
-        steps = [(int(found[1]), name) for name in names if (found := _NUMBERED.fullmatch(name))]
-        folders = [directory / name for _, name in sorted(steps, reverse=newest_first)]
-        folders = [one for one in folders if one.is_dir() and ((one / INDEX).exists() or _our_files(one))]
-    for folder in folders:
+    steps = [(int(found[1]), name) for name in names if (found := _NUMBERED.fullmatch(name))]
+    for _, name in sorted(steps, reverse=newest_first):
+        with reading(folder := directory / name):
+            if not (folder.is_dir() and ((folder / INDEX).exists() or _our_files(folder))):
+                continue
         try:
             index = read_index(folder)
             if tables:

@@ -161,8 +161,10 @@ class _Save(threading.Thread):
     def run(self) -> None:
         try:
             self.write()
-        except Exception as error:
+        except CheckpointError as error:
             self.failures.append(CheckpointError(f"the background save of {self._folder} failed: {error}"))
+        except Exception as error:  # A broken collective keeps its type, by which a lost rank is recognised.
+            self.failures.append(error.with_traceback(None))
 
     def _on_every_rank(self, work: Callable[[], None]) -> str | None:
         """Runs `work`, and returns the lowest failing rank's message on all ranks."""

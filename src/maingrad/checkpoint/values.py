@@ -17,7 +17,7 @@ Other = Callable[[Any, str], Any]
 
 
 def keep(value: object, where: str) -> object:
-    """Marks a value as not saved, so loading keeps the current one. For a function that is expected."""
+    """Marks a value as not saved: loading keeps the current one. It warns, unless the value is code."""
     if not callable(value):
         warnings.warn(
             f"{where} is a {type(value).__name__}, which a checkpoint cannot hold: loading will leave it as "

@@ -136,8 +136,8 @@ def find_checkpoints(args: TrainingArguments) -> list[Path]:
 class Checkpoints:
     """The `checkpoint-STEP` folders of one run. The methods are collective; rank 0 lists and deletes."""
 
-    def __init__(self, run: RunState, data_fingerprint: str | None, tokenizer: Any) -> None:
-        self._run, self._fingerprint, self._tokenizer = run, data_fingerprint, tokenizer
+    def __init__(self, run: RunState, data_fingerprint: str | None) -> None:
+        self._run, self._fingerprint = run, data_fingerprint
         self._folder = self._resumed_in = Path(run.args.output_dir)
         # The checkpoint that is being written, then the best one as of its step: neither may be deleted.
         self._pending: list[Path] = []
@@ -211,4 +211,4 @@ class Checkpoints:
     def _companions(self) -> dict[str, bytes]:
         """The tokenizer's files and the model's code, so that `maingrad export` needs only the checkpoint."""
         with writing(self._folder):
-            return companion_files(self._run.engine.model, self._tokenizer)
+            return companion_files(self._run.engine.model, self._run.host.tokenizer)

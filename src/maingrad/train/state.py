@@ -20,6 +20,7 @@ class CallbackHost(Protocol):
     callbacks: list[Callback]
     control: Control
     last_step: Step | None
+    tokenizer: Any
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.train.model import text_config
-
 # Dense 16-bit TFLOP/s, from the makers' data sheets. The first name that is part of the device's counts.
 _DATA_SHEETS = {
     "B200": 2250,
@@ -37,7 +35,9 @@ class FlopCounter:
     """
 
     def __init__(self, model: nn.Module, *, causal: bool) -> None:
-        config = text_config(model)
+        # A module of the user's own may have a plain object with the same names.
+        config: Any = getattr(model, "config", None)
+        config = config.get_text_config() if hasattr(config, "get_text_config") else config
 
         def size(*names: str) -> int:
             values = (getattr(config, name, None) for name in names)

@@ -204,7 +204,7 @@ class Trainer:
         sampling = {"shuffle": args.shuffle, "drop_last": args.dataloader_drop_last}
         order = SampleOrder(len(data.train), state.global_batch_size, args.seed, **sampling)
         run = RunState(args, state, order, self.engine, world, self)
-        checkpoints, rows = Checkpoints(run, data.fingerprint, self.tokenizer), dict(self._rows)
+        checkpoints, rows = Checkpoints(run, data.fingerprint), dict(self._rows)
         if found:
             self._watch.enter("loading the checkpoint")
             rows["resumed"] = checkpoints.resume(found)
