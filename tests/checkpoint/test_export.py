@@ -28,12 +28,10 @@ def through_one_buffer(tensors):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_export_equals_save_pretrained(family, tmp_path):
     model, ours, theirs = trained(family), tmp_path / "ours", tmp_path / "theirs"
-    config, generation_config = export_configs(model)
+    configs = export_configs(model)
     assert model.config.architectures is None
     tensors = through_one_buffer(model.named_parameters())
-    write_pretrained(
-        ours, tensors, config=config, generation_config=generation_config, max_shard_bytes=40_000
-    )
+    write_pretrained(ours, tensors, configs=configs, max_shard_bytes=40_000)
     model.save_pretrained(theirs)
 
     assert_same(stored(ours), stored(theirs))
@@ -44,9 +42,11 @@ def test_export_equals_save_pretrained(family, tmp_path):
 
 def test_only_parameters_are_cast_and_the_config_says_so(tmp_path):
     model = trained("llama")
-    config, _ = export_configs(model)
+    configs = export_configs(model)
     buffers = {"mean": torch.tensor([0.1234567]), "count": torch.tensor(7)}
-    write_pretrained(tmp_path, model.named_parameters(), buffers=buffers, config=config, dtype=torch.bfloat16)
+    write_pretrained(
+        tmp_path, model.named_parameters(), buffers=buffers, configs=configs, dtype=torch.bfloat16
+    )
     assert_same(
         stored(tmp_path), {name: value.bfloat16() for name, value in model.named_parameters()} | buffers
     )

@@ -8,7 +8,7 @@ from torch import nn
 
 from maingrad.checkpoint.datafile import raw
 from maingrad.checkpoint.disk import checksum
-from maingrad.checkpoint.index import Part
+from maingrad.checkpoint.index import Part, under
 from maingrad.checkpoint.parameters import check_same
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.rectangles import Shape
@@ -76,16 +76,16 @@ class Buffers:
         """Validates the checkpoint without changing anything, and returns the function that loads it."""
         buffers, modules = persistent_buffers(self._model), self._with_extra_state()
         own = checkpoint.values["engine"]["replicas"] == self._replicas
-        keys = {name: PREFIX + name for name in stored(checkpoint)}
+        keys = {name: PREFIX + name for name in under(PREFIX, checkpoint.tensors)}
         if own:
-            keys |= {name: self._own_prefix + name for name in stored(checkpoint, self._own_prefix)}
+            keys |= {name: self._own_prefix + name for name in under(self._own_prefix, checkpoint.tensors)}
         shapes = {name: tuple(buffer.shape) for name, buffer in buffers.items()}
         check_same(
             checkpoint, "buffer", {n: checkpoint.tensors[key].shape for n, key in keys.items()}, shapes
         )
-        paths = [key.removeprefix(_EXTRA) for key in checkpoint.values if key.startswith(_EXTRA)]
-        check_same(checkpoint, "extra state of", dict.fromkeys(paths, ()), dict.fromkeys(modules, ()))
-        states = [(module, decode(checkpoint.values[_EXTRA + path])) for path, module in modules.items()]
+        extra = under(_EXTRA, checkpoint.values)
+        check_same(checkpoint, "extra state of", dict.fromkeys(extra, ()), dict.fromkeys(modules, ()))
+        states = [(module, decode(extra[path])) for path, module in modules.items()]
         wanted = [
             self._in_stack(name, buffer)
             if own and _STACKED + name in checkpoint.tensors
@@ -117,11 +117,6 @@ class Buffers:
         return {
             path: one for path, one in modules if type(one).get_extra_state is not nn.Module.get_extra_state
         }
-
-
-def stored(checkpoint: Checkpoint, prefix: str = PREFIX) -> list[str]:
-    """The names of the model's buffers."""
-    return [name.removeprefix(prefix) for name in checkpoint.tensors if name.startswith(prefix)]
 
 
 def _joined(lower: dict[str, _Differences], higher: dict[str, _Differences]) -> dict[str, _Differences]:

@@ -13,7 +13,7 @@ from maingrad.checkpoint import buffers, parameters
 from maingrad.checkpoint.adapters import Adapters
 from maingrad.checkpoint.disk import writing
 from maingrad.checkpoint.export import SHARD_BYTES
-from maingrad.checkpoint.index import as_folder, damage
+from maingrad.checkpoint.index import as_folder, damage, under
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.state import FILES, open_engine_checkpoint, source_dtypes
@@ -45,10 +45,11 @@ def export_checkpoint(
     if adapters is not None and not merge_adapters and max_shard_bytes is not None:
         raise MaingradError("the size of a shard cannot be chosen for adapters alone, which are one file")
     files = _stored_files(checkpoint) | dict(files or {})
+    buffer_names = under(buffers.PREFIX, checkpoint.tensors)
     source.write(
         folder,
         ((name, checkpoint.tensor(parameters.PREFIX + name).float()) for name in dtypes),
-        {name: checkpoint.tensor(buffers.PREFIX + name) for name in buffers.stored(checkpoint)},
+        {name: checkpoint.tensor(buffers.PREFIX + name) for name in buffer_names},
         dtype,
         merge_adapters=merge_adapters,
         max_shard_bytes=max_shard_bytes or SHARD_BYTES,
@@ -95,7 +96,7 @@ def _config(text: str | None) -> Any:
 
 
 def _stored_files(checkpoint: Checkpoint) -> dict[str, bytes]:
-    names = [name.removeprefix(FILES) for name in checkpoint.tensors if name.startswith(FILES)]
+    names = under(FILES, checkpoint.tensors)
     for name in names:
         if not is_inner_path(name):
             raise DamagedCheckpointError(f"{checkpoint.index_path} points outside its folder, to {name!r}")

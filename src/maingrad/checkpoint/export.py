@@ -43,8 +43,7 @@ def write_pretrained(
     tensors: Iterable[Named],
     *,
     buffers: Mapping[str, torch.Tensor] | None = None,
-    config: Any = None,
-    generation_config: Any = None,
+    configs: tuple[Any, Any] = (None, None),
     dtype: torch.dtype | Mapping[str, torch.dtype] | None = None,
     max_shard_bytes: int = SHARD_BYTES,
 ) -> None:
@@ -52,8 +51,9 @@ def write_pretrained(
 
     Names are the model's state_dict names, with tied weights given once. Each tensor is copied before the
     next is asked for, and at most one shard is held. An earlier export stays until all files are written.
+    `configs` are those of `export_configs`.
     """
-    folder = Path(directory)
+    folder, (config, generation_config) = Path(directory), configs
     staging = folder / _STAGING
     sizes: Counter[torch.dtype] = Counter()
 

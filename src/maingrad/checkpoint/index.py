@@ -156,6 +156,11 @@ def chunk_key(name: str, offset: Sequence[int]) -> str:
     return f"{name}@{','.join(map(str, offset))}"
 
 
+def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    """A checkpoint's tensors or values of one kind, without their prefix."""
+    return {name.removeprefix(prefix): one for name, one in named.items() if name.startswith(prefix)}
+
+
 def digest(content: Mapping[str, Any]) -> str:
     """A checksum of the JSON content, not of the bytes, so that line ends and indentation may change."""
     return f"{checksum(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):016x}"

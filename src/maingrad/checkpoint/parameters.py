@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from maingrad.checkpoint.index import Part
+from maingrad.checkpoint.index import Part, under
 from maingrad.checkpoint.reader import Checkpoint
+from maingrad.checkpoint.rectangles import Shape
 from maingrad.errors import CheckpointError
 from maingrad.hf.model_info import listed
 from maingrad.plan.regions import regions
@@ -104,18 +105,12 @@ class Parameters:
             yield from self.held(slot.spec, span).parts(PREFIX + slot.spec.name, values[where])
 
 
-def check_parameters(checkpoint: Checkpoint, own: dict[str, tuple[int, ...]]) -> None:
-    stored = {
-        name.removeprefix(PREFIX): entry.shape
-        for name, entry in checkpoint.tensors.items()
-        if name.startswith(PREFIX)
-    }
+def check_parameters(checkpoint: Checkpoint, own: dict[str, Shape]) -> None:
+    stored = {name: entry.shape for name, entry in under(PREFIX, checkpoint.tensors).items()}
     check_same(checkpoint, "parameter", stored, own)
 
 
-def check_same(
-    checkpoint: Checkpoint, kind: str, stored: dict[str, tuple[int, ...]], own: dict[str, tuple[int, ...]]
-) -> None:
+def check_same(checkpoint: Checkpoint, kind: str, stored: dict[str, Shape], own: dict[str, Shape]) -> None:
     causes = []
     if missing := [name for name in own if name not in stored]:
         causes.append(f"it lacks the {kind} {listed(missing, 3)}")

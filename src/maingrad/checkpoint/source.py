@@ -103,8 +103,7 @@ class ExportInfo:
             folder,
             tensors,
             buffers=buffers,
-            config=self._configs[0],
-            generation_config=self._configs[1],
+            configs=self._configs,
             dtype=dtype or dtypes,
             max_shard_bytes=max_shard_bytes,
         )

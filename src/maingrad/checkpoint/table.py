@@ -67,6 +67,7 @@ class Table:
         self._pages: dict[int, bytes] = {}
         self._holders = 0
         self._file: FileIO | None = None
+        check_size(self._path, self._page_count * _STRIDE)
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -79,9 +80,6 @@ class Table:
             if not self._holders and self._file is not None:
                 self._file.close()
                 self._file = None
-
-    def check_size(self) -> None:
-        check_size(self._path, self._page_count * _STRIDE)
 
     def check(self) -> None:
         """Verifies every page, without caching any."""

@@ -75,7 +75,6 @@ def _version_2(content: Mapping[str, Any], path: Path, checksum: str) -> Index:
     table = Table(
         path.parent, _count(content["generation"]), chunks, files, checksums, int(given["seed"], 16)
     )
-    table.check_size()
     tensors = {}
     for name, one in content["tensors"].items():
         shape, (start, count) = _counts(one["shape"]), _counts(one["chunks"])

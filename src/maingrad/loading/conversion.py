@@ -12,12 +12,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from maingrad.errors import MaingradError
-from maingrad.hf.model_info import listed, meta_copy
+from maingrad.hf.model_info import is_transformers_model, listed, meta_copy
 from maingrad.loading.files import StoredTensor
 
 Named = tuple[str, torch.Tensor]
+
+# What PEFT adds to the name of a module that it wraps.
+_ADAPTER_WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
+_OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 
 
 @dataclass(frozen=True)
@@ -115,16 +120,45 @@ def from_checkpoint(
     return found
 
 
-def may_be_unused(model: Any, name: str) -> bool:
-    """Whether transformers silently ignores this tensor of a checkpoint when the model lacks it."""
-    old_buffers = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
-    patterns = (*old_buffers, *(model._keys_to_ignore_on_load_unexpected or ()))
-    return any(re.search(pattern, name) for pattern in patterns)
+class InnerModel:
+    """The one Hugging Face model that a model is or wraps, if any, and the mapping of names to it."""
 
+    def __init__(self, model: nn.Module, architectures: Collection[str]) -> None:
+        """`architectures` are those in the checkpoint's config."""
+        outermost: dict[str, nn.Module] = {}
+        for path, module in model.named_modules():
+            if is_transformers_model(module) and not path.startswith(tuple(outermost)):
+                outermost[f"{path}." if path else ""] = module
+        self.model: Any
+        self._prefix, self.model = outermost.popitem() if len(outermost) == 1 else ("", None)
+        self._keys, self._architectures = set(model.state_dict()), architectures
 
-def may_be_missing(model: Any, name: str) -> bool:
-    """Whether transformers silently accepts a checkpoint that lacks this tensor of the model."""
-    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+    def holds(self, key: str) -> bool:
+        """Whether `key` names a tensor of the inner model as only the wrapper would."""
+        return key in self._keys and key.startswith(self._prefix) and self._prefix + key not in self._keys
+
+    def name(self, key: str) -> str:
+        return _ADAPTER_WRAPPING.sub("", key.removeprefix(self._prefix))
+
+    def may_be_unused(self, key: str) -> bool:
+        """Whether transformers silently ignores this tensor of a checkpoint when the model lacks it."""
+        patterns = getattr(self.model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        return self.model is not None and any(re.search(one, key) for one in (*_OLD_BUFFERS, *patterns))
+
+    def may_be_missing(self, key: str) -> bool:
+        """Whether transformers silently accepts a checkpoint that lacks this tensor of the model."""
+        patterns = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()
+        return any(re.search(one, self.name(key)) for one in patterns)
+
+    def is_new_head(self, key: str) -> bool:
+        if self.model is None:
+            return False
+        if not key.startswith(self._prefix):
+            return True
+        # A checkpoint of this same class should have the head, so its absence is an error.
+        if self.model.base_model is self.model or type(self.model).__name__ in self._architectures:
+            return False
+        return not self.name(key).startswith(f"{self.model.base_model_prefix}.")
 
 
 def to_checkpoint(config: Any, tensors: Iterable[Named]) -> Iterator[Named]:

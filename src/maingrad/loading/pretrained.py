@@ -2,23 +2,18 @@
 
 import math
 import os
-import re
 import warnings
 from collections import defaultdict
-from typing import Any
 
 import torch
 from torch import nn
 
 from maingrad.errors import MaingradError
-from maingrad.hf.model_info import is_transformers_model, listed
-from maingrad.loading import conversion
-from maingrad.loading.conversion import Readable
+from maingrad.hf.model_info import listed
+from maingrad.loading.conversion import InnerModel, Readable, from_checkpoint, stored_parts
 from maingrad.loading.files import open_stored
 from maingrad.loading.scratch import ScratchWeights
 
-# What PEFT adds to the name of a module that it wraps.
-_ADAPTER_WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")
 _COMPARED_AT_ONCE = 2**22
 
 
@@ -31,7 +26,7 @@ class PretrainedWeights:
     def __init__(self, model: nn.Module, name_or_path: str | os.PathLike[str], seed: int = 0) -> None:
         self._where = os.fspath(name_or_path)
         stored, config = open_stored(name_or_path)
-        inner = _InnerModel(model)
+        inner = InnerModel(model, config.get("architectures") or ())
         state = {
             key: value for key, value in model.state_dict(keep_vars=True).items() if torch.is_tensor(value)
         }
@@ -41,7 +36,7 @@ class PretrainedWeights:
         # A wrapper's own export carries the wrapper's names; any other checkpoint, those of the model inside.
         if inner.model is model or (inner.model is not None and not any(map(inner.holds, available))):
             keys = {key: inner.name(key) for key in state}
-            available = conversion.from_checkpoint(inner.model, set(keys.values()), stored)
+            available = from_checkpoint(inner.model, set(keys.values()), stored)
 
         copies: dict[int, list[Readable]] = defaultdict(list)
         for key, value in state.items():
@@ -54,7 +49,7 @@ class PretrainedWeights:
         used = set(keys.values())
         unused = [key for key in available if key not in used and not inner.may_be_unused(key)]
         missing = [name for name, _ in model.named_parameters() if name not in self._parameters]
-        fresh = self._check_missing(model, inner, missing, unused, config.get("architectures") or ())
+        fresh = self._check_missing(model, inner, missing, unused)
         fresh += [
             name
             for name, _ in model.named_buffers()
@@ -77,7 +72,7 @@ class PretrainedWeights:
 
     def dtypes(self) -> dict[str, torch.dtype]:
         """The dtype in which each parameter that the checkpoint has is stored."""
-        first = {name: conversion.stored_parts(found)[0] for name, found in self._parameters.items()}
+        first = {name: stored_parts(found)[0] for name, found in self._parameters.items()}
         return {name: part.dtype for name, part in first.items() if part.dtype is not None}
 
     def read_buffer(self, name: str) -> torch.Tensor | None:
@@ -85,7 +80,7 @@ class PretrainedWeights:
         return self._buffers[name].read() if name in self._buffers else None
 
     def _check(self, name: str, value: torch.Tensor, found: Readable) -> None:
-        for part in conversion.stored_parts(found):
+        for part in stored_parts(found):
             if value.is_floating_point() and part.dtype is None and isinstance(value, nn.Parameter):
                 raise MaingradError(
                     f"{self._where} is quantised: it stores {part.key} as {part.format}. "
@@ -98,19 +93,14 @@ class PretrainedWeights:
             )
 
     def _check_missing(
-        self,
-        model: nn.Module,
-        inner: "_InnerModel",
-        missing: list[str],
-        unused: list[str],
-        architectures: Any,
+        self, model: nn.Module, inner: InnerModel, missing: list[str], unused: list[str]
     ) -> list[str]:
         """Refuses a checkpoint that lacks what it should have, and returns the parameters of a new head."""
         # Real values among meta ones were put there on purpose. In a wholly real model they are just random.
         if self._parameters and any(parameter.is_meta for parameter in model.parameters()):
             missing = [name for name in missing if model.get_parameter(name).is_meta]
         missing = [name for name in missing if not inner.may_be_missing(name)]
-        if lacking := [name for name in missing if not inner.is_new_head(name, architectures)]:
+        if lacking := [name for name in missing if not inner.is_new_head(name)]:
             hint = f" It has {listed(unused)}, which the model does not use." if unused else ""
             raise MaingradError(f"{self._where} has no values for the model's {listed(lacking)}.{hint}")
         return missing
@@ -125,39 +115,3 @@ class PretrainedWeights:
                     f"The model ties {first.key} and {other.key}, but {self._where} has different values for "
                     "them. Build the model untied (tie_word_embeddings=False)."
                 )
-
-
-class _InnerModel:
-    """The one Hugging Face model that a model is or wraps, if any, and the mapping of names to it."""
-
-    def __init__(self, model: nn.Module) -> None:
-        outermost: dict[str, nn.Module] = {}
-        for path, module in model.named_modules():
-            if is_transformers_model(module) and not path.startswith(tuple(outermost)):
-                outermost[f"{path}." if path else ""] = module
-        self.model: Any
-        self._prefix, self.model = outermost.popitem() if len(outermost) == 1 else ("", None)
-        self._keys = set(model.state_dict())
-
-    def holds(self, key: str) -> bool:
-        """Whether `key` names a tensor of the inner model as only the wrapper would."""
-        return key in self._keys and key.startswith(self._prefix) and self._prefix + key not in self._keys
-
-    def name(self, key: str) -> str:
-        return _ADAPTER_WRAPPING.sub("", key.removeprefix(self._prefix))
-
-    def may_be_unused(self, key: str) -> bool:
-        return self.model is not None and conversion.may_be_unused(self.model, key)
-
-    def may_be_missing(self, key: str) -> bool:
-        return self.model is not None and conversion.may_be_missing(self.model, self.name(key))
-
-    def is_new_head(self, key: str, architectures: Any) -> bool:
-        if self.model is None:
-            return False
-        if not key.startswith(self._prefix):
-            return True
-        # A checkpoint of this same class should have the head, so its absence is an error.
-        if self.model.base_model is self.model or type(self.model).__name__ in architectures:
-            return False
-        return not self.name(key).startswith(f"{self.model.base_model_prefix}.")

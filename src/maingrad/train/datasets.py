@@ -7,7 +7,6 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -125,13 +124,9 @@ class DataPreparer:
         if self.causal:
             # Whether or not forward names them, they say where packed documents start.
             wanted.add("position_ids")
-            if "input_ids" in first and "seq_lengths" in first and "position_ids" not in first:
-                samples = _Mapped(samples, _with_positions)
-        unused = first.keys() - wanted
-        # The model does not take these fields, such as the text that was tokenised.
-        return (
-            _Mapped(samples, partial(_without, unused)) if unused and first.keys() & self._inputs else samples
-        )
+        packed = self.causal and {"input_ids", "seq_lengths"} <= first.keys() and "position_ids" not in first
+        unused = first.keys() - wanted if first.keys() & self._inputs else set()
+        return _ModelInputs(dataset, unused, packed) if unused or packed else samples
 
     def read(self, sources: Sequence[str], *, evaluation: bool = False) -> TokenSamples:
         if not self.causal:
@@ -228,30 +223,27 @@ def _check_labels_kept(samples: TokenSamples, collate: Collate) -> None:
 
 
 @dataclass(frozen=True)
-class _Mapped:
-    """A data set whose samples pass through ``change(index, sample)`` when they are read."""
+class _ModelInputs:
+    """A user's data set, with each sample changed as it is read."""
 
     dataset: Any
-    change: Callable[[int, Any], dict[str, Any]]
+    unused: set[str]
+    """Fields to drop, because the model does not take them, such as the text that was tokenised."""
+    packed: bool
+    """Whether TRL has packed it, so that `position_ids` follow from each sample's `seq_lengths`."""
 
     def __len__(self) -> int:
         return len(self.dataset)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.change(index, self.dataset[index])
-
-
-def _with_positions(index: int, sample: Any) -> dict[str, Any]:
-    """A sample that TRL has packed, with the `position_ids` that its `seq_lengths` stand for."""
-    lengths = torch.as_tensor(sample["seq_lengths"]).flatten().tolist()
-    try:
-        return {**sample, "position_ids": positions_of(lengths, len(sample["input_ids"]))}
-    except BadRecord as error:
-        raise MaingradError(f"sample {index}: {error}") from None
-
-
-def _without(fields: set[str], index: int, sample: Any) -> dict[str, Any]:
-    return {name: value for name, value in sample.items() if name not in fields}
+        sample = dict(self.dataset[index])
+        if self.packed:
+            lengths = torch.as_tensor(sample["seq_lengths"]).flatten().tolist()
+            try:
+                sample["position_ids"] = positions_of(lengths, len(sample["input_ids"]))
+            except BadRecord as error:
+                raise MaingradError(f"sample {index}: {error}") from None
+        return {name: value for name, value in sample.items() if name not in self.unused}
 
 
 def _described(source: str, samples: Samples) -> str:

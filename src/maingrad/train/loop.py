@@ -21,7 +21,6 @@ from maingrad.train.saving import Checkpoints
 from maingrad.train.signals import Interruption, exit_for_signal
 from maingrad.train.state import RunState
 from maingrad.train.throughput import FlopCounter, Utilisation, peak_flops, peak_memory
-from maingrad.train.watch import Watch
 from maingrad.transforms.precision import DTYPES, Precision
 
 # A callback with any of these may read a step's result as soon as the step is over.
@@ -40,8 +39,6 @@ class Loop:
     flops: FlopCounter
     checkpoints: Checkpoints
     output: OutputFolder
-    display: Display
-    watch: Watch
 
     def __post_init__(self) -> None:
         engine, callbacks, given_peak = self.run.engine, self.run.host.callbacks, self.run.args.peak_tflops
@@ -54,6 +51,7 @@ class Loop:
         peak, self._splits_step, self._any_callbacks = sums.tolist()
         self._utilisation = Utilisation(peak, given=bool(given_peak))
         self._runs_ahead = engine.device.type == "cuda" and not overrides(callbacks, *_STEP_EVENTS.split())
+        self.display = Display(quiet=self.run.world.rank != 0, plain=self.run.args.disable_tqdm)
         self.interruption = Interruption()
         self._signal = self._memory = 0
         # Reads the last step's result, while a GPU may still be running that step.
@@ -77,7 +75,7 @@ class Loop:
             await_writers(self.run.args.timeout)
             raise
 
-        self.watch.enter("finishing the last save")
+        self.run.watch.enter("finishing the last save")
         self.display.doing("saving")
         self.checkpoints.finish()
         if not self._over:
@@ -104,7 +102,7 @@ class Loop:
         # Read now: the step advances both the schedule and the loss scale.
         rate, scale = float(self.optimizer.param_groups[0]["lr"]), float(engine.loss_scale)
         self.flops.add(micro_batches)
-        self.watch.enter(f"step {number}")
+        run.watch.enter(f"step {number}")
         with engine._world.phases.recording() as phases:
             if self._splits_step:
                 engine.accumulate(micro_batches)
@@ -146,7 +144,7 @@ class Loop:
                 self._over or (number % every == 0 if isinstance(every, int) else epoch_over)
             )
 
-        self.watch.enter(f"step {number} (callbacks and logging)")
+        run.watch.enter(f"step {number} (callbacks and logging)")
         run.notify("on_optimizer_end")
         run.notify("on_step_end")
         if epoch_over:
@@ -231,7 +229,7 @@ class Loop:
 
     @contextmanager
     def _phase(self, name: str, where: str) -> Iterator[None]:
-        self.watch.enter(where)
+        self.run.watch.enter(where)
         start = time.perf_counter()
         yield
         self.run.meter.add_times({name: time.perf_counter() - start})

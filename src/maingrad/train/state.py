@@ -10,6 +10,7 @@ from maingrad.engine import Engine
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import Callback, Control, TrainerState
 from maingrad.train.metrics import Meter, Step
+from maingrad.train.watch import Watch
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class RunState:
     order: SampleOrder
     engine: Engine
     world: World
+    watch: Watch
     host: CallbackHost
     meter: Meter = field(default_factory=Meter)
 

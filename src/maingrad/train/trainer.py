@@ -34,7 +34,6 @@ from maingrad.train.model import pin_model_name, pin_names, quiet_transformers, 
 from maingrad.train.model_setup import ModelSetup
 from maingrad.train.optimizer import Schedule, choose_optimizers
 from maingrad.train.output import METRICS, OutputFolder, writing
-from maingrad.train.progress import Display
 from maingrad.train.saving import Checkpoints, find_checkpoints
 from maingrad.train.state import RunState, on_main
 from maingrad.train.throughput import FlopCounter
@@ -203,7 +202,7 @@ class Trainer:
         micro, state.global_batch_size = sizes.batch_sizes(self._replicas, self._setup.usual_micro_batch)
         sampling = {"shuffle": args.shuffle, "drop_last": args.dataloader_drop_last}
         order = SampleOrder(len(data.train), state.global_batch_size, args.seed, **sampling)
-        run = RunState(args, state, order, self.engine, world, self)
+        run = RunState(args, state, order, self.engine, world, self._watch, self)
         checkpoints, rows = Checkpoints(run, data.fingerprint), dict(self._rows)
         if found:
             self._watch.enter("loading the checkpoint")
@@ -221,19 +220,8 @@ class Trainer:
             workers=args.dataloader_num_workers,
         )
         resources.enter_context(batches)
-        display = Display(quiet=not self.is_main, plain=args.disable_tqdm)
         evaluator = None if data.evaluation is None else self.evaluate
-        loop = Loop(
-            run,
-            batches,
-            self.optimizers[0],
-            evaluator,
-            self._flops,
-            checkpoints,
-            output,
-            display,
-            self._watch,
-        )
+        loop = Loop(run, batches, self.optimizers[0], evaluator, self._flops, checkpoints, output)
 
         accumulation = math.ceil(state.global_batch_size / micro / self._replicas)
         rows["steps"] = (
@@ -246,7 +234,7 @@ class Trainer:
         checkpoints.prune([])
         resources.enter_context(loop.interruption)
         resources.enter_context(self._watch.following(lambda: run.engine.phase))
-        display.table(rows)
+        loop.display.table(rows)
         return loop
 
     def _finish(self, loop: Loop) -> None:
