@@ -470,9 +470,10 @@ def with_a_process_group():
     compat.set_dtensor_data(parameter, sharded.double() + 1)
     seen["new data"] = parameter.dtype, parameter.full_tensor().tolist()
 
-    undo = compat.sum_partials_in_fp32()
+    handles = [compat.sum_partials_in_fp32() for _ in range(2)]
+    del handles[0]
     seen["patched sums"] = dtypes_of_sums(both)
-    undo()
+    handles.clear()
     seen["stock sums"] = dtypes_of_sums(both)
 
     absent = DTensor.from_local(torch.ones(2), other, [Replicate()]).requires_grad_()

@@ -1,5 +1,6 @@
 """Every private torch name that maingrad uses, with the reason. tests/test_compat.py tests each one."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, methodcaller
@@ -100,7 +101,7 @@ def in_checkpoint() -> bool:
     """Whether a ``torch.utils.checkpoint`` will repeat the running code in backward."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     reentrant = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return reentrant or (hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint")
+    return reentrant or getattr(hooks and hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 # One launch for many tensors. torch.optim calls them, and offers them in no other way.
@@ -220,11 +221,18 @@ def keep_absent_results_on_device() -> Callable[[], None]:
     return lambda: setattr(DTensor, "__new__", stock)
 
 
-def sum_partials_in_fp32() -> Callable[[], None]:
+class PatchHandle:
+    """A patch lasts for as long as this lives."""
+
+
+def sum_partials_in_fp32() -> object:
     """DTensor completes a pending sum in the tensor's dtype, also in backward, where no mode would see it.
 
-    Returns what undoes the patch.
+    All callers get the same handle, so they may let go of it in any order.
     """
+    if (existing := getattr(Partial._reduce_value, "handle", None)) is not None:
+        return existing()
+    handle = PatchHandle()
     stock = {name: vars(Partial)[name] for name in ("_reduce_value", "_reduce_shard_value")}
 
     def in_fp32(reduce: Any) -> Any:
@@ -233,6 +241,7 @@ def sum_partials_in_fp32() -> Callable[[], None]:
                 return reduce(self, tensor, *args, **kwargs)
             return reduce(self, tensor.float(), *args, **kwargs).to(tensor.dtype)
 
+        vars(method)["handle"] = weakref.ref(handle)
         return method
 
     def install(methods: dict[str, Any]) -> None:
@@ -240,7 +249,8 @@ def sum_partials_in_fp32() -> Callable[[], None]:
             setattr(Partial, name, method)
 
     install({name: in_fp32(method) for name, method in stock.items()})
-    return lambda: install(stock)
+    weakref.finalize(handle, install, stock)
+    return handle
 
 
 @contextmanager

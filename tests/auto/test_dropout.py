@@ -1,5 +1,7 @@
 """Dropout under maingrad.auto is keyed: no placement, schedule, recomputation or resume changes a mask."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from maingrad import Strategy, auto
-from maingrad.auto import ProcessMesh, Replicate, Shard
+from maingrad.auto import Partial, ProcessMesh, Replicate, Shard
 
 ROWS = torch.randn(8, 6, generator=torch.Generator().manual_seed(1))
 
@@ -130,3 +132,21 @@ def test_masks_drop_their_share_with_no_pattern():
         # Each is a mean of values with variance 1, and is held to 5 standard errors.
         for values in (noise, corners, *(noise * noise.roll(1, dim) for dim in range(3))):
             assert values.mean().abs() < 5 / values.numel() ** 0.5
+
+
+@on_ranks(2)
+def test_every_placement_and_shape_has_the_same_mask_in_place_or_not():
+    def dropped(values, mesh, placement, inplace):
+        leaf = auto.shard_tensor(values.clone().requires_grad_(), both(), [])
+        x = auto.reshard(leaf, mesh, [placement]).clone()
+        torch.manual_seed(0)
+        y = F.dropout(x, 0.5, inplace=inplace)
+        y.sum().backward()
+        return auto.unshard_dtensor((x if inplace else y).detach()), auto.unshard_dtensor(leaf.grad)
+
+    for values in (ROWS[:3], ROWS[:1], ROWS[:0], ROWS[0, 0]):
+        wanted = dropped(values, both(), Replicate(), False)
+        assert_close(wanted[0], values * wanted[1])
+        placements = [Partial(), *map(Shard, range(values.ndim))]
+        for case in itertools.product((both(), both()[1]), placements, (False, True)):
+            assert_close(dropped(values, *case), wanted, msg=lambda text, case=case: f"{case}: {text}")

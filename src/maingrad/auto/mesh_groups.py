@@ -1,7 +1,7 @@
 """The job's process groups, which belong to no model: those of each mesh, and those between meshes."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from maingrad.comm.group import Group, Work
 from maingrad.comm.world import default_group, join
-from maingrad.compat import keep_absent_results_on_device, sum_partials_in_fp32
+from maingrad.compat import keep_absent_results_on_device
 
 Ranks = frozenset[int]
 
@@ -41,20 +41,6 @@ class MeshGroups:
         self.crossings: Crossings | None = None
         self._meshes: dict[str, DeviceMesh] = {}
         self._unpatch: Any = None
-        self._sixteen_bit_owners = 0
-        self._restore_sums: Callable[[], None] = lambda: None
-
-    def sum_in_fp32_for(self, owner: object) -> None:
-        """While any such owner lives, DTensor makes its sums of 16-bit tensors over ranks in FP32."""
-        if not self._sixteen_bit_owners:
-            self._restore_sums = sum_partials_in_fp32()
-        self._sixteen_bit_owners += 1
-        weakref.finalize(owner, self._owner_gone)
-
-    def _owner_gone(self) -> None:
-        self._sixteen_bit_owners -= 1
-        if not self._sixteen_bit_owners:
-            self._restore_sums()
 
     def device_mesh(self, ranks: list[Any], names: tuple[str, ...]) -> DeviceMesh:
         """Its groups are connected now, not at a first collective in the middle of a pipeline."""

@@ -184,7 +184,8 @@ def _mixed(func: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if len(placed) < len(tensors):
         args = tuple(_lifted(value, like) for value in args)
         kwargs = {key: _lifted(value, like) for key, value in kwargs.items()}
-    if any(func is other for other in _MATMULS) and len(args) == 2 and _splits_in_16_bits(args[1]):
+    is_product = any(func is other for other in _MATMULS) and len(args) == 2 and not kwargs
+    if is_product and _splits_in_16_bits(args[1]):
         return _linear(like, args[0], args[1].t())
     return on_placed(func, args, kwargs)
 

@@ -201,6 +201,7 @@ class DistModel:
         def backward(loss: torch.Tensor, _: Action) -> None:
             if not loss.requires_grad:
                 raise MaingradError("the loss depends on no trainable parameter")
+            self._training.reclaim()  # a ``torch.autograd.grad`` within the forward may have set ``.grad``
             (loss * self._scaler.scale).backward()
 
         with mesh_groups().pipelining() as flow:

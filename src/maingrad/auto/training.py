@@ -21,7 +21,13 @@ from maingrad.auto.sharding import ShardingStage, rank_groups
 from maingrad.auto.state_dicts import OptimizerState, guard_state_dict
 from maingrad.auto.tensors import unshard_dtensor
 from maingrad.comm.world import join
-from maingrad.compat import STEP_HANDLES_SCALING, STEP_IS_WRAPPED, in_backward, own_parameters
+from maingrad.compat import (
+    STEP_HANDLES_SCALING,
+    STEP_IS_WRAPPED,
+    in_backward,
+    own_parameters,
+    sum_partials_in_fp32,
+)
 from maingrad.errors import MaingradError
 from maingrad.hf.structure import plan_model
 from maingrad.optim.groups import Membership, memberships
@@ -42,6 +48,7 @@ from maingrad.state.store import Store
 from maingrad.strategy import Strategy
 from maingrad.transforms.precision import Precision, apply_precision, cast, fp32_modules
 from maingrad.transforms.recompute import recomputed_blocks
+from maingrad.transforms.wrap import Wrapper
 
 
 class Training:
@@ -106,7 +113,7 @@ class Training:
             leaf.cast(torch.float32 if position in fp32 else precision.weights)
             leaf.emulate = precision.emulate and position not in fp32
         if precision.compute != torch.float32:
-            mesh_groups().sum_in_fp32_for(self)
+            self._fp32_sums = sum_partials_in_fp32()  # until no 16-bit layer is left
         move_buffers(layer, precision.device)
         apply_precision(layer, precision, self._in_fp32, None)
         for module in layer.modules():
@@ -121,6 +128,7 @@ class Training:
                 self._bind(dict(self._holder().named_parameters()))
             self._take_over_methods()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def build(self) -> None:
         if self.built:
             return
@@ -178,6 +186,7 @@ class Training:
             self.leaves[position].own_hooks = collected.own_hooks
         self.built = True
         self._wrap_blocks(layer, plan.blocks, gathers=policy.shard_weights)
+        _ZeroGrad(layer, self.plain_backward)
         if optimizers:
             self._take_over_methods()
 
@@ -375,6 +384,20 @@ class Training:
                 )
             if leaf.plain and leaf.materialize is None and parameter.data_ptr() != leaf.local.data_ptr():
                 leaf.point(leaf.local.data.copy_(parameter.data))
+
+
+class _ZeroGrad(Wrapper):
+    """A backward that raised has not set ``.grad``, so the module's own method would clear nothing."""
+
+    method = "zero_grad"
+
+    def __init__(self, layer: nn.Module, plain_backward: PlainBackward) -> None:
+        super().__init__(layer)
+        self._plain_backward = plain_backward
+
+    def __call__(self, set_to_none: bool = True) -> None:
+        self._plain_backward.recover()
+        self.__wrapped__(set_to_none)
 
 
 def _held(optimizer: torch.optim.Optimizer | None) -> list[Any]:

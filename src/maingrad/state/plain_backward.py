@@ -1,7 +1,9 @@
 """Runs a plain ``loss.backward()``, which nobody announces, as a backward pass of the Store."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +28,8 @@ class PlainBackward:
         """Backward calls so far in this step."""
         self._store, self._before, self._after, self._last = store, before, after, last
         self._running: ExitStack | None = None
+        self._callback: Callable[[], object] = lambda: None
+        """A weak reference to what autograd will call at the end of the running backward."""
         store.gradients.call_first(self._begin)
 
     def watch(self, outputs: Any) -> None:
@@ -48,13 +52,15 @@ class PlainBackward:
             yield outputs
 
     def recover(self) -> None:
-        """Abandons a backward that raised: autograd then runs no callback."""
-        if self._running is not None and not in_backward():
+        """Ends a backward that raised, whose callback autograd dropped. Its gradients stay, as in PyTorch."""
+        if self._running is not None and (self._callback() is None or not in_backward()):
             stack, self._running = self._running, None
             stack.__exit__(InterruptedError, InterruptedError(), None)
+            self._after()
 
     def _begin(self, _: Any = None) -> None:
         store = self._store
+        self.recover()
         if store.gradients.collecting or not in_backward():
             return
         self._before()
@@ -63,7 +69,8 @@ class PlainBackward:
         kind = Pass.LAST_BACKWARD if reaches and self.count == self._last else Pass.BACKWARD
         self._running = ExitStack()
         self._running.enter_context(store.running(kind, roots=None))
-        after_backward(self._end)
+        after_backward(callback := partial(self._end))
+        self._callback = weakref.ref(callback)
 
     def _end(self) -> None:
         stack, self._running = self._running, None
