@@ -1,7 +1,7 @@
 """Engine: plans the layout, has it assembled, and has the public methods."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -12,13 +12,12 @@ from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.state import EngineState
 from maingrad.comm.world import World, join
 from maingrad.compat import NormBase
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, check_type
 from maingrad.loading.hub import pin
 from maingrad.loading.open import given_dtypes, open_weights
 from maingrad.loss.objective import LossFunction, checked_loss
 from maingrad.optim.groups import as_list, check_clipping, check_optimizers, check_schedulers, memberships
 from maingrad.optim.results import EvalResult, StepResult, mean_loss
-from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import LossSums
 from maingrad.runtime import replicas
 from maingrad.runtime.assembly import assemble
@@ -81,7 +80,6 @@ class Engine:
         replicas.agree(world, replicas.facts(model, optimizers, strategy, **same))
         groups = memberships(optimizers, dict(model.named_parameters()))
         engine_plan = self._engine_plan = plan_engine(model, groups, strategy, world.size, precision.weights)
-        self._place = engine_plan.mesh.place(world.rank)
 
         # Fill the buckets, and change the model.
         export_info, mesh = ExportInfo.of(model), engine_plan.mesh
@@ -100,13 +98,11 @@ class Engine:
             source=source,
             source_dtypes=export_info.dtypes,
             block_members=members(model, engine_plan.plan.blocks),
-            scaler=LossScaler.of(strategy, dynamic=precision.name == "fp16"),
-            sums=self._new_sums(),
             max_grad_norm=max_grad_norm,
             seed=seed,
             schedulers=schedulers,
-            replicas=world.group(mesh.along("dp", "cp"), "host"),
-            replica=(self._place.dp, mesh.dp),
+            scales_loss=precision.name == "fp16",
+            mesh=mesh,
         )
         self._store, self._stepper = executor.store, executor.stepper
         move_buffers(model, world.device)
@@ -131,7 +127,7 @@ class Engine:
     @property
     def dp_rank(self) -> int:
         """Which replica this rank belongs to. The ranks of one replica pass the same micro-batches."""
-        return self._place.dp
+        return self._engine_plan.mesh.place(self.rank).dp
 
     @property
     def dp_size(self) -> int:
@@ -202,7 +198,7 @@ class Engine:
         # Running statistics differ between replicas, and the result must not depend on who gets a sample.
         statistics = [m for m in self.model.modules() if isinstance(m, NormBase)]
         replicas.copy_from_first(self._world, (buffer for m in statistics for buffer in m.buffers()))
-        sums = self._new_sums()
+        sums = LossSums(self.device, contributes=self._stepper.sums.contributes)
         try:
             self.model.eval()
             self._runner.evaluate(batches, sums)
@@ -272,9 +268,7 @@ class Engine:
 
     def describe(self) -> dict[str, str]:
         """For people: the layout, the dtypes that are really in use, and which fast paths are on."""
-        mesh, policy = self._engine_plan.mesh, self._engine_plan.policy
-        rows = describe(self._store, self._stepper, mesh, policy, self._precision, self.strategy)
-        rows |= self._engine_plan.stages.describe(len(self._engine_plan.plan.blocks))
+        rows = describe(self._store, self._stepper, self._engine_plan, self._precision)
         applied, graphs = self._applied, self._runner.graphs
         return rows | describe_paths(
             self.model,
@@ -288,9 +282,6 @@ class Engine:
             compiler=applied.compiler,
             no_graphs=applied.no_graphs if graphs is None else graphs.refusal,
         )
-
-    def _new_sums(self) -> LossSums:
-        return LossSums(self.device, contributes=self._place.tp == 0)
 
     @contextmanager
     def _between_steps(self) -> Iterator[None]:
@@ -333,10 +324,8 @@ class Engine:
 
 
 def _check_arguments(strategy: object, max_grad_norm: object, loss_fn: object, seed: object) -> None:
-    if not isinstance(strategy, Strategy):
-        raise MaingradError(f"strategy must be a maingrad.Strategy, not a {type(strategy).__name__}")
+    check_type("strategy", strategy, Strategy, "a maingrad.Strategy")
     check_clipping(max_grad_norm)
-    if loss_fn is not None and not callable(loss_fn):
-        raise MaingradError(f"loss_fn must be a function, not a {type(loss_fn).__name__}")
+    check_type("loss_fn", loss_fn, Callable | None, "a function")
     if not isinstance(seed, int):
         raise MaingradError(f"seed must be a whole number, not {seed!r}")

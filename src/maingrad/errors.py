@@ -1,6 +1,7 @@
 """The exceptions for user errors, and the warning for a fallback to a slower path."""
 
 import warnings
+from typing import Any
 
 
 class MaingradError(Exception):
@@ -17,6 +18,11 @@ class CheckpointError(MaingradError):
 
 class DamagedCheckpointError(CheckpointError):
     """A file of a checkpoint is missing, truncated or altered."""
+
+
+def check_type(name: str, value: object, kind: Any, described: str) -> None:
+    if not isinstance(value, kind):
+        raise MaingradError(f"{name} must be {described}, not a {type(value).__name__}")
 
 
 def fall_back(path: str, reason: object) -> None:

@@ -137,7 +137,8 @@ def test_a_split_product_fills_its_out_argument():
 
 
 @on_ranks(2)
-def test_the_user_may_compile_a_decorated_layer():
+def test_the_users_own_compile_warns_and_runs_the_layer_eagerly():
     model, _ = decorated(blocks())
-    torch.compile(model, backend="eager")(by_rows(ROWS)).sum().backward()
+    with pytest.warns(UserWarning, match="only to_static"):
+        torch.compile(model, backend="eager")(by_rows(ROWS)).sum().backward()
     assert_close(auto.full_gradients(model), wanted_gradients())

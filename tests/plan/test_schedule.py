@@ -12,10 +12,10 @@ from maingrad.plan.schedule import (
     Action,
     Pipe,
     Transfer,
-    draw,
     idle_fraction,
     peak_activations,
     plan_schedule,
+    timeline,
 )
 from maingrad.plan.stages import balanced_cuts
 
@@ -157,6 +157,23 @@ def test_cuts_are_the_best_of_all():
         assert found in every
         assert worst(found) == min(map(worst, every))
     assert balanced_cuts([1] * 6 + [100], 4) == (2, 4, 6)
+
+
+def draw(pipe, micro_batches):
+    """A line for each stage. Every second chunk of a stage is in lower case, and a dot is idle time."""
+    letters = {Pass.FORWARD: "F", Pass.BACKWARD: "B", Pass.INPUT_GRADIENTS: "I", Pass.WEIGHT_GRADIENTS: "W"}
+    rows = timeline(pipe, micro_batches)
+    end = max((timed.stop for row in rows for timed in row), default=0)
+    width = len(str(micro_batches - 1)) + 2
+    lines = []
+    for stage, row in enumerate(rows):
+        cells = [".".ljust(width)] * end
+        for start, stop, (kind, index, chunk) in row:
+            letter = letters[kind].lower() if chunk // pipe.stages % 2 else letters[kind]
+            cells[start:stop] = [""] * (stop - start)
+            cells[start] = f"{letter}{index}".ljust((stop - start) * width - 1, "-") + " "
+        lines.append(f"stage {stage}  {''.join(cells)}".rstrip())
+    return "\n".join(lines)
 
 
 @pytest.mark.parametrize(("schedule", "chunks"), [*FORMS[:3], ("interleaved", 2)])

@@ -1,7 +1,7 @@
 """Turning a placed layer and a torch optimizer into 16-bit training with FP32 gradients."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from maingrad.strategy import Strategy
 
 Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
 
-# The placements say all that these would.
+# Fields of Strategy that have no meaning here, since the placements are the layout.
 _LAYOUT = ("tp", "sequence_parallel", "cp", "pp_chunks", "pp_cuts", "pp_shared", "zero_group")
 BUILD_OPTIONS = (
     *("zero", "keep_whole", "offload", "offload_weights", "blocks"),
@@ -45,7 +45,7 @@ def decorate(
     """
     if unknown := [name for name in options if name not in BUILD_OPTIONS]:
         raise MaingradError(f"decorate has no option {unknown[0]}: it takes {', '.join(BUILD_OPTIONS)}")
-    training = find(layer, optimizer)
+    training = Training.find(layer, optimizer)
     if training.layer is not None:
         raise MaingradError("this layer is already decorated")
     check_clipping(max_grad_norm)
@@ -76,7 +76,7 @@ def shard_optimizer(
     """
     if optimizer is None:
         raise MaingradError("optimizer must be a torch.optim.Optimizer, not None")
-    training = find(None, optimizer)
+    training = Training.find(None, optimizer)
     training.check_open("shard_optimizer")
     if not isinstance(shard_fn, ShardingStage | None):
         raise MaingradError(
@@ -114,20 +114,11 @@ def full_gradients(layer: nn.Module) -> dict[str, torch.Tensor]:
     return gradients
 
 
-def find(layer: object, optimizer: object) -> Training:
-    if not isinstance(layer, nn.Module | None):
-        raise MaingradError(f"layer must be a torch.nn.Module, not a {type(layer).__name__}")
-    if not isinstance(optimizer, torch.optim.Optimizer | None):
-        raise MaingradError(f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}")
-    return Training.find(layer, optimizer)
-
-
 def adopt(training: Training, layer: nn.Module, optimizer: Any, strategy: Strategy) -> None:
-    """Gives a Training what it still lacks."""
+    """Attaches the layer, the optimizer and the strategy, as far as the Training lacks them."""
     if layer is None:
         raise MaingradError("layer must be a torch.nn.Module, not None")
-    defaults = {option.name: option.default for option in fields(Strategy)}
-    if odd := [name for name in _LAYOUT if getattr(strategy, name) != defaults[name]]:
+    if odd := [name for name in _LAYOUT if getattr(strategy, name) != getattr(Strategy, name)]:
         raise MaingradError(f"{odd[0]} has no effect here: the placements and meshes are the layout")
     if strategy.compact_masters:
         raise MaingradError("compact_masters=True needs the Engine: here the masters are FP32 tensors")
@@ -156,7 +147,7 @@ def _with_stage(strategy: Strategy, stage: ShardingStage) -> Strategy:
 
 
 def _built(layer: nn.Module) -> tuple[Training, dict[str, str]]:
-    training = find(layer, None)
+    training = Training.find(layer, None)
     if not training.leaves:
         raise MaingradError("this layer has not been through decorate, shard_optimizer or to_static")
     training.build()

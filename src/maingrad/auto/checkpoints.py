@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
+from operator import setitem
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +41,7 @@ def save_state_dict(state_dict: Mapping[str, Any], path: Folder) -> None:
     All ranks call it. Each writes its own parts, and of a 16-bit weight its FP32 master.
     """
     items, trainings = _prepared(state_dict)
-    # A pending sum is made here, where the ranks may still communicate.
+    # Partial tensors are all-reduced here, where the ranks may still communicate.
     own = {item.name: list(_parts(item, saving=True)) for item in items if _is_plain_tensor(item)}
 
     def contents() -> Contents:
@@ -138,11 +139,7 @@ def _flattened(mapping: Any, prefix: str) -> Iterator[_Item]:
         if isinstance(value, Mapping) and value and not isinstance(value, Counter):
             yield from _flattened(value, f"{prefix}{key}/")
         else:
-            yield _Item(f"{prefix}{key}", value, leaf_behind(value), partial(_put, mapping, key))
-
-
-def _put(mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
-    mapping[key] = value
+            yield _Item(f"{prefix}{key}", value, leaf_behind(value), partial(setitem, mapping, key))
 
 
 def _is_plain_tensor(item: _Item) -> bool:

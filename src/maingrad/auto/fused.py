@@ -61,7 +61,7 @@ def linear(
     at = mesh.get_coordinate()
     if at is None or not weight.numel():
         lengths = extent(own_box(shape, mesh, made))
-        # By a product, because the compiler moves a collective of mere constants into the other pass.
+        # By a matmul, because the compiler moves a collective of constants from forward to backward.
         zeros = (
             local.new_zeros(lengths) if at is None else local @ local.new_zeros(local.shape[-1], lengths[-1])
         )
@@ -105,7 +105,7 @@ def embedding(
     rules = {0: Partial(), 1: Shard(ids.ndim)}
     made = tuple(rules.get(split, kept) for split, kept in zip(splits, wanted, strict=True))
     local, at = local_part(ids, wanted), mesh.get_coordinate()
-    # This sum is exact, but while it is pending each rank would round its term of whatever is added to it.
+    # The all-reduce is exact, but on a Partial each rank would round its term of whatever is added to it.
     sums = _rounded_after(made, mesh, weight.dtype)
     if at is None or not weight.numel():
         zeros = weight.new_zeros(extent(own_box(shape, mesh, made)))
@@ -154,7 +154,7 @@ def _detached(bias: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _rounded_after(placements: Placements, mesh: DeviceMesh, dtype: torch.dtype) -> torch.dtype | None:
-    """The 16-bit dtype, if a sum over several ranks is pending. Such a sum is made at once, then rounded."""
+    """The 16-bit dtype, if a Partial spans several ranks. It is all-reduced in FP32 at once, then rounded."""
     pending = any(one == Partial() and size > 1 for one, size in zip(placements, mesh.shape, strict=True))
     return dtype if pending and dtype in HALF_TYPES else None
 
@@ -162,7 +162,7 @@ def _rounded_after(placements: Placements, mesh: DeviceMesh, dtype: torch.dtype)
 def _wrap_sum(
     local: torch.Tensor, mesh: DeviceMesh, placements: Placements, shape: Any, dtype: torch.dtype | None
 ) -> DTensor:
-    """Without a `dtype` to round it to, the sum stays pending."""
+    """All-reduces, and rounds to `dtype`. Without one, the result stays Partial."""
     if dtype is None:
         return wrap(local, mesh, placements, shape)
     if mesh.get_coordinate() is not None:
@@ -216,7 +216,7 @@ class _Tie(torch.autograd.Function):
 
 
 class _Use(torch.autograd.Function):
-    """A compiled graph would round the gradients of a 16-bit input, and sum them so. These go by a handle."""
+    """A compiled graph would sum a weight's gradients in 16 bits. This adds each to the FP32 bucket."""
 
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor, reference: Reference, layout: Any, counts: bool) -> Any:

@@ -12,7 +12,7 @@ from maingrad.auto.mesh import ProcessMesh
 from maingrad.auto.mixing import Mixing, bare, marked
 from maingrad.auto.tensors import Mesh, shard_tensor
 from maingrad.compat import own_buffers, own_parameters, tree_map_only
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, check_type
 from maingrad.transforms.wrap import Wrapper
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -34,12 +34,10 @@ def shard_layer(
         input_fn: ``input_fn(inputs, mesh)`` returns what replaces the tuple of positional inputs.
         output_fn: ``output_fn(outputs, mesh)`` returns what replaces the outputs.
     """
-    if not isinstance(layer, nn.Module):
-        raise MaingradError(f"layer must be a torch.nn.Module, not a {type(layer).__name__}")
+    check_type("layer", layer, nn.Module, "a torch.nn.Module")
     mesh = ProcessMesh.of(mesh)
     for name, function in (("shard_fn", shard_fn), ("input_fn", input_fn), ("output_fn", output_fn)):
-        if function is not None and not callable(function):
-            raise MaingradError(f"{name} must be a function, not a {type(function).__name__}")
+        check_type(name, function, Callable | None, "a function")
     homes: dict[torch.Tensor, list[tuple[str, dict[str, Any], str]]] = {}
     for path, module in layer.named_modules():
         for table in (own_parameters(module), own_buffers(module)):
@@ -92,18 +90,14 @@ class Scope(Wrapper):
 
     @classmethod
     def on(cls, module: nn.Module) -> "Scope":
-        return cls.of(module) or cls(module)
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "Scope | None":
         forward = vars(module).get("forward")
         while isinstance(forward, Wrapper) and not isinstance(forward, cls):
             forward = forward.__wrapped__
-        return forward if isinstance(forward, cls) else None
+        return forward if isinstance(forward, cls) else cls(module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.owner is not None and not self.owner.running:
-            return self.owner.enter(self, args, kwargs)
+            return self.owner.enter(self, args, kwargs, traced=torch.compiler.is_compiling())
         if self.owner is not None or torch.compiler.is_compiling() or Mixing.active():
             return self.__wrapped__(*args, **kwargs)
         return call_within(Mixing(), self.__wrapped__, args, kwargs)

@@ -37,7 +37,7 @@ class Leaf:
         """Whether kernels may use `local`: it is in a bucket, and the user has no hook on the gradient."""
         self.emulate = False
         self.materialize: Callable[[], None] | None = None
-        """Set while the weight is not all-gathered. It gathers it."""
+        """All-gathers the weight. None while it is gathered."""
         self.usual_class, self._guarded_class = type(parameter), guarded
         self.own_hooks = 0
         """How many of the gradient hooks on `parameter` are the collector's."""
@@ -55,7 +55,7 @@ class Leaf:
         return local_part(parameter) if isinstance(parameter, DTensor) else parameter.detach()
 
     def cast(self, dtype: torch.dtype) -> None:
-        """The digits that this drops are kept until `first_master` hands them over."""
+        """Keeps the FP32 values too, until `first_master` makes them the initial masters."""
         self._given = self.first_master()
         self.point(self._given.to(mesh_groups().world.device, dtype))
 

@@ -1,6 +1,5 @@
 """Placing a loader's batches on meshes."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.auto.mixing import marked
 from maingrad.auto.placements import cut, wrap
 from maingrad.auto.tensors import Mesh
+from maingrad.comm.same_batches import digest_of
 from maingrad.compat import tree_leaves, tree_map_only
 from maingrad.errors import MaingradError
 
@@ -90,7 +90,7 @@ class ShardDataloader:
         finally:
             if not torch.equal(own, first):
                 torch.set_rng_state(own)
-        if world.difference(_digest(batch)):
+        if world.difference((batch is _END, digest_of([tensor.cpu() for tensor in _tensors(batch)]))):
             raise MaingradError(
                 "the ranks' loaders give different batches. Give all ranks the same loader and seed, with no "
                 "DistributedSampler; or, if each has only its own rows, pass is_dataset_splitted=True"
@@ -149,10 +149,3 @@ class ShardDataloader:
 def _tensors(batch: Any) -> list[torch.Tensor]:
     leaves = tree_leaves(dict(batch) if isinstance(batch, Mapping) else batch)
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
-
-
-def _digest(batch: Any) -> str:
-    digest = hashlib.sha256(b"end" if batch is _END else b"")
-    for tensor in _tensors(batch):
-        digest.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes())
-    return digest.hexdigest()

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.comm.world import job_size
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, check_type
 from maingrad.plan.mesh import groups_along
 from maingrad.plan.spec import Partition
 
@@ -40,8 +40,7 @@ class ProcessMesh:
     def of(cls, mesh: "ProcessMesh | DeviceMesh") -> "ProcessMesh":
         if isinstance(mesh, ProcessMesh):
             return mesh
-        if not isinstance(mesh, DeviceMesh):
-            raise MaingradError(f"mesh must be a ProcessMesh, not a {type(mesh).__name__}")
+        check_type("mesh", mesh, DeviceMesh, "a ProcessMesh")
         made = cls(mesh.mesh.tolist(), mesh.mesh_dim_names)
         made._device_mesh = mesh
         return made

@@ -27,7 +27,7 @@ class MeshTransfers:
 
 @dataclass
 class Crossings:
-    """What one call of a recomputed block got from other meshes. Its second forward takes it from here."""
+    """The tensors that one call of a block received from other meshes, kept for its recomputation."""
 
     arrived: list[torch.Tensor] = field(default_factory=list)
     taken: int = 0
@@ -54,7 +54,7 @@ class MeshGroups:
 
     @property
     def everyone(self) -> DeviceMesh:
-        """Where a plain tensor lives."""
+        """The mesh of all ranks, on which a plain tensor counts as replicated."""
         return self.device_mesh(list(range(self.world.size)), ("world",))
 
     @contextmanager

@@ -41,7 +41,7 @@ _NO_OPERATIONS = WITHOUT_VALUES | {
 
 
 class Mixing(TorchFunctionMode):
-    """Active within a layer's forward, where the compiler can trace it."""
+    """Applies these rules within a layer's forward. The compiler can trace it."""
 
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -78,7 +78,7 @@ class DistTensor(DTensor):
         return ProcessMesh.of(self.device_mesh)
 
     def item(self) -> Any:
-        """A pending sum is made first, so all ranks of the mesh call it. The other ranks get NaN."""
+        """A Partial is all-reduced first, so all ranks of the mesh call it. The other ranks get NaN."""
         if self.device_mesh.get_coordinate() is None:
             return torch.nan
         return local_part(self, (Replicate(),) * len(self.placements)).item()

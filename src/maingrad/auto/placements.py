@@ -1,4 +1,4 @@
-"""The arithmetic of placements: which rectangle a rank holds, and what it adds to a sum."""
+"""The arithmetic of placements: which box of a tensor a rank holds, and its term of a gradient."""
 
 import math
 from collections.abc import Sequence
@@ -82,7 +82,7 @@ def cut(whole: torch.Tensor, mesh: DeviceMesh, placements: Placements) -> DTenso
 
 
 def with_partials(local: torch.Tensor, mesh: DeviceMesh, placements: Placements, shape: Any) -> DTensor:
-    """`local` is the part under the settled placements. Of a pending sum, the first rank holds it all."""
+    """`local` is the part under the settled placements. Along a Partial axis, the first rank holds it all."""
     at = mesh.get_coordinate() or [0] * mesh.ndim
     if any(placement == Partial() and index for placement, index in zip(placements, at, strict=True)):
         local = torch.zeros_like(local)
@@ -92,7 +92,7 @@ def with_partials(local: torch.Tensor, mesh: DeviceMesh, placements: Placements,
 def addend(gradient: DTensor, placements: Placements) -> torch.Tensor | None:
     """What this rank adds, in FP32, so that the sum along a weight's Replicate axes is its gradient.
 
-    A pending sum stays pending, a copy counts on the first rank only, and a shard is padded with zeros.
+    A Partial is not reduced, a Replicate counts on the first rank only, and a Shard is padded with zeros.
     So nothing is sent, unless the gradient is laid out otherwise along an axis that splits the weight.
     """
     mesh = gradient.device_mesh

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from inspect import signature
 from typing import Any
 
 import torch
@@ -15,16 +16,7 @@ from maingrad.errors import MaingradError
 
 Function = Callable[..., Any]
 
-_LOSS_ARGUMENTS = (
-    "input",
-    "target",
-    "weight",
-    "size_average",
-    "ignore_index",
-    "reduce",
-    "reduction",
-    "label_smoothing",
-)
+_LOSS_ARGUMENTS = tuple(signature(F.cross_entropy).parameters)  # those of nll_loss are the first of them
 _ELEMENT_LOSSES = (F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss, F.binary_cross_entropy)
 
 

@@ -6,21 +6,23 @@ from typing import Any
 
 import torch
 
-from maingrad.auto.api import find
 from maingrad.auto.training import Training
 from maingrad.compat import GROWTH_TRACKER, tree_map_only
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, check_type
 from maingrad.optim.results import StepResult
 from maingrad.optim.scaler import LossScaler
 from maingrad.strategy import Strategy
+
+_FIELDS = {key: key for key in ("scale", "growth_factor", "backoff_factor", "growth_interval")}
+_FIELDS |= {GROWTH_TRACKER: "good_steps"}
+"""By the key of a GradScaler's state dict, the field of LossScaler."""
 
 
 def shard_scaler(scaler: Any) -> "ShardedScaler":
     """A scaler with the settings and the methods of this ``torch.amp.GradScaler``."""
     if isinstance(scaler, ShardedScaler):
         return scaler
-    if not isinstance(scaler, torch.amp.GradScaler):
-        raise MaingradError(f"scaler must be a torch.amp.GradScaler, not a {type(scaler).__name__}")
+    check_type("scaler", scaler, torch.amp.GradScaler, "a torch.amp.GradScaler")
     sharded = ShardedScaler(enabled=scaler.is_enabled())
     sharded.load_state_dict(scaler.state_dict())
     return sharded
@@ -83,33 +85,20 @@ class ShardedScaler:
         self._skipped.clear()
 
     def state_dict(self) -> dict[str, Any]:
-        """Under GradScaler's keys."""
-        state = self._state
-        values = (
-            state.scale,
-            state.growth_factor,
-            state.backoff_factor,
-            state.growth_interval,
-            state.good_steps,
-        )
-        return dict(zip(_KEYS, values, strict=True)) if self._enabled else {}
+        return {key: getattr(self._state, name) for key, name in _FIELDS.items()} if self._enabled else {}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if not self._enabled:
             return
-        if missing := [key for key in _KEYS if key not in state_dict]:
+        if missing := [key for key in _FIELDS if key not in state_dict]:
             raise MaingradError(f"this is not the state of an enabled scaler: it lacks {missing[0]}")
-        scale, growth, backoff, interval, good = (state_dict[key] for key in _KEYS)
-        floor = min(Strategy.min_loss_scale, scale)
-        self._state = LossScaler(float(scale), floor, interval, 1, growth, backoff, good)
+        state = self._state = LossScaler(**{name: state_dict[key] for key, name in _FIELDS.items()})
+        state.scale, state.floor = float(state.scale), min(Strategy.min_loss_scale, state.scale)
 
     @staticmethod
     def _training(optimizer: torch.optim.Optimizer) -> Training:
-        training = find(None, optimizer)
+        training = Training.find(None, optimizer)
         if training.optimizer is not optimizer or optimizer is None:
             raise MaingradError("the optimizer must have been through decorate or shard_optimizer")
         training.build()
         return training
-
-
-_KEYS = ("scale", "growth_factor", "backoff_factor", "growth_interval", GROWTH_TRACKER)

@@ -60,7 +60,7 @@ class _SavePlaced(Wrapper):
         self.__wrapped__(own, prefix, True)
         for key, value in own.items():
             leaf = Leaf.of(value)
-            # A weight that is sharded away is given as it is: it gathers itself if it is read.
+            # A weight that ZeRO 3 has freed is given as it is: reading it all-gathers it.
             if (
                 isinstance(value, torch.Tensor)
                 and not keep_vars
@@ -81,7 +81,7 @@ class _LoadPlaced(Wrapper):
     def __call__(
         self, state: Mapping[str, Any], prefix: str, metadata: Mapping[str, Any], *rest: Any
     ) -> None:
-        """The masters get all the digits, and the module's own load finds nothing left to change."""
+        """Loads into the FP32 masters, so the module's own load finds nothing left to change."""
         state = dict(state)
         for key, parameter in own_parameters(self._module).items():
             leaf, value = Leaf.of(parameter), state.get(prefix + key)

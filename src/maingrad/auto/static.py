@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from maingrad.auto.api import BUILD_OPTIONS, adopt, find
+from maingrad.auto.api import BUILD_OPTIONS, adopt
 from maingrad.auto.compiling import StepCompiler
 from maingrad.auto.loader import ShardDataloader
 from maingrad.auto.mesh_groups import MeshTransfers, mesh_groups
@@ -20,7 +20,7 @@ from maingrad.auto.sharding import ShardingStage
 from maingrad.auto.tensors import unshard_dtensor
 from maingrad.auto.training import Training
 from maingrad.compat import own_buffers, own_parameters, tree_map_only
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, check_type
 from maingrad.optim.results import StepResult, mean_loss
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import LossSums
@@ -49,13 +49,11 @@ def to_static(
         strategy: by default, what `decorate` was given, or else fp32.
         backend: of ``torch.compile``.
     """
-    training = find(layer, optimizer)
-    if loss is not None and not callable(loss):
-        raise MaingradError(f"loss must be a function or a module, not a {type(loss).__name__}")
+    training = Training.find(layer, optimizer)
+    check_type("loss", loss, Callable | None, "a function or a module")
     if optimizer is not None and loss is None:
         raise MaingradError("to_static was given an optimizer but no loss to train with")
-    if not isinstance(strategy, Strategy | None):
-        raise MaingradError(f"strategy must be a maingrad.Strategy, not a {type(strategy).__name__}")
+    check_type("strategy", strategy, Strategy | None, "a maingrad.Strategy")
     if strategy is not None and strategy.pp_schedule not in ("1f1b", "gpipe"):
         raise MaingradError(f"pp_schedule={strategy.pp_schedule} needs the Engine: use 1f1b or gpipe here")
     adopt(training, layer, optimizer, _merged(training, strategy))
@@ -221,7 +219,7 @@ class DistModel:
             raise MaingradError(f"pp={strategy.pp}, but the layer's meshes make {pipe.stages} stage(s)")
         stage = stages.get(mesh_groups().world.rank, 0)
         steps = plan_schedule(count, train=True, last=strategy.overlap, pipe=pipe, stage=stage)
-        # Every rank runs the whole layer, which is so one chunk.
+        # Every rank runs the whole layer, so there is only one chunk.
         yield from [step._replace(chunk=0) for step in steps if isinstance(step, Action)][1:]
 
     def _count(self, sums: LossSums, result: Any, share: float) -> torch.Tensor:
@@ -263,7 +261,7 @@ def _merged(training: Training, given: Strategy | None) -> Strategy:
 
 
 def _make_bare(training: Training) -> None:
-    """The compiler knows torch's own class. Within the layer, the scope brings the rules."""
+    """The compiler can trace only plain DTensors. Within the layer, `Mixing` applies the added rules."""
     assert training.layer is not None
     for module in training.layer.modules():
         for value in (

@@ -28,17 +28,17 @@ from maingrad.compat import (
     own_parameters,
     sum_partials_in_fp32,
 )
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, check_type, fall_back
 from maingrad.hf.structure import plan_model
 from maingrad.optim.groups import Membership, memberships
 from maingrad.optim.results import StepResult
 from maingrad.optim.scaler import LossScaler
-from maingrad.optim.stepper import LossSums, Stepper
+from maingrad.optim.stepper import Stepper
 from maingrad.plan.model import ModelPlan
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.spec import ParamSpec
 from maingrad.runtime import replicas
-from maingrad.runtime.assembly import assemble, wrap_blocks
+from maingrad.runtime.assembly import WithWeights, assemble
 from maingrad.runtime.executor import Executor
 from maingrad.runtime.specs import check_recompute, describe_parameters, members
 from maingrad.state.guards import guarded_class
@@ -47,7 +47,7 @@ from maingrad.state.plain_backward import PlainBackward
 from maingrad.state.store import Store
 from maingrad.strategy import Strategy
 from maingrad.transforms.precision import Precision, apply_precision, cast, fp32_modules
-from maingrad.transforms.recompute import recomputed_blocks
+from maingrad.transforms.recompute import Recomputed, recomputed_blocks
 from maingrad.transforms.wrap import Wrapper
 
 
@@ -71,7 +71,7 @@ class Training:
         self.leaves: list[Leaf] = []
         self.built = False
         self.running = False
-        """Whether the layer's forward is."""
+        """Whether the layer's forward is running."""
         self.compile: Callable[[Any], Any] | None = None
         """What compiles a function, under `to_static`."""
         self._in_fp32: list[str] = []
@@ -79,12 +79,13 @@ class Training:
 
     @staticmethod
     def find(layer: nn.Module | None, optimizer: torch.optim.Optimizer | None) -> "Training":
-        """The one that these already belong to, or a new one."""
+        """The Training that these already belong to, or a new one."""
+        check_type("layer", layer, nn.Module | None, "a torch.nn.Module")
+        check_type("optimizer", optimizer, torch.optim.Optimizer | None, "a torch.optim.Optimizer")
         tensors = [*(layer.parameters() if layer is not None else ()), *_held(optimizer)]
         found: set[Training] = {leaf.owner for leaf in map(Leaf.of, tensors) if leaf is not None}
-        found |= (
-            {vars(optimizer)["_maingrad"]} if "_maingrad" in getattr(optimizer, "__dict__", ()) else set()
-        )
+        if optimizer is not None and "_maingrad" in vars(optimizer):
+            found.add(vars(optimizer)["_maingrad"])
         training = next(iter(found), None) or Training()
         pairs = ((training.layer, layer), (training.optimizer, optimizer))
         if len(found) > 1 or any(None not in pair and pair[0] is not pair[1] for pair in pairs):
@@ -128,7 +129,6 @@ class Training:
                 self._bind(dict(self._holder().named_parameters()))
             self._take_over_methods()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def build(self) -> None:
         if self.built:
             return
@@ -167,8 +167,6 @@ class Training:
             source=source,
             source_dtypes={name: values.dtype for name, values in source.values.items()},
             block_members=members(layer, plan.blocks),
-            scaler=LossScaler(),
-            sums=LossSums(world.device, contributes=True),
             max_grad_norm=self.max_grad_norm,
             seed=world.first(torch.initial_seed()),
             placed=self.leaves,
@@ -193,17 +191,20 @@ class Training:
     def _wrap_blocks(self, layer: nn.Module, names: Sequence[str], *, gathers: bool) -> None:
         """Only where needed, since a wrapped block cuts the compiled step's graph."""
         recomputed = recomputed_blocks(len(names), float(self.strategy.recompute))
-        wrap_blocks(
-            {at: layer.get_submodule(name) for at, name in enumerate(names) if gathers or at in recomputed},
-            recomputed,
-            inner=[lambda module, _: Repeatable(module, self)],
-            with_weights=self.plain_backward.block if gathers else None,
-            outer=[lambda module, _: GraphBoundary(module, self)],
-        )
+        for block, module in enumerate(map(layer.get_submodule, names)):
+            if gathers or block in recomputed:
+                Repeatable(module, self)
+                if block in recomputed:
+                    Recomputed(module)
+                if gathers:
+                    WithWeights(module, block, self.plain_backward.block)
+                GraphBoundary(module).owner = self
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
-    def enter(self, scope: Scope, args: Any, kwargs: dict[str, Any]) -> Any:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def enter(self, scope: Scope, args: Any, kwargs: dict[str, Any], *, traced: bool) -> Any:
         """The outermost call of one of the layer's modules."""
+        if traced:
+            fall_back("torch.compile", "only to_static can compile a decorated layer")
         self.build()
         if scope.is_root:
             args, kwargs = self.cast_inputs(args, kwargs)
@@ -246,7 +247,7 @@ class Training:
             self.running = before
 
     def step(self, scaler: LossScaler | None = None, *, counted: bool = False) -> StepResult:
-        """With `counted`, the loss sums have the divisor. The gradients stay, unscaled, until cleared."""
+        """`counted` divides by the loss sums' count. The gradients stay, unscaled, until cleared."""
         self.build()
         store, stepper = self.store, self.stepper
         self.plain_backward.recover()
@@ -300,7 +301,7 @@ class Training:
             vars(leaf.parameter)["_maingrad"] = leaf
 
     def _holder(self) -> nn.Module:
-        """Stands for a layer that was not given."""
+        """A module of the optimizer's parameters, for `shard_optimizer` without `decorate`."""
         holder = nn.Module()
         for number, parameter in enumerate(_held(self.optimizer)):
             own_parameters(holder)[f"parameter {number}"] = parameter

@@ -99,7 +99,7 @@ def _received(tensor: DTensor, mesh: DeviceMesh, placements: Placements) -> torc
 
 
 def _carried(tensor: DTensor, mesh: DeviceMesh, placements: Placements) -> torch.Tensor:
-    """This rank's part on `mesh`. Meshes of one shape pair up; otherwise a sender cuts up the whole."""
+    """This rank's part on `mesh`. Meshes of one shape send shard to shard; others all-gather first."""
     source, shape, net = tensor.device_mesh, tensor.shape, mesh_groups()
     rank, device = net.world.rank, net.world.device
     paired = source.shape == mesh.shape

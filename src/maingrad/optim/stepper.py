@@ -23,7 +23,7 @@ class LossSums:
         """`contributes` is false on a rank that duplicates another's loss, as under tensor parallel."""
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)
         self.loss = self._sums[0]
-        self._count, self._contributes = 0.0, contributes
+        self._count, self.contributes = 0.0, contributes
         self.empty = True
 
     def add(self, loss: torch.Tensor | None, count: float | torch.Tensor) -> None:
@@ -41,8 +41,8 @@ class LossSums:
 
     def over_all_ranks(self, store: Store, *more: torch.Tensor) -> torch.Tensor:
         """Loss, count and any further float64 scalars, in one all-reduce."""
-        own = self._sums.clone() if self._contributes else torch.zeros_like(self._sums)
-        own[1] += self._count * self._contributes
+        own = self._sums.clone() if self.contributes else torch.zeros_like(self._sums)
+        own[1] += self._count * self.contributes
         sums = torch.cat([own, *(value.reshape(1) for value in more)])
         store.world.group(store.world.everyone).all_reduce(sums).wait()
         return sums

@@ -40,7 +40,7 @@ class Pass(IntEnum):
 
     @property
     def ordinary(self) -> "Pass":
-        """The same pass, when other ranks still have gradients to come."""
+        """The same pass without the final reduction, for when other ranks have more micro-batches."""
         return Pass(self + 2) if self.last else self
 
 

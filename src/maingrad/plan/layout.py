@@ -1,7 +1,7 @@
 """Layout: from specs to buckets, offsets and each rank's shard."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
@@ -38,7 +38,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class BucketLayout:
-    """A flat buffer of parameters that agree in dtype, in where they live and in how they are summed."""
+    """A flat buffer of parameters that agree in dtype, in pipeline chunks and in their groups of ranks."""
 
     slots: tuple[Slot, ...]
     bounds: Sequence[int]
@@ -85,7 +85,9 @@ def plan_layout(
     for members in kinds.values():
         like = members[0].spec
         shards = like.ranks.shards
-        for slots in _cut(members, limit):
+        units = list(_units(members, 2 * limit))
+        for run in fill((sum(slot.numel for slot in unit) for unit in units), limit):
+            slots = [slot for unit in units[run] for slot in unit]
             if like.indivisible and shards > 1:
                 load = loads.setdefault((like.chunks[0], shards), [0] * shards)
                 placed, bounds = _place_with_owners(slots, load)
@@ -99,23 +101,21 @@ def aligned(count: int, multiple: int = ALIGNMENT) -> int:
     return -(-count // multiple) * multiple
 
 
+def fill(sizes: Iterable[int], limit: float) -> Iterator[slice]:
+    """Cuts a list of items into runs of at most `limit` in all. A larger item is a run by itself."""
+    start = stop = total = 0
+    for size in sizes:
+        if start < stop and total + size > limit:
+            yield slice(start, stop)
+            start, total = stop, 0
+        stop, total = stop + 1, total + size
+    yield slice(start, stop)
+
+
 def _default_limit(specs: Sequence[ParamSpec]) -> float:
     """Enough buckets to overlap with backward, each large enough to amortise a collective's latency."""
     total = sum(spec.local_numel(0) for spec in specs)
     return min(max(total / 16, _PER_MIB), 256 * _PER_MIB)
-
-
-def _cut(slots: list[Slot], limit: float) -> Iterator[list[Slot]]:
-    bucket: list[Slot] = []
-    size = 0
-    for unit in _units(slots, 2 * limit):
-        numel = sum(slot.numel for slot in unit)
-        if bucket and size + numel > limit:
-            yield bucket
-            bucket, size = [], 0
-        bucket += unit
-        size += numel
-    yield bucket
 
 
 def _units(slots: list[Slot], most: float) -> Iterator[list[Slot]]:

@@ -17,7 +17,7 @@ class ShardPolicy:
     offload_state: bool = False
     offload_weights: bool = False
     compact_masters: bool = False
-    """Whether a bf16 weight serves as the high half of its master."""
+    """Whether a bf16 weight doubles as the high half of its master."""
 
     @classmethod
     def of(cls, strategy: Strategy, data_ranks: int) -> "ShardPolicy":

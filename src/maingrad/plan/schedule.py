@@ -120,23 +120,6 @@ def peak_activations(pipe: Pipe, micro_batches: int, stage: int) -> float:
     return max(live, default=0) / pipe.chunks_per_stage
 
 
-def draw(pipe: Pipe, micro_batches: int) -> str:
-    """A line for each stage. Every second chunk of a stage is in lower case, and a dot is idle time."""
-    letters = {Pass.FORWARD: "F", Pass.BACKWARD: "B", Pass.INPUT_GRADIENTS: "I", Pass.WEIGHT_GRADIENTS: "W"}
-    rows = timeline(pipe, micro_batches)
-    end = max((timed.stop for row in rows for timed in row), default=0)
-    width = len(str(micro_batches - 1)) + 2
-    lines = []
-    for stage, row in enumerate(rows):
-        cells = [".".ljust(width)] * end
-        for start, stop, (kind, index, chunk) in row:
-            letter = letters[kind].lower() if chunk // pipe.stages % 2 else letters[kind]
-            cells[start:stop] = [""] * (stop - start)
-            cells[start] = f"{letter}{index}".ljust((stop - start) * width - 1, "-") + " "
-        lines.append(f"stage {stage}  {''.join(cells)}".rstrip())
-    return "\n".join(lines)
-
-
 def _hands_to(action: Action, pipe: Pipe) -> int | None:
     target = action.chunk + (-1 if action.kind.backward else 1)
     return target if action.kind is not Pass.WEIGHT_GRADIENTS and 0 <= target < pipe.chunks else None

@@ -95,8 +95,3 @@ def index_of(box: Box, within: Box | None = None) -> tuple[slice, ...]:
     """Selects the box from the whole tensor, or from a tensor that holds only the box `within`."""
     corner = [start for start, _ in within] if within else [0] * len(box)
     return tuple(slice(start - at, stop - at) for (start, stop), at in zip(box, corner, strict=True))
-
-
-def group_of(partition: Partition, rank: int) -> tuple[int, ...]:
-    """Empty if the rank is in no group."""
-    return next((group for group in partition if rank in group), ())

@@ -1,7 +1,8 @@
 """Where a model is cut into the chunks of a pipeline."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
@@ -31,32 +32,22 @@ class Stages:
 def balanced_cuts(costs: Sequence[int], chunks: int) -> tuple[int, ...]:
     """The cuts that make the costliest chunk cheapest, and of those the ones with the most even chunks."""
     sums = list(accumulate(costs, initial=0))
-    blocks = len(costs)
 
-    def starts(chunk: int, stop: int) -> range:
-        return range(chunk, stop) if chunk else range(1)
+    def best(score: Callable[[float, int], float]) -> tuple[float, tuple[int, ...]]:
+        """The lowest score, to which `score` adds each chunk's cost, and the first block of each chunk."""
+        # By the number of blocks so far. On a tie the earlier chunks are the smaller: they hold the
+        # activations of more micro-batches.
+        found: dict[int, tuple[float, tuple[int, ...]]] = {0: (0, ())}
+        for chunk in range(chunks):
+            found = {
+                stop: min(
+                    (score(so_far, sums[stop] - sums[start]), (*starts, start))
+                    for start, (so_far, starts) in found.items()
+                    if start < stop
+                )
+                for stop in range(chunk + 1, len(costs) - chunks + chunk + 2)
+            }
+        return found[len(costs)]
 
-    def stops(chunk: int) -> range:
-        return range(chunk + 1, blocks - (chunks - 1 - chunk) + 1)
-
-    worst = {0: 0}
-    for chunk in range(chunks):
-        worst = {
-            stop: min(max(worst[start], sums[stop] - sums[start]) for start in starts(chunk, stop))
-            for stop in stops(chunk)
-        }
-    limit = worst[blocks]
-
-    # On a tie the earlier chunks are the smaller: they hold the activations of more micro-batches.
-    best: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, ())}
-    for chunk in range(chunks):
-        options = {
-            stop: [
-                (best[start][0] + (sums[stop] - sums[start]) ** 2, (*best[start][1], start))
-                for start in starts(chunk, stop)
-                if start in best and sums[stop] - sums[start] <= limit
-            ]
-            for stop in stops(chunk)
-        }
-        best = {stop: min(found) for stop, found in options.items() if found}
-    return best[blocks][1][1:]
+    limit, _ = best(max)
+    return best(lambda squares, cost: squares + cost**2 if cost <= limit else math.inf)[1][1:]

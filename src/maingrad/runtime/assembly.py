@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.comm.group import Group
 from maingrad.comm.world import World
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import LossSums, Stepper
 from maingrad.plan.layout import plan_layout
+from maingrad.plan.mesh import Mesh
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.spec import ParamSpec
 from maingrad.plan.weight_source import WeightSource
@@ -19,11 +19,7 @@ from maingrad.runtime.executor import Executor
 from maingrad.state.placed import PlacedParameter
 from maingrad.state.store import Store, make_buckets
 from maingrad.strategy import Strategy
-from maingrad.transforms.recompute import Recomputed
 from maingrad.transforms.wrap import Wrapper
-
-BlockTransform = Callable[[nn.Module, int], object]
-"""Wraps the forward of a block, given with its number."""
 
 
 def assemble(
@@ -37,16 +33,19 @@ def assemble(
     source: WeightSource,
     source_dtypes: Mapping[str, torch.dtype],
     block_members: Sequence[Iterable[int]],
-    scaler: LossScaler,
-    sums: LossSums,
     max_grad_norm: float | None,
     seed: int,
     schedulers: Sequence[Any] = (),
-    replicas: Group | None = None,
-    replica: tuple[int, int] = (0, 1),
+    scales_loss: bool = False,
+    mesh: Mesh | None = None,
     placed: Sequence[PlacedParameter] = (),
 ) -> Executor:
-    """Moves the parameters into buckets, and points the optimizers at the masters."""
+    """Moves the parameters into buckets, and points the optimizers at the masters.
+
+    Without a `mesh`, all ranks run one program, and `placed` has the model's own parameters.
+    """
+    place = Mesh().place(0) if mesh is None else mesh.place(world.rank)
+    replicas = None if mesh is None else world.group(mesh.along("dp", "cp"), "host")
     layouts = plan_layout(specs, policy, rank=world.rank, bucket_mb=strategy.bucket_mb)
     exact = {spec.name for spec in specs if spec.dtype in (source_dtypes[spec.name], torch.float32)}
     store = Store(
@@ -65,35 +64,17 @@ def assemble(
         store,
         optimizers,
         schedulers,
-        scaler,
-        sums,
+        LossScaler.of(strategy, dynamic=scales_loss),
+        LossSums(world.device, contributes=place.tp == 0),
         max_grad_norm=max_grad_norm,
         max_skipped_steps=strategy.max_skipped_steps,
     )
-    return Executor(store, stepper, seed, replica)
-
-
-def wrap_blocks(
-    blocks: Mapping[int, nn.Module],
-    recomputed: set[int],
-    *,
-    inner: Sequence[BlockTransform],
-    with_weights: Callable[[int], AbstractContextManager[list[Any]]] | None,
-    outer: Sequence[BlockTransform],
-) -> None:
-    """From the inside out. Only `inner` is recomputed: gathers, sends and seeding happen once."""
-    for block, module in blocks.items():
-        for transform in inner:
-            transform(module, block)
-        if block in recomputed:
-            Recomputed(module)
-        if with_weights is not None:
-            WithWeights(module, block, with_weights)
-        for transform in outer:
-            transform(module, block)
+    return Executor(store, stepper, seed, (place.dp, 1 if mesh is None else mesh.dp))
 
 
 class WithWeights(Wrapper):
+    """It goes outside `Recomputed`, as do sends and seeding: those happen once."""
+
     def __init__(
         self, module: nn.Module, block: int, around: Callable[[int], AbstractContextManager[list[Any]]]
     ) -> None:

@@ -26,7 +26,9 @@ from maingrad.transforms.precision import Precision, cast
 from maingrad.transforms.wrap import Wrapper
 
 
-class ModelRunner:
+class ModelRunner(Wrapper):
+    """It is also the outermost wrapper of the model's forward, whoever calls that."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -49,7 +51,7 @@ class ModelRunner:
         self._same = SameBatches(mesh, self._store.world)
         if plan.core is not None:
             _WithDefaults(model.get_submodule(plan.core), plan, self)
-        _Call(model, self)
+        super().__init__(model)
 
     def train(self, batches: Sequence[MicroBatch], *, last: bool) -> None:
         executor, sums = self._executor, self._stepper.sums
@@ -145,17 +147,16 @@ class ModelRunner:
             if self.head is not None:
                 self.head.deferring = False
 
-    def call(self, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The model's forward, whoever calls it."""
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._store.comms.kind is Pass.NOTHING:
             self.pipeline.allow_own_loop()
             self._store.check()
             with self._executor.forward_pass():
-                return self._guard_backward(self.call(forward, args, kwargs))
+                return self._guard_backward(self(*args, **kwargs))
         dtype = self._precision.compute
         kwargs = {key: value if key == "labels" else cast(value, dtype) for key, value in kwargs.items()}
         with self._precision.forward():
-            return forward(*cast(args, dtype), **kwargs)
+            return self.__wrapped__(*cast(args, dtype), **kwargs)
 
     def _guard_backward(self, output: Any) -> Any:
         """A plain backward would read weights that have no memory, before any hook could refuse it."""
@@ -178,15 +179,6 @@ def _as_root(loss: torch.Tensor) -> torch.Tensor:
     """An FP32 scalar, as the loss scale is."""
     with torch.enable_grad():
         return loss.reshape(()).float()
-
-
-class _Call(Wrapper):
-    def __init__(self, model: nn.Module, runner: ModelRunner) -> None:
-        super().__init__(model)
-        self._runner = runner
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._runner.call(self.__wrapped__, args, kwargs)
 
 
 class _WithDefaults(Wrapper):

@@ -12,19 +12,19 @@ from maingrad.loss.objective import LossFunction, Objective
 from maingrad.parallel.pipeline.apply import Chunks, Staged
 from maingrad.parallel.tensor.rng import rewrite_dropout
 from maingrad.plan.comm_order import Pass
-from maingrad.runtime.assembly import BlockTransform, wrap_blocks
+from maingrad.runtime.assembly import WithWeights
 from maingrad.runtime.cuda_graphs import Graphs
 from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.runtime.executor import Executor
 from maingrad.runtime.fast_paths import NO_GPU, why_uncompiled
 from maingrad.runtime.model_runner import ModelRunner
-from maingrad.runtime.pipeline_runner import make_pipeline
+from maingrad.runtime.pipeline_runner import OneStage, Pipeline
 from maingrad.runtime.splitting import Splitter
 from maingrad.state.store import Store
 from maingrad.transforms.compile import Compiled, Compiler, compiles
 from maingrad.transforms.fuse import Fused, fuse
 from maingrad.transforms.precision import Precision, apply_precision
-from maingrad.transforms.recompute import recomputed_blocks
+from maingrad.transforms.recompute import Recomputed, recomputed_blocks
 from maingrad.transforms.rng import KeyedBlock
 from maingrad.transforms.state_dict import guard_state_dict
 
@@ -53,7 +53,8 @@ def parallelize(
     splitter.split(fused, lambda: store.comms.kind is not Pass.NOTHING)
     head = defer_head(plan, fused, engine_plan.in_fp32, splitter.rows_of(plan.head))
     apply_precision(model, precision, engine_plan.in_fp32, plan.head)
-    pipeline = make_pipeline(model, plan, engine_plan.stages, mesh, store, strategy.overlap)
+    stages = engine_plan.stages
+    pipeline = Pipeline(model, plan, stages, mesh, store, strategy.overlap) if mesh.pp > 1 else OneStage()
     compiler = _wrap_blocks(model, engine_plan, store, pipeline.chunks)
     splitter.cut_at_entry()
     guard_state_dict(model, store)
@@ -73,23 +74,22 @@ def _wrap_blocks(
 ) -> Compiler | None:
     """Returns the blocks' compiler, if the strategy asks for one."""
     plan, strategy, device = engine_plan.plan, engine_plan.strategy, store.world.device
-    inner: list[BlockTransform] = []
-    outer: list[BlockTransform] = []
     compiler = None
     if compiles(strategy, device):
         compiler = Compiler(communicates=strategy.tp * strategy.cp > 1, graph_pass=rewrite_dropout)
-        inner.append(lambda module, _: Compiled(module, compiler))
         if reason := why_uncompiled(model, plan):
             fall_back("torch.compile", reason)
-    if chunks is not None:
-        outer.append(lambda module, block: Staged(module, block, chunks))
-    # Another stage's block moves the keys on too, so that they do not depend on pp.
-    outer.append(
-        lambda module, block: KeyedBlock(module, block, device, lambda: store.comms.kind is not Pass.NOTHING)
-    )
-    blocks = dict(enumerate(map(model.get_submodule, plan.blocks)))
-    recomputed = recomputed_blocks(len(blocks), float(strategy.recompute))
-    wrap_blocks(blocks, recomputed, inner=inner, with_weights=store.weights.block, outer=outer)
+    recomputed = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
+    for block, module in enumerate([model.get_submodule(name) for name in plan.blocks]):
+        if compiler is not None:
+            Compiled(module, compiler)
+        if block in recomputed:
+            Recomputed(module)
+        WithWeights(module, block, store.weights.block)
+        if chunks is not None:
+            Staged(module, block, chunks)
+        # Another stage's block moves the keys on too, so that they do not depend on pp.
+        KeyedBlock(module, block, device, lambda: store.comms.kind is not Pass.NOTHING)
     return compiler
 
 

@@ -1,8 +1,10 @@
 """Gives the executor this rank's pipeline schedule, and sends activations and gradients between stages."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -74,7 +76,7 @@ class _InFlight:
     arriving: Work = field(default_factory=Work)
     note: Callable[[], int] | None = None
     ends: list[torch.Tensor] = field(default_factory=list)
-    """For each tensor that was handed on and needs a gradient, a scalar that stands for it."""
+    """For each tensor that was handed on and needs a gradient, a scalar root for its backward."""
     handed_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
     """By the tensor's place among those that need one."""
     given_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -102,8 +104,8 @@ class Pipeline(OneStage):
             group.connect_neighbours(device, ring=self._pipe.chunks_per_stage > 1)
         self._p2p = PointToPoint(self._hosts, self._devices, overlap=overlap)
         self.chunks = Chunks(model, plan.blocks, stages, store)
-        self._schedules: dict[tuple[int, bool, bool], list[Action | Transfer]] = {}
-        self._flights: dict[tuple[int, int], _InFlight] = {}
+        self._schedule = cache(partial(plan_schedule, pipe=self._pipe, stage=self._stage))
+        self._flights: dict[tuple[int, int], _InFlight] = defaultdict(_InFlight)
         self._failure: MaingradError | None = None
         self._stopped = False
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
@@ -120,12 +122,12 @@ class Pipeline(OneStage):
     def passes(
         self, batches: Sequence[MicroBatch], longest: int, *, train: bool, last: bool
     ) -> Iterator[Action]:
-        self._flights, self._failure = {}, None
+        self._flights, self._failure = defaultdict(_InFlight), None
         if any(batch.kwargs.get(option) for batch in batches for option in self._stages.partial_outputs):
             self._failure = MaingradError(PARTIAL_OUTPUTS.format(", ".join(self._stages.partial_outputs)))
         self._stopped = self._failure is not None
         before = [buffer.clone() for buffer in self._buffers_around()]
-        for step in self._schedule(longest, train, last):
+        for step in self._schedule(longest, train=train, last=last):
             real = step.micro_batch < len(batches)
             if isinstance(step, Transfer):
                 if real:
@@ -152,7 +154,7 @@ class Pipeline(OneStage):
 
     @contextmanager
     def turn(self, action: Action) -> Iterator[None]:
-        flight = self._flight(action.micro_batch, action.chunk)
+        flight = self._flights[action.micro_batch, action.chunk]
         try:
             if action.kind.backward:
                 yield
@@ -165,7 +167,7 @@ class Pipeline(OneStage):
             self._failure, self._stopped = error, True
 
     def root(self, action: Action) -> torch.Tensor:
-        flight = self._flight(action.micro_batch, action.chunk)
+        flight = self._flights[action.micro_batch, action.chunk]
         ends, flight.ends = flight.ends, []
         return sum((ends[place] for place in flight.handed_gradients), start=self._anchor.detach())
 
@@ -204,19 +206,10 @@ class Pipeline(OneStage):
     def _buffers_around(self) -> list[torch.Tensor]:
         return [buffer for module in self.chunks.around for buffer in state_buffers(module).values()]
 
-    def _flight(self, micro_batch: int, chunk: int) -> _InFlight:
-        return self._flights.setdefault((micro_batch, chunk), _InFlight())
-
-    def _schedule(self, count: int, train: bool, last: bool) -> list[Action | Transfer]:
-        if (count, train, last) not in self._schedules:
-            steps = plan_schedule(count, train=train, last=last, pipe=self._pipe, stage=self._stage)
-            self._schedules[count, train, last] = steps
-        return self._schedules[count, train, last]
-
     def _transfer(self, transfer: Transfer, train: bool) -> None:
         send, micro_batch, source, target = transfer
         own, other = (source, target) if send else (target, source)
-        flight, peer, p2p = self._flight(micro_batch, own), other % self._pipe.stages, self._p2p
+        flight, peer, p2p = self._flights[micro_batch, own], other % self._pipe.stages, self._p2p
         if send and source < target:
             p2p.send(peer, (flight.handover, flight.handed_forms), flight.outgoing)
             flight.outgoing = []
@@ -244,7 +237,7 @@ class Pipeline(OneStage):
         return [torch.empty(form.shape, dtype=form.dtype, device=self._world.device) for form in forms]
 
     def _await_input(self, action: Action) -> None:
-        flight = self._flight(action.micro_batch, action.chunk)
+        flight = self._flights[action.micro_batch, action.chunk]
         with self._world.phases("waiting"):
             flight.arriving.wait()
             if flight.note is not None:
@@ -272,7 +265,7 @@ class Pipeline(OneStage):
         flight.ends = [apply(_Leave, t, place, flight.handed_gradients) for place, t in enumerate(tracked)]
 
     def _finish(self) -> None:
-        self._flights = {}
+        self._flights.clear()
         with self._world.phases("waiting"):
             self._p2p.finish()
             failed = self._world.host.maximum(torch.tensor([int(self._failure is not None)], device="cpu"))
@@ -280,12 +273,6 @@ class Pipeline(OneStage):
             with self._world.together():
                 if self._failure is not None:
                     raise self._failure
-
-
-def make_pipeline(
-    model: nn.Module, plan: ModelPlan, stages: Stages, mesh: Mesh, store: Store, overlap: bool
-) -> OneStage:
-    return Pipeline(model, plan, stages, mesh, store, overlap) if mesh.pp > 1 else OneStage()
 
 
 class _Arrive(torch.autograd.Function):

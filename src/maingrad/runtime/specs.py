@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from maingrad.compat import COMPILED_MODULE, own_children, own_parameters
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, check_type
 from maingrad.optim.groups import Membership
 from maingrad.plan.model import ModelPlan, matching
 from maingrad.plan.spec import ParamSpec
@@ -19,8 +19,7 @@ _SMALL_VECTOR = 2**16
 
 
 def check_model(model: object) -> None:
-    if not isinstance(model, nn.Module):
-        raise MaingradError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    check_type("model", model, nn.Module, "a torch.nn.Module")
     for module in model.modules():
         if is_wrapped(module):
             raise MaingradError("this model already belongs to an Engine: build a new model for a new Engine")

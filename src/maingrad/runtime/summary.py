@@ -5,16 +5,13 @@ from collections.abc import Iterable
 import torch
 
 from maingrad.optim.stepper import Stepper
-from maingrad.plan.mesh import Mesh
-from maingrad.plan.policy import ShardPolicy
+from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.state.store import Store
-from maingrad.strategy import Strategy
 from maingrad.transforms.precision import DTYPES, Precision
 
 
-def describe(
-    store: Store, stepper: Stepper, mesh: Mesh, policy: ShardPolicy, precision: Precision, strategy: Strategy
-) -> dict[str, str]:
+def describe(store: Store, stepper: Stepper, engine_plan: EnginePlan, precision: Precision) -> dict[str, str]:
+    mesh, policy, strategy = engine_plan.mesh, engine_plan.policy, engine_plan.strategy
     trained = [bucket for bucket in store.buckets if bucket.trainable]
     shards = f", sharded over {policy.shards} ranks" if policy.shards > 1 else ""
     host = ", on the host" if policy.offload_state else ""
@@ -45,6 +42,7 @@ def describe(
         "optimizer state": f"{_names(masters + states)} masters{compact} and {', '.join(optimizers)}"
         + shards
         + host,
+        **engine_plan.stages.describe(len(engine_plan.plan.blocks)),
     }
 
 

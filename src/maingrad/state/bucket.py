@@ -74,7 +74,7 @@ class Bucket:
         self.offloaded = self.trainable and policy.offload_state
         held: torch.Tensor | Remainder = self.weight_shard
         if self.offloaded or (not self.trainable and not exact):
-            # A frozen weight's master only serves export and checkpoints, so it stays off the device.
+            # A frozen weight's master is only for export and checkpoints, so it stays off the device.
             held = torch.zeros(length, dtype=torch.float32, device="cpu")
         elif self.trainable and dtype == torch.bfloat16 and policy.compact_masters:
             held = Remainder.zeros(length, device)
@@ -87,7 +87,7 @@ class Bucket:
         """The whole gradient, where the policy keeps one."""
         self.grad_shard = torch.zeros(0, dtype=torch.float32, device=device)
         self.open: torch.Tensor | None = None
-        """Gradients that no reduction has taken yet."""
+        """The whole buffer of gradients whose reduction has not begun."""
         self.stale: set[int] = set()
         """By position, the slots of `open` that count as zero, but hold anything until their first write."""
         self._shard_is_stale = False
@@ -228,7 +228,7 @@ class Bucket:
         return Work([scatter], retire)
 
     def seal(self) -> Work:
-        """Does what a last backward would have done, on a rank that ran none."""
+        """Starts the step's final reduction, on a rank that ran no last backward."""
         if self.open is self.grad and self.grad is not None:
             return self.reduce(final=True)
         self.reduced = self.sealed = True

@@ -11,7 +11,7 @@ from maingrad.plan.comm_order import Op, Pass, comm_order, flush_order
 from maingrad.plan.policy import ShardPolicy
 from maingrad.state.bucket import Bucket
 
-# Each holds a whole bucket of gradients where the policy shards them.
+# From ZeRO 2 on, each reduce-scatter in flight keeps a whole bucket of gradients allocated.
 _SCATTERS_IN_FLIGHT = 2
 _ARGUMENTS = 2**32
 

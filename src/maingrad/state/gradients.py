@@ -22,7 +22,7 @@ from maingrad.state.placed import PlacedParameter
 
 
 class GradientSource:
-    """A tensor whose gradient autograd accumulates, and the hook that takes it away again."""
+    """A leaf tensor, and the post-accumulate hook that moves its ``.grad`` into the bucket."""
 
     def __init__(self, tensor: Any, position: int, arrive: Callable[["GradientSource"], None]) -> None:
         self.tensor, self.position = tensor, position
@@ -55,7 +55,7 @@ class GradientSource:
 
 
 class Gradients:
-    """It serves an announced backward (`Store.running`) and a plain one (`PlainBackward`) alike."""
+    """For the executor's backward passes, and for a plain ``loss.backward()`` through `PlainBackward`."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Runs a plain ``loss.backward()``, which nobody announces, as a backward pass of the Store."""
+"""Runs the user's own ``loss.backward()`` as a backward pass of the Store, from autograd's hooks."""
 
 import weakref
 from collections.abc import Callable, Iterator

@@ -21,7 +21,7 @@ from maingrad.state.placed import PlacedParameter
 
 
 class Weights:
-    """Blocks announce themselves, which allows prefetch. Any other use of a weight trips its guard."""
+    """A block's wrapper gathers its weights and prefetches the next's. A guard gathers for any other use."""
 
     def __init__(
         self,

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
-from maingrad.plan.layout import Slot
+from maingrad.plan.layout import Slot, fill
 from maingrad.plan.regions import regions
-from maingrad.plan.spec import ParamSpec, Span
+from maingrad.plan.spec import Span
 from maingrad.state.bucket import Bucket
 from maingrad.state.store import Store
 
@@ -46,12 +46,12 @@ def _gradients(bucket: Bucket, slot: Slot) -> Iterator[tuple[Span, torch.Tensor]
 
 def _assemble(store: Store, pieces: Pieces, added_as: torch.dtype) -> Iterator[Named]:
     world = store.world
-    for positions in _batches(list(store.specs)):
-        specs = [store.specs[position] for position in positions]
+    for run in fill((math.prod(spec.shape) for spec in store.specs), _AT_ONCE):
+        specs = store.specs[run]
         sizes = [math.prod(spec.shape) for spec in specs]
         flat = torch.zeros(sum(sizes), dtype=torch.float32, device=world.device)
         wholes = [part.view(spec.shape) for part, spec in zip(flat.split(sizes), specs, strict=True)]
-        for position, whole in zip(positions, wholes, strict=True):
+        for position, whole in enumerate(wholes, run.start):
             if position not in store.homes:
                 continue
             bucket, slot = store.homes[position]
@@ -62,15 +62,3 @@ def _assemble(store: Store, pieces: Pieces, added_as: torch.dtype) -> Iterator[N
         world.group(world.everyone).all_reduce(flat.view(added_as)).wait()
         for spec, whole in zip(specs, wholes, strict=True):
             yield spec.name, whole.to("cpu", copy=len(specs) > 1)
-
-
-def _batches(specs: list[ParamSpec]) -> Iterator[list[int]]:
-    batch: list[int] = []
-    size = 0
-    for position, spec in enumerate(specs):
-        if batch and size + math.prod(spec.shape) > _AT_ONCE:
-            yield batch
-            batch, size = [], 0
-        batch.append(position)
-        size += math.prod(spec.shape)
-    yield batch
