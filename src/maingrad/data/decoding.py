@@ -6,7 +6,7 @@ import gzip
 import io
 import lzma
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import chardet
@@ -18,8 +18,6 @@ BLOCK = 1 << 18
 _SAMPLE = 1 << 16
 _DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh[1-9]1AY&SY": bz2, rb"\xfd7zXZ\x00": lzma}
 _LONG_ASCII = re.compile(rb"([\t\n\r -~]{32})[\t\n\r -~]+([\t\n\r -~]{32})")
-# NUL, or what errors="surrogateescape" makes of a byte that does not decode.
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 
 
 def detect_encoding(file: BinaryIO) -> tuple[str, str | None]:
@@ -60,26 +58,30 @@ class TextFile:
         self._text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
 
     def blocks(self) -> Iterator[str]:
-        return (block for _, block in self._read(self._text.read, BLOCK))
+        return (block for _, block in self._read(finish_line=0))
 
     def lines(self) -> Iterator[str]:
         """A line of more than `limit` characters is refused before the rest of it is read."""
-        for number, line in self._read(self._text.readline, self.limit + 1):
-            if len(line) > self.limit:
-                raise too_large(f"{self.path}, line {number}", self.limit)
-            yield line
+        for first, block in self._read(finish_line=self.limit + 1):
+            for number, line in enumerate(io.StringIO(block), first):
+                if len(line) > self.limit:
+                    raise too_large(f"{self.path}, line {number}", self.limit)
+                yield line
 
-    def _read(self, read: Callable[[int], str], size: int) -> Iterator[tuple[int, str]]:
+    def _read(self, finish_line: int) -> Iterator[tuple[int, str]]:
+        """Blocks with their first line's number. Each runs on to its line's end, by up to `finish_line`."""
         self._text.seek(0)
         line = 1
-        while text := read(size):
-            if ("\0" in text or not text.isascii()) and (bad := _NOT_TEXT.search(text)):
-                line += text.count("\n", 0, bad.start())
-                cause = (
-                    "a NUL byte, so the file is binary or damaged"
-                    if bad[0] == "\0"
-                    else f"byte 0x{ord(bad[0]) & 0xFF:02x} is not valid {self._text.encoding}"
-                )
+        while text := self._text.read(BLOCK) + self._text.readline(finish_line):
+            at, cause = text.find("\0"), "a NUL byte, so the file is binary or damaged"
+            try:
+                # A byte that did not decode is a lone surrogate. This finds it much faster than a regex.
+                text.partition("\0")[0].encode()
+            except UnicodeEncodeError as error:
+                at = error.start
+                cause = f"byte 0x{ord(text[at]) & 0xFF:02x} is not valid {self._text.encoding}"
+            if at >= 0:
+                line += text.count("\n", 0, at)
                 raise MaingradError(f"{self.path}, line {line}: {cause}. Save it as UTF-8, or set --encoding")
             yield line, text.lstrip("\ufeff") if line == 1 else text
             line += text.count("\n")
