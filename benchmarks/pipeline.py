@@ -23,7 +23,7 @@ from torch import nn
 from torch.distributed import pipelining
 
 import maingrad
-from maingrad.plan.schedule import Pipe, idle_fraction, peak_activations
+from maingrad.plan.schedule import Pipe, idle_fraction, peak_activations, timeline
 
 SCHEDULES = {
     "gpipe": (1, pipelining.ScheduleGPipe),
@@ -40,7 +40,8 @@ def print_plans():
             pipe = Pipe(name, p, chunks)
             textbook = (p - 1) / ((3 if name == "zero_bubble" else chunks) * m + p - 1)
             peak = max(peak_activations(pipe, m, stage) for stage in range(p))
-            print(f"| {p} | {m} | `{name}` | {idle_fraction(pipe, m):.1%} | {textbook:.1%} | {peak:g} |")
+            idle = idle_fraction(timeline(pipe, m))
+            print(f"| {p} | {m} | `{name}` | {idle:.1%} | {textbook:.1%} | {peak:g} |")
 
 
 class Part(nn.Module):

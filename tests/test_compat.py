@@ -481,9 +481,9 @@ def with_a_process_group():
         seen["faked"] = type(compat.local_tensor(FakeTensorMode().from_tensor(absent * 2)))
     if rank == 0:
         with mock.patch.object(DeviceMesh, "device_type", "meta", create=True):
-            undo = compat.keep_absent_results_on_device()
+            handle = compat.keep_absent_results_on_device()
             seen["absent results"] = [compat.local_tensor(absent.detach() * 2).device.type]
-            undo()
+            del handle
             seen["absent results"].append(compat.local_tensor(absent.detach() * 2).device.type)
         seen["workers"] = stop_a_loader()
 

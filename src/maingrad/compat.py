@@ -2,10 +2,11 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -205,35 +206,34 @@ def set_dtensor_data(parameter: DTensor, new: DTensor) -> None:
     parameter._local_tensor, parameter._spec = new._local_tensor, new._spec
 
 
-def keep_absent_results_on_device() -> Callable[[], None]:
+def _patch(owner: type, **methods: Any) -> object:
+    """Lasts as long as the returned handle lives. All callers share it, and may let go in any order."""
+    if (known := vars(owner).get("_maingrad_patch")) is not None:
+        return known()
+    handle = ExitStack()
+    patch = mock.patch.multiple(owner, create=True, _maingrad_patch=weakref.ref(handle), **methods)
+    patch.start()
+    weakref.finalize(handle, patch.stop)
+    return handle
+
+
+def keep_absent_results_on_device() -> object:
     """Outside its mesh, DTensor makes empty results on the CPU, and autograd fails on the mix with a GPU's.
 
-    Backward and compiled code make them too, where no mode would see them. Returns what undoes the patch.
+    Backward and compiled code make them too, where no mode would see them.
     """
-    stock, construct = vars(DTensor)["__new__"], DTensor.__new__
+    construct = DTensor.__new__
 
     def new(cls: type[DTensor], local_tensor: torch.Tensor, spec: Any, **options: Any) -> Any:
         if local_tensor.is_cpu and spec.mesh.get_coordinate() is None:
             local_tensor = torch.zeros_like(local_tensor, device=spec.mesh.device_type)
         return construct(cls, local_tensor, spec, **options)
 
-    DTensor.__new__ = staticmethod(new)  # type: ignore[method-assign]
-    return lambda: setattr(DTensor, "__new__", stock)
-
-
-class PatchHandle:
-    """A patch lasts for as long as this lives."""
+    return _patch(DTensor, __new__=staticmethod(new))
 
 
 def sum_partials_in_fp32() -> object:
-    """DTensor completes a pending sum in the tensor's dtype, also in backward, where no mode would see it.
-
-    All callers get the same handle, so they may let go of it in any order.
-    """
-    if (existing := getattr(Partial._reduce_value, "handle", None)) is not None:
-        return existing()
-    handle = PatchHandle()
-    stock = {name: vars(Partial)[name] for name in ("_reduce_value", "_reduce_shard_value")}
+    """DTensor completes a pending sum in the tensor's dtype, also in backward, where no mode would see it."""
 
     def in_fp32(reduce: Any) -> Any:
         def method(self: Partial, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -241,20 +241,13 @@ def sum_partials_in_fp32() -> object:
                 return reduce(self, tensor, *args, **kwargs)
             return reduce(self, tensor.float(), *args, **kwargs).to(tensor.dtype)
 
-        vars(method)["handle"] = weakref.ref(handle)
         return method
 
-    def install(methods: dict[str, Any]) -> None:
-        for name, method in methods.items():
-            setattr(Partial, name, method)
-
-    install({name: in_fp32(method) for name, method in stock.items()})
-    weakref.finalize(handle, install, stock)
-    return handle
+    names = ("_reduce_value", "_reduce_shard_value")
+    return _patch(Partial, **{name: in_fp32(getattr(Partial, name)) for name in names})
 
 
-@contextmanager
-def faking_absent_tensors() -> Iterator[None]:
+def faking_absent_tensors() -> AbstractContextManager[Any]:
     """The compiler gives a fake input a grad_fn by running an operation on it. Outside its mesh, DTensor
     returns a real empty tensor from any operation, which the compiler then rejects."""
     stock = vars(MetaConverter)["_backward_error"]
@@ -265,8 +258,4 @@ def faking_absent_tensors() -> Iterator[None]:
             result._local_tensor = tensor._local_tensor
         return result
 
-    MetaConverter._backward_error = classmethod(with_history)  # type: ignore[method-assign, assignment]
-    try:
-        yield
-    finally:
-        MetaConverter._backward_error = stock  # type: ignore[method-assign]
+    return mock.patch.object(MetaConverter, "_backward_error", classmethod(with_history))

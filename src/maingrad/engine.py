@@ -1,8 +1,7 @@
 """Engine: plans the layout, has it assembled, and has the public methods."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,12 +12,14 @@ from maingrad.checkpoint.state import EngineState
 from maingrad.comm.world import World, join
 from maingrad.compat import NormBase
 from maingrad.errors import MaingradError, check_type
+from maingrad.hf.model_info import in_eval_mode
 from maingrad.loading.hub import pin
 from maingrad.loading.open import given_dtypes, open_weights
 from maingrad.loss.objective import LossFunction, checked_loss
 from maingrad.optim.groups import as_list, check_clipping, check_optimizers, check_schedulers, memberships
 from maingrad.optim.results import EvalResult, StepResult, mean_loss
 from maingrad.optim.stepper import LossSums
+from maingrad.options import AnyPath
 from maingrad.runtime import replicas
 from maingrad.runtime.assembly import assemble
 from maingrad.runtime.engine_plan import plan_engine
@@ -61,7 +62,7 @@ class Engine:
         scheduler: Any = None,
         seed: int = 0,
         device: str | torch.device | None = None,
-        weights: str | os.PathLike[str] | None = None,
+        weights: AnyPath | None = None,
         timeout: float | None = None,
     ) -> None:
         strategy = Strategy() if strategy is None else strategy
@@ -71,7 +72,11 @@ class Engine:
 
         # Refuse, and plan. Nothing is changed yet.
         with world.together():
-            _check_arguments(strategy, max_grad_norm, loss_fn, seed)
+            check_type("strategy", strategy, Strategy, "a maingrad.Strategy")
+            check_clipping(max_grad_norm)
+            check_type("loss_fn", loss_fn, Callable | None, "a function")
+            if not isinstance(seed, int):
+                raise MaingradError(f"seed must be a whole number, not {seed!r}")
             check_model(model)
             check_optimizers(optimizers)
             check_schedulers(schedulers, optimizers)
@@ -95,7 +100,7 @@ class Engine:
             strategy,
             engine_plan.policy,
             world,
-            source=source,
+            source=source.read,
             source_dtypes=export_info.dtypes,
             block_members=members(model, engine_plan.plan.blocks),
             max_grad_norm=max_grad_norm,
@@ -106,8 +111,7 @@ class Engine:
         )
         self._store, self._stepper = executor.store, executor.stepper
         move_buffers(model, world.device)
-        self._applied = parallelize(model, engine_plan, precision, executor, loss_fn)
-        self._runner = self._applied.runner
+        self._runner, self._paths = parallelize(model, engine_plan, precision, executor, loss_fn)
         self._objective, self._pipeline = self._runner.objective, self._runner.pipeline
         self._structure = Structure(model)
         self._failed = False
@@ -146,12 +150,16 @@ class Engine:
         """What this rank is doing within the engine, or was doing when an exception left it."""
         return self._world.phases.current
 
-    def timed(self) -> AbstractContextManager[dict[str, float]]:
+    @contextmanager
+    def timed(self) -> Iterator[dict[str, float]]:
         """Yields a dict that, when the block ends, has this rank's seconds in each phase within it.
 
         The phases are forward, backward, waiting (on a neighbouring stage), reduction and update.
         """
-        return self._world.phases.timed()
+        seconds: dict[str, float] = {}
+        with self._world.phases.recording() as read:
+            yield seconds
+        seconds.update(read())
 
     def train_step(self, micro_batches: Iterable[Any]) -> StepResult:
         """`accumulate`, then `step`, with the reduction overlapping the last backward."""
@@ -194,17 +202,12 @@ class Engine:
         self._check_model()
         self._store.comms.settle()
         self._pipeline.share_buffers()
-        modes = [(module, module.training) for module in self.model.modules()]
         # Running statistics differ between replicas, and the result must not depend on who gets a sample.
         statistics = [m for m in self.model.modules() if isinstance(m, NormBase)]
         replicas.copy_from_first(self._world, (buffer for m in statistics for buffer in m.buffers()))
         sums = LossSums(self.device, contributes=self._stepper.sums.contributes)
-        try:
-            self.model.eval()
+        with in_eval_mode(self.model):
             self._runner.evaluate(batches, sums)
-        finally:
-            for module, training in modes:
-                module.training = training
         self._store.rest()
         return mean_loss(*sums.over_all_ranks(self._store).tolist())
 
@@ -225,7 +228,7 @@ class Engine:
 
     def save(
         self,
-        directory: str | os.PathLike[str],
+        directory: AnyPath,
         *,
         wait: bool = True,
         extra: Any = None,
@@ -243,7 +246,7 @@ class Engine:
         """Whether the last save is over. If it failed, this or the engine's next call raises its error."""
         return self._state.finish_save(wait=wait)
 
-    def load(self, directory: str | os.PathLike[str], *, weights_only: bool = False) -> Any:
+    def load(self, directory: AnyPath, *, weights_only: bool = False) -> Any:
         """Goes back to a checkpoint of any layout, and returns its `extra`. A refused load changes nothing.
 
         `weights_only` takes parameters and buffers, and leaves optimizers, schedulers and the step alone.
@@ -252,11 +255,7 @@ class Engine:
             return self._state.load(directory, weights_only=weights_only)
 
     def export(
-        self,
-        directory: str | os.PathLike[str],
-        *,
-        dtype: torch.dtype | None = None,
-        merge_adapters: bool = False,
+        self, directory: AnyPath, *, dtype: torch.dtype | None = None, merge_adapters: bool = False
     ) -> None:
         """Writes a folder that ``from_pretrained`` loads, in `dtype` or else as the weights were given.
 
@@ -269,19 +268,7 @@ class Engine:
     def describe(self) -> dict[str, str]:
         """For people: the layout, the dtypes that are really in use, and which fast paths are on."""
         rows = describe(self._store, self._stepper, self._engine_plan, self._precision)
-        applied, graphs = self._applied, self._runner.graphs
-        return rows | describe_paths(
-            self.model,
-            self.strategy,
-            self._precision,
-            self._engine_plan.plan,
-            layers=applied.fused.values(),
-            has_head=self._runner.head is not None,
-            objective=self._objective,
-            updaters=self._stepper.updaters,
-            compiler=applied.compiler,
-            no_graphs=applied.no_graphs if graphs is None else graphs.refusal,
-        )
+        return rows | describe_paths(self._paths, self._stepper.updaters)
 
     @contextmanager
     def _between_steps(self) -> Iterator[None]:
@@ -321,11 +308,3 @@ class Engine:
         self._state.finish_save(wait=False)
         self._structure.check()
         self._store.check()
-
-
-def _check_arguments(strategy: object, max_grad_norm: object, loss_fn: object, seed: object) -> None:
-    check_type("strategy", strategy, Strategy, "a maingrad.Strategy")
-    check_clipping(max_grad_norm)
-    check_type("loss_fn", loss_fn, Callable | None, "a function")
-    if not isinstance(seed, int):
-        raise MaingradError(f"seed must be a whole number, not {seed!r}")

@@ -1,6 +1,8 @@
 """The exceptions for user errors, and the warning for a fallback to a slower path."""
 
 import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -32,3 +34,18 @@ def fall_back(path: str, reason: object) -> None:
 
 def first_line(reason: object) -> str:
     return next((line.strip() for line in str(reason).splitlines() if line.strip()), type(reason).__name__)
+
+
+def listed(names: Iterable[str]) -> str:
+    """The first few names, for a message."""
+    names = list(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+@contextmanager
+def cannot(what: str, remedy: str = "") -> Iterator[None]:
+    """Turns an OSError into a message that says what could not be done, and why."""
+    try:
+        yield
+    except OSError as error:
+        raise MaingradError(f"cannot {what}: {error.strerror or error}{remedy}") from None

@@ -9,6 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from maingrad.errors import MaingradError
 
+AnyPath = str | os.PathLike[str]
 # A constraint, as words for the error message and as a predicate. NaN fails every one.
 Rule = tuple[str, Callable[[Any], bool]]
 NAME: Rule = ("a name or path", bool)
@@ -87,3 +88,15 @@ def _is(value: Any, kind: Any) -> bool:
     if isinstance(value, bool):
         return kind is bool
     return isinstance(value, int | float if kind is float else kind)
+
+
+def changed(options: Any, *names: str) -> list[str]:
+    """Those of the options that differ from their defaults."""
+    return [f.name for f in fields(options) if f.name in names and getattr(options, f.name) != f.default]
+
+
+def require(options: Any, names: str | type, acts: bool, remedy: str) -> None:
+    """Refuses these options, named or as a group, if they were set but would have no effect."""
+    group = names.split() if isinstance(names, str) else [one.name for one in fields(names)]
+    for name in [] if acts else changed(options, *group):
+        raise MaingradError(f"{name}={getattr(options, name)!r} would have no effect: it needs {remedy}")

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal
 
 from maingrad.errors import MaingradError
-from maingrad.options import POSITIVE, Rule, check_options, option
+from maingrad.options import POSITIVE, Rule, check_options, option, require
 
 _SIZE: Rule = ("a whole number of at least 1", lambda value: value >= 1)
 _STAGE: Rule = ("one of 0, 1, 2, 3", lambda value: 0 <= value <= 3)
@@ -80,28 +80,20 @@ class Strategy:
 
     def _check_combination(self) -> None:
         interleaved = self.pp_schedule == "interleaved"
-        # Each row: an option, whether it has any effect here, and the setting that it needs.
+        scaling = "initial_loss_scale min_loss_scale loss_scale_growth_interval loss_scale_hysteresis"
+        # Each row: options, whether they have any effect here, and the setting that they need.
         needs = [
             ("zero_group", self.zero > 0, "zero 1, 2 or 3"),
             ("keep_whole", self.zero == 3, "zero=3"),
             ("offload_weights", self.zero == 3 and self.offload, "zero=3 and offload"),
             ("compact_masters", not self.offload, "masters on the device, without offload"),
-            ("sequence_parallel", self.tp > 1, "tp of 2 or more"),
-            ("tp_plan", self.tp > 1, "tp of 2 or more"),
-            ("pp_schedule", self.pp > 1, "pp of 2 or more"),
-            ("pp_cuts", self.pp > 1, "pp of 2 or more"),
-            ("pp_shared", self.pp > 1, "pp of 2 or more"),
+            ("sequence_parallel tp_plan", self.tp > 1, "tp of 2 or more"),
+            ("pp_schedule pp_cuts pp_shared", self.pp > 1, "pp of 2 or more"),
             ("pp_chunks", interleaved, "pp_schedule=interleaved"),
+            (scaling, self.precision == "fp16", "precision=fp16"),
         ]
-        scaling = "initial_loss_scale min_loss_scale loss_scale_growth_interval loss_scale_hysteresis"
-        needs += [(name, self.precision == "fp16", "precision=fp16") for name in scaling.split()]
-        defaults = {field.name: field.default for field in fields(self)}
-        for name, acts, remedy in needs:
-            if getattr(self, name) != defaults[name] and not acts:
-                raise MaingradError(
-                    f"{name}={getattr(self, name)!r} would have no effect: it needs {remedy}. "
-                    f"Set that, or leave {name} out"
-                )
+        for names, acts, remedy in needs:
+            require(self, names, acts, f"{remedy}. Set that, or leave this option out")
         if interleaved and self.pp_chunks == 1:
             raise MaingradError(
                 "pp_schedule='interleaved' with one chunk on each stage would be 1f1b: set pp_chunks=2 or "

@@ -109,7 +109,7 @@ def _host_collectives():
     before, world = sockets(), join("cpu")
     rank, odd = world.rank, {5: "odd", 9: "other"}.get(world.rank, "usual")
     found = {
-        "exchange": world.exchange("x" * rank * 999),
+        "exchange": world.host.exchange("x" * rank * 999),
         "fold": world.host.fold(f"{rank},", operator.add),
         "first": world.first(rank + 7),
         "difference": [world.difference(value) for value in ("same", odd, rank == 0)],

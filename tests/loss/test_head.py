@@ -20,7 +20,7 @@ def logits():
     torch.manual_seed(0)
     layer, hidden = nn.Linear(4, 7), torch.randn(2, 3, 4)
     plain = layer(hidden)
-    DeferringHead(FusedLinear(layer, None, transposed=False, emulate=False), None).deferring = True
+    DeferringHead(FusedLinear(layer, None, transposed=False, emulate=False), None).deferring = lambda: True
     return layer(hidden), plain
 
 

@@ -17,8 +17,9 @@ EXPECTED = F.cross_entropy(LOGITS[:, :-1].flatten(0, 1), LABELS[:, 1:].flatten()
 
 
 def loss_of(output, batch, loss_fn=None, **plan):
-    alone = SimpleNamespace(context=Group(), check_loss=lambda loss: None)
-    objective = Objective(ModelPlan(**plan), loss_fn, torch.device("cpu"), alone, digests=False)
+    objective = Objective(
+        ModelPlan(**plan), loss_fn, torch.device("cpu"), Group(), lambda loss: None, None, False
+    )
     return objective.loss(output, objective.prepare(batch), torch.zeros((), dtype=torch.float64))
 
 

@@ -129,14 +129,18 @@ def test_one_stage_accumulates():
 def test_idle_time_and_memory_are_the_textbook_ones(p):
     for m in range(1, 4 * p + 1):
         plain = (p - 1) / (m + p - 1)
-        assert idle_fraction(Pipe("gpipe", p), m) == pytest.approx(plain)
-        assert idle_fraction(Pipe("1f1b", p), m) == pytest.approx(plain)
-        assert idle_fraction(Pipe("zero_bubble", p), m) < plain
+        assert idle_fraction(timeline(Pipe("gpipe", p), m)) == pytest.approx(plain)
+        assert idle_fraction(timeline(Pipe("1f1b", p), m)) == pytest.approx(plain)
+        assert idle_fraction(timeline(Pipe("zero_bubble", p), m)) < plain
         if m >= p:
-            assert idle_fraction(Pipe("zero_bubble", p), m) == pytest.approx((p - 1) / (3 * m + p - 1))
-            assert idle_fraction(Pipe("zero_bubble", p), m) <= plain / 2
+            assert idle_fraction(timeline(Pipe("zero_bubble", p), m)) == pytest.approx(
+                (p - 1) / (3 * m + p - 1)
+            )
+            assert idle_fraction(timeline(Pipe("zero_bubble", p), m)) <= plain / 2
             for v in (2, 3):
-                assert idle_fraction(Pipe("interleaved", p, v), m) == pytest.approx((p - 1) / (v * m + p - 1))
+                assert idle_fraction(timeline(Pipe("interleaved", p, v), m)) == pytest.approx(
+                    (p - 1) / (v * m + p - 1)
+                )
         for stage in range(p):
             assert peak_activations(Pipe("gpipe", p), m, stage) == m
             assert peak_activations(Pipe("1f1b", p), m, stage) == min(p - stage, m)

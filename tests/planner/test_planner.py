@@ -22,7 +22,7 @@ from maingrad import Engine, Strategy, empty_weights
 from maingrad.cli import main
 from maingrad.comm.group import Group
 from maingrad.optim.groups import as_list, memberships
-from maingrad.plan.schedule import Pipe, idle_fraction
+from maingrad.plan.schedule import Pipe, idle_fraction, timeline
 from maingrad.planner.estimate import Estimator, Workload, payloads
 from maingrad.planner.hardware import GIB, Hardware
 from maingrad.planner.memory import block_activations, state_memory
@@ -224,7 +224,7 @@ def test_layouts_fit_are_sorted_and_keep_what_was_given(plan):
         assert memory.pop("total") == sum(memory.values()) - memory["host"] < 16 * GIB
         # 18 bytes for each parameter must lie somewhere.
         assert 16 * sum(memory.values()) > 18 * found["parameters"]
-        assert one["idle_fraction"] == idle_fraction(Pipe.of(strategy), one["micro_batches"])
+        assert one["idle_fraction"] == idle_fraction(timeline(Pipe.of(strategy), one["micro_batches"]))
         assert (strategy.precision, strategy.cp, one["dp"] * strategy.tp * strategy.pp) == ("fp16", 1, 16)
 
     # Pasted back, a layout's flags give that layout.

@@ -1,5 +1,7 @@
 """The one collector takes a plain ``loss.backward()`` on plain parameters too."""
 
+from functools import partial
+
 import torch
 import zoo
 from ranks import on_ranks
@@ -7,7 +9,7 @@ from reference import assert_close, plain_gradients
 from torch.utils.checkpoint import checkpoint
 
 from maingrad import Engine, Strategy
-from maingrad.runtime.assembly import WithWeights
+from maingrad.runtime.assembly import with_weights
 from maingrad.state.plain_backward import PlainBackward
 
 
@@ -24,9 +26,11 @@ def test_a_plain_backward_gives_the_gradients_of_one_process_at_every_zero_stage
         engine = engine_of(zoo.mlp(), zero=stage)
         store = engine._store
         plain = PlainBackward(store, store.gradients.reclaim, store.gradients.expose, last=2)
-        for wrapper in (vars(module).get("forward") for module in engine.model.modules()):
-            if isinstance(inner := getattr(wrapper, "__wrapped__", None), WithWeights):
-                inner._around = plain.block
+        for block, module in enumerate(map(engine.model.get_submodule, engine._engine_plan.plan.blocks)):
+            module.forward = (
+                module.forward.__wrapped__.__wrapped__
+            )  # without the Engine's seeding and gathers
+            with_weights(module, partial(plain.block, block))
         engine._runner._guard_backward = lambda output: plain.watch(output) or output  # noqa: B023
         for x, y in batches[engine.rank :: 2]:
             loss, count = zoo.squared_error(engine.model(x), y)

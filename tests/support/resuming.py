@@ -12,7 +12,7 @@ from torch import nn
 
 import maingrad
 from maingrad.checkpoint import parameters
-from maingrad.checkpoint.index import digest
+from maingrad.checkpoint.disk import digest
 from maingrad.plan.regions import regions
 
 
@@ -101,7 +101,7 @@ def state(engine):
                     continue
                 for region in regions(piece.spec, engine.rank, piece.span):
                     own.append((name, piece.spec.shape, region.index, region.view(value.view(-1))))
-    for pieces in engine._world.exchange(own):
+    for pieces in engine._world.host.exchange(own):
         for name, shape, index, value in pieces:
             found.setdefault(name, torch.full(shape, torch.nan))[index] = value
     groups = [group for updater in stepper.updaters for group in updater.optimizer.param_groups]

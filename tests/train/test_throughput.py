@@ -9,7 +9,7 @@ import torch
 from runs import column, tiny_config, tiny_run, train
 from transformers import AutoModelForCausalLM
 
-from maingrad.train.throughput import FlopCounter, Utilisation, peak_flops
+from maingrad.train.throughput import FlopCounter, peak_flops
 
 
 def test_the_cpus_peak_leaves_out_the_time_in_which_others_have_the_core(monkeypatch):
@@ -26,10 +26,9 @@ def test_the_cpus_peak_leaves_out_the_time_in_which_others_have_the_core(monkeyp
     assert (single, half) == pytest.approx((2 * 512**3 / 0.04, 2 * 512**3 / 0.02))
 
 
-def test_a_step_that_beats_a_measured_peak_raises_it_and_a_given_peak_stands():
-    measured, given = Utilisation(100, given=False), Utilisation(100, given=True)
-    assert [measured.of(flops, 2) for flops in (100, 400, 100)] == [0.5, 1, 0.25]
-    assert given.of(400, 2) == 2
+def test_a_given_peak_stands_even_if_a_step_beats_it(tmp_path):
+    train(replace(tiny_run(tmp_path), max_steps=1, peak_tflops=1e-12))
+    assert column(tmp_path / "out", "mfu")[0] > 1
 
 
 def test_a_peak_that_was_measured_too_low_gives_no_mfu_above_1(tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from maingrad.auto.sharding import ShardingStage
 from maingrad.auto.training import Training
 from maingrad.errors import MaingradError
 from maingrad.optim.groups import check_clipping
+from maingrad.options import changed
 from maingrad.state.whole import whole_gradients, whole_parameters
 from maingrad.strategy import Strategy
 
@@ -118,7 +119,7 @@ def adopt(training: Training, layer: nn.Module, optimizer: Any, strategy: Strate
     """Attaches the layer, the optimizer and the strategy, as far as the Training lacks them."""
     if layer is None:
         raise MaingradError("layer must be a torch.nn.Module, not None")
-    if odd := [name for name in _LAYOUT if getattr(strategy, name) != getattr(Strategy, name)]:
+    if odd := changed(strategy, *_LAYOUT):
         raise MaingradError(f"{odd[0]} has no effect here: the placements and meshes are the layout")
     if strategy.compact_masters:
         raise MaingradError("compact_masters=True needs the Engine: here the masters are FP32 tensors")

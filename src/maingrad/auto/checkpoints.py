@@ -1,6 +1,5 @@
 """State dicts of placed tensors, in the engine's checkpoint format."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from functools import partial
@@ -15,15 +14,16 @@ from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.auto.placements import local_part, own_box, settled
 from maingrad.auto.state_dicts import OptimizerState, leaf_behind
 from maingrad.auto.training import Training
-from maingrad.checkpoint.index import Part, damage
+from maingrad.checkpoint import parameters
+from maingrad.checkpoint.disk import damage
+from maingrad.checkpoint.index import Part, under
 from maingrad.checkpoint.optimizers import Optimizers
-from maingrad.checkpoint.parameters import Parameters
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.saver import Contents, Saver
 from maingrad.checkpoint.values import decode, encode
 from maingrad.errors import CheckpointError
+from maingrad.options import AnyPath
 
-Folder = str | os.PathLike[str]
 _RANDOMNESS = "seed and step"
 """The optional value beside an optimizer's state that keys dropout."""
 
@@ -35,7 +35,7 @@ class _Item(NamedTuple):
     put: Callable[[Any], None]
 
 
-def save_state_dict(state_dict: Mapping[str, Any], path: Folder) -> None:
+def save_state_dict(state_dict: Mapping[str, Any], path: AnyPath) -> None:
     """Writes nested dicts of tensors, optimizer state and plain values, and returns once they are durable.
 
     All ranks call it. Each writes its own parts, and of a 16-bit weight its FP32 master.
@@ -47,12 +47,12 @@ def save_state_dict(state_dict: Mapping[str, Any], path: Folder) -> None:
     def contents() -> Contents:
         parts: list[Part] = [part for found in own.values() for part in found]
         values: dict[str, Any] = {}
-        shares = {training: Parameters(training.store).shares() for training in trainings}
+        shares = {training: parameters.shares(training.store) for training in trainings}
         for bucket in (bucket for training in trainings for bucket in training.store.buckets):
             bucket.adopt_edits()
         for name, value, leaf, _ in items:
             if isinstance(value, OptimizerState):
-                optimizers = _optimizers(value.training)
+                optimizers = Optimizers(value.training.stepper)
                 more, described = optimizers.saved(shares[value.training])
                 parts += [part._replace(name=f"{name}/{part.name}") for part in more]
                 described |= optimizers.settings()
@@ -68,7 +68,7 @@ def save_state_dict(state_dict: Mapping[str, Any], path: Folder) -> None:
     Saver(mesh_groups().world).save(path, contents)
 
 
-def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
+def load_state_dict(state_dict: MutableMapping[str, Any], path: AnyPath) -> None:
     """Fills a state dict in place, however it was placed when saved. A refused load changes nothing.
 
     All ranks call it. The checkpoint may hold more than is asked for, but not less.
@@ -84,7 +84,7 @@ def load_state_dict(state_dict: MutableMapping[str, Any], path: Folder) -> None:
                 name, value = item.name, item.value
                 if isinstance(value, OptimizerState):
                     within = _Within(checkpoint, name)
-                    loads.append(_optimizers(value.training).prepare(within))
+                    loads.append(Optimizers(value.training.stepper).prepare(within))
                     if _RANDOMNESS in within.values:
                         seed, steps = map(int, within.values[_RANDOMNESS])
                         loads.append(partial(_resume_randomness, value.training, seed, steps))
@@ -163,7 +163,7 @@ def _parts(item: _Item, *, saving: bool) -> Iterator[Part]:
         store = leaf.owner.store
         if (position := leaf.owner.leaves.index(leaf)) in store.homes:
             span, master = _master(leaf)
-            yield from Parameters(leaf.owner.store).held(store.specs[position], span).parts(name, master)
+            yield from parameters.Share(store.specs[position], store.world.rank, span).parts(name, master)
     elif not isinstance(tensor, DTensor):
         if not saving or mesh_groups().world.rank == 0:
             yield Part.whole(name, tensor)
@@ -188,16 +188,12 @@ def _resume_randomness(training: Training, seed: int, steps: int) -> None:
     training.executor.restart()
 
 
-def _optimizers(training: Training) -> Optimizers:
-    return Optimizers(training.stepper, training.store.specs, Parameters(training.store))
-
-
 class _Within(Checkpoint):
     """The part of a checkpoint that lies under one key."""
 
     def __init__(self, whole: Checkpoint, key: str) -> None:
         self._whole, self._prefix, self.index_path = whole, key + "/", whole.index_path
-        self.tensors, self.values = self._under(whole.tensors), self._under(whole.values)
+        self.tensors, self.values = under(self._prefix, whole.tensors), under(self._prefix, whole.values)
         if "groups" not in self.values:
             raise CheckpointError(f"{whole.index_path} has no optimizer under {key}")
 
@@ -206,9 +202,6 @@ class _Within(Checkpoint):
 
     def read(self, parts: Iterable[Part]) -> None:
         self._whole.read(self._renamed(parts))
-
-    def _under(self, named: Mapping[str, Any]) -> dict[str, Any]:
-        return {k.removeprefix(self._prefix): v for k, v in named.items() if k.startswith(self._prefix)}
 
     def _renamed(self, parts: Iterable[Part]) -> list[Part]:
         return [part._replace(name=self._prefix + part.name) for part in parts]

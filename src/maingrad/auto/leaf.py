@@ -1,6 +1,6 @@
 """Leaf: one of the user's parameters, and the plain local tensor that stands for it in the buckets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,6 +49,11 @@ class Leaf:
 
     def box(self, rank: int) -> Box:
         return box_of(self.parameter.shape, self.mesh.shape, self.placements, self.mesh.coordinate(rank))
+
+    def read(self, part: torch.Tensor, index: tuple[slice, ...]) -> torch.Tensor:
+        """What `index` selects of the whole parameter, from this rank's `part` of it."""
+        box = tuple((span.start, span.stop) for span in index)
+        return part[index_of(box, self.box(mesh_groups().world.rank))]
 
     def values(self) -> torch.Tensor:
         parameter = self.parameter
@@ -99,15 +104,3 @@ class Leaf:
 def materialize(parameter: torch.Tensor) -> None:
     if (leaf := Leaf.of(parameter)) is not None and leaf.materialize is not None:
         leaf.materialize()
-
-
-class OwnParts:
-    """A WeightSource that has only this rank's part of each parameter."""
-
-    def __init__(self, leaves: Sequence[Leaf], parts: Sequence[torch.Tensor], rank: int) -> None:
-        self.values = {leaf.name: part for leaf, part in zip(leaves, parts, strict=True)}
-        self._boxes = {leaf.name: leaf.box(rank) for leaf in leaves}
-
-    def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
-        box = tuple((part.start, part.stop) for part in index)
-        return self.values[name][index_of(box, self._boxes[name])]

@@ -1,6 +1,7 @@
 """Placing a loader's batches on meshes."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from maingrad.auto.tensors import Mesh
 from maingrad.comm.same_batches import digest_of
 from maingrad.compat import tree_leaves, tree_map_only
 from maingrad.errors import MaingradError
+from maingrad.optim.groups import as_list
 
 Dim = str | int | None
 _END = object()
@@ -35,41 +37,39 @@ def shard_dataloader(
         input_keys: the order of a dict's items. Those that it leaves out count as inputs.
         is_dataset_splitted: each rank's loader gives only that rank's rows, and all equally many.
     """
-    return ShardDataloader(loader, meshes, shard_dims, input_keys, is_dataset_splitted)
+    if not isinstance(loader, Iterable):
+        raise MaingradError(f"loader must be iterable, which a {type(loader).__name__} is not")
+    homes = [ProcessMesh.of(mesh) for mesh in as_list(meshes)]
+    if not homes:
+        raise MaingradError("shard_dataloader needs at least one mesh")
+    dims: Any = shard_dims if isinstance(shard_dims, list | tuple) else [shard_dims] * len(homes)
+    if len(dims) != len(homes):
+        raise MaingradError(f"shard_dims has {len(dims)} entries for {len(homes)} meshes")
+    if input_keys is not None and (not isinstance(input_keys, list | tuple) or not input_keys):
+        raise MaingradError(f"input_keys must be a list of a batch's keys, not {input_keys!r}")
+    axes = [None if dim is None else mesh.axis(dim) for mesh, dim in zip(homes, dims, strict=True)]
+    for mesh in homes:
+        _ = mesh.device_mesh
+    return ShardDataloader(loader, homes, axes, input_keys, is_dataset_splitted)
 
 
+@dataclass(eq=False)
 class ShardDataloader:
-    def __init__(
-        self, loader: Any, meshes: Any, shard_dims: Any, input_keys: Sequence[str] | None, splitted: bool
-    ) -> None:
-        if not isinstance(loader, Iterable):
-            raise MaingradError(f"loader must be iterable, which a {type(loader).__name__} is not")
-        self.meshes = [
-            ProcessMesh.of(mesh) for mesh in (meshes if isinstance(meshes, list | tuple) else [meshes])
-        ]
-        if not self.meshes:
-            raise MaingradError("shard_dataloader needs at least one mesh")
-        dims = shard_dims if isinstance(shard_dims, list | tuple) else [shard_dims] * len(self.meshes)
-        if len(dims) != len(self.meshes):
-            raise MaingradError(f"shard_dims has {len(dims)} entries for {len(self.meshes)} meshes")
-        if input_keys is not None and (not isinstance(input_keys, list | tuple) or not input_keys):
-            raise MaingradError(f"input_keys must be a list of a batch's keys, not {input_keys!r}")
-        self.axes = [
-            None if dim is None else mesh.axis(dim) for mesh, dim in zip(self.meshes, dims, strict=True)
-        ]
-        self.loader, self.input_keys, self._splitted = loader, input_keys, splitted
-        for mesh in self.meshes:
-            _ = mesh.device_mesh
+    loader: Any
+    meshes: list[ProcessMesh]
+    axes: list[int | None]
+    input_keys: Sequence[str] | None
+    splitted: bool
 
     def __len__(self) -> int:
-        return len(self.loader)  # type: ignore[arg-type]
+        return len(self.loader)
 
     def __call__(self) -> "ShardDataloader":
         """PaddlePaddle's loops say ``for batch in loader()``."""
         return self
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in self._own_rows() if self._splitted else self._whole_batches():
+        for batch in self._own_rows() if self.splitted else self._whole_batches():
             yield marked(self._placed(batch))
 
     def _order(self, batch: Mapping[str, Any]) -> list[str]:
@@ -138,7 +138,7 @@ class ShardDataloader:
             placements: list[Placement] = [
                 Shard(0) if divided and at == axis else Replicate() for at in range(mesh.ndim)
             ]
-            if not (divided and self._splitted):
+            if not (divided and self.splitted):
                 return cut(tensor, mesh, tuple(placements))
             shape = (len(tensor) * mesh.size(axis), *tensor.shape[1:])
             return wrap(tensor.to(mesh.device_type), mesh, placements, shape)

@@ -1,6 +1,5 @@
 """The job's process groups, which belong to no model: those of each mesh, and those between meshes."""
 
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -40,14 +39,13 @@ class MeshGroups:
         """Set while a pipeline runs: a send then does not wait for its receiver."""
         self.crossings: Crossings | None = None
         self._meshes: dict[str, DeviceMesh] = {}
-        self._unpatch: Any = None
 
     def device_mesh(self, ranks: list[Any], names: tuple[str, ...]) -> DeviceMesh:
         """Its groups are connected now, not at a first collective in the middle of a pipeline."""
         if (key := repr((ranks, names))) not in self._meshes:
             mesh = self._meshes[key] = DeviceMesh(self.world.device.type, ranks, mesh_dim_names=names)
-            if mesh.get_coordinate() is None and mesh.device_type != "cpu" and self._unpatch is None:
-                self._unpatch = weakref.finalize(self, keep_absent_results_on_device())
+            if mesh.get_coordinate() is None and mesh.device_type != "cpu":
+                self._patch = keep_absent_results_on_device()  # for as long as these groups last
             for group in [] if mesh.get_coordinate() is None else mesh.get_all_groups():
                 Group(group).connect(self.world.device)
         return self._meshes[key]

@@ -187,9 +187,9 @@ class DistModel:
         )
 
     def _pass(self, batch: Any) -> Any:
-        args, kwargs, labels = batch
-        with self._training.computing():
-            return self._run(*self._training.cast_inputs(args, kwargs), labels)
+        (args, kwargs, labels), precision = batch, self._training.precision
+        with precision.autocasting(), self._training.scope():
+            return self._run(*precision.cast_inputs(args, kwargs), labels)
 
     def _run_schedule(self, parts: list[tuple[Any, int]], sums: LossSums) -> None:
         def forward(action: Action) -> torch.Tensor:

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from maingrad.auto.blocks import GraphBoundary, Repeatable
 from maingrad.auto.gradients import ExposedGradients
 from maingrad.auto.layers import Scope, call_within
-from maingrad.auto.leaf import Leaf, OwnParts, materialize
+from maingrad.auto.leaf import Leaf, materialize
 from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.auto.mixing import GuardedDistTensor, Mixing
 from maingrad.auto.sharding import ShardingStage, rank_groups
@@ -38,7 +38,7 @@ from maingrad.plan.model import ModelPlan
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.spec import ParamSpec
 from maingrad.runtime import replicas
-from maingrad.runtime.assembly import WithWeights, assemble
+from maingrad.runtime.assembly import assemble, with_weights
 from maingrad.runtime.executor import Executor
 from maingrad.runtime.specs import check_recompute, describe_parameters, members
 from maingrad.state.guards import guarded_class
@@ -46,9 +46,9 @@ from maingrad.state.module_buffers import move_buffers
 from maingrad.state.plain_backward import PlainBackward
 from maingrad.state.store import Store
 from maingrad.strategy import Strategy
-from maingrad.transforms.precision import Precision, apply_precision, cast, fp32_modules
+from maingrad.transforms.precision import Precision, apply_precision, fp32_modules
 from maingrad.transforms.recompute import Recomputed, recomputed_blocks
-from maingrad.transforms.wrap import Wrapper
+from maingrad.transforms.wrap import Method, Wrapper
 
 
 class Training:
@@ -154,8 +154,8 @@ class Training:
             replicas.facts(layer, optimizers, strategy, **{f"place of {k}": v for k, v in placed.items()}),
         )
 
-        source = OwnParts(self.leaves, [leaf.first_master() for leaf in self.leaves], world.rank)
-        replicas.copy_from_first(world, (source.values[leaf.name] for leaf in self.leaves if leaf.plain))
+        parts = {leaf.name: (leaf, leaf.first_master()) for leaf in self.leaves}
+        replicas.copy_from_first(world, (part for leaf, part in parts.values() if leaf.plain))
         self._hand_locals_to_optimizer()
         executor = self.executor = assemble(
             specs,
@@ -164,8 +164,8 @@ class Training:
             strategy,
             policy,
             world,
-            source=source,
-            source_dtypes={name: values.dtype for name, values in source.values.items()},
+            source=lambda name, index: Leaf.read(*parts[name], index),
+            source_dtypes={name: part.dtype for name, (_, part) in parts.items()},
             block_members=members(layer, plan.blocks),
             max_grad_norm=self.max_grad_norm,
             seed=world.first(torch.initial_seed()),
@@ -184,7 +184,7 @@ class Training:
             self.leaves[position].own_hooks = collected.own_hooks
         self.built = True
         self._wrap_blocks(layer, plan.blocks, gathers=policy.shard_weights)
-        _ZeroGrad(layer, self.plain_backward)
+        Wrapper(layer, self._zero_layer_grad, "zero_grad")
         if optimizers:
             self._take_over_methods()
 
@@ -197,7 +197,7 @@ class Training:
                 if block in recomputed:
                     Recomputed(module)
                 if gathers:
-                    WithWeights(module, block, self.plain_backward.block)
+                    with_weights(module, partial(self.plain_backward.block, block))
                 GraphBoundary(module).owner = self
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -207,16 +207,12 @@ class Training:
             fall_back("torch.compile", "only to_static can compile a decorated layer")
         self.build()
         if scope.is_root:
-            args, kwargs = self.cast_inputs(args, kwargs)
+            args, kwargs = self.precision.cast_inputs(args, kwargs)
         # A checkpoint restores the autocast that its part of the forward had.
         context = self.scope() if in_backward() and not scope.is_root else self.forward()
         outputs = call_within(context, scope.__wrapped__, args, kwargs)
         self.plain_backward.watch(outputs)
         return outputs
-
-    def cast_inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        dtype = self.precision.compute
-        return cast(args, dtype), {k: v if k == "labels" else cast(v, dtype) for k, v in kwargs.items()}
 
     @contextmanager
     def forward(self) -> Iterator[None]:
@@ -226,16 +222,8 @@ class Training:
                 self.check_parameters()
                 self.plain_backward.recover()
                 stack.enter_context(self.executor.forward_pass())
-            with self.computing():
+            with self.precision.autocasting(), self.scope():
                 yield
-
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        precision = self.precision
-        # The cache would add the gradients of a weight's uses in 16 bits.
-        autocast = partial(torch.autocast, precision.device.type, precision.compute, cache_enabled=False)
-        with autocast() if precision.autocast else nullcontext(), self.scope():
-            yield
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -277,6 +265,11 @@ class Training:
         else:
             for leaf in self.leaves:
                 leaf.parameter.grad = None
+
+    def _zero_layer_grad(self, original: Method, set_to_none: bool = True) -> None:
+        """A backward that raised has not set ``.grad``, so the module's own method would clear nothing."""
+        self.plain_backward.recover()
+        original(set_to_none)
 
     def discard_gradients(self) -> None:
         self.plain_backward.recover()
@@ -385,20 +378,6 @@ class Training:
                 )
             if leaf.plain and leaf.materialize is None and parameter.data_ptr() != leaf.local.data_ptr():
                 leaf.point(leaf.local.data.copy_(parameter.data))
-
-
-class _ZeroGrad(Wrapper):
-    """A backward that raised has not set ``.grad``, so the module's own method would clear nothing."""
-
-    method = "zero_grad"
-
-    def __init__(self, layer: nn.Module, plain_backward: PlainBackward) -> None:
-        super().__init__(layer)
-        self._plain_backward = plain_backward
-
-    def __call__(self, set_to_none: bool = True) -> None:
-        self._plain_backward.recover()
-        self.__wrapped__(set_to_none)
 
 
 def _held(optimizer: torch.optim.Optimizer | None) -> list[Any]:

@@ -16,8 +16,8 @@ from maingrad.checkpoint.export import ADAPTER_CONFIG
 from maingrad.compat import own_parameters
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import meta_copy
-from maingrad.loading.conversion import Named
 from maingrad.loading.files import INDEX, WEIGHTS
+from maingrad.state.whole import Named
 
 _WRAPPING = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save\.[^.]+)(?=\.)")
 _WHOLE_MODEL = (WEIGHTS, INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")

@@ -1,7 +1,6 @@
 """From a checkpoint to a ``from_pretrained`` folder, in one process and a tensor at a time."""
 
 import json
-import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +10,9 @@ import torch
 
 from maingrad.checkpoint import buffers, parameters
 from maingrad.checkpoint.adapters import Adapters
-from maingrad.checkpoint.disk import writing
+from maingrad.checkpoint.disk import damage, writing
 from maingrad.checkpoint.export import SHARD_BYTES
-from maingrad.checkpoint.index import as_folder, damage, under
+from maingrad.checkpoint.index import as_folder, under
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.state import FILES, open_engine_checkpoint, source_dtypes
@@ -21,11 +20,12 @@ from maingrad.checkpoint.values import decode
 from maingrad.errors import CheckpointError, DamagedCheckpointError, MaingradError
 from maingrad.loading.conversion import meta_model
 from maingrad.loading.files import is_inner_path
+from maingrad.options import AnyPath
 
 
 def export_checkpoint(
-    checkpoint_dir: str | os.PathLike[str],
-    directory: str | os.PathLike[str],
+    checkpoint_dir: AnyPath,
+    directory: AnyPath,
     *,
     dtype: torch.dtype | None = None,
     merge_adapters: bool = False,
@@ -39,8 +39,7 @@ def export_checkpoint(
         config, generation = _config(described["config"]), described["generation_config"]
         adapter_configs = decode(described["adapters"])
     adapters = _adapters(checkpoint, config, adapter_configs) if adapter_configs else None
-    source = ExportInfo((config, generation and _TextConfig(generation)), adapters)
-    source.dtypes = dtypes
+    source = ExportInfo((config, generation and _TextConfig(generation)), adapters, dtypes=dtypes)
     source.check(dtype, merge_adapters=merge_adapters)
     if adapters is not None and not merge_adapters and max_shard_bytes is not None:
         raise MaingradError("the size of a shard cannot be chosen for adapters alone, which are one file")

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 import xxhash
 
-from maingrad.checkpoint.disk import check_size, checksum, reading, writing
-from maingrad.checkpoint.index import DTYPE_NAMES, DTYPES, DataFile, Part, Stored, chunk_key, damage
+from maingrad.checkpoint.disk import check_size, checksum, damage, reading, writing
+from maingrad.checkpoint.index import DTYPE_NAMES, DTYPES, DataFile, Part, Stored, chunk_key
 from maingrad.checkpoint.rectangles import Shape
 from maingrad.errors import DamagedCheckpointError
 from maingrad.plan.regions import boxes

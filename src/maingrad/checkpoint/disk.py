@@ -1,11 +1,13 @@
-"""Checksums, durable writes, and I/O errors as a CheckpointError that names the file."""
+"""Checksums, durable writes, and I/O and parsing errors as a CheckpointError that names the file."""
 
 import errno
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import xxhash
 from safetensors import SafetensorError
@@ -58,3 +60,18 @@ def trying_to(verb: str, path: Path) -> Iterator[None]:
 
 
 reading, writing = partial(trying_to, "read"), partial(trying_to, "write")
+
+
+def digest(content: Mapping[str, Any]) -> str:
+    """A checksum of the JSON content, not of the bytes, so that line ends and indentation may change."""
+    return f"{checksum(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):016x}"
+
+
+@contextmanager
+def damage(path: Path) -> Iterator[None]:
+    """Reports an error in parsing what was read from `path` as damage to that file."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise DamagedCheckpointError(f"{path} is malformed: {cause}") from error

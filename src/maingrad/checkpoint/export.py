@@ -17,8 +17,10 @@ from torch import nn
 from maingrad.checkpoint.disk import sync, write_synced, writing
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_transformers_model
-from maingrad.loading.conversion import Named, to_checkpoint
+from maingrad.loading.conversion import to_checkpoint
 from maingrad.loading.files import CONFIG, INDEX, WEIGHTS
+from maingrad.options import AnyPath
+from maingrad.state.whole import Named
 
 SHARD_BYTES = 2 * 10**9
 _SHARD = re.compile(r"model-\d{5,}-of-\d{5,}\.safetensors")
@@ -39,7 +41,7 @@ def export_configs(model: nn.Module) -> tuple[Any, Any]:
 
 
 def write_pretrained(
-    directory: str | os.PathLike[str],
+    directory: AnyPath,
     tensors: Iterable[Named],
     *,
     buffers: Mapping[str, torch.Tensor] | None = None,

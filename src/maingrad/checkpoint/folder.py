@@ -13,6 +13,7 @@ from maingrad.checkpoint.disk import reading, sync, trying_to, write_synced, wri
 from maingrad.checkpoint.index import INDEX, OUR_FILE
 from maingrad.checkpoint.versions import load_json, read_index
 from maingrad.errors import CheckpointError, DamagedCheckpointError
+from maingrad.options import AnyPath
 
 _NUMBERED = re.compile(r"checkpoint-([0-9]+)")
 _LEFTOVER = re.compile(r"\.checkpoint-[0-9]+\.partial")
@@ -86,12 +87,12 @@ class Staging:
         return min(set(range(len(used) + 1)) - used)
 
 
-def list_checkpoints(directory: str | os.PathLike[str]) -> list[Path]:
+def list_checkpoints(directory: AnyPath) -> list[Path]:
     """The intact ``checkpoint-STEP`` folders in `directory`, by rising step. No tensor data is read."""
     return [path for path, problem in _survey(_expanded(directory)) if problem is None]
 
 
-def newest_checkpoint(directory: str | os.PathLike[str]) -> Path | None:
+def newest_checkpoint(directory: AnyPath) -> Path | None:
     """The intact checkpoint of the highest step, or None if there never was one.
 
     It warns of each damaged one that it skips, and raises if no intact one is left: a fresh start would
@@ -112,7 +113,7 @@ def newest_checkpoint(directory: str | os.PathLike[str]) -> Path | None:
 
 
 def prune_checkpoints(
-    directory: str | os.PathLike[str], keep: int | None, *, protect: Collection[str | os.PathLike[str]] = ()
+    directory: AnyPath, keep: int | None, *, protect: Collection[AnyPath] = ()
 ) -> list[Path]:
     """Deletes all but the `keep` intact checkpoints of the highest steps, and what killed saves have left.
 
@@ -141,7 +142,7 @@ def prune_checkpoints(
     return old
 
 
-def _expanded(path: str | os.PathLike[str]) -> Path:
+def _expanded(path: AnyPath) -> Path:
     return Path(os.path.expanduser(path))
 
 

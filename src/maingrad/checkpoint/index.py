@@ -3,22 +3,20 @@
 docs/reference/checkpoints.md specifies the format. Every later release must read what this one writes.
 """
 
-import json
 import math
 import os
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from maingrad.checkpoint.disk import checksum
 from maingrad.checkpoint.rectangles import Shape, ends, ravel
-from maingrad.errors import CheckpointError, DamagedCheckpointError
+from maingrad.errors import CheckpointError
 
 INDEX = "index.json"
 FORMAT = "maingrad-checkpoint"
@@ -159,18 +157,3 @@ def chunk_key(name: str, offset: Sequence[int]) -> str:
 def under(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
     """A checkpoint's tensors or values of one kind, without their prefix."""
     return {name.removeprefix(prefix): one for name, one in named.items() if name.startswith(prefix)}
-
-
-def digest(content: Mapping[str, Any]) -> str:
-    """A checksum of the JSON content, not of the bytes, so that line ends and indentation may change."""
-    return f"{checksum(json.dumps(content, sort_keys=True, separators=(',', ':')).encode()):016x}"
-
-
-@contextmanager
-def damage(path: Path) -> Iterator[None]:
-    """Reports an error in parsing what was read from `path` as damage to that file."""
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise DamagedCheckpointError(f"{path} is malformed: {cause}") from error

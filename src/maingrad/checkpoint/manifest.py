@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from maingrad.checkpoint.disk import checksum, reading, writing
-from maingrad.checkpoint.index import DTYPE_NAMES, DTYPES, FORMAT, VERSION, DataFile, Part, digest
+from maingrad.checkpoint.disk import checksum, digest, reading, writing
+from maingrad.checkpoint.index import DTYPE_NAMES, DTYPES, FORMAT, VERSION, DataFile, Part
 from maingrad.checkpoint.rectangles import Shape, check_within, ends, measure, not_covered
 from maingrad.checkpoint.table import WORD, Words, write_table
 from maingrad.errors import CheckpointError

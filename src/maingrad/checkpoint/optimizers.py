@@ -1,21 +1,19 @@
 """The optimizers and schedulers in a checkpoint, keyed by the names of parameters."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from maingrad.checkpoint.index import Part
-from maingrad.checkpoint.parameters import Parameters, Share
+from maingrad.checkpoint.parameters import Share
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.values import decode, encode, keep
 from maingrad.compat import tree_map
-from maingrad.errors import CheckpointError
-from maingrad.hf.model_info import listed
+from maingrad.errors import CheckpointError, listed
 from maingrad.optim.pieces import Piece
 from maingrad.optim.stepper import Stepper
-from maingrad.plan.spec import ParamSpec
 
 PREFIX = "optimizer/"
 # Not hyperparameters: they list the parameters, or choose an implementation for this machine.
@@ -23,22 +21,20 @@ _NOT_SETTINGS = ("params", "param_names", "foreach", "fused", "capturable", "dif
 
 
 class Optimizers:
-    def __init__(self, stepper: Stepper, specs: Sequence[ParamSpec], parameters: Parameters) -> None:
-        self._updaters, self._schedulers, self._parameters = stepper.updaters, stepper.schedulers, parameters
+    def __init__(self, stepper: Stepper) -> None:
+        self._updaters, self._schedulers = stepper.updaters, stepper.schedulers
+        self._rank, specs = stepper.store.world.rank, stepper.store.specs
         kinds = [_kind(one.optimizer) for one in self._updaters for _ in one.optimizer.param_groups]
         self._members = [(kind, [s.name for s in specs if s.group == at]) for at, kind in enumerate(kinds)]
         """For each parameter group, its optimizer's class and its parameters' names."""
 
     def settings(self) -> dict[str, Any]:
         """The hyperparameters and the schedulers' state, which are the same on every rank."""
-        groups = [
-            {
-                "optimizer": kind,
-                "parameters": names,
-                "settings": encode(_settings(group), "the optimizer's group", keep),
-            }
-            for (kind, names), group in zip(self._members, self._groups(), strict=True)
-        ]
+        groups = []
+        for (kind, names), group in zip(self._members, self._groups(), strict=True):
+            settings = {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
+            encoded = encode(settings, "the optimizer's group", keep)
+            groups.append({"optimizer": kind, "parameters": names, "settings": encoded})
         schedulers = [
             {"class": _kind(one), "state": encode(_state_of(one), _kind(one), keep)}
             for one in self._schedulers
@@ -99,9 +95,9 @@ class Optimizers:
         theirs = {name: kind for kind, names in saved for name in sorted(names)}
         ours = {name: kind for kind, names in self._members for name in names}
         if frozen := [name for name in ours if name not in theirs]:
-            cause = f"{listed(frozen, 3)} was frozen there, and is trained here"
+            cause = f"{listed(frozen)} was frozen there, and is trained here"
         elif trained := [name for name in theirs if name not in ours]:
-            cause = f"{listed(trained, 3)} was trained there, and is frozen here"
+            cause = f"{listed(trained)} was trained there, and is frozen here"
         elif odd := next((name for name in ours if theirs[name] != ours[name]), None):
             cause = f"{odd} was trained by {theirs[odd]}, not {ours[odd]}"
         else:
@@ -172,7 +168,7 @@ class Optimizers:
             shape = piece.master.shape if elementwise else entry.shape
             if tensor is None or (tensor.shape, tensor.dtype) != (shape, entry.dtype):
                 tensor = torch.empty(shape, dtype=entry.dtype, device=device)
-            held = self._parameters.held(piece.spec, piece.span)
+            held = Share(piece.spec, self._rank, piece.span)
             wanted.extend(held.parts(name, tensor) if elementwise else [Part.whole(name, tensor)])
             return tensor
 
@@ -197,10 +193,6 @@ def _save_state(state: dict[str, Any], piece: Piece, share: Share, parts: list[P
 
 def _kind(thing: object) -> str:
     return type(thing).__name__
-
-
-def _settings(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key not in _NOT_SETTINGS}
 
 
 def _assign(group: dict[str, Any], key: str, value: Any) -> None:

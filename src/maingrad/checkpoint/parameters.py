@@ -8,8 +8,7 @@ import torch
 from maingrad.checkpoint.index import Part, under
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.rectangles import Shape
-from maingrad.errors import CheckpointError
-from maingrad.hf.model_info import listed
+from maingrad.errors import CheckpointError, listed
 from maingrad.plan.regions import regions
 from maingrad.plan.spec import ParamSpec, Span
 from maingrad.state.bucket import Bucket
@@ -27,12 +26,12 @@ class Share:
     spec: ParamSpec
     rank: int
     span: Span
-    within: slice
+    start: int = 0
     """In the piece that this rank holds of it."""
 
     def parts(self, name: str, piece: torch.Tensor, *, lent: bool = False) -> list[Part]:
         """Of a contiguous tensor that has an element for each of the piece's."""
-        flat = piece.detach().view(-1)[self.within]
+        flat = piece.detach().view(-1)[self.start :]
         return [
             Part(name, self.spec.shape, tuple(start for start, _ in region.box), region.view(flat), lent)
             for region in regions(self.spec, self.rank, self.span)
@@ -45,64 +44,61 @@ class Share:
         return any(not any(start for start, _ in box) for box in boxes)
 
 
-class Parameters:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+def shares(store: Store) -> dict[int, Share]:
+    """What this rank writes, by position. The ranks that hold the same shard divide it among them."""
+    found = {}
+    for bucket in store.buckets:
+        holders, length = bucket.peers.summing, len(bucket.weight_shard)
+        writers = max(1, min(holders.size, length // _LEAST_SHARE))
+        # Each bucket starts with another rank, so that small ones are spread too.
+        turn = (holders.rank - bucket.layout.position) % holders.size
+        begin, end = (min(length, length * at // writers) for at in (turn, turn + 1))
+        for slot, (first, _), where in bucket.pieces():
+            start, stop = max(begin, where.start) - where.start, min(end, where.stop) - where.start
+            if start < stop:
+                span = (first + start, first + stop)
+                found[slot.position] = Share(slot.spec, store.world.rank, span, start)
+    return found
 
-    def held(self, spec: ParamSpec, span: Span) -> Share:
-        return Share(spec, self._store.world.rank, span, slice(None))
 
-    def shares(self) -> dict[int, Share]:
-        """What this rank writes, by position. The ranks that hold the same shard divide it among them."""
-        store, found = self._store, {}
-        for bucket in store.buckets:
-            holders, length = bucket.peers.summing, len(bucket.weight_shard)
-            writers = max(1, min(holders.size, length // _LEAST_SHARE))
-            # Each bucket starts with another rank, so that small ones are spread too.
-            turn = (holders.rank - bucket.layout.position) % holders.size
-            begin, end = (min(length, length * at // writers) for at in (turn, turn + 1))
-            for slot, (first, _), where in bucket.pieces():
-                start, stop = max(begin, where.start) - where.start, min(end, where.stop) - where.start
-                if start < stop:
-                    span = (first + start, first + stop)
-                    found[slot.position] = Share(slot.spec, store.world.rank, span, slice(start, stop))
-        return found
+def saved(store: Store, shares: dict[int, Share]) -> Iterator[Part]:
+    for bucket in store.buckets:
+        bucket.adopt_edits()
+        for slot, _, where in bucket.pieces():
+            if slot.position in shares:
+                name, values = PREFIX + slot.spec.name, bucket.masters.values(where)
+                parts = shares[slot.position].parts(name, values, lent=_apart(bucket))
+                if bucket.masters.compact:  # all of them put together would not fit on the device
+                    parts = [part._replace(data=part.data.to("cpu", copy=True)) for part in parts]
+                yield from parts
+    for spec in store.specs:
+        if 0 in spec.shape:
+            yield Part.whole(PREFIX + spec.name, torch.empty(spec.shape, device="cpu"))
 
-    def saved(self, shares: dict[int, Share]) -> Iterator[Part]:
-        for bucket in self._store.buckets:
-            bucket.adopt_edits()
-            for slot, _, where in bucket.pieces():
-                if slot.position in shares:
-                    name, values = PREFIX + slot.spec.name, bucket.masters.values(where)
-                    parts = shares[slot.position].parts(name, values, lent=_apart(bucket))
-                    if bucket.masters.compact:  # all of them put together would not fit on the device
-                        parts = [part._replace(data=part.data.to("cpu", copy=True)) for part in parts]
-                    yield from parts
-        for spec in self._store.specs:
-            if 0 in spec.shape:
-                yield Part.whole(PREFIX + spec.name, torch.empty(spec.shape, device="cpu"))
 
-    def verify(self, checkpoint: Checkpoint) -> None:
-        checkpoint.verify(
-            part
-            for bucket in self._store.buckets
-            for part in self._wanted(bucket, torch.empty_like(bucket.weight_shard, device="meta"))
-        )
+def verify(store: Store, checkpoint: Checkpoint) -> None:
+    checkpoint.verify(
+        part
+        for bucket in store.buckets
+        for part in _wanted(store, bucket, torch.empty_like(bucket.weight_shard, device="meta"))
+    )
 
-    def load(self, checkpoint: Checkpoint) -> None:
-        """Sets the shards. `Store.publish_all` then brings the other ranks'."""
-        for bucket in self._store.buckets:
-            bucket.await_weights()
-            dtypes = {checkpoint.tensors[PREFIX + slot.spec.name].dtype for slot, _, _ in bucket.pieces()}
-            if not bucket.masters.apart and dtypes - {bucket.masters.dtype}:
-                bucket.masters.store_as_fp32("cpu")  # a frozen 16-bit weight cannot hold these digits
-            values = bucket.masters.values()
-            checkpoint.read(self._wanted(bucket, values))
-            bucket.masters.keep(values)
 
-    def _wanted(self, bucket: Bucket, values: torch.Tensor) -> Iterator[Part]:
-        for slot, span, where in bucket.pieces():
-            yield from self.held(slot.spec, span).parts(PREFIX + slot.spec.name, values[where])
+def load(store: Store, checkpoint: Checkpoint) -> None:
+    """Sets the shards. `Store.publish_all` then brings the other ranks'."""
+    for bucket in store.buckets:
+        bucket.await_weights()
+        dtypes = {checkpoint.tensors[PREFIX + slot.spec.name].dtype for slot, _, _ in bucket.pieces()}
+        if not bucket.masters.apart and dtypes - {bucket.masters.dtype}:
+            bucket.masters.store_as_fp32("cpu")  # a frozen 16-bit weight cannot hold these digits
+        values = bucket.masters.values()
+        checkpoint.read(_wanted(store, bucket, values))
+        bucket.masters.keep(values)
+
+
+def _wanted(store: Store, bucket: Bucket, values: torch.Tensor) -> Iterator[Part]:
+    for slot, span, where in bucket.pieces():
+        yield from Share(slot.spec, store.world.rank, span).parts(PREFIX + slot.spec.name, values[where])
 
 
 def check_parameters(checkpoint: Checkpoint, own: dict[str, Shape]) -> None:
@@ -113,9 +109,9 @@ def check_parameters(checkpoint: Checkpoint, own: dict[str, Shape]) -> None:
 def check_same(checkpoint: Checkpoint, kind: str, stored: dict[str, Shape], own: dict[str, Shape]) -> None:
     causes = []
     if missing := [name for name in own if name not in stored]:
-        causes.append(f"it lacks the {kind} {listed(missing, 3)}")
+        causes.append(f"it lacks the {kind} {listed(missing)}")
     if extra := [name for name in stored if name not in own]:
-        causes.append(f"it has the {kind} {listed(extra, 3)}, which this model has not")
+        causes.append(f"it has the {kind} {listed(extra)}, which this model has not")
     if odd := next((name for name in own if stored.get(name, own[name]) != own[name]), None):
         causes.append(f"its {odd} is {list(stored[odd])}, and this model's {list(own[odd])}")
     if causes:

@@ -1,7 +1,6 @@
 """Reads any rectangles of a checkpoint's tensors, whatever rectangles were written."""
 
 import math
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -9,10 +8,12 @@ from typing import NamedTuple
 import torch
 
 from maingrad.checkpoint.datafile import AT_ONCE, OpenFile, raw
-from maingrad.checkpoint.index import INDEX, Entry, Part, as_folder, damage
+from maingrad.checkpoint.disk import damage
+from maingrad.checkpoint.index import INDEX, Entry, Part, as_folder
 from maingrad.checkpoint.rectangles import check_within, measure, not_covered
 from maingrad.checkpoint.versions import read_index
 from maingrad.errors import CheckpointError
+from maingrad.options import AnyPath
 from maingrad.plan.spec import Span
 
 
@@ -58,7 +59,7 @@ class Checkpoint:
     To load all or nothing on several ranks, `verify` within ``world.together()``, and then `read`.
     """
 
-    def __init__(self, directory: str | os.PathLike[str], *, rank: int = 0, ranks: int = 1) -> None:
+    def __init__(self, directory: AnyPath, *, rank: int = 0, ranks: int = 1) -> None:
         """When several `ranks` open it together, they share the check that all its files exist."""
         self.folder = as_folder(directory)
         self.index_path = self.folder / INDEX

@@ -1,10 +1,10 @@
 """Saves rectangles of named tensors and JSON values from all ranks, synchronously or in the background."""
 
-import os
 import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from maingrad.comm.group import Group
 from maingrad.comm.world import World
 from maingrad.compat import version_of
 from maingrad.errors import CheckpointError
+from maingrad.options import AnyPath
 from maingrad.plan.layout import aligned
 from maingrad.state.offload import host_zeros
 
@@ -38,9 +39,7 @@ class Saver:
         """Whether `finish` has yet to report on a save."""
         return self._pending is not None
 
-    def save(
-        self, directory: str | os.PathLike[str], contents: Callable[[], Contents], *, wait: bool = True
-    ) -> None:
+    def save(self, directory: AnyPath, contents: Callable[[], Contents], *, wait: bool = True) -> None:
         """`contents` gives this rank's parts and values, and must not communicate.
 
         The parts of all ranks must cover each element once. A value is taken from the first rank that has it.
@@ -121,27 +120,25 @@ def await_writers(timeout: float | None) -> None:
             thread.join(timeout)
 
 
+@dataclass(eq=False, repr=False)
 class _Save(threading.Thread):
     """Every rank writes its file and its manifest; then rank 0 joins the manifests, and commits.
 
     `write` does that on the caller's thread, and `start` in the background.
     """
 
-    def __init__(
-        self,
-        group: Group,
-        folder: Path,
-        staging: Staging | None,
-        path: Path,
-        parts: list[Part],
-        manifest: Manifest,
-        block: int,
-    ) -> None:
+    group: Group
+    folder: Path
+    staging: Staging | None
+    path: Path
+    parts: list[Part]
+    manifest: Manifest
+    block: int
+
+    def __post_init__(self) -> None:
         # Not a daemon: a program that ends finishes its save first.
         super().__init__(name="maingrad save", daemon=False)
-        self._group, self._folder, self._staging, self._path = group, folder, staging, path
-        self._parts, self._manifest, self._block = parts, manifest, block
-        self._lent = [(part, version_of(part.data)) for part in parts if part.lent]
+        self._lent = [(part, version_of(part.data)) for part in self.parts if part.lent]
         self.released = threading.Event()
         if not self._lent:
             self.released.set()
@@ -151,8 +148,8 @@ class _Save(threading.Thread):
         try:
             failure = self._on_every_rank(self._write_own) or self._on_every_rank(self._commit)
         finally:
-            if self._staging is not None:
-                self._staging.close()
+            if self.staging is not None:
+                self.staging.close()
         # No rank goes on while the temporary folder is still there, or locked.
         self._on_every_rank(lambda: None)
         if failure:
@@ -162,7 +159,7 @@ class _Save(threading.Thread):
         try:
             self.write()
         except CheckpointError as error:
-            self.failures.append(CheckpointError(f"the background save of {self._folder} failed: {error}"))
+            self.failures.append(CheckpointError(f"the background save of {self.folder} failed: {error}"))
         except Exception as error:  # A broken collective keeps its type, by which a lost rank is recognised.
             self.failures.append(error.with_traceback(None))
 
@@ -174,32 +171,32 @@ class _Save(threading.Thread):
         except CheckpointError as error:
             failure = str(error)
         except Exception as error:  # Whatever it is, the other ranks must not be left waiting.
-            failure = f"cannot write {self._folder}: rank {self._group.rank} met {error!r}"
-        return self._group.fold(failure, lambda lower, higher: lower or higher)
+            failure = f"cannot write {self.folder}: rank {self.group.rank} met {error!r}"
+        return self.group.fold(failure, lambda lower, higher: lower or higher)
 
     def _write_own(self) -> None:
         try:
-            if not self._path.parent.is_dir():
+            if not self.path.parent.is_dir():
                 raise CheckpointError(
-                    f"cannot write {self._folder}: rank {self._group.rank} does not see what rank 0 made "
+                    f"cannot write {self.folder}: rank {self.group.rank} does not see what rank 0 made "
                     "there. All ranks must name the same folder, on a file system that they share"
                 )
-            if self._parts:
-                self._manifest.written(self._parts, *write_file(self._path, self._parts, self._block))
+            if self.parts:
+                self.manifest.written(self.parts, *write_file(self.path, self.parts, self.block))
             for part, version in self._lent:
                 if version_of(part.data) != version:
                     raise CheckpointError(f"{part.name} was changed while it was being written")
         finally:
-            self._parts, self._lent = [], []
+            self.parts, self._lent = [], []
             self.released.set()
-        self._manifest.write(self._path.parent, self._group.rank)
+        self.manifest.write(self.path.parent, self.group.rank)
 
     def _commit(self) -> None:
-        if (staging := self._staging) is not None:
+        if (staging := self.staging) is not None:
             try:
-                index = join_manifests(staging.path, self._group.size, staging.generation, self._block)
+                index = join_manifests(staging.path, self.group.size, staging.generation, self.block)
             except ValueError as error:
-                raise CheckpointError(f"cannot write {self._folder}: {error}") from None
+                raise CheckpointError(f"cannot write {self.folder}: {error}") from None
             staging.commit(index)
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,9 @@ from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.values import encode, keep
 from maingrad.errors import CheckpointError, MaingradError
 from maingrad.hf.model_info import is_peft_model
-from maingrad.loading.conversion import Named
+from maingrad.options import AnyPath
 from maingrad.plan.spec import ParamSpec
+from maingrad.state.whole import Named
 
 # Config keys that do not change what the weights mean.
 _INCIDENTAL = re.compile(
@@ -33,17 +35,14 @@ _INCIDENTAL = re.compile(
 )
 
 
+@dataclass
 class ExportInfo:
-    def __init__(
-        self,
-        configs: tuple[Any, Any],
-        adapters: Adapters | None = None,
-        adapter_configs: Mapping[str, Any] | None = None,
-    ) -> None:
-        """`configs` are the model's config and generation config; under adapters, the base model's."""
-        self._configs, self._adapters, self._adapter_configs = configs, adapters, adapter_configs
-        self.dtypes: dict[str, torch.dtype] = {}
-        """The dtype in which each parameter first came, which an export has by default."""
+    configs: tuple[Any, Any]
+    """The model's config and generation config; under adapters, the base model's."""
+    adapters: Adapters | None = None
+    adapter_configs: Mapping[str, Any] | None = None
+    dtypes: dict[str, torch.dtype] = field(default_factory=dict)
+    """The dtype in which each parameter first came, which an export has by default."""
 
     @classmethod
     def of(cls, model: nn.Module) -> "ExportInfo":
@@ -56,12 +55,12 @@ class ExportInfo:
     def check(self, dtype: object, *, merge_adapters: bool) -> None:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise MaingradError(f"Weights are exported in a floating-point dtype, not {dtype!r}.")
-        if merge_adapters and self._adapters is None:
+        if merge_adapters and self.adapters is None:
             raise MaingradError("merge_adapters needs a PEFT model, and this is none")
 
     def check_same_kind(self, checkpoint: Checkpoint) -> None:
         """Many architectures share their parameters' names and shapes."""
-        text, ours = checkpoint.values["model"]["config"], getattr(self._configs[0], "model_type", None)
+        text, ours = checkpoint.values["model"]["config"], getattr(self.configs[0], "model_type", None)
         if text and ours and (theirs := json.loads(text).get("model_type")) and theirs != ours:
             raise CheckpointError(f"{checkpoint.index_path} is of another model: a {theirs}, not a {ours}")
 
@@ -82,7 +81,7 @@ class ExportInfo:
 
     def write(
         self,
-        directory: str | os.PathLike[str],
+        directory: AnyPath,
         tensors: Iterable[Named],
         buffers: Mapping[str, torch.Tensor],
         dtype: torch.dtype | None,
@@ -91,7 +90,7 @@ class ExportInfo:
         max_shard_bytes: int = SHARD_BYTES,
     ) -> None:
         folder, dtypes = Path(os.path.expanduser(directory)), self.dtypes
-        if (adapters := self._adapters) is not None:
+        if (adapters := self.adapters) is not None:
             if not merge_adapters:
                 adapters.write(folder, tensors, buffers, dict.fromkeys(dtypes, dtype) if dtype else dtypes)
                 return
@@ -103,7 +102,7 @@ class ExportInfo:
             folder,
             tensors,
             buffers=buffers,
-            configs=self._configs,
+            configs=self.configs,
             dtype=dtype or dtypes,
             max_shard_bytes=max_shard_bytes,
         )
@@ -118,12 +117,12 @@ class ExportInfo:
 
     @cached_property
     def _described_configs(self) -> dict[str, Any]:
-        config, generation = self._configs
+        config, generation = self.configs
         return {
             # As text, because transformers has its own encoding of values that JSON lacks.
             "config": config and config.to_json_string(),
             "generation_config": generation and generation.to_json_string(keys_to_pop=["compile_config"]),
-            "adapters": encode(self._adapter_configs, "the adapter's config", keep),
+            "adapters": encode(self.adapter_configs, "the adapter's config", keep),
         }
 
 

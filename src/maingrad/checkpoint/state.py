@@ -1,23 +1,26 @@
 """The whole state of an engine, to and from a checkpoint or an export."""
 
-import os
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 import torch
 from torch import nn
 
+from maingrad.checkpoint import parameters
 from maingrad.checkpoint.buffers import Buffers
-from maingrad.checkpoint.index import DTYPES, Part, damage
+from maingrad.checkpoint.disk import damage
+from maingrad.checkpoint.index import DTYPES, Part
 from maingrad.checkpoint.optimizers import Optimizers
-from maingrad.checkpoint.parameters import Parameters, check_parameters
+from maingrad.checkpoint.parameters import check_parameters
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.saver import Contents, Saver
 from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.values import decode, encode
 from maingrad.errors import CheckpointError, MaingradError
 from maingrad.loading.files import is_inner_path
+from maingrad.options import AnyPath
 from maingrad.plan.mesh import Mesh
 from maingrad.runtime.executor import Executor
 from maingrad.runtime.pipeline_runner import OneStage
@@ -27,28 +30,23 @@ from maingrad.state.whole import whole_parameters
 FILES = "file/"
 _SCALER = ("scale", "good_steps", "overflows", "hopeless_steps")
 
-Folder = str | os.PathLike[str]
 
-
+@dataclass(eq=False)
 class EngineState:
     """All ranks call its methods together."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        source: ExportInfo,
-        executor: Executor,
-        pipeline: OneStage,
-        mesh: Mesh,
-    ) -> None:
-        store, stepper, self._pipeline = executor.store, executor.stepper, pipeline
-        self._model, self._source, self._store, self._world = model, source, store, store.world
-        self._stepper, self._executor, self._mesh = stepper, executor, mesh
-        self._saver = Saver(store.world)
-        self._parameters = Parameters(store)
-        self._optimizers = Optimizers(stepper, store.specs, self._parameters)
-        self._buffers = Buffers(model, store.world, mesh, pipeline.stage_of)
-        stepper.before_update = self._saver.await_lent
+    model: nn.Module
+    source: ExportInfo
+    executor: Executor
+    pipeline: OneStage
+    mesh: Mesh
+
+    def __post_init__(self) -> None:
+        self._store, self._stepper = self.executor.store, self.executor.stepper
+        self._world, self._saver = self._store.world, Saver(self._store.world)
+        self._optimizers = Optimizers(self._stepper)
+        self._buffers = Buffers(self.model, self._world, self.mesh, self.pipeline.stage_of)
+        self._stepper.before_update = self._saver.await_lent
 
     def finish_save(self, *, wait: bool) -> bool:
         if not self._saver.pending:
@@ -56,10 +54,10 @@ class EngineState:
         self._store.comms.settle()
         return self._saver.finish(wait=wait)
 
-    def save(self, directory: Folder, extra: Any, files: Mapping[str, bytes] | None, *, wait: bool) -> None:
+    def save(self, directory: AnyPath, extra: Any, files: Mapping[str, bytes] | None, *, wait: bool) -> None:
         self._store.comms.settle()
         self._saver.finish()
-        self._pipeline.share_buffers()
+        self.pipeline.share_buffers()
         differing = self._buffers.differing()
 
         def contents() -> Contents:
@@ -68,8 +66,8 @@ class EngineState:
                     f"cannot save {directory} between accumulate and step: a checkpoint holds no gradients, "
                     "so those batches would be lost. Save after the step"
                 )
-            shares = self._parameters.shares()
-            parts = list(self._parameters.saved(shares))
+            shares = parameters.shares(self._store)
+            parts = list(parameters.saved(self._store, shares))
             values = self._replicated_values(extra) if self._world.rank == 0 else {}
             for more, described in (self._optimizers.saved(shares), self._buffers.saved(differing)):
                 parts, values = parts + more, values | described
@@ -77,21 +75,21 @@ class EngineState:
 
         self._saver.save(directory, contents, wait=wait)
 
-    def load(self, directory: Folder, *, weights_only: bool) -> Any:
+    def load(self, directory: AnyPath, *, weights_only: bool) -> Any:
         store, world = self._store, self._world
         store.comms.settle()
         self._saver.finish()
         with world.together():
             checkpoint = open_engine_checkpoint(directory, world.rank, world.size)
             with damage(checkpoint.index_path):
-                self._source.check_same_kind(checkpoint)
+                self.source.check_same_kind(checkpoint)
                 check_parameters(checkpoint, {spec.name: spec.shape for spec in store.specs})
-                self._source.check_same_config(checkpoint)
+                self.source.check_same_config(checkpoint)
                 loads = [self._buffers.prepare(checkpoint)]
                 if not weights_only:
                     loads += [self._optimizers.prepare(checkpoint), self._prepare_progress(checkpoint)]
                 dtypes, extra = source_dtypes(checkpoint), decode(checkpoint.values["extra"])
-            self._parameters.verify(checkpoint)
+            parameters.verify(store, checkpoint)
         if world.difference(checkpoint.identity):
             raise CheckpointError(
                 f"the ranks see different checkpoints at {directory}: all must load the same"
@@ -102,25 +100,25 @@ class EngineState:
         store.weights.rest()
         with world.together():
             try:
-                self._parameters.load(checkpoint)
+                parameters.load(store, checkpoint)
                 for load in loads:
                     load()
             except CheckpointError as error:
                 raise CheckpointError(
                     f"{error}, after the load had begun: load again before training"
                 ) from error
-        self._source.dtypes = dtypes
+        self.source.dtypes = dtypes
         store.publish_all()
-        self._executor.restart()
+        self.executor.restart()
         return extra
 
-    def export(self, directory: Folder, dtype: torch.dtype | None, *, merge_adapters: bool) -> None:
-        self._source.check(dtype, merge_adapters=merge_adapters)
+    def export(self, directory: AnyPath, dtype: torch.dtype | None, *, merge_adapters: bool) -> None:
+        self.source.check(dtype, merge_adapters=merge_adapters)
         tensors, failure = self.whole_parameters(), None
         try:
             if self._world.rank == 0:
-                buffers = persistent_buffers(self._model)
-                self._source.write(directory, tensors, buffers, dtype, merge_adapters=merge_adapters)
+                buffers = persistent_buffers(self.model)
+                self.source.write(directory, tensors, buffers, dtype, merge_adapters=merge_adapters)
         except MaingradError as error:
             failure = error
         for _ in tensors:  # every rank joins every gather, even if the writing failed
@@ -139,14 +137,14 @@ class EngineState:
         engine = {
             "maingrad": version("maingrad"),
             "step": self._stepper.steps,
-            "seed": self._executor.seed,
-            "replicas": self._mesh.dp,
+            "seed": self.executor.seed,
+            "replicas": self.mesh.dp,
             "scaler": {"dynamic": scaler.growth_interval is not None}
             | {k: getattr(scaler, k) for k in _SCALER},
         }
         return {
             "engine": engine,
-            "model": self._source.describe(self._store.specs),
+            "model": self.source.describe(self._store.specs),
             "extra": encode(extra, "extra"),
             **self._optimizers.settings(),
         }
@@ -159,14 +157,14 @@ class EngineState:
         scaling = {key: saved["scaler"][key] for key in _SCALER if same}
 
         def load() -> None:
-            self._stepper.steps, self._executor.seed = step, seed
+            self._stepper.steps, self.executor.seed = step, seed
             vars(scaler).update(scaling)
             scaler.scale = max(scaler.scale, scaler.floor)
 
         return load
 
 
-def open_engine_checkpoint(directory: Folder, rank: int = 0, ranks: int = 1) -> Checkpoint:
+def open_engine_checkpoint(directory: AnyPath, rank: int = 0, ranks: int = 1) -> Checkpoint:
     checkpoint = Checkpoint(directory, rank=rank, ranks=ranks)
     if "engine" not in checkpoint.values:
         raise CheckpointError(f"{checkpoint.index_path} holds a state dict, and was not saved by an Engine")

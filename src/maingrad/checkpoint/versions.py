@@ -9,20 +9,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from maingrad.checkpoint.disk import check_size, reading
-from maingrad.checkpoint.index import (
-    DTYPES,
-    FORMAT,
-    INDEX,
-    OUR_FILE,
-    VERSION,
-    Chunk,
-    DataFile,
-    Entry,
-    Index,
-    damage,
-    digest,
-)
+from maingrad.checkpoint.disk import check_size, damage, digest, reading
+from maingrad.checkpoint.index import DTYPES, FORMAT, INDEX, OUR_FILE, VERSION, Chunk, DataFile, Entry, Index
 from maingrad.checkpoint.rectangles import Shape
 from maingrad.checkpoint.table import Table
 from maingrad.errors import CheckpointError, DamagedCheckpointError

@@ -4,11 +4,12 @@ import argparse
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from maingrad.cli import launch
 from maingrad.cli.flags import say
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, cannot
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _MODEL_FILE = re.compile(r"(adapter_)?config\.json|(adapter_|pytorch_)?model.*\.(safetensors|bin)")
@@ -22,36 +23,29 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--dtype",
         choices=[*_DTYPES, *_DTYPES.values()],
-        default=None,
         metavar="|".join(_DTYPES),
         help="of the weights (default: as the run was given them)",
     )
-    parser.add_argument(
-        "--max_shard_size", type=_size, default=None, metavar="SIZE", help="of one file (default: 2GB)"
-    )
+    parser.add_argument("--max_shard_size", type=_size, metavar="SIZE", help="of one file (default: 2GB)")
     parser.add_argument(
         "--tokenizer_name_or_path",
         "--tokenizer",
-        default=None,
         metavar="NAME",
         help="for a checkpoint that has none; those of `maingrad train` have theirs",
     )
     parser.add_argument(
-        "--merge_lora", action="store_true", default=False, help="write the model with its adapters merged in"
+        "--merge_lora", action="store_true", help="write the model with its adapters merged in"
     )
-    parser.add_argument("--overwrite", action="store_true", default=False, help="replace a model in DIR")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model in DIR")
 
 
 def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
     if not launch.is_first():
         return 0
     folder = Path(flags.directory).expanduser()
-    try:
+    present = []
+    with cannot(f"write {folder}"), suppress(FileNotFoundError):
         present = sorted(filter(_MODEL_FILE.fullmatch, os.listdir(folder))) if flags.directory else []
-    except FileNotFoundError:
-        present = []
-    except OSError as error:
-        raise MaingradError(f"cannot write {folder}: {error.strerror}") from None
     if present and not flags.overwrite:
         raise MaingradError(f"{folder} holds a model ({present[0]}). Name another folder, or add --overwrite")
 

@@ -22,8 +22,7 @@ class Parser(argparse.ArgumentParser):
     """Takes flags with dashes or underscores, never abbreviated, and raises a mistake as MaingradError."""
 
     def __init__(self, **settings: Any) -> None:
-        # With no defaults here, the namespace holds just what the user gave.
-        super().__init__(allow_abbrev=False, argument_default=argparse.SUPPRESS, **settings)
+        super().__init__(allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise MaingradError(f"{message}. See `{self.prog} --help`")
@@ -67,7 +66,8 @@ def add_fields(
     helps: Mapping[str, str] | None = None,
 ) -> None:
     """Adds a group with a flag for each field. Its metadata gives `help`, and may give `aliases`."""
-    group = parser.add_argument_group(title)
+    # With no defaults here, the namespace holds just the options that the user gave.
+    group = parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
     hints = get_type_hints(options)
     for option in fields(options):
         if only is not None and option.name not in only:

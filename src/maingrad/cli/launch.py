@@ -14,6 +14,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from maingrad.errors import MaingradError
+from maingrad.train.signals import STOPS, handling
 
 if TYPE_CHECKING:
     from maingrad.train.watch import Heartbeat
@@ -22,7 +23,6 @@ _REFUSED = 2
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 15
 _TERMINATE_SECONDS = 2
-_STOPS = (signal.SIGTERM, signal.SIGINT)
 # Set for the ranks that we start. One that has lost a peer exits with _LOST, and we print the error.
 _LAUNCHED = "MAINGRAD_LAUNCHED"
 _LOST = 75
@@ -34,9 +34,7 @@ _RANK = "import sys; sys.path = [*filter(None, sys.path)]; from maingrad.cli imp
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--nproc", type=int, default=None, metavar="N", help="start this many ranks on this machine"
-    )
+    parser.add_argument("--nproc", type=int, metavar="N", help="start this many ranks on this machine")
 
 
 def is_rank() -> bool:
@@ -54,9 +52,8 @@ def refuse(error: MaingradError, *, alone: bool = False) -> int:
     if not alone and is_rank() and os.environ.get("LOCAL_RANK", "0") != "0":
         # Local rank 0 normally has the same error, and the launcher stops us when it exits. Exiting now
         # could get it stopped before it has printed. If nobody stops us, only this rank has the error.
-        previous = signal.signal(signal.SIGTERM, lambda *_: os._exit(_REFUSED))
-        time.sleep(_GRACE_SECONDS)
-        signal.signal(signal.SIGTERM, previous or signal.SIG_DFL)
+        with handling([signal.SIGTERM], lambda *_: os._exit(_REFUSED)):
+            time.sleep(_GRACE_SECONDS)
     print(f"maingrad: error: {error}", file=sys.stderr, flush=True)
     return _REFUSED
 
@@ -151,7 +148,7 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
         _LAUNCHED: "1",
     }
-    handlers = {number: signal.getsignal(number) for number in (*_STOPS, signal.SIGHUP, signal.SIGQUIT)}
+    handlers = {number: signal.getsignal(number) for number in (*STOPS, signal.SIGHUP, signal.SIGQUIT)}
     with tempfile.TemporaryDirectory(prefix="maingrad-") as logs, ExitStack() as cleanup:
         for number, handler in handlers.items():
             cleanup.callback(signal.signal, number, handler)
@@ -173,7 +170,7 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
         def forward(number: int, frame: object) -> None:
             # torch's own handler would kill the ranks after 30 s, however long the step and the save take.
             for rank in ranks:
-                rank.send_signal(number if number in _STOPS else signal.SIGTERM)
+                rank.send_signal(number if number in STOPS else signal.SIGTERM)
 
         for number, handler in handlers.items():
             # Under nohup, a hang-up stays ignored.
@@ -186,7 +183,7 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
 
 
 def _failed(code: int | None) -> bool:
-    return code not in (None, 0, *(128 + number for number in _STOPS))
+    return code not in (None, 0, *(128 + number for number in STOPS))
 
 
 def _status(codes: Sequence[int | None], beats: "list[Heartbeat]") -> int:
@@ -211,4 +208,4 @@ def _status(codes: Sequence[int | None], beats: "list[Heartbeat]") -> int:
         gave_up = [beat._replace(ending="waited") if codes[at] else beat for at, beat in enumerate(beats)]
         message += f". If that was NCCL's timeout, {blame(gave_up)}"
     print(f"maingrad: error: {message}", file=sys.stderr)
-    return 128 - code if -code in _STOPS else 1
+    return 128 - code if -code in STOPS else 1

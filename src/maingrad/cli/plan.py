@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--world_size", "--nproc", type=count, default=1, metavar="N", help="ranks in the job (default: 1)"
     )
     parser.add_argument("--top", type=count, default=10, metavar="N", help="layouts to list (default: 10)")
-    parser.add_argument("--json", action="store_true", default=False, help="print the plan as JSON")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     config.add_flags(parser)
     add_fields(parser, "model and step", TrainingArguments, (*_MODEL, *_STEP, "device"), _HELP)
     add_fields(parser, "hardware", Hardware)

@@ -34,14 +34,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=int,
         const=3,
-        default=None,
         metavar="N",
         help="show N samples (default: 3) with their trained tokens marked, and the counts; do not train",
     )
     parser.add_argument(
         "--layout",
         choices=["auto"],
-        default=None,
         help="take the first choice of `maingrad plan` for this job; layout flags that are given are kept",
     )
     config.add_flags(parser)

@@ -31,12 +31,10 @@ _HELP = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     launch.add_flags(parser)
     parser.add_argument(
-        "--steps", "--max_steps", type=count, default=None, metavar="N", help="steps to compare (default: 3)"
+        "--steps", "--max_steps", type=count, metavar="N", help="steps to compare (default: 3)"
     )
-    parser.add_argument(
-        "--layers", type=count, default=None, metavar="N", help="keep only the model's first N layers"
-    )
-    parser.add_argument("--json", action="store_true", default=False, help="print the report as JSON")
+    parser.add_argument("--layers", type=count, metavar="N", help="keep only the model's first N layers")
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
     config.add_flags(parser)
     add_fields(parser, "precision and layout", Strategy)
     for title, names in _GROUPS.items():

@@ -38,16 +38,8 @@ class Phases:
         self._switch(outer)
 
     @contextmanager
-    def timed(self) -> Iterator[dict[str, float]]:
-        """The dict gets the seconds by phase when the body ends. On a GPU they are the device's."""
-        seconds: dict[str, float] = {}
-        with self.recording() as read:
-            yield seconds
-        seconds.update(read())
-
-    @contextmanager
     def recording(self) -> Iterator[Callable[[], dict[str, float]]]:
-        """As `timed`, but synchronises with the device only when the seconds are read."""
+        """Yields a function for the body's seconds by phase. On a GPU they are the device's, so it waits."""
         outer, marks = self._marks, list[tuple[Any, str | None]]()
         self._marks = marks
         try:

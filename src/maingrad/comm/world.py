@@ -81,10 +81,6 @@ class World:
             group.connect(device, all_to_all=purpose == "activations")
         return group
 
-    def exchange(self, value: Any) -> list[Any]:
-        """Every rank's small Python value, in rank order. Unlike the next two, it grows with the job."""
-        return self.host.exchange(value)
-
     def first(self, value: Any) -> Any:
         """Rank 0's small Python value."""
         return self.host.fold(value, lambda lower, higher: lower)

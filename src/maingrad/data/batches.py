@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from multiprocessing.util import Finalize
 from typing import Any, Protocol
 
@@ -65,6 +65,7 @@ def hold_out(samples: Samples, fraction: float, seed: int = 0) -> tuple[Subset, 
     return Subset(samples, np.sort(order[count:])), Subset(samples, np.sort(order[:count]))
 
 
+@dataclass(eq=False)
 class SampleOrder:
     """A resumable sampler: each epoch is a seeded shuffle, cut into global batches.
 
@@ -72,29 +73,22 @@ class SampleOrder:
     is the only state: set it to resume, on any layout.
     """
 
-    def __init__(
-        self,
-        size: int,
-        global_batch_size: int,
-        seed: int,
-        position: int = 0,
-        *,
-        shuffle: bool = True,
-        drop_last: bool = False,
-    ) -> None:
-        if size == 0:
+    size: int
+    global_batch_size: int
+    seed: int
+    position: int = 0
+    _: KW_ONLY
+    shuffle: bool = True
+    drop_last: bool = False
+
+    def __post_init__(self) -> None:
+        if self.size == 0:
             raise MaingradError("the data set is empty")
-        if drop_last and size < global_batch_size:
+        if self.drop_last and self.size < self.global_batch_size:
             raise MaingradError(
-                f"dropping the last, short step leaves nothing of {size} samples in steps of "
-                f"{global_batch_size}. Keep that step, or lower the batch size"
+                f"dropping the last, short step leaves nothing of {self.size} samples in steps of "
+                f"{self.global_batch_size}. Keep that step, or lower the batch size"
             )
-        self.size = size
-        self.global_batch_size = global_batch_size
-        self.seed = seed
-        self.position = position
-        self.shuffle = shuffle
-        self.drop_last = drop_last
         self._shuffled_epoch: int | None = None
         self._shuffled = np.arange(0)
 

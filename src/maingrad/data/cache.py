@@ -18,7 +18,7 @@ from typing import Any, BinaryIO
 from filelock import FileLock, Timeout
 
 from maingrad.data.options import DataOptions
-from maingrad.errors import MaingradError
+from maingrad.errors import cannot
 
 _POLL_SECONDS = 0.2
 _ABANDONED_SECONDS = 3600
@@ -52,7 +52,7 @@ class Cache:
     def get(self, kind: str, key: object, build: Builder, report: Report = lambda done: None) -> CacheEntry:
         """The entry for `key`. While another process builds it, wait, and report that one's progress."""
         path = self.folder / f"{digest([self._code, key])}.{kind}"
-        try:
+        with cannot(f"write the token cache in {self.folder}", ". Name another folder with --data_cache_dir"):
             if entry := self._read(path):
                 return entry
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -67,11 +67,6 @@ class Cache:
                 except NotImplementedError:
                     # A file system without locks: each rank builds, and the first to finish publishes.
                     return self._build(path, build, progress, report)
-        except OSError as error:
-            raise MaingradError(
-                f"cannot write the token cache in {self.folder}: {error.strerror}. "
-                "Name another folder with --data_cache_dir"
-            ) from None
 
     def _read(self, path: Path) -> CacheEntry | None:
         try:

@@ -2,7 +2,6 @@
 
 import json
 import unicodedata
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,10 +38,6 @@ def brief(value: object) -> str:
     text = json.dumps(start, ensure_ascii=False, default=repr)
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:121])
     return text if len(text) <= 120 else text[:117] + "..."
-
-
-def first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + ", ..." * (len(names) > 3)
 
 
 def too_large(place: str, limit: int, hint: str = "") -> MaingradError:

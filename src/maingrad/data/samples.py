@@ -19,11 +19,10 @@ from maingrad.data.formats import Pretokenized, Text
 from maingrad.data.options import DataOptions
 from maingrad.data.packing import TooLong, build_index
 from maingrad.data.readers import Reader
-from maingrad.data.records import first_few
 from maingrad.data.sources import Names, Source, find_sources
 from maingrad.data.tokenise import items_of, tokenise
 from maingrad.data.tokens import Encoder, ids_of
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, cannot, listed
 
 # Each map holds a file descriptor, of which a process often has only 1,024.
 _OPEN_MAPS = 128
@@ -93,11 +92,8 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
 
     def _mapped(self, path: Path) -> mmap.mmap:
         if (mapped := self._maps.get(path)) is None:
-            try:
-                with open(path, "rb") as file:
-                    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            except OSError as error:
-                raise MaingradError(f"cannot read the token cache's {path}: {error.strerror}") from None
+            with cannot(f"read the token cache's {path}"), open(path, "rb") as file:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             # Replaced, not mutated, because the prefetch thread may be here too.
             self._maps = dict([*list(self._maps.items())[-_OPEN_MAPS:], (path, mapped)])
         return mapped
@@ -142,7 +138,7 @@ def load_samples(
     options = options or DataOptions()
     found, notes = find_sources(sources, held_out)
     cache, encoder = Cache(options), Encoder(tokenizer, options)
-    entries = tokenise(found, encoder, tokenizer, options, cache, progress)
+    entries = tokenise(found, encoder, options, cache, progress)
     contents = [(entry.path.name, entry.footer["digest"]) for entry in entries]
     key = [contents, max_length, options.packing, options.truncation_mode]
     try:
@@ -155,7 +151,7 @@ def load_samples(
         ) from None
     counts = Counter(index.footer["counts"])
     if not counts["samples"]:
-        where = first_few([source.name for source in found])
+        where = listed([source.name for source in found])
         if counts["too_long"]:
             raise MaingradError(
                 f"max_length={max_length} leaves no token to train on in {where}, whose records have up to "

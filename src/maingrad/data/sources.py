@@ -9,10 +9,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from maingrad.data.records import first_few
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, listed
+from maingrad.options import AnyPath
 
-Names = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+Names = AnyPath | Sequence[AnyPath]
 
 FORMATS = {
     ".txt": "text",
@@ -60,10 +60,10 @@ def check_sources(sources: Names) -> None:
 
 def find_sources(names: Names, held_out: Names = ()) -> tuple[list[Source], list[str]]:
     """The sources, without those in `held_out` unless none would be left, and notes for the user."""
-    listed = [names] if isinstance(names, str | os.PathLike) else names
+    given = [names] if isinstance(names, str | os.PathLike) else names
     notes: list[str] = []
     try:
-        sources = [source for name in listed for source in _expand(os.path.expanduser(name), notes)]
+        sources = [source for name in given for source in _expand(os.path.expanduser(name), notes)]
     except OSError as error:
         raise MaingradError(f"cannot read data file {error.filename}: {error.strerror}") from None
     sources = sources or [Source("pydoc_data.topics", "builtin")]
@@ -73,7 +73,7 @@ def find_sources(names: Names, held_out: Names = ()) -> tuple[list[Source], list
         notes.insert(0, "all of it is evaluated on too")
     elif both:
         sources = [source for source in sources if os.path.realpath(source.name) not in held]
-        notes.insert(0, f"left out {len(both)} file(s) that are evaluated on ({first_few(both)})")
+        notes.insert(0, f"left out {len(both)} file(s) that are evaluated on ({listed(both)})")
     return sources, notes
 
 
@@ -133,10 +133,10 @@ def _data_files(folder: str, notes: list[str]) -> list[str]:
         for name in sorted(name for name in files if not name.startswith((".", "~$"))):
             wanted = suffix_of(name) in FORMATS and not _METADATA.fullmatch(name)
             (data if wanted else others).append(os.path.join(root, name))
-    listed = first_few([os.path.relpath(path, folder) for path in others])
+    some = listed([os.path.relpath(path, folder) for path in others])
     if not data:
-        advice = f" Name others, such as {listed}, by a pattern" if others else ""
+        advice = f" Name others, such as {some}, by a pattern" if others else ""
         raise MaingradError(f"the folder {folder} holds no data file ({' '.join(FORMATS)}).{advice}")
     if others:
-        notes.append(f"{folder}: passed over {len(others)} file(s) ({listed})")
+        notes.append(f"{folder}: passed over {len(others)} file(s) ({some})")
     return data

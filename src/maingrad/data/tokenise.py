@@ -29,7 +29,7 @@ from maingrad.data.options import DataOptions
 from maingrad.data.readers import Reader
 from maingrad.data.sources import Source
 from maingrad.data.tokens import Encoded, Encoder, Item, ids_of
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, cannot
 
 _CHUNK_CHARACTERS = 1 << 17
 # Starting workers costs about as much as encoding this many chunks.
@@ -43,17 +43,12 @@ _Chunk = tuple[list[Item], int] | MaingradError
 
 
 def tokenise(
-    sources: list[Source],
-    encoder: Encoder,
-    tokenizer: PreTrainedTokenizerBase,
-    options: DataOptions,
-    cache: Cache,
-    progress: bool,
+    sources: list[Source], encoder: Encoder, options: DataOptions, cache: Cache, progress: bool
 ) -> list[CacheEntry]:
     """One entry for each large source, and one for each run of small ones."""
     # DataOptions' fields only: TrainingArguments is a subclass, and a new learning rate needs no new tokens.
     settings = {f.name: getattr(options, f.name) for f in fields(DataOptions) if f.name not in _NOT_IN_KEY}
-    how = digest([_tokenizer_key(tokenizer), encoder.chat_template, settings])
+    how = digest([_tokenizer_key(encoder.tokenizer), encoder.chat_template, settings])
     readers = [Reader(source, options) for source in sources]
     entries, done = [], 0
     with progress_bar(sum(reader.size for reader in readers), progress) as report:
@@ -83,14 +78,12 @@ def _source_key(reader: Reader) -> object:
     name = reader.source.name
     if reader.source.kind != "file":
         return [name, list(reader) if reader.dataset is None else reader.dataset._fingerprint]
-    try:
+    with cannot(f"read data file {name}"):
         if reader.size < _SMALL_FILE:
             # Its time stamp may be too coarse to show a quick edit.
             with open(name, "rb") as file:
                 return [os.path.abspath(name), hashlib.sha256(file.read()).hexdigest()]
         status = os.stat(name)
-    except OSError as error:
-        raise MaingradError(f"cannot read data file {name}: {error.strerror}") from None
     return [os.path.abspath(name), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 

@@ -49,7 +49,7 @@ class Encoded:
 class Encoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, options: DataOptions) -> None:
         self.chat_template = choose_template(tokenizer, options.chat_template)
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._answers_only = options.assistant_only_loss
         self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -57,7 +57,7 @@ class Encoder:
     @cached_property
     def _template(self) -> Template:
         # Lazy, so that a broken template does not stop a run on plain text.
-        return Template(self._tokenizer, self.chat_template)
+        return Template(self.tokenizer, self.chat_template)
 
     def encode(self, items: Sequence[Item]) -> Encoded:
         arrays, parts = [np.empty(0, np.int32)], []
@@ -88,7 +88,7 @@ class Encoder:
 
     def _call(self, text: str, offsets: bool = False) -> Any:
         # verbose=False: a text may be longer than the model's context, as it is cut later.
-        return self._tokenizer(
+        return self.tokenizer(
             text,
             add_special_tokens=False,
             truncation=False,
@@ -119,7 +119,7 @@ class Encoder:
         return _with_mask(ids + self._eos if piece.last and ids[-1:] != self._eos else ids, True)
 
     def _completion(self, item: Completion) -> Tokens:
-        completion = without_end(item.completion, [str(self._tokenizer.eos_token)] * len(self._eos))
+        completion = without_end(item.completion, [str(self.tokenizer.eos_token)] * len(self._eos))
         if not completion.strip():
             return _with_mask([], True)
         # The prompt is tokenised alone, as it will be at inference.
@@ -142,7 +142,7 @@ class Encoder:
 
     def _with_ranges(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
         """The ids, and the range of those that overlap each span of characters."""
-        if not self._tokenizer.is_fast:
+        if not self.tokenizer.is_fast:
             return self._ids(text), [(len(self._ids(text[:a])), len(self._ids(text[:b]))) for a, b in spans]
         encoded = self._call(text, offsets=True)
         offsets = encoded["offset_mapping"]

@@ -3,7 +3,8 @@
 import copy
 import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,27 +35,38 @@ def is_attention(module: nn.Module) -> bool:
     return "ALL_ATTENTION_FUNCTIONS" in names_used(module)
 
 
-def meta_copy(model: nn.Module) -> nn.Module:
-    """A private copy of the model, with its parameters on the meta device."""
-    memo: dict[int, Any] = {
-        id(parameter): nn.Parameter(torch.empty_like(parameter, device="meta"), requires_grad=False)
-        for parameter in model.parameters()
-    }
+def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
     try:
         return copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
-        raise MaingradError(
-            f"To find its initial values, {type(model).__name__} must allow copy.deepcopy: {error}"
-        ) from error
+        raise MaingradError(f"{type(model).__name__} must allow copy.deepcopy: {error}") from error
+
+
+def meta_copy(model: nn.Module) -> nn.Module:
+    """A private copy of the model, with its parameters on the meta device."""
+    blanks = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in model.parameters()}
+    return copy_of(model, blanks)
+
+
+def config_of(model: nn.Module) -> Any:
+    """That of the language model within. A module of the user's own may have any object, or none."""
+    config: Any = getattr(model, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has its own mode again."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def lineage(path: str) -> list[str]:
     """The module and its ancestors, up to the root."""
     parts = path.split(".") if path else []
     return [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
-
-
-def listed(names: Iterable[str], most: int = 5) -> str:
-    """Names for a message."""
-    names = list(names)
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

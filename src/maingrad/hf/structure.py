@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from maingrad.hf.model_info import is_peft_model, is_transformers_model
+from maingrad.hf.model_info import config_of, is_peft_model, is_transformers_model
 from maingrad.loss.objective import Annotate
 from maingrad.plan.model import ModelPlan, inside, matching, outermost
 
@@ -89,9 +89,8 @@ def auxiliary_coefficient(model: Any) -> float:
     """The weight of a mixture of experts' balancing loss, by any of the names that families give it."""
     if find_routers(model) == {}:  # only dense layers, on which transformers' balancing loss would fail
         return 0.0
-    config = getattr(getattr(model, "config", None), "get_text_config", lambda: None)()
     names = ("router_aux_loss_coef", "aux_loss_coef")
-    found = (getattr(owner, name, None) for owner in (model, config) for name in names)
+    found = (getattr(owner, name, None) for owner in (model, config_of(model)) for name in names)
     return float(next((value for value in found if value is not None), 0.0))
 
 

@@ -14,11 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.errors import MaingradError
-from maingrad.hf.model_info import is_transformers_model, listed, meta_copy
+from maingrad.errors import MaingradError, listed
+from maingrad.hf.model_info import is_transformers_model, meta_copy
 from maingrad.loading.files import StoredTensor
-
-Named = tuple[str, torch.Tensor]
+from maingrad.state.whole import Named
 
 # What PEFT adds to the name of a module that it wraps.
 _ADAPTER_WRAPPING = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?=\.)")

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, cannot
 from maingrad.loading.hub import HubName, pin
+from maingrad.options import AnyPath
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -57,12 +58,12 @@ class _Location:
     """The safetensors file or index to start from; None if there is only a config."""
 
 
-def has_weights(name_or_folder: str | os.PathLike[str]) -> bool:
+def has_weights(name_or_folder: AnyPath) -> bool:
     """False for a source with only a config. Weights that cannot be read are an error, never False."""
     return _locate(name_or_folder).entry is not None
 
 
-def open_stored(name_or_path: str | os.PathLike[str]) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
+def open_stored(name_or_path: AnyPath) -> tuple[dict[str, StoredTensor], dict[str, Any]]:
     """The tensors by name, and the config if any. Downloads the files if need be, and reads only headers."""
     location = _locate(name_or_path)
     if location.entry is None:
@@ -86,7 +87,7 @@ def is_inner_path(name: object) -> bool:
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts
 
 
-def _locate(name_or_path: str | os.PathLike[str]) -> _Location:
+def _locate(name_or_path: AnyPath) -> _Location:
     name = pin(os.fspath(name_or_path))
     if isinstance(name, HubName):
         # A cached config alone does not show that the model has no weights.
@@ -99,10 +100,8 @@ def _locate(name_or_path: str | os.PathLike[str]) -> _Location:
             raise MaingradError(f"{name} is not a .safetensors file. Give one, or the model's folder.")
         return _Location(name, [path.name], lambda _: path.parent, path.name)
     if name and os.path.isdir(path):
-        try:
+        with cannot(f"read the folder {name}"):
             files = os.listdir(path)
-        except OSError as error:
-            raise MaingradError(f"Cannot read the folder {name}: {error.strerror}.") from error
         return _Location(name, files, lambda _: path, _entry(name, files))
     raise MaingradError(f"There is no file or folder {name!r} to load a model from.")
 

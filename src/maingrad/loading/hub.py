@@ -11,10 +11,10 @@ from typing import TypeVar, cast
 from filelock import FileLock
 
 from maingrad.comm.world import World
-from maingrad.errors import MaingradError
-from maingrad.hf.model_info import listed
+from maingrad.errors import MaingradError, listed
+from maingrad.options import AnyPath
 
-Place = TypeVar("Place", bound=str | os.PathLike[str] | None)
+Place = TypeVar("Place", bound=AnyPath | None)
 
 
 class HubName(str):

@@ -1,20 +1,20 @@
 """Chooses where a model's initial values come from."""
 
-import os
 from functools import cache
 
 import torch
 from torch import nn
 
 from maingrad.compat import own_buffers
-from maingrad.errors import MaingradError
-from maingrad.hf.model_info import listed
+from maingrad.errors import MaingradError, listed
 from maingrad.loading.pretrained import PretrainedWeights
 from maingrad.loading.scratch import Initialiser, ScratchWeights
-from maingrad.plan.weight_source import WeightSource
+from maingrad.options import AnyPath
+
+InitialWeights = ScratchWeights | PretrainedWeights
 
 
-def open_weights(model: nn.Module, weights: str | os.PathLike[str] | None, seed: int) -> WeightSource:
+def open_weights(model: nn.Module, weights: AnyPath | None, seed: int) -> InitialWeights:
     """The checkpoint `weights`, or else the model's own initialisation. Also fills the model's buffers.
 
     The source keeps what it needs, so the model may be changed afterwards.
@@ -24,7 +24,7 @@ def open_weights(model: nn.Module, weights: str | os.PathLike[str] | None, seed:
     return source
 
 
-def given_dtypes(model: nn.Module, source: WeightSource) -> dict[str, torch.dtype]:
+def given_dtypes(model: nn.Module, source: InitialWeights) -> dict[str, torch.dtype]:
     """The dtype in which each parameter's values come. Values from scratch are drawn in FP32."""
     stored = source.dtypes() if isinstance(source, PretrainedWeights) else {}
     return {
@@ -33,7 +33,7 @@ def given_dtypes(model: nn.Module, source: WeightSource) -> dict[str, torch.dtyp
     }
 
 
-def _fill_buffers(model: nn.Module, source: WeightSource, seed: int) -> None:
+def _fill_buffers(model: nn.Module, source: InitialWeights, seed: int) -> None:
     """Loads the buffers that a pretrained source has, and initialises the other meta buffers."""
     initialiser = cache(lambda: Initialiser(model, seed))
     initial = cache(lambda path: initialiser().buffers(path))

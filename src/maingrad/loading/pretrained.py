@@ -8,22 +8,22 @@ from collections import defaultdict
 import torch
 from torch import nn
 
-from maingrad.errors import MaingradError
-from maingrad.hf.model_info import listed
+from maingrad.errors import MaingradError, listed
 from maingrad.loading.conversion import InnerModel, Readable, from_checkpoint, stored_parts
 from maingrad.loading.files import open_stored
 from maingrad.loading.scratch import ScratchWeights
+from maingrad.options import AnyPath
 
 _COMPARED_AT_ONCE = 2**22
 
 
 class PretrainedWeights:
-    """A WeightSource with the values of ``from_pretrained``. Names and shapes are checked on construction.
+    """Reads the values of ``from_pretrained``. Names and shapes are checked on construction.
 
     `seed` initialises a task head that the checkpoint lacks.
     """
 
-    def __init__(self, model: nn.Module, name_or_path: str | os.PathLike[str], seed: int = 0) -> None:
+    def __init__(self, model: nn.Module, name_or_path: AnyPath, seed: int = 0) -> None:
         self._where = os.fspath(name_or_path)
         stored, config = open_stored(name_or_path)
         inner = InnerModel(model, config.get("architectures") or ())

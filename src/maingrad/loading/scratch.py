@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from maingrad.compat import PRIVATE_RESET, own_buffers, own_parameters, version_of
-from maingrad.errors import MaingradError
-from maingrad.hf.model_info import is_transformers_model, lineage, listed, meta_copy
+from maingrad.errors import MaingradError, listed
+from maingrad.hf.model_info import is_transformers_model, lineage, meta_copy
 
 Rule = Callable[[], object]
 
@@ -113,7 +113,7 @@ class Initialiser:
 
 
 class ScratchWeights:
-    """A WeightSource for training from scratch. A parameter that already has values keeps them.
+    """Initial values for training from scratch. A parameter that already has values keeps them.
 
     `names` limits it to some of the parameters.
     """

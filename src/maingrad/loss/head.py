@@ -110,17 +110,17 @@ def _refuse_gradient(gradient: torch.Tensor) -> None:
 
 
 class DeferringHead(Wrapper):
-    """While `deferring` is set, the head's forward computes nothing."""
+    """While `deferring` says so, the head's forward computes nothing."""
 
     def __init__(self, layer: FusedLinear, rows: Cut | None) -> None:
         super().__init__(layer.module)
-        self.deferring = False
+        self.deferring: Callable[[], bool] = lambda: False
         self._layer, self._rows = layer, rows
         self._group = Group() if rows is None else rows.group
         self._first = 0 if rows is None else sum(rows.sizes[: rows.group.rank])
 
     def __call__(self, input: torch.Tensor) -> Any:
-        if not self.deferring:
+        if not self.deferring():
             return self.__wrapped__(input)
         layer, weight, bias = self._layer, self.module.weight, self.module.bias
         vocabulary = len(weight) if self._rows is None else self._rows.length

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -44,30 +44,18 @@ class Loss:
     count: Count
 
 
-class SplitRanks(Protocol):
+@dataclass
+class Objective:
+    plan: ModelPlan
+    loss_fn: LossFunction | None
+    device: torch.device
     context: Group
     """The context-parallel ranks. Each has the model's whole output, and their losses are summed."""
-
-    def check_loss(self, loss: torch.Tensor) -> None: ...
-
-
-class Objective:
-    def __init__(
-        self,
-        plan: ModelPlan,
-        loss_fn: LossFunction | None,
-        device: torch.device,
-        ranks: SplitRanks,
-        annotate: Annotate | None,
-        *,
-        digests: bool,
-    ) -> None:
-        self._digests = digests
-        self.loss_fn, self._plan, self._device = loss_fn, plan, device
-        self._context, self._check_loss = ranks.context, ranks.check_loss
-        self.annotate = annotate
-        self.vocabulary = 0
-        """The width of the logits that the default loss saw last."""
+    check_loss: Callable[[torch.Tensor], None]
+    annotate: Annotate | None
+    digests: bool
+    vocabulary: int = 0
+    """The width of the logits that the default loss saw last."""
 
     def prepare_each(self, micro_batches: Iterable[Any]) -> Iterator[MicroBatch]:
         if isinstance(micro_batches, Mapping | torch.Tensor | str) or not isinstance(micro_batches, Iterable):
@@ -82,7 +70,7 @@ class Objective:
         highest = 0
         if self.loss_fn is None:
             labels, count, highest = self._targets(labels, kwargs.pop("shift_labels", None))
-        digest = digest_of((args, sorted(kwargs.items()), labels)) if self._digests else 0
+        digest = digest_of((args, sorted(kwargs.items()), labels)) if self.digests else 0
         if self.annotate is not None and not args:
             kwargs = self.annotate(kwargs, labels if self.loss_fn is None else None)
         args, kwargs, labels = tree_map_only(torch.Tensor, self._move, (args, kwargs, labels))
@@ -100,30 +88,30 @@ class Objective:
             return self.once(checked_loss(*result))
         root = self._cross_entropy(_logits(output), batch, total)
         auxiliary = output.get("aux_loss") if isinstance(output, Mapping) else None
-        if self._plan.auxiliary_coefficient and isinstance(auxiliary, torch.Tensor):
-            root = root + self._plan.auxiliary_coefficient * batch.count * auxiliary.float()
-        return Loss(root, 0 if self._context.rank else batch.count)
+        if self.plan.auxiliary_coefficient and isinstance(auxiliary, torch.Tensor):
+            root = root + self.plan.auxiliary_coefficient * batch.count * auxiliary.float()
+        return Loss(root, 0 if self.context.rank else batch.count)
 
     def once(self, loss: Loss) -> Loss:
         """Counts a user's loss, which every cp rank has whole, once: the others run backward with zeros."""
-        self._check_loss(loss.root)
-        if not self._context.rank:
+        self.check_loss(loss.root)
+        if not self.context.rank:
             return loss
         with torch.set_grad_enabled(loss.root.requires_grad):
             return Loss(loss.root * 0, 0)
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
-        cuda = self._device.type == "cuda"
+        cuda = self.device.type == "cuda"
         if cuda and tensor.is_cpu and not tensor.requires_grad and not tensor.is_pinned():
             # A copy from pageable memory would synchronise with the GPU.
             # Pinning keeps the strides, and fails on those of an expanded tensor: a clone has no overlap.
             tensor = (tensor if tensor.is_contiguous() else tensor.clone()).pin_memory()
-        return tensor.to(self._device, non_blocking=cuda)
+        return tensor.to(self.device, non_blocking=cuda)
 
     def _targets(self, labels: Any, shifted: Any) -> tuple[torch.Tensor, Count, int]:
-        if self._plan.not_causal:
+        if self.plan.not_causal:
             raise MaingradError(
-                f"the default loss predicts the next token, which {self._plan.not_causal} does not do: "
+                f"the default loss predicts the next token, which {self.plan.not_causal} does not do: "
                 "give the Engine a loss_fn(output, labels) that returns (loss_sum, count)"
             )
         given = labels if shifted is None else shifted
@@ -155,7 +143,7 @@ class Objective:
         self.vocabulary = logits.shape[-1]
         if batch.highest >= self.vocabulary:
             raise MaingradError(f"a label is {batch.highest}, but the model has {self.vocabulary} logits")
-        cut = Cut.evenly(self._context, 1, targets.shape[1])
+        cut = Cut.evenly(self.context, 1, targets.shape[1])
         if cut.group.size > 1:
             targets = cut.own(targets - IGNORED) + IGNORED  # the padding is ignored
         if isinstance(logits, DeferredLogits):

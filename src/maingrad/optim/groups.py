@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn, optim
 
 from maingrad.errors import MaingradError
@@ -88,16 +87,3 @@ def check_schedulers(schedulers: Sequence[Any], optimizers: Sequence[optim.Optim
             )
         if not any(getattr(scheduler, "optimizer", optimizer) is optimizer for optimizer in optimizers):
             raise MaingradError("the scheduler belongs to an optimizer that the Engine was not given")
-
-
-def settings(optimizer: optim.Optimizer) -> list[dict[str, str]]:
-    """Each group's settings as text, for comparing ranks."""
-    plain = (bool, int, float, str, tuple, torch.Tensor, type(None))
-    return [
-        {
-            key: str(value.tolist() if isinstance(value, torch.Tensor) else value)
-            for key, value in group.items()
-            if isinstance(value, plain)
-        }
-        for group in optimizer.param_groups
-    ]

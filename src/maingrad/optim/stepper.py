@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -48,36 +49,31 @@ class LossSums:
         return sums
 
 
+@dataclass(eq=False)
 class Stepper:
-    def __init__(
-        self,
-        store: Store,
-        optimizers: Sequence[torch.optim.Optimizer],
-        schedulers: Sequence[Any],
-        scaler: LossScaler,
-        sums: LossSums,
-        *,
-        max_grad_norm: float | None,
-        max_skipped_steps: int,
-    ) -> None:
-        self.updaters = [Updater(optimizer, store) for optimizer in optimizers]
-        self.schedulers, self.scaler, self.sums = schedulers, scaler, sums
-        self.max_grad_norm = max_grad_norm
-        self.steps = 0
-        """Steps so far, including skipped ones."""
-        self.divisor = torch.ones((), device=store.world.device)
+    store: Store
+    updaters: Sequence[Updater]
+    schedulers: Sequence[Any]
+    scaler: LossScaler
+    sums: LossSums
+    max_grad_norm: float | None
+    max_skipped_steps: int
+    steps: int = 0
+    """Steps so far, including skipped ones."""
+
+    def __post_init__(self) -> None:
+        self.divisor = torch.ones((), device=self.store.world.device)
         """What the last update divided the summed gradients by: the count, the loss scale and clipping."""
         self.before_update: Callable[[], None] = lambda: None
         """Waits for a background save that still reads the masters and the optimizer state."""
-        self._store, self._max_skipped_steps = store, max_skipped_steps
         self._non_finite = ""
         self._pending: StepResult | None = None
-        for optimizer in optimizers:
-            optimizer.register_state_dict_pre_hook(lambda _: self.settle())
-            optimizer.register_load_state_dict_pre_hook(lambda *_: self.settle())
+        for updater in self.updaters:
+            updater.optimizer.register_state_dict_pre_hook(lambda _: self.settle())
+            updater.optimizer.register_load_state_dict_pre_hook(lambda *_: self.settle())
 
     def step(self) -> StepResult:
-        store = self._store
+        store = self.store
         for updater in self.updaters:
             updater.check()
         with store.world.phases("reduction"):
@@ -108,7 +104,7 @@ class Stepper:
             if not result.skipped:
                 self._complete(used, divisor)
             elif late:
-                self._store.weights.publish()  # matches the all-gather of the ranks that ran ahead
+                self.store.weights.publish()  # matches the all-gather of the ranks that ran ahead
             elif result.count and self.scaler.hopeless_steps and not self._non_finite:
                 self._non_finite = self._find_non_finite(result.loss)
         self.steps += 1
@@ -119,7 +115,7 @@ class Stepper:
     def _complete(self, used: Sequence[bool], divisor: torch.Tensor) -> None:
         for updater in self.updaters:
             updater.complete(used, divisor)
-        self._store.weights.publish()
+        self.store.weights.publish()
         for scheduler in self.schedulers:
             scheduler.step()
 
@@ -130,9 +126,9 @@ class Stepper:
         """
         scaler = self.scaler
         return (
-            self._store.world.device.type == "cuda"
+            self.store.world.device.type == "cuda"
             and not (scaler.growth_interval or scaler.hopeless_steps)
-            and self._max_skipped_steps > 1
+            and self.max_skipped_steps > 1
         )
 
     def _read(self, reading: HostCopy) -> StepResult:
@@ -156,12 +152,12 @@ class Stepper:
 
     def discard(self) -> None:
         """Forgets the gradients, losses and counts so far."""
-        self._store.gradients.reset()
+        self.store.gradients.reset()
         self.sums.clear()
 
     def _sum_of_squares(self) -> torch.Tensor:
-        buckets = [bucket for bucket in self._store.buckets if bucket.trainable]
-        device = self._store.world.device
+        buckets = [bucket for bucket in self.store.buckets if bucket.trainable]
+        device = self.store.world.device
         total = torch.zeros((), dtype=torch.float64, device=device)
         # Each of the k ranks that hold a shard counts a k-th of it, so a NaN on any of them is seen.
         for holders in sorted({bucket.peers.holders for bucket in buckets}):
@@ -179,7 +175,7 @@ class Stepper:
 
     def _find_non_finite(self, loss: float) -> str:
         """Names the last parameter with a non-finite gradient: backward reaches it first."""
-        store = self._store
+        store = self.store
         broken = [
             slot.position
             for bucket in store.buckets
@@ -196,7 +192,7 @@ class Stepper:
         scaler = self.scaler
         if not scaler.hopeless_steps:
             self._non_finite = ""
-        elif scaler.hopeless_steps >= self._max_skipped_steps:
+        elif scaler.hopeless_steps >= self.max_skipped_steps:
             floor = f" at the lowest loss scale, {scaler.floor:g}" if scaler.growth_interval else ""
             raise DivergenceError(
                 f"{scaler.hopeless_steps} steps in a row were skipped{floor}. {self._non_finite}. Check the "

@@ -101,12 +101,8 @@ def timeline(pipe: Pipe, micro_batches: int, *, train: bool = True) -> list[list
     return rows
 
 
-def idle_fraction(pipe: Pipe, micro_batches: int) -> float:
-    """The share of a training step that the stages spend waiting, in the model of `timeline`."""
-    return idle_share(timeline(pipe, micro_batches))
-
-
-def idle_share(rows: list[list[Timed]]) -> float:
+def idle_fraction(rows: list[list[Timed]]) -> float:
+    """The share of a `timeline` that the stages spend waiting."""
     passes = [timed for row in rows for timed in row]
     if not passes:
         return 0.0

@@ -1,6 +1,7 @@
 """ParamSpec: all that the reduction, the gradient norm and checkpoints need to know of a parameter."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,10 @@ Box = tuple[Span, ...]
 """A rectangle of a tensor: one span for each dimension."""
 Partition = tuple[tuple[int, ...], ...]
 """Disjoint groups of ranks."""
+WeightSource = Callable[[str, tuple[slice, ...]], torch.Tensor]
+"""Gives ``parameter[index]`` by name, in any floating-point dtype, so that no rank needs the whole model.
+
+The values never depend on who asks, or when. A rank asks for one parameter's parts in a row."""
 
 
 @dataclass(frozen=True, eq=False)

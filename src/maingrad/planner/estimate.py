@@ -3,16 +3,17 @@
 import shlex
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from maingrad.optim.groups import Membership
+from maingrad.options import changed
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.policy import ShardPolicy
-from maingrad.plan.schedule import Pipe, idle_share, timeline
+from maingrad.plan.schedule import Pipe, idle_fraction, timeline
 from maingrad.planner.hardware import Hardware
 from maingrad.planner.memory import Memory, RunShape, Stage, state_memory, with_activations
 from maingrad.planner.stage_costs import RoughModel, exact_stage, shape_of
@@ -52,9 +53,8 @@ class Estimate:
     @property
     def settings(self) -> dict[str, Any]:
         """The options that make this layout, by their flags' names."""
-        chosen = {one.name: getattr(self.strategy, one.name) for one in fields(Strategy)}
-        changed = {name: value for name, value in chosen.items() if value != getattr(Strategy, name)}
-        return changed | {"per_device_train_batch_size": self.run.rows}
+        chosen = {name: value for name, value in vars(self.strategy).items() if changed(self.strategy, name)}
+        return chosen | {"per_device_train_batch_size": self.run.rows}
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:
@@ -129,10 +129,8 @@ class Estimator:
     def estimate(self, strategy: Strategy, rows: int) -> Estimate:
         """Raises what the engine would, if it cannot run this layout."""
         run = self.run(strategy, rows)
-        stages, idle = (
-            self.stages(strategy, run),
-            idle_share(self._timeline(Pipe.of(strategy), run.micro_batches)),
-        )
+        stages = self.stages(strategy, run)
+        idle = idle_fraction(self._timeline(Pipe.of(strategy), run.micro_batches))
         memories = [with_activations(state_memory(stage, run.policy), stage, run) for stage in stages]
         flows = (state_flows(stage, run) + activation_flows(stage, run) for stage in stages)
         return Estimate(

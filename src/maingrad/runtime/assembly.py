@@ -10,16 +10,16 @@ from torch import nn
 from maingrad.comm.world import World
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import LossSums, Stepper
+from maingrad.optim.updater import Updater
 from maingrad.plan.layout import plan_layout
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.policy import ShardPolicy
-from maingrad.plan.spec import ParamSpec
-from maingrad.plan.weight_source import WeightSource
+from maingrad.plan.spec import ParamSpec, WeightSource
 from maingrad.runtime.executor import Executor
 from maingrad.state.placed import PlacedParameter
 from maingrad.state.store import Store, make_buckets
 from maingrad.strategy import Strategy
-from maingrad.transforms.wrap import Wrapper
+from maingrad.transforms.wrap import Method, Wrapper
 
 
 def assemble(
@@ -60,28 +60,19 @@ def assemble(
         replicas=replicas,
         placed=placed,
     )
-    stepper = Stepper(
-        store,
-        optimizers,
-        schedulers,
-        LossScaler.of(strategy, dynamic=scales_loss),
-        LossSums(world.device, contributes=place.tp == 0),
-        max_grad_norm=max_grad_norm,
-        max_skipped_steps=strategy.max_skipped_steps,
-    )
+    updaters = [Updater(optimizer, store) for optimizer in optimizers]
+    scaler = LossScaler.of(strategy, dynamic=scales_loss)
+    sums = LossSums(world.device, contributes=place.tp == 0)
+    stepper = Stepper(store, updaters, schedulers, scaler, sums, max_grad_norm, strategy.max_skipped_steps)
     return Executor(store, stepper, seed, (place.dp, 1 if mesh is None else mesh.dp))
 
 
-class WithWeights(Wrapper):
+def with_weights(module: nn.Module, gathered: Callable[[], AbstractContextManager[list[Any]]]) -> None:
     """It goes outside `Recomputed`, as do sends and seeding: those happen once."""
 
-    def __init__(
-        self, module: nn.Module, block: int, around: Callable[[int], AbstractContextManager[list[Any]]]
-    ) -> None:
-        super().__init__(module)
-        self._block, self._around = block, around
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._around(self._block) as outputs:
-            outputs.append(self.__wrapped__(*args, **kwargs))
+    def gathering(forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        with gathered() as outputs:
+            outputs.append(forward(*args, **kwargs))
         return outputs[0]
+
+    Wrapper(module, gathering)

@@ -66,7 +66,7 @@ def plan_engine(
     )
     splits = plan_tensor(model, plan, strategy.tp_plan, strategy.tp, in_fp32)
     splits, stack = plan_sequence(model, plan, splits, strategy)
-    specs = splits.apply_to(specs)
+    specs = [splits.apply_to(spec) for spec in specs]
     stages, specs = plan_stages(model, plan, strategy, specs)
     return EnginePlan(
         strategy, mesh, policy, plan, in_fp32, mesh.with_ranks(specs, policy.shards), stages, splits, stack

@@ -1,20 +1,22 @@
 """Which fast paths an engine uses, and why it does not use the others."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from maingrad.errors import first_line
+from maingrad.hf.structure import why_no_graph
 from maingrad.kernels.attention import has_varlen
 from maingrad.kernels.triton_support import why_no_triton
-from maingrad.loss.objective import Objective
 from maingrad.optim.updater import Updater
 from maingrad.plan.model import ModelPlan
-from maingrad.strategy import Strategy
-from maingrad.transforms.compile import Compiler
+from maingrad.runtime.engine_plan import EnginePlan
+from maingrad.runtime.model_runner import ModelRunner
+from maingrad.transforms.compile import Compiler, compiles
 from maingrad.transforms.fuse import Fused, FusedLinear
-from maingrad.transforms.precision import Precision
 
 NO_GPU = "no GPU"
 
@@ -31,33 +33,44 @@ def why_uncompiled(model: nn.Module, plan: ModelPlan) -> str | None:
     return None
 
 
-def describe_paths(
-    model: nn.Module,
-    strategy: Strategy,
-    precision: Precision,
-    plan: ModelPlan,
-    *,
-    layers: Iterable[Fused],
-    has_head: bool,
-    objective: Objective,
-    updaters: Sequence[Updater],
-    compiler: Compiler | None,
-    no_graphs: str | None,
-) -> dict[str, str]:
+def why_no_graphs(
+    model: nn.Module, engine_plan: EnginePlan, device: torch.device, loss_fn: object
+) -> str | None:
+    mesh, policy = engine_plan.mesh, engine_plan.policy
+    if device.type != "cuda":
+        return NO_GPU
+    if not compiles(engine_plan.strategy, device):
+        return "compile is off"
+    if mesh.size > mesh.dp or policy.shard_gradients or policy.shard_weights:
+        return "on this layout every micro-batch communicates"
+    return why_no_graph(model) if loss_fn is None else "a graph would freeze the Python in loss_fn"
+
+
+class FastPaths(NamedTuple):
+    runner: ModelRunner
+    engine_plan: EnginePlan
+    layers: Sequence[Fused]
+    compiler: Compiler | None
+    no_graphs: str | None
+
+
+def describe_paths(paths: FastPaths, updaters: Sequence[Updater]) -> dict[str, str]:
     """As far as is known now: compiling and capturing can still fail at a step, and then warn."""
+    runner, engine_plan, layers, compiler, no_graphs = paths
+    precision, objective, strategy = runner.precision, runner.objective, engine_plan.strategy
     device = precision.device
     no_gpu = _unless(device.type == "cuda", NO_GPU)
     no_triton = no_gpu or why_no_triton(device)
     trained = any(isinstance(layer, FusedLinear) and layer.sink for layer in layers)
     no_loss = _unless(objective.loss_fn is None, "a loss_fn needs the whole logits") or _unless(
-        has_head, "the model has no plain linear head in the compute dtype"
+        runner.head is not None, "the model has no plain linear head in the compute dtype"
     )
     no_adamw = _unless(any(updater.fused for updater in updaters), "the optimizer is no plain AdamW")
     if compiler is None:
         not_compiled: str | None = NO_GPU + ", and compile is auto" if strategy.compile else "compile is off"
     else:
         failure = None if compiler.failure is None else first_line(compiler.failure)
-        not_compiled = why_uncompiled(model, plan) or failure
+        not_compiled = why_uncompiled(runner.module, engine_plan.plan) or failure
     reasons = {
         "fused gradient GEMMs": _unless(trained, "no plain linear layer is trained"),
         "chunked loss": no_loss,
@@ -68,14 +81,14 @@ def describe_paths(
         or _unless(has_varlen(device) and precision.name != "fp32", "it needs 16 bits, and Ampere or later")
         or _unless(objective.annotate is not None, "the model is no causal transformers decoder with sdpa"),
         "compiled blocks": not_compiled,
-        "CUDA graphs": no_graphs,
+        "CUDA graphs": no_graphs if runner.graphs is None else runner.graphs.refusal,
     }
-    paths = defaultdict(list)
-    for path, reason in reasons.items():
-        paths[reason].append(path)
-    rows = {"fast paths": ", ".join(paths.pop(None, ["none"]))}
-    if paths:
-        rows["not in use"] = "; ".join(f"{', '.join(names)} ({reason})" for reason, names in paths.items())
+    names = defaultdict(list)
+    for name, reason in reasons.items():
+        names[reason].append(name)
+    rows = {"fast paths": ", ".join(names.pop(None, ["none"]))}
+    if names:
+        rows["not in use"] = "; ".join(f"{', '.join(some)} ({reason})" for reason, some in names.items())
     return rows
 
 

@@ -11,7 +11,6 @@ from torch import nn
 
 from maingrad.comm.world import World
 from maingrad.errors import MaingradError
-from maingrad.optim.groups import settings
 from maingrad.strategy import Strategy
 
 
@@ -26,11 +25,11 @@ def facts(model: nn.Module, optimizers: Sequence[Any], strategy: Strategy, **arg
     lines += [f"module {name or '(root)'}: {type(module).__name__}" for name, module in model.named_modules()]
     names = {id(parameter): name for name, parameter in model.named_parameters()}
     for optimizer in optimizers:
-        for number, (group, values) in enumerate(
-            zip(optimizer.param_groups, settings(optimizer), strict=True)
-        ):
+        for number, group in enumerate(optimizer.param_groups):
             title = f"{type(optimizer).__name__} group {number}"
-            lines += [f"{title}: {key} = {value}" for key, value in sorted(values.items())]
+            for key, value in sorted(group.items()):
+                if isinstance(value, int | float | str | tuple | torch.Tensor | None):
+                    lines.append(f"{title}: {key} = {value.tolist() if torch.is_tensor(value) else value}")
             # Sorted, because a group that was built from a set has another order in every process.
             lines += sorted(
                 f"{title} holds {names.get(id(p))}, with state {sorted(optimizer.state.get(p, ()))}"

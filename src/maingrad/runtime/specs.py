@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import torch
 from torch import nn
 
 from maingrad.compat import COMPILED_MODULE, own_children, own_parameters
 from maingrad.errors import MaingradError, check_type
+from maingrad.hf.model_info import lineage
 from maingrad.optim.groups import Membership
 from maingrad.plan.model import ModelPlan, matching
 from maingrad.plan.spec import ParamSpec
@@ -18,7 +20,7 @@ from maingrad.transforms.wrap import is_wrapped
 _SMALL_VECTOR = 2**16
 
 
-def check_model(model: object) -> None:
+def check_model(model: nn.Module) -> None:
     check_type("model", model, nn.Module, "a torch.nn.Module")
     for module in model.modules():
         if is_wrapped(module):
@@ -78,12 +80,8 @@ def describe_parameters(
     names: dict[int, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
-    fp32 = {position for within in members(model, in_fp32) for position in within}
-    whole = {
-        position
-        for within in members(model, matching(model, "keep_whole", keep_whole))
-        for position in within
-    }
+    fp32 = set(chain(*members(model, in_fp32)))
+    whole = set(chain(*members(model, matching(model, "keep_whole", keep_whole))))
     blocks = {name: block for block, name in enumerate(plan.blocks)}
 
     specs = []
@@ -107,9 +105,7 @@ def describe_parameters(
 
 
 def _block_of(name: str, blocks: Mapping[str, int]) -> int | None:
-    while name and name not in blocks:
-        name = name.rpartition(".")[0]
-    return blocks.get(name)
+    return next((blocks[path] for path in lineage(name) if path in blocks), None)
 
 
 class Structure:

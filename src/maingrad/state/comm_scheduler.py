@@ -50,6 +50,9 @@ class CommScheduler:
         """Whether a reduction overlaps the last backward."""
         return self._overlap and bool(self._order(Pass.LAST_BACKWARD, 0))
 
+    def in_pass(self) -> bool:
+        return self.kind is not Pass.NOTHING
+
     def begin(self, kind: Pass, chunk: int = 0) -> None:
         communicates = self._policy.shard_weights or self._order(kind, chunk)
         self._load(self._meet(kind, chunk) if communicates else kind, chunk)
@@ -79,13 +82,9 @@ class CommScheduler:
             while not self._buckets[index].present:
                 self._launch(self._remaining.popleft())
         else:
-            self._drain()
+            self.drain()
             self._meet(Pass.ONE_GATHER, index)
             self._launch(op)
-
-    def finish(self) -> None:
-        self._drain()
-        self.abandon()
 
     def abandon(self) -> None:
         self.kind = Pass.NOTHING
@@ -137,7 +136,7 @@ class CommScheduler:
                 self._launch(Op(other, gather=True))
             else:
                 self._load(agreed, other)
-                self._drain()
+                self.drain()
         return kind
 
     def _load(self, kind: Pass, chunk: int) -> None:
@@ -147,7 +146,7 @@ class CommScheduler:
         self.order = self._order(kind, chunk)
         self._remaining, self._final = deque(self.order), kind.last
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
         while self._remaining:
             self._launch(self._remaining.popleft())
 

@@ -45,16 +45,19 @@ class HostUpdate(NamedTuple):
 
 
 class _StagingBuffers:
-    def __init__(self, size: int, cuda: bool) -> None:
-        self.grad = host_zeros(size, torch.float32, pinned=cuda)
-        self.weight = host_zeros(size, torch.float32, pinned=cuda)
-        self.arrived = torch.cuda.Event() if cuda else None
-        self.left = torch.cuda.Event() if cuda else None
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.grad = host_zeros(size, torch.float32, pinned=device.type == "cuda")
+        self.weight = host_zeros(size, torch.float32, pinned=device.type == "cuda")
+        self.arrived, self.left = (torch.get_device_module(device).Event() for _ in range(2))
 
     def views(self, job: HostUpdate) -> tuple[torch.Tensor, torch.Tensor]:
-        count = len(job.grad)
-        staged = self.weight.view(job.weight.dtype)[:count]
-        return self.grad[:count], staged
+        return self.grad[: len(job.grad)], self.weight.view(job.weight.dtype)[: len(job.grad)]
+
+    def download(self, job: HostUpdate) -> None:
+        self.left.synchronize()
+        for staged, source in zip(self.views(job), (job.grad, job.weight), strict=True):
+            staged.copy_(source, non_blocking=True)
+        self.arrived.record()
 
 
 class OffloadPipeline:
@@ -62,36 +65,19 @@ class OffloadPipeline:
 
     def __init__(self, device: torch.device, largest: int) -> None:
         self.size = min(largest, CHUNK)
-        cuda = device.type == "cuda"
-        self._stages = [_StagingBuffers(self.size, cuda) for _ in range(3)]
-        self._upward = side_stream(device) if cuda else None
+        self._stages = [_StagingBuffers(self.size, device) for _ in range(3)]
+        self._streams = torch.get_device_module(device)  # a CPU's streams and events do nothing
+        self._upward = side_stream(device) if device.type == "cuda" else self._streams.Stream()
 
     def run(self, jobs: Iterable[HostUpdate]) -> None:
         queue = [(job, self._stages[number % 3]) for number, job in enumerate(jobs)]
         for number, (job, stage) in enumerate(queue):
-            for ahead in queue[number + 1 if number else 0 : number + 2]:
-                self._download(*ahead)
-            if stage.arrived is not None:
-                stage.arrived.synchronize()
+            for ahead, buffers in queue[number + 1 if number else 0 : number + 2]:
+                buffers.download(ahead)
+            stage.arrived.synchronize()
             grad, weight = stage.views(job)
             job.work(grad, weight)
-            self._upload(job, stage, weight)
-        if self._upward is not None:
-            torch.cuda.current_stream().wait_stream(self._upward)
-
-    def _download(self, job: HostUpdate, stage: _StagingBuffers) -> None:
-        grad, weight = stage.views(job)
-        if stage.left is not None:
-            stage.left.synchronize()
-        grad.copy_(job.grad, non_blocking=True)
-        weight.copy_(job.weight, non_blocking=True)
-        if stage.arrived is not None:
-            stage.arrived.record()
-
-    def _upload(self, job: HostUpdate, stage: _StagingBuffers, weight: torch.Tensor) -> None:
-        if self._upward is None or stage.left is None:
-            job.weight.copy_(weight)
-            return
-        with torch.cuda.stream(self._upward):
-            job.weight.copy_(weight, non_blocking=True)
-            stage.left.record()
+            with self._streams.stream(self._upward):
+                job.weight.copy_(weight, non_blocking=True)
+                stage.left.record()
+        self._streams.current_stream().wait_stream(self._upward)

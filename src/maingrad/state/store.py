@@ -1,8 +1,9 @@
 """Store: this rank's buckets, bound to the model's parameters."""
 
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import nn
@@ -15,8 +16,7 @@ from maingrad.plan.comm_order import Pass
 from maingrad.plan.layout import BucketLayout, Slot
 from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.regions import regions
-from maingrad.plan.spec import ParamSpec, Partition
-from maingrad.plan.weight_source import WeightSource
+from maingrad.plan.spec import ParamSpec, Partition, WeightSource
 from maingrad.state.backward_scan import scan_backward
 from maingrad.state.bucket import Bucket, Peers
 from maingrad.state.comm_scheduler import CommScheduler
@@ -84,7 +84,7 @@ class Store:
         """By position, for the parameters that this rank holds."""
         for position, parameter in enumerate(parameters):
             if position in self.homes:
-                self.write(position, source)
+                self.write(position, partial(source, specs[position].name))
             view = self._view(position)
             _point(parameter, view)
             parameter.requires_grad_(specs[position].trainable)
@@ -100,14 +100,14 @@ class Store:
         # A rank that left with a gather in flight would break the others' connections.
         weakref.finalize(self, _drain, buckets)
 
-    def write(self, position: int, source: WeightSource) -> None:
-        """Sets this rank's piece of a parameter. `publish_all` then all-gathers the others."""
+    def write(self, position: int, read: Callable[[tuple[slice, ...]], torch.Tensor]) -> None:
+        """Sets this rank's piece from `read(index)` of the whole. `publish_all` then all-gathers the rest."""
         bucket, slot = self.homes[position]
         span, (start, stop) = slot.within(bucket.span)
         bucket.await_weights()
         values = bucket.masters.values(slice(start, stop))
         for region in regions(slot.spec, self.world.rank, span):
-            region.view(values).copy_(source.read(slot.spec.name, region.index))
+            region.view(values).copy_(read(region.index))
         bucket.masters.keep(values, slice(start, stop))
 
     def publish_all(self) -> None:
@@ -134,7 +134,7 @@ class Store:
                 self.gradients.expect(graph)
             self.weights.begin(graph)
             yield
-            comms.finish()
+            comms.drain()
         finally:
             comms.abandon()
             self.weights.end()

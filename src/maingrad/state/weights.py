@@ -182,7 +182,7 @@ class Weights:
     @property
     def _may_gather(self) -> bool:
         """Outside a pass, only ranks that run one program are sure to ask for the same weight."""
-        return self._comms.kind is not Pass.NOTHING or self._replicas is None
+        return self._comms.in_pass() or self._replicas is None
 
     def _fetch(self, index: int) -> None:
         bucket = self._buckets[index]

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Literal
 
 from maingrad.data.options import DataOptions
 from maingrad.errors import MaingradError
-from maingrad.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, option
+from maingrad.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, changed, option, require
 
 ADAPTER_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
 RIVALS = (
@@ -219,19 +219,9 @@ class TrainingArguments(
             "early_stopping_threshold", bool(self.early_stopping_patience), "early_stopping_patience"
         )
 
-    def given(self, *names: str) -> list[str]:
-        """Those of the options that differ from their defaults."""
-        return [
-            one.name for one in fields(self) if one.name in names and getattr(self, one.name) != one.default
-        ]
+    given = changed
 
-    def require(self, names: str | type, acts: bool, remedy: str) -> None:
-        """Refuses these options, named or as a group, if they were set but would have no effect."""
-        group = names.split() if isinstance(names, str) else [one.name for one in fields(names)]
-        if not acts and (given := self.given(*group)):
-            raise MaingradError(
-                f"{given[0]}={getattr(self, given[0])!r} would have no effect: it needs {remedy}"
-            )
+    require = require
 
     def batch_sizes(self, dp_size: int, usual: int = 1) -> tuple[int, int]:
         """The samples in a micro-batch, and in a step."""

@@ -32,14 +32,10 @@ def evaluate(engine: Engine, world: World, task: TaskLoss, calls: Iterable[list[
     if task.perplexity and math.isfinite(total.loss):
         metrics["perplexity"] = math.exp(min(total.loss, _LARGEST_LOSS))
     # Ranks that see the same output add the same to a metric and to the count, which cancels.
-    sums = world.host.fold(sums, _added)
+    sums = world.host.fold(sums, lambda a, b: {key: a.get(key, 0.0) + b.get(key, 0.0) for key in a | b})
     if count := sums.pop(None, 0):
         metrics |= {str(name): value / count for name, value in sums.items()}
     return {f"eval_{name}": value for name, value in (metrics | {"count": total.count}).items()}
-
-
-def _added(one: dict[str | None, float], other: dict[str | None, float]) -> dict[str | None, float]:
-    return {name: one.get(name, 0.0) + other.get(name, 0.0) for name in one | other}
 
 
 def criterion(arguments: TrainingArguments) -> tuple[str, bool]:

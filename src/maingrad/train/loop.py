@@ -18,9 +18,9 @@ from maingrad.train.metrics import Step
 from maingrad.train.output import OutputFolder
 from maingrad.train.progress import Display
 from maingrad.train.saving import Checkpoints
-from maingrad.train.signals import Interruption, exit_for_signal
+from maingrad.train.signals import exit_for_signal
 from maingrad.train.state import RunState
-from maingrad.train.throughput import FlopCounter, Utilisation, peak_flops, peak_memory
+from maingrad.train.throughput import FlopCounter, peak_flops, peak_memory
 from maingrad.transforms.precision import DTYPES, Precision
 
 # A callback with any of these may read a step's result as soon as the step is over.
@@ -48,12 +48,10 @@ class Loop:
         own = [own_peak, overrides(callbacks, "on_optimizer_begin"), len(callbacks)]
         sums = torch.tensor(own, dtype=torch.float64, device="cpu")
         self.run.world.host.all_reduce(sums).wait()
-        peak, self._splits_step, self._any_callbacks = sums.tolist()
-        self._utilisation = Utilisation(peak, given=bool(given_peak))
+        self._peak, self._splits_step, self._any_callbacks = sums.tolist()
         self._runs_ahead = engine.device.type == "cuda" and not overrides(callbacks, *_STEP_EVENTS.split())
         self.display = Display(quiet=self.run.world.rank != 0, plain=self.run.args.disable_tqdm)
-        self.interruption = Interruption()
-        self._signal = self._memory = 0
+        self._own_signal = self._signal = self._memory = 0
         # Reads the last step's result, while a GPU may still be running that step.
         self._unread: Callable[[], Step] | None = None
         self._counted_until = 0.0
@@ -85,6 +83,13 @@ class Loop:
                 f"in {self.checkpoints.path(step)}. Go on with --resume_from_checkpoint auto"
             )
             exit_for_signal(self._signal)
+
+    def defer_signal(self, number: int, frame: object) -> None:
+        """A signal waits until the step is finished and saved. A second Ctrl-C acts at once."""
+        # A second SIGTERM is normal: a job scheduler sends one to every process, and the launcher another.
+        if number == self._own_signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._own_signal = number
 
     @property
     def _over(self) -> bool:
@@ -174,7 +179,7 @@ class Loop:
         step. With `keep`, requests other than a save stay set for the next step.
         """
         run = self.run
-        own = [*astuple(run.host.control), self.interruption.number, peak_memory(run.engine.device)]
+        own = [*astuple(run.host.control), self._own_signal, peak_memory(run.engine.device)]
         *flags, self._signal, self._memory = run.world.host.maximum(torch.tensor(own)).tolist()
         asked = Control(*map(bool, flags))
         run.host.control = replace(asked, should_save=False) if keep else Control()
@@ -213,12 +218,14 @@ class Loop:
         # Every rank of a replica has counted that replica's micro-batches.
         flops = torch.tensor([self.flops.take() * run.engine.dp_size / run.world.size], dtype=torch.float64)
         run.world.host.all_reduce(flops).wait()
+        if not run.args.peak_tflops:  # a measured peak is only a lower bound
+            self._peak = max(self._peak, flops.item() / seconds)
         record = {
             "step": run.progress.global_step,
             "epoch": run.progress.epoch,
             "num_tokens": run.progress.num_tokens,
             **run.meter.record(),
-            **({"mfu": self._utilisation.of(flops.item(), seconds)} if flops.item() else {}),
+            **({"mfu": flops.item() / seconds / self._peak} if flops.item() else {}),
             "peak_memory_gib": self._memory / 2**30,
             **scores,
         }

@@ -10,9 +10,9 @@ from torch.nn import functional
 from maingrad.data.collate import IGNORED
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_transformers_model
+from maingrad.loss.objective import LossFunction
 from maingrad.train.model import without_adapters
 
-LossFn = Callable[[Any, Any], tuple[torch.Tensor, Any]]
 MetricsFn = Callable[[Any, Any], Mapping[str, Any]]
 
 _LABELLING = ("Classification", "ForMaskedLM", "ForMultipleChoice")
@@ -22,14 +22,14 @@ _LABELLING = ("Classification", "ForMaskedLM", "ForMultipleChoice")
 class TaskLoss:
     """The engine's `loss_fn`, which during an evaluation also sums the metrics."""
 
-    loss_fn: LossFn
+    loss_fn: LossFunction
     compute_metrics: MetricsFn | None
     causal: bool = False
     perplexity: bool = False
     sums: dict[str | None, float] | None = None
     """Set during an evaluation: each metric's sum by its name, and the count under None."""
 
-    def for_engine(self) -> LossFn | None:
+    def for_engine(self) -> LossFunction | None:
         """None selects the engine's fused next-token loss, which has no whole logits for a metric."""
         return None if self.loss_fn is _next_token and self.compute_metrics is None else self
 
@@ -48,7 +48,7 @@ class TaskLoss:
         return ["eval_loss", *more, "eval_count"]
 
 
-def choose_loss(model: Any, loss_fn: LossFn | None, compute_metrics: MetricsFn | None) -> TaskLoss:
+def choose_loss(model: Any, loss_fn: LossFunction | None, compute_metrics: MetricsFn | None) -> TaskLoss:
     """The user's loss, else the one that a Hugging Face model would compute for itself."""
     core = without_adapters(model)
     known = is_transformers_model(core)

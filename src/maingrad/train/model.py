@@ -27,10 +27,11 @@ from transformers.dynamic_module_utils import custom_object_save
 from maingrad.comm.world import World
 from maingrad.data.tokens import byte_tokenizer
 from maingrad.errors import MaingradError
-from maingrad.hf.model_info import is_peft_model
+from maingrad.hf.model_info import config_of, is_peft_model
 from maingrad.loading.files import has_weights
 from maingrad.loading.hub import HubName, pin
 from maingrad.loading.meta import empty_weights
+from maingrad.options import AnyPath
 from maingrad.train.arguments import TrainingArguments
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -59,13 +60,6 @@ def pin_names(arguments: TrainingArguments, world: World | None = None) -> Train
     model, tokenizer = pin(arguments.model_name_or_path, world), arguments.tokenizer_name_or_path
     tokenizer = pin(model if tokenizer == model else tokenizer, world)
     return replace(arguments, model_name_or_path=model, tokenizer_name_or_path=tokenizer)
-
-
-def pin_model_name(arguments: TrainingArguments, model: Any, world: World) -> str | None:
-    """The name of a user's model, if the tokenizer is to be found by it. It is collective."""
-    named = arguments.tokenizer_name_or_path or arguments.model_name_or_path
-    name: str | None = None if named else getattr(model, "name_or_path", None)
-    return pin(name, world)
 
 
 def load_model(arguments: TrainingArguments) -> tuple[Any, str | None]:
@@ -106,7 +100,7 @@ def load_tokenizer(
     return tokenizer
 
 
-def save_companions(folder: str | os.PathLike[str], model: Any, tokenizer: Any) -> None:
+def save_companions(folder: AnyPath, model: Any, tokenizer: Any) -> None:
     """What a `from_pretrained` folder needs beside the weights: the tokenizer, and the model's own code."""
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
@@ -130,9 +124,8 @@ def without_adapters(model: Any) -> Any:
 
 
 def text_config(model: Any) -> Any:
-    """The config of the language model within, or None for a model without a transformers config."""
-    config = getattr(model, "config", None)
-    return config.get_text_config() if isinstance(config, PreTrainedConfig) else None
+    """None for a model without a transformers config."""
+    return config if isinstance(config := config_of(model), PreTrainedConfig) else None
 
 
 def sample_length(model: Any, max_length: int | None) -> int:

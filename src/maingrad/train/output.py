@@ -5,13 +5,12 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from maingrad.data.records import first_few
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, cannot, listed
 from maingrad.train.arguments import TrainingArguments
 
 METRICS = "metrics.jsonl"
@@ -20,13 +19,8 @@ _RUN_PARTIAL = ".run.json.partial"
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
-@contextmanager
-def writing(folder: str | Path) -> Iterator[None]:
-    """Turns an OSError into a message that names the folder."""
-    try:
-        yield
-    except OSError as error:
-        raise MaingradError(f"cannot write to output_dir {folder}: {error.strerror or error}") from None
+def writing(folder: str | Path) -> AbstractContextManager[None]:
+    return cannot(f"write to output_dir {folder}")
 
 
 def read_run(folder: str | Path) -> dict[str, Any] | None:
@@ -135,13 +129,13 @@ class OutputFolder:
         copied = names == saved and all(_is_ours(self._path / name) for name in saved)
         if not names or (self._resume and not finished and (run is not None or copied)):
             return
-        listed = first_few(names)
+        some = listed(names)
         remedy = "Name a new or empty folder"
         if run is not None and saved:
             remedy += ", or go on with --resume_from_checkpoint auto"
         elif finished and self._resume:
             remedy = "Its run has finished, and left no checkpoint to go on from. " + remedy
-        raise MaingradError(f"output_dir {self._folder} already holds other work ({listed}). {remedy}")
+        raise MaingradError(f"output_dir {self._folder} already holds other work ({some}). {remedy}")
 
     def _write_run(self) -> None:
         with (self._path / _RUN_PARTIAL).open("w", encoding="utf-8") as file:

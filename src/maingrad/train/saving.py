@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 from maingrad.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint, prune_checkpoints
-from maingrad.checkpoint.index import INDEX, damage
+from maingrad.checkpoint.disk import damage
+from maingrad.checkpoint.index import INDEX
 from maingrad.errors import DamagedCheckpointError, MaingradError
 from maingrad.train.arguments import OptimizerOptions, ScheduleOptions, TrainingArguments
 from maingrad.train.callbacks import Callback, TrainerState

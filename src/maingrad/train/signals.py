@@ -1,33 +1,21 @@
-"""Defers SIGTERM and Ctrl-C until the step is finished and saved."""
+"""Temporary signal handlers, and the exit that a deferred signal asked for."""
 
 import signal
 import threading
-from types import FrameType
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
+STOPS = (signal.SIGTERM, signal.SIGINT)
 
-class Interruption:
-    """Within it, a signal is only recorded in `number`. A second Ctrl-C acts at once."""
 
-    def __init__(self) -> None:
-        self.number = 0
-        self._previous: dict[int, Any] = {}
-
-    def __enter__(self) -> "Interruption":
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
-                self._previous[number] = signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        # A second SIGTERM is normal: a job scheduler sends one to every process, and the launcher another.
-        if number == self.number == signal.SIGINT:
-            raise KeyboardInterrupt
-        self.number = number
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Only the main thread can handle signals, so on another this does nothing."""
+    with ExitStack() as restore:
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            restore.callback(signal.signal, number, signal.signal(number, handler) or signal.SIG_DFL)
+        yield
 
 
 def exit_for_signal(number: int) -> NoReturn:

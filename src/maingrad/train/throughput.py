@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from maingrad.hf.model_info import config_of
+
 # Dense 16-bit TFLOP/s, from the makers' data sheets. The first name that is part of the device's counts.
 _DATA_SHEETS = {
     "B200": 2250,
@@ -35,9 +37,7 @@ class FlopCounter:
     """
 
     def __init__(self, model: nn.Module, *, causal: bool) -> None:
-        # A module of the user's own may have a plain object with the same names.
-        config: Any = getattr(model, "config", None)
-        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+        config = config_of(model)
 
         def size(*names: str) -> int:
             values = (getattr(config, name, None) for name in names)
@@ -112,18 +112,6 @@ def _seconds_to_square(matrix: torch.Tensor) -> float:
     start = time.perf_counter()
     torch.mm(matrix, matrix.T)[0, 0].item()
     return time.perf_counter() - start
-
-
-class Utilisation:
-    """MFU. A measured peak is only a lower bound, so a faster step raises it. A `given` peak is kept."""
-
-    def __init__(self, peak: float, *, given: bool) -> None:
-        self._peak, self._given = peak, given
-
-    def of(self, flops: float, seconds: float) -> float:
-        if not self._given:
-            self._peak = max(self._peak, flops / seconds)
-        return flops / seconds / self._peak
 
 
 def peak_memory(device: torch.device) -> int:

@@ -19,6 +19,8 @@ from maingrad.data import SampleOrder, StepBatches, eval_batches
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_peft_model
+from maingrad.loading.hub import pin
+from maingrad.loss.objective import LossFunction
 from maingrad.plan.mesh import Mesh
 from maingrad.runtime.replicas import agree
 from maingrad.strategy import Strategy
@@ -28,13 +30,14 @@ from maingrad.train.datasets import Collate, DataPreparer, check_cache_folder
 from maingrad.train.evaluation import check_criterion, evaluate
 from maingrad.train.loggers import build_loggers
 from maingrad.train.loop import Loop
-from maingrad.train.losses import LossFn, MetricsFn, choose_loss
+from maingrad.train.losses import MetricsFn, choose_loss
 from maingrad.train.metrics import Step
-from maingrad.train.model import pin_model_name, pin_names, quiet_transformers, save_companions
+from maingrad.train.model import pin_names, quiet_transformers, save_companions
 from maingrad.train.model_setup import ModelSetup
 from maingrad.train.optimizer import Schedule, choose_optimizers
 from maingrad.train.output import METRICS, OutputFolder, writing
 from maingrad.train.saving import Checkpoints, find_checkpoints
+from maingrad.train.signals import STOPS, handling
 from maingrad.train.state import RunState, on_main
 from maingrad.train.throughput import FlopCounter
 from maingrad.train.watch import Watch
@@ -77,7 +80,7 @@ class Trainer:
         tokenizer: Any = None,
         optimizer: Optimizer | Sequence[Optimizer] | None = None,
         scheduler: Any = None,
-        loss_fn: LossFn | None = None,
+        loss_fn: LossFunction | None = None,
         compute_metrics: MetricsFn | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
@@ -98,7 +101,8 @@ class Trainer:
         with self._watch.guard(), quiet_transformers(world):
             self._watch.enter("preparing the model and the data")
             pinned = pin_names(args, world)
-            model_name = pin_model_name(args, model if tokenizer is None else None, world)
+            unnamed = tokenizer is None and not (args.tokenizer_name_or_path or args.model_name_or_path)
+            model_name = pin(getattr(model, "name_or_path", None) if unnamed else None, world)
             with world.together():
                 self._replicas = Mesh.of(self.strategy, world.size).dp
                 self.callbacks = [*callbacks, *build_loggers(args)]
@@ -232,7 +236,7 @@ class Trainer:
         about = {"summary": rows, "options": asdict(args) | asdict(self.strategy)}
         on_main(world, lambda: output.claim({"maingrad": version("maingrad")} | about, state.global_step))
         checkpoints.prune([])
-        resources.enter_context(loop.interruption)
+        resources.enter_context(handling(STOPS, loop.defer_signal))
         resources.enter_context(self._watch.following(lambda: run.engine.phase))
         loop.display.table(rows)
         return loop

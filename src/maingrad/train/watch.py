@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from maingrad.compat import default_store
-from maingrad.hf.model_info import listed
+from maingrad.errors import listed
 
 _WAIT_FOR_PEERS_SECONDS = 2.0
 _WAIT_FOR_REPORT_SECONDS = 30.0

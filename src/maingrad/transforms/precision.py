@@ -1,7 +1,7 @@
 """The dtype that each module computes in."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from maingrad.errors import MaingradError
 from maingrad.kernels.matmul import EmulatedMatmuls, is_native
 from maingrad.plan.model import inside, matching, outermost
 from maingrad.strategy import Strategy
-from maingrad.transforms.wrap import Wrapper
+from maingrad.transforms.wrap import Method, Wrapper
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -47,15 +47,17 @@ class Precision:
     def weights(self) -> torch.dtype:
         return torch.float32 if self.autocast else self.compute
 
-    @contextmanager
-    def forward(self) -> Iterator[None]:
-        # Autocast's cache would sum the gradients of a weight's uses in 16 bits.
-        autocast = partial(torch.autocast, self.device.type, self.compute, cache_enabled=False)
-        with self.backward(), autocast() if self.autocast else nullcontext():
-            yield
+    def cast_inputs(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        dtype = self.compute
+        return cast(args, dtype), {k: v if k == "labels" else cast(v, dtype) for k, v in kwargs.items()}
 
-    def backward(self) -> AbstractContextManager[Any]:
-        """Recomputation must use the same matmuls as the forward did."""
+    def autocasting(self) -> AbstractContextManager[Any]:
+        # Autocast's cache would sum the gradients of a weight's uses in 16 bits.
+        device = self.device.type
+        return torch.autocast(device, self.compute, cache_enabled=False) if self.autocast else nullcontext()
+
+    def emulating(self) -> AbstractContextManager[Any]:
+        """Around backward too: recomputation must use the same matmuls as the forward did."""
         return EmulatedMatmuls(self.compute) if self.emulate else nullcontext()
 
 
@@ -72,44 +74,24 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: cast(tensor, dtype), value)
 
 
-class InFP32(Wrapper):
-    def __init__(self, module: nn.Module, precision: Precision, *, is_head: bool) -> None:
-        super().__init__(module)
-        self._device = precision.device.type
-        # Rounding the logits would undo what an FP32 head is for, and autocast takes either dtype.
-        self._result = torch.float32 if is_head else precision.weights
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        first = args[0] if args else None
-        # A caller that works in FP32 itself, as some routers do, expects FP32 back.
-        keeps_fp32 = isinstance(first, torch.Tensor) and first.dtype == torch.float32
-        with torch.autocast(self._device, enabled=False):
-            result = self.__wrapped__(*cast(args, torch.float32), **cast(kwargs, torch.float32))
-        return result if keeps_fp32 else cast(result, self._result)
+def _in_fp32(device: str, dtype: torch.dtype, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+    # A caller that works in FP32 itself, as some routers do, expects FP32 back, and not `dtype`.
+    keeps_fp32 = bool(args) and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float32
+    with torch.autocast(device, enabled=False):
+        result = forward(*cast(args, torch.float32), **cast(kwargs, torch.float32))
+    return result if keeps_fp32 else cast(result, dtype)
 
 
-class CastInputs(Wrapper):
+def _cast_inputs(dtype: torch.dtype, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
     """Buffers keep their dtype, so FP32 activations may reach a torch.nn layer with 16-bit weights."""
-
-    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
-        super().__init__(module)
-        self._dtype = dtype
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        args = tuple(cast(value, self._dtype) for value in args)
-        return self.__wrapped__(*args, **{key: cast(value, self._dtype) for key, value in kwargs.items()})
+    args = tuple(cast(value, dtype) for value in args)
+    return forward(*args, **{key: cast(value, dtype) for key, value in kwargs.items()})
 
 
-class MixedProducts(Wrapper):
+def _mixed_products(dtype: torch.dtype, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
     """The parent of a layer in FP32 may multiply its weight, or its FP32 result, with a 16-bit tensor."""
-
-    def __init__(self, module: nn.Module, dtype: torch.dtype) -> None:
-        super().__init__(module)
-        self._dtype = dtype
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with EmulatedMatmuls(self._dtype, mixed=True):
-            return self.__wrapped__(*args, **kwargs)
+    with EmulatedMatmuls(dtype, mixed=True):
+        return forward(*args, **kwargs)
 
 
 def _tied_to(model: nn.Module, in_fp32: Sequence[str]) -> list[str]:
@@ -141,12 +123,14 @@ def apply_precision(model: nn.Module, precision: Precision, in_fp32: Sequence[st
         return
     tied = [] if precision.autocast else [name for name in _tied_to(model, in_fp32) if name != head]
     for name in (*in_fp32, *tied):
-        InFP32(model.get_submodule(name), precision, is_head=name == head)
+        # Rounding the logits would undo what an FP32 head is for, and autocast takes either dtype.
+        result = torch.float32 if name == head else precision.weights
+        Wrapper(model.get_submodule(name), partial(_in_fp32, precision.device.type, result))
     for module in model.modules():
         own = next(module.parameters(recurse=False), None)
         stock = type(module).forward.__module__.startswith("torch.nn.modules")
         if own is not None and own.dtype != torch.float32 and stock and "forward" not in vars(module):
-            CastInputs(module, own.dtype)
+            Wrapper(module, partial(_cast_inputs, own.dtype))
     if not precision.autocast:
         for name in _callers(model, [name for name in in_fp32 if name != head]):
-            MixedProducts(model.get_submodule(name), precision.compute)
+            Wrapper(model.get_submodule(name), partial(_mixed_products, precision.compute))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.transforms.wrap import Wrapper
+from maingrad.transforms.wrap import Method, Wrapper
 
 _PER_RANK = 2**63
 _GRAPH_RNG: ContextVar["GraphRng | None"] = ContextVar("graph RNG", default=None)
@@ -155,25 +155,20 @@ def _seeded(device: torch.device, seed: int, key: Key) -> Iterator[None]:
             generator.set_state(state)
 
 
-class KeyedBlock(Wrapper):
+def key_block(module: nn.Module, block: int, device: torch.device, active: Callable[[], bool]) -> None:
     """Reseeds before and after a block, so that its random numbers are independent of all others.
 
     Each key derives from the current seed. An activation checkpoint restores that seed with the generator's
     state, so recomputation finds the same keys, while a block that is called twice gets new ones.
     """
 
-    def __init__(
-        self, module: nn.Module, block: int, device: torch.device, active: Callable[[], bool]
-    ) -> None:
-        """A block that the user calls by itself, while `active` is false, leaves the generators alone."""
-        super().__init__(module)
-        self._block, self._device, self._active = block, device, active
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self._active():
-            return self.__wrapped__(*args, **kwargs)
+    def reseeding(forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if not active():  # the user has called the block by itself
+            return forward(*args, **kwargs)
         before = torch.default_generator.initial_seed()
-        seed_with(self._device, before, self._block)
-        result = self.__wrapped__(*args, **kwargs)
-        seed_with(self._device, before, self._block, "after")
+        seed_with(device, before, block)
+        result = forward(*args, **kwargs)
+        seed_with(device, before, block, "after")
         return result
+
+    Wrapper(module, reseeding)

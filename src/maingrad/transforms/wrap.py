@@ -6,27 +6,29 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
+Method = Callable[..., Any]
+_Function = TypeVar("_Function", bound=Method)
 
 
 class Wrapper:
     """Takes the place of a module's method. Names, classes and hooks stay as they were.
 
-    A copy or a pickle of the module gets the original method back, and so is a plain model again.
+    It calls ``around(original, *args, **kwargs)``; a subclass overrides `__call__` instead. A copy or a
+    pickle of the module gets the original method back, and so is a plain model again.
     """
 
-    method = "forward"
     outside_graph = False
     """Whether this wrapper must stay outside a block's compiled graph."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, around: Any = None, method: str = "forward") -> None:
         # Under this name `inspect.signature` finds the original's parameters, which transformers reads.
-        self.__wrapped__: Callable[..., Any] = getattr(module, self.method)
+        self.__wrapped__: Method = getattr(module, method)
         self.module: Any = module
-        vars(module)[self.method] = self
+        self._around = around
+        vars(module)[method] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+        return self._around(self.__wrapped__, *args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _same, (self.__wrapped__,)
@@ -77,19 +79,9 @@ def as_function(module: nn.Module) -> None:
     def forward(*args: Any, **kwargs: Any) -> Any:
         return wrapper(*args, **kwargs)
 
+    def state(original: Method) -> dict[str, Any]:
+        """A function would be copied by reference, and so still run the original module."""
+        return {k: v for k, v in original().items() if k != "__getstate__"} | {"forward": wrapper}
+
     vars(module)["forward"] = forward
-    _State(module, wrapper)
-
-
-class _State(Wrapper):
-    """A function would be copied by reference, and so still run the original module."""
-
-    method = "__getstate__"
-
-    def __init__(self, module: nn.Module, forward: Wrapper) -> None:
-        super().__init__(module)
-        self._forward = forward
-
-    def __call__(self) -> dict[str, Any]:
-        state = self.__wrapped__() | {"forward": self._forward}
-        return {key: value for key, value in state.items() if key != self.method}
+    Wrapper(module, state, "__getstate__")

@@ -16,7 +16,7 @@ from maingrad.errors import MaingradError
 from maingrad.strategy import Strategy
 from maingrad.transforms.compile import compiles
 from maingrad.transforms.precision import Precision
-from maingrad.verification.plain import LossFn, Plain, Tensors
+from maingrad.verification.plain import Plain, Tensors
 from maingrad.verification.report import Check
 from maingrad.verification.routing import experts, record_routing, rerouted
 from maingrad.verification.watched import Observation, SingleProcessEngine
@@ -44,14 +44,9 @@ def rounds_differently(strategy: Strategy) -> bool:
 
 class Comparison:
     def __init__(
-        self,
-        plain: Plain,
-        optimizers: Sequence[torch.optim.Optimizer],
-        strategy: Strategy,
-        precision: Precision,
-        loss_fn: LossFn | None,
-        max_grad_norm: float | None,
+        self, plain: Plain, optimizers: Sequence[Any], strategy: Strategy, max_grad_norm: float | None
     ) -> None:
+        precision = Precision.of(strategy, plain.device)
         self._plain, self._optimizers, self._max_grad_norm = plain, optimizers, max_grad_norm
         self._name, self._rounds_differently = precision.name, rounds_differently(strategy)
         self._worst: dict[str, Errors] = defaultdict(dict)
@@ -70,7 +65,7 @@ class Comparison:
             still = torch.optim.SGD(model.parameters(), lr=0)
             self._half = (
                 plain.in_16_bits(precision.compute, autocast=precision.autocast),
-                SingleProcessEngine(model, still, numeric, loss_fn=loss_fn, device=precision.device),
+                SingleProcessEngine(model, still, numeric, loss_fn=plain.loss_fn, device=precision.device),
             )
 
     def start(self, weights: Tensors) -> None:

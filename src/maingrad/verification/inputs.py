@@ -1,16 +1,15 @@
 """The model and the batches that are verified."""
 
-import copy
-import os
 import re
-from typing import Any
 
 import torch
 from torch import nn
 
 from maingrad.compat import DropoutBase
 from maingrad.errors import MaingradError
+from maingrad.hf.model_info import config_of, copy_of
 from maingrad.loading.open import open_weights
+from maingrad.options import AnyPath
 
 _LENGTH = 64
 _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)|jitter")
@@ -18,13 +17,7 @@ _RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)|jitter")
 
 def without_dropout(model: nn.Module) -> tuple[nn.Module, bool]:
     """A copy in training mode, with a config of its own, and whether it had any dropout."""
-    try:
-        model = copy.deepcopy(model).train()
-    except (TypeError, RuntimeError) as error:
-        raise MaingradError(
-            f"verify works on copies, and the model refuses copy.deepcopy: {error}"
-        ) from error
-    found = False
+    model, found = copy_of(model).train(), False
     for module in model.modules():
         for owner in (module, vars(module).get("config")):
             for key, value in list(getattr(owner, "__dict__", {}).items()):
@@ -34,9 +27,7 @@ def without_dropout(model: nn.Module) -> tuple[nn.Module, bool]:
     return model, found
 
 
-def materialize(
-    model: nn.Module, weights: str | os.PathLike[str] | None, seed: int, device: torch.device
-) -> None:
+def materialize(model: nn.Module, weights: AnyPath | None, seed: int, device: torch.device) -> None:
     """Loads or initialises the parameters whole, in FP32, on the device. Buffers keep their dtype."""
     stored = weights is not None or any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     source = open_weights(model, weights, seed) if stored else None
@@ -55,8 +46,7 @@ def random_steps(
     model: nn.Module, steps: int, micro_batches: int, seed: int, *, rows: int = 2, length: int | None = None
 ) -> list[list[dict[str, torch.Tensor]]]:
     """Random tokens, in micro-batches that differ in their length and in their number of targets."""
-    config: Any = getattr(model, "config", None)
-    config = config.get_text_config() if hasattr(config, "get_text_config") else config
+    config = config_of(model)
     vocabulary = getattr(config, "vocab_size", None)
     if not isinstance(vocabulary, int):
         raise MaingradError(

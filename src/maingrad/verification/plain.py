@@ -14,10 +14,9 @@ from torch import nn
 from maingrad.compat import BatchNormBase, TorchDispatchMode, schema_of, tree_map, tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.hf.structure import find_routers
+from maingrad.loss.objective import LossFunction
 
 Tensors = dict[str, torch.Tensor]
-LossFn = Callable[[Any, Any], tuple[torch.Tensor, Any]]
-
 _LOWEST_SCALE = 2.0**-24
 
 
@@ -36,14 +35,14 @@ class Plain:
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: LossFn | None,
+        loss_fn: LossFunction | None,
         dtype: torch.dtype = torch.float32,
         *,
         autocast: bool = False,
     ) -> None:
-        self.model, self._loss_fn, self._dtype, self._autocast = model, loss_fn, dtype, autocast
+        self.model, self.loss_fn, self._dtype, self._autocast = model, loss_fn, dtype, autocast
         self.parameters = dict(model.named_parameters())
-        self._device = next(model.parameters()).device
+        self.device = next(model.parameters()).device
         configs = _text_configs(model)
         self._auxiliary = _balancing_weight(*configs[0]) if configs else 0.0
         for _, config in configs:
@@ -58,7 +57,7 @@ class Plain:
         model = copy.deepcopy(self.model).double()
         for _, config in _text_configs(model):
             config._experts_implementation = "eager"  # the grouped GEMM has no float64 kernel
-        return Plain(model, self._loss_fn, torch.float64)
+        return Plain(model, self.loss_fn, torch.float64)
 
     def in_16_bits(self, dtype: torch.dtype, *, autocast: bool) -> "Plain":
         """Buffers and BatchNorm stay in FP32: rounding RoPE's frequencies would loosen the bound."""
@@ -70,7 +69,7 @@ class Plain:
                     parameter.data = parameter.data.to(dtype)
                 if type(module).forward.__module__.startswith("torch.nn."):
                     module.register_forward_pre_hook(lambda _, inputs: _floats_as(dtype, inputs))
-        return Plain(model, self._loss_fn, dtype, autocast=autocast)
+        return Plain(model, self.loss_fn, dtype, autocast=autocast)
 
     @torch.no_grad()
     def load(self, weights: Tensors) -> None:
@@ -118,25 +117,25 @@ class Plain:
     def _arithmetic(self) -> AbstractContextManager[Any]:
         if self._dtype == torch.float64:
             return _UpcastToFloat64()  # type: ignore[no-untyped-call]
-        if self._dtype.itemsize == 2 and self._device.type == "cpu":
+        if self._dtype.itemsize == 2 and self.device.type == "cpu":
             return _GemmInFP32()  # type: ignore[no-untyped-call]
         return nullcontext()
 
     def _loss(self, batch: Any) -> tuple[torch.Tensor, Any]:
-        batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self._device), _as_dicts(batch))
+        batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), _as_dicts(batch))
         if isinstance(batch, dict):
             inputs, labels = batch, batch.pop("labels", None)
         else:
             inputs, labels = batch
-        shifted = inputs.pop("shift_labels", None) if isinstance(inputs, dict) and not self._loss_fn else None
+        shifted = inputs.pop("shift_labels", None) if isinstance(inputs, dict) and not self.loss_fn else None
         inputs = _floats_as(self._dtype, inputs)
-        with torch.autocast(self._device.type, self._dtype if self._autocast else None, self._autocast):
+        with torch.autocast(self.device.type, self._dtype if self._autocast else None, self._autocast):
             if isinstance(inputs, dict):
                 output = self.model(**self._keywords | inputs)
             else:
                 output = self.model(*inputs) if isinstance(inputs, tuple) else self.model(inputs)
-        if self._loss_fn is not None:
-            return self._loss_fn(output, labels)
+        if self.loss_fn is not None:
+            return self.loss_fn(output, labels)
 
         logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
         logits = logits[0] if isinstance(logits, tuple | list) else logits

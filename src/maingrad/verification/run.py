@@ -1,7 +1,6 @@
 """`maingrad.verify`."""
 
 import copy
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple
@@ -10,21 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from maingrad.comm.group import default_variable
 from maingrad.errors import MaingradError
+from maingrad.loss.objective import LossFunction
 from maingrad.optim.groups import as_list
+from maingrad.options import AnyPath
 from maingrad.runtime.specs import check_model
 from maingrad.strategy import Strategy
 from maingrad.transforms.precision import Precision
 from maingrad.verification.compare import Comparison, rounds_differently
 from maingrad.verification.inputs import materialize, random_steps, usual_micro_batches, without_dropout
-from maingrad.verification.plain import LossFn, Plain
+from maingrad.verification.plain import Plain
 from maingrad.verification.report import Check, Report
 from maingrad.verification.watched import ObservedEngine
 
 STEPS = 3
 LEARNING_RATE = 1e-4
 """A wrong update stands out from the weights' rounding, and a pretrained model does not diverge."""
-_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 _NO_DROPOUT = "Dropout was turned off: plain PyTorch would draw other masks."
 
 
@@ -34,11 +35,11 @@ def verify(
     batches: Sequence[Sequence[Any]] | None = None,
     *,
     optimizer: Callable[[nn.Module], Any] | None = None,
-    loss_fn: LossFn | None = None,
+    loss_fn: LossFunction | None = None,
     max_grad_norm: float | None = 1.0,
     seed: int = 0,
     device: str | torch.device | None = None,
-    weights: str | os.PathLike[str] | None = None,
+    weights: AnyPath | None = None,
     timeout: float | None = None,
 ) -> Report:
     """Trains a copy of `model` for a few steps on this layout, and compares each with plain PyTorch.
@@ -77,7 +78,7 @@ def verify(
         if world.rank == 0:
             materialize(model, engine.weights, seed, world.device)
             plain = Plain(model, loss_fn)
-            comparison = Comparison(plain, as_list(make(model)), strategy, precision, loss_fn, max_grad_norm)
+            comparison = Comparison(plain, as_list(make(model)), strategy, max_grad_norm)
             comparison.start(before)
     with _deterministic(world.device, bitwise=precision.name != "fp32" and not rounds_differently(strategy)):
         for number, step in enumerate(map(list, batches)):
@@ -92,7 +93,7 @@ def verify(
                     comparison.step(step, before, seen, after)
             before = after
 
-    by_rank = world.exchange(repr(results))
+    by_rank = world.host.exchange(repr(results))
     agreement = {"": sum(other != by_rank[0] for other in by_rank) / len(by_rank)}
     paths, report = engine.paths(), None
     if comparison is not None:
@@ -143,9 +144,7 @@ def _deterministic(device: torch.device, *, bitwise: bool) -> Iterator[None]:
     try:
         with ExitStack() as restore, torch.backends.cudnn.flags(True, deterministic=True, allow_tf32=False):
             if bitwise:
-                if _CUBLAS not in os.environ:
-                    os.environ[_CUBLAS] = ":4096:8"
-                    restore.callback(os.environ.pop, _CUBLAS, None)
+                restore.enter_context(default_variable("CUBLAS_WORKSPACE_CONFIG", ":4096:8"))
                 was = torch.are_deterministic_algorithms_enabled()
                 warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
                 restore.callback(torch.use_deterministic_algorithms, was, warn_only=warn_only)

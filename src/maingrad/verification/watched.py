@@ -1,6 +1,5 @@
 """Reads an engine's gradients as its optimizer gets them."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from maingrad.comm.world import World
 from maingrad.engine import Engine
 from maingrad.optim.results import StepResult
+from maingrad.options import AnyPath
 from maingrad.state.whole import whole_gradients
 from maingrad.verification.plain import Outcome, Tensors
 
@@ -60,7 +60,7 @@ class ObservedEngine(Engine):
         return self._world
 
     @property
-    def weights(self) -> str | os.PathLike[str] | None:
+    def weights(self) -> AnyPath | None:
         """A name on the Hub is at the commit that the engine has read."""
         return self._weights
 
@@ -73,10 +73,10 @@ class ObservedEngine(Engine):
 
     def paths(self) -> tuple[list[str], list[str]]:
         """The trained parameters whose gradient a fused kernel writes, and those that autograd yields."""
-        store, layers = self._store, self._applied.fused.values()
+        store, layers = self._store, self._paths.layers
         direct = {id(layer.weight) for layer in layers if layer.sink and not layer.sink.hooked}
         own = {spec.name for spec, p in zip(store.specs, store.parameters, strict=True) if id(p) in direct}
-        fused = set().union(*self._world.exchange(own))
+        fused = set().union(*self._world.host.exchange(own))
         names = [spec.name for spec in store.specs if spec.trainable]
         return [name for name in names if name in fused], [name for name in names if name not in fused]
 
@@ -88,15 +88,7 @@ class SingleProcessEngine(ObservedEngine):
         return World(torch.device(device), None, alone=True)
 
     def run(self, weights: Tensors, batches: Sequence[Any], scale: float) -> Outcome:
-        for position in range(len(self._store.specs)):
-            self._store.write(position, _GivenState(weights))
+        for position, spec in enumerate(self._store.specs):
+            self._store.write(position, weights[spec.name].__getitem__)
         self._stepper.scaler.scale = scale
         return self.observe(batches).outcome()
-
-
-@dataclass(frozen=True)
-class _GivenState:
-    weights: Tensors
-
-    def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
-        return self.weights[name][index]

@@ -30,7 +30,7 @@ class Resolved:
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("config files")
+    group = parser.add_argument_group("config files", argument_default=argparse.SUPPRESS)
     group.add_argument(
         "--config",
         metavar="FILE",

@@ -5,7 +5,7 @@ blocks, gradients are whole on every tensor-parallel rank, and partial on the co
 """
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from maingrad.errors import MaingradError
 from maingrad.parallel.context.plan import Stack
 from maingrad.parallel.tensor.apply import SublayerCall
 from maingrad.parallel.tensor.linear import ColumnInput
+from maingrad.parallel.tensor.rng import TensorRng
 from maingrad.transforms.rng import seed_with
 from maingrad.transforms.wrap import Wrapper
 
@@ -53,8 +54,8 @@ class Slices:
 class Slicer:
     """The groups and the current `Slices` of one model. A group of one rank shards nothing."""
 
-    def __init__(self, context: Group, sequence: Group) -> None:
-        self.context, self.sequence = context, sequence
+    def __init__(self, context: Group, sequence: Group, rng: TensorRng) -> None:
+        self.context, self.sequence, self.rng = context, sequence, rng
         self.paused = False
         """While the model generates with a cache, every rank runs whole sequences."""
         self.current: Slices | None = None
@@ -138,20 +139,14 @@ class _BlockInput(_OnSlices):
 class _Block(_OnSlices):
     outside_graph = True
 
-    def __init__(
-        self, module: nn.Module, slicer: Slicer, device: torch.device, active: Callable[[], bool]
-    ) -> None:
-        super().__init__(module, slicer)
-        self._device, self._active = device, active
-
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         slicer, given = self._slicer, self._named(args, kwargs)
         if (slices := slicer.slices_in(kwargs, self.module)) is None:
             return self.__wrapped__(*args, **kwargs)
         _check_length(given[self._names[0]], slices.sequence.size)
-        if self._active():
+        if slicer.rng.active():
             before = torch.default_generator.initial_seed()
-            seed_with(self._device, before, slicer.context.rank, slicer.sequence.rank)
+            seed_with(slicer.rng.device, before, slicer.context.rank, slicer.sequence.rank)
         changes = {
             name: tree_map_only(torch.Tensor, partial(_positions, slices.context, dim), given[name])
             for name, dim in _POSITIONS.items()
@@ -220,21 +215,14 @@ def _check_length(hidden: torch.Tensor, length: int) -> None:
         )
 
 
-def slice_blocks(
-    model: nn.Module,
-    stack: Stack,
-    scopes: Mapping[str, SublayerCall],
-    slicer: Slicer,
-    device: torch.device,
-    active: Callable[[], bool],
-) -> None:
+def slice_blocks(model: nn.Module, stack: Stack, scopes: Mapping[str, SublayerCall], slicer: Slicer) -> None:
     """Goes inside recomputation and the blocks' seeding. No block depends on another's having run here."""
     if slicer.sequence.size > 1:
         for name, scope in scopes.items():
             if name.startswith(tuple(f"{block}." for block in stack.blocks)):
                 _Gathering(model.get_submodule(name), slicer, scope, attends=name in stack.attentions)
     for name in stack.blocks:
-        _Block(model.get_submodule(name), slicer, device, active)
+        _Block(model.get_submodule(name), slicer)
     _Last(model.get_submodule(stack.last), slicer)
     _Trunk(model.get_submodule(stack.trunk), slicer)
 

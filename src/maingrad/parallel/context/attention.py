@@ -14,20 +14,22 @@ from torch import nn
 from maingrad.comm.autograd import Cut, all_to_all
 from maingrad.hf.registry import register
 from maingrad.parallel.context.apply import KEYWORD, Slicer
+from maingrad.parallel.context.plan import Stack
 from maingrad.parallel.tensor.partition import key_value_heads
 from maingrad.transforms.wrap import Overlay
 
 _NAME = "maingrad_context"
 
 
-def attend_across(attention: nn.Module, slicer: Slicer) -> None:
+def attend_across(model: nn.Module, stack: Stack, slicer: Slicer) -> None:
     from transformers import AttentionInterface
 
-    register(AttentionInterface, _NAME, _attend, slicer)
-    names = inspect.unwrap(type(attention).forward).__globals__
-    functions = names["ALL_ATTENTION_FUNCTIONS"], names.get("eager_attention_forward")
-    changes = {"_attn_implementation": _NAME, "slicer": slicer, "own_functions": functions}
-    vars(attention)["config"] = Overlay(attention.config, changes)
+    for attention in map(model.get_submodule, stack.attentions) if slicer.context.size > 1 else ():
+        register(AttentionInterface, _NAME, _attend, slicer)
+        names = inspect.unwrap(type(attention).forward).__globals__
+        functions = names["ALL_ATTENTION_FUNCTIONS"], names.get("eager_attention_forward")
+        changes = {"_attn_implementation": _NAME, "slicer": slicer, "own_functions": functions}
+        vars(attention)["config"] = Overlay(attention.config, changes)
 
 
 def _attend(

@@ -23,7 +23,7 @@ from maingrad.plan.stages import Stages
 from maingrad.state.guards import guarded_class
 from maingrad.state.module_buffers import state_buffers
 from maingrad.state.store import Store
-from maingrad.transforms.wrap import Wrapper
+from maingrad.transforms.wrap import Method, Wrapper
 
 CALLED_DIRECTLY = (
     "under pp each rank has only a part of the model, so the model cannot be called, nor engine.backward: "
@@ -127,7 +127,7 @@ class Chunks:
         if turn.dependencies.pending_error is not None:
             raise turn.dependencies.pending_error
 
-    def call(self, block: int, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, block: int, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         turn = self._turn
         if turn is None and self._store.comms.kind.backward:
             raise self._checkpointed(block)
@@ -264,15 +264,6 @@ class Chunks:
                 )
 
         return check
-
-
-class Staged(Wrapper):
-    def __init__(self, module: nn.Module, block: int, chunks: Chunks) -> None:
-        super().__init__(module)
-        self._block, self._chunks = block, chunks
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._chunks.call(self._block, self.__wrapped__, args, kwargs)
 
 
 class _Collected(Wrapper):

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 from torch import nn
 
 from maingrad.errors import MaingradError
+from maingrad.hf.model_info import config_of
 from maingrad.hf.structure import find_routers
 from maingrad.parallel.context.plan import FINAL_NORMS
 from maingrad.plan.model import ModelPlan, inside, matching
@@ -124,8 +124,7 @@ def _likely_head(modules: dict[str, nn.Module], plan: ModelPlan) -> str | None:
 
 def _costs(model: nn.Module, plan: ModelPlan, places: dict[str, set[int]]) -> list[int]:
     """Multiplications per token, by block. A layer outside the blocks is charged to the nearest one."""
-    config: Any = None if plan.core is None else model.get_submodule(plan.core).config
-    active = config and getattr(config.get_text_config(), "num_experts_per_tok", None)
+    active = getattr(config_of(model.get_submodule(plan.core or "")), "num_experts_per_tok", None)
     costs = [1] * len(plan.blocks)
     for path, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.Embedding | nn.EmbeddingBag):

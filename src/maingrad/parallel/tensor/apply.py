@@ -1,6 +1,7 @@
 """Applies tensor parallel: wraps each sharded layer in the collectives that make it act as the whole one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from maingrad.parallel.tensor.linear import ColumnInput, column_parallel, row_pa
 from maingrad.parallel.tensor.rng import TensorRng
 from maingrad.parallel.tensor.splits import Layer, SplitPlan
 from maingrad.plan.model import inside
+from maingrad.plan.spec import ParamSpec
 from maingrad.transforms.fuse import Fused, FusedEmbedding, FusedLinear
 from maingrad.transforms.wrap import Overlay, Wrapper, uncompiled
 
@@ -99,16 +101,14 @@ class _ParallelLinear(Wrapper):
 
 
 class Column(_ParallelLinear):
-    def __init__(
-        self, fused: FusedLinear, layer: Layer, scope: SublayerCall, group: Group, device: torch.device
-    ) -> None:
+    def __init__(self, fused: FusedLinear, layer: Layer, scope: SublayerCall, group: Group) -> None:
         super().__init__(fused, layer, scope, group)
         self.place = -1
         """Its index among the scope's `siblings`, if it is one."""
         self._shared = None
         if (shared := layer.shared_heads) is not None:
             sizes = tuple(size - shared.kept for size in layer.sizes)
-            wanted = torch.tensor(shared.columns[group.rank], device=device)
+            wanted = torch.tensor(shared.columns[group.rank], device=fused.weight.device)
             self._shared = shared.kept, Cut(group, -1, sizes, sum(sizes)), wanted
 
     def _output(self, input: torch.Tensor) -> torch.Tensor:
@@ -179,16 +179,21 @@ class _SwitchesRng(Wrapper):
         return result
 
 
-def refuse_direct_use(partial: Mapping[int, str], loss: torch.Tensor, group: Group) -> None:
-    """`partial` names, by id, the parameters that are sharded or have a partial gradient."""
+def direct_use_check(model: nn.Module, specs: Sequence[ParamSpec], group: Group) -> Callable[[Any], None]:
+    """It refuses a user's loss that reads a parameter which is sharded, or has a partial gradient."""
+    pairs = zip(model.parameters(), specs, strict=True)
+    return partial(_refuse_direct_use, {id(p): s.name for p, s in pairs if s.boxes or s.partial}, group)
+
+
+def _refuse_direct_use(divided: Mapping[int, str], group: Group, loss: torch.Tensor) -> None:
     seen: set[Any] = set()
-    nodes: list[Any] = [loss.grad_fn] if partial else []
+    nodes: list[Any] = [loss.grad_fn] if divided else []
     while nodes:
         node = nodes.pop()
         if node is None or node in seen or issubclass(getattr(node, FUNCTION_OF_NODE, object), Collective):
             continue
         seen.add(node)
-        if name := partial.get(id(getattr(node, "variable", None))):
+        if name := divided.get(id(getattr(node, "variable", None))):
             raise MaingradError(
                 f"the loss uses {name} directly, but tp divides it, or its work, among the ranks. Call its "
                 "module instead; for a penalty on weights, use the optimizer's weight_decay"
@@ -223,7 +228,7 @@ def split_layers(
             if layer.kind == "row":
                 Row(inner, layer, scope, group)
                 continue
-            column = Column(inner, layer, scope, group, rng.device)
+            column = Column(inner, layer, scope, group)
             if member in sublayer.siblings:
                 column.place = len(scope.siblings)
                 scope.siblings.append(inner)

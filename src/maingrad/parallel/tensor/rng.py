@@ -24,14 +24,14 @@ class TensorRng:
     """Switches one rank's generators, but only while `active` says that the engine has seeded them."""
 
     def __init__(self, device: torch.device, rank: int, active: Callable[[], bool], compiled: bool) -> None:
-        self.device, self._rank, self._active, self._compiled = device, rank, active, compiled
+        self.device, self._rank, self.active, self._compiled = device, rank, active, compiled
         self.keys = count()
         """The keys for the running graph's replicated masks."""
         self.handle = new_handle(self)
 
     @uncompiled
     def switch(self, per_rank: bool) -> None:
-        if self._active():
+        if self.active():
             (draw_apart if per_rank else draw_alike)(self.device, self._rank)
 
     def mark(self, per_rank: bool) -> None:

@@ -1,8 +1,10 @@
 """SplitPlan: how tensor parallel divides a model, in terms that know no model family."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from maingrad.comm.autograd import Cut
+from maingrad.comm.group import Group
 from maingrad.errors import MaingradError
 from maingrad.plan.model import inside
 from maingrad.plan.spec import Box, ParamSpec, Span, whole_box
@@ -82,10 +84,12 @@ class SplitPlan:
     styled: tuple[str, ...] = ()
     """All modules that have a tensor-parallel style."""
 
-    def apply_to(self, specs: Sequence[ParamSpec]) -> list[ParamSpec]:
-        return [self._applied(spec) for spec in specs]
+    def rows_of(self, head: str | None, group: Group) -> Cut | None:
+        """How the head's vocabulary is sharded."""
+        layer = self.layers.get(head or "")
+        return None if layer is None else Cut(group, 0, layer.sizes, sum(layer.sizes))
 
-    def _applied(self, spec: ParamSpec) -> ParamSpec:
+    def apply_to(self, spec: ParamSpec) -> ParamSpec:
         names = (spec.name, *spec.aliases)
         ways = {(self.splits.get(name), self._is_summed(name)) for name in names}
         if len(ways) > 1:
