@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -39,6 +40,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every collection would otherwise walk all that torch and transformers have imported
 
 
 def pytest_runtest_setup(item):

@@ -22,6 +22,11 @@ def test_data_tensor_and_pipeline_in_every_precision():
     check(2, [case for shape in (DATA, TENSOR, PIPELINE) for case in every_precision(shape)])
 
 
+def test_pp_dp_and_tp_together():
+    check(8, [Case(ALL, "bf16", stage=1), Case(ALL, stage=3, static=True, options=UNCOMPILED)])
+
+
+@pytest.mark.slow
 def test_pp_dp_and_tp_together_in_every_precision():
     check(8, every_precision(ALL))
 
@@ -40,13 +45,16 @@ def test_sharding_offload_recomputation_and_gpipe():
     check(2, cases)
 
 
-def test_the_compiled_step_matches_one_process():
-    cases = [
-        Case(DATA, "fp16", "O1", stage=3, static=True),
-        Case(TENSOR, "bf16", static=True),
-        Case(PIPELINE, static=True, options={"recompute": 0.5}),
-    ]
-    check(2, cases)
+COMPILED = {
+    "data": Case(DATA, "fp16", "O1", stage=3, static=True),
+    "tensor": Case(TENSOR, "bf16", static=True),
+    "pipeline": Case(PIPELINE, static=True, options={"recompute": 0.5}),
+}
+
+
+@pytest.mark.parametrize("name", ["tensor", "pipeline", pytest.param("data", marks=pytest.mark.slow)])
+def test_the_compiled_step_matches_one_process(name):
+    check(2, [COMPILED[name]])
 
 
 @pytest.mark.slow
@@ -56,7 +64,7 @@ def test_compiled_at_length(world, shape, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [[], ["--static"]])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--static"], marks=pytest.mark.slow)])
 def test_the_example_on_a_gpu(flags):
     assert learns([sys.executable, EXAMPLE, "--steps=30", *flags], os.environ)
 

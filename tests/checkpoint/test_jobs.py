@@ -14,6 +14,7 @@ from runs import column, tiny_run, train
 from maingrad.checkpoint import Checkpoint
 
 
+@pytest.mark.slow
 def test_a_few_rounds_of_the_soak(tmp_path):
     script = ROOT / "scripts" / "soak.py"
     command = [

@@ -439,15 +439,24 @@ def train_on_each(files, tiny):
         runs.train(*resolve(*words)[:2])
 
 
-def test_imported_configs_train_a_small_model(tmp_path):
-    files = sorted(SHARED.glob("configs/*/*.json"))
-    for name, (content, _) in OUR_FILES.items():
-        files.append(tmp_path / f"{name}.json")
-        files[-1].parent.mkdir()
-        files[-1].write_text(json.dumps(content))
-    run_ranks(2, train_on_each, files, runs.tiny_run(tmp_path))
+def assert_each_trains(files, folder):
+    run_ranks(2, train_on_each, files, runs.tiny_run(folder))
     for file in files:
-        assert 5 < runs.column(tmp_path / "out" / file.stem, "loss")[-1] < 6, file
+        assert 5 < runs.column(folder / "out" / file.stem, "loss")[-1] < 6, file
+
+
+def test_imported_configs_train_a_small_model(tmp_path):
+    files = [tmp_path / f"{name}.json" for name in OUR_FILES]
+    for file, (content, _) in zip(files, OUR_FILES.values(), strict=True):
+        file.parent.mkdir()
+        file.write_text(json.dumps(content))
+    assert_each_trains(files, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample files")
+def test_published_configs_train_a_small_model(tmp_path):
+    assert_each_trains(sorted(SHARED.glob("configs/*/*.json")), tmp_path)
 
 
 OWN = [option.name for group in (TrainingArguments, Strategy) for option in fields(group)]

@@ -345,6 +345,7 @@ def test_a_template_that_drops_a_tool_call_is_refused(load):
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample files")
+@pytest.mark.slow
 def test_real_files_with_smollm2_agree_with_transformers_own_mask(tmp_path):
     try:
         tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")

@@ -21,8 +21,8 @@ from splitting import FAMILIES
 import maingrad
 from maingrad import Strategy
 
-SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:48").split(":")))
-TOGETHER = 24
+SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:24").split(":")))
+TOGETHER = 12
 """Draws that start their ranks once."""
 MORE_FAMILIES = ["granite", "cohere", "mixtral"]
 EMBEDDINGS = "*Embedding"
@@ -157,7 +157,7 @@ def test_draws(first):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(48, 144, TOGETHER))
+@pytest.mark.parametrize("first", range(24, 144, TOGETHER))
 def test_more_draws(first):
     check([draw(seed) for seed in range(first, first + TOGETHER)], "cpu")
 

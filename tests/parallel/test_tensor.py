@@ -338,6 +338,7 @@ def _smol_lm():
     return gradients, engine.step()
 
 
+@pytest.mark.slow
 def test_smol_lm_with_its_real_weights():
     try:
         plain = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)

@@ -355,7 +355,7 @@ def test_what_cannot_be_verified_is_refused(model, arguments, message):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("host_kernels")
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", pytest.param("fp16", marks=pytest.mark.slow)])
 def test_on_a_gpu_it_passes_and_restores_the_deterministic_settings(precision, monkeypatch):
     monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
     report = maingrad.verify(tied(), Strategy(precision=precision, recompute=True), device="cuda")
