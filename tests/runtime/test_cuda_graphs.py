@@ -62,6 +62,18 @@ def test_compiled_and_captured(options, host_kernels, replays):
     assert_same_training(case(precision="bf16", **options), steps=1)
 
 
+def test_blocks_that_inductor_cannot_build_are_still_captured(host_kernels, replays, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("no C compiler")
+
+    torch._dynamo.reset()
+    monkeypatch.setattr(torch._dynamo, "lookup_backend", lambda name: broken)
+    with pytest.warns(UserWarning, match="without torch.compile: no C compiler"):
+        engine = assert_same_training(case(precision="bf16", recompute=True), steps=2)
+    assert "no C compiler" in engine.describe()["not in use"]
+    assert len(replays) == CHECKS + 2 * 4
+
+
 def test_graphs_take_the_frequent_shape_and_follow_the_loss_scale(uncompiled, replays):
     batches = partial(zoo.token_batches, lengths=(5, 8, 8, 8, 8))
     assert_same_training(

@@ -46,7 +46,7 @@ def dropped_micro_batch():
 
     def faulty(self, loss, action):
         scale = self._scale
-        self._scale = scale * (action.micro_batch != 1 or self._executor._replica[1] == 1)
+        self._scale = scale * (action.micro_batch != 1 or self.executor._replica[1] == 1)
         backward(self, loss, action)
         self._scale = scale
 
@@ -84,10 +84,10 @@ def norm_counted_twice():
     """Every rank counts the whole of what it holds, and so the norms' weights count once for each."""
 
     def faulty(self):
-        return sum(bucket.grad_shard.double().square().sum() for bucket in self._store.buckets) / dp(self)
+        return sum(bucket.grad_shard.double().square().sum() for bucket in self.store.buckets) / dp(self)
 
     def dp(stepper):
-        return min(bucket.peers.holders for bucket in stepper._store.buckets)
+        return min(bucket.peers.holders for bucket in stepper.store.buckets)
 
     return patch.object(Stepper, "_sum_of_squares", faulty)
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from maingrad.errors import first_line
 from maingrad.hf.structure import why_no_graph
 from maingrad.kernels.attention import has_varlen
 from maingrad.kernels.triton_support import why_no_triton
@@ -69,8 +68,7 @@ def describe_paths(paths: FastPaths, updaters: Sequence[Updater]) -> dict[str, s
     if compiler is None:
         not_compiled: str | None = NO_GPU + ", and compile is auto" if strategy.compile else "compile is off"
     else:
-        failure = None if compiler.failure is None else first_line(compiler.failure)
-        not_compiled = why_uncompiled(runner.module, engine_plan.plan) or failure
+        not_compiled = why_uncompiled(runner.module, engine_plan.plan) or compiler.failure
     reasons = {
         "fused gradient GEMMs": _unless(trained, "no plain linear layer is trained"),
         "chunked loss": no_loss,

@@ -18,7 +18,7 @@ from maingrad.compat import (
 from maingrad.errors import MaingradError, fall_back, first_line
 from maingrad.kernels.merged import merge_projections
 from maingrad.strategy import Strategy
-from maingrad.transforms.wrap import Wrapper, as_function
+from maingrad.transforms.wrap import Method, Wrapper, as_function
 
 Run = Callable[..., Any]
 GraphPass = Callable[[fx.GraphModule], Callable[[Run], Run]]
@@ -37,24 +37,28 @@ class Compiler:
     """Whether there are collectives within a block."""
     graph_pass: GraphPass
     traces: bool = True
-    failure: BaseException | None = None
+    failure: str | None = None
+    """Not the exception, whose frames would keep an autograd graph alive, and so break a capture."""
+
+    def fail(self, error: Exception) -> None:
+        self.failure = self.failure or first_line(getattr(error, "inner_exception", error))
 
 
 # One backend function for all engines: with one each, they would not share compiled graphs.
 _COMPILER: ContextVar[Compiler] = ContextVar("the running block's compiler")
 
 
-def backend(module: fx.GraphModule, inputs: list[torch.Tensor]) -> Callable[..., Any]:
+def backend(module: fx.GraphModule, inputs: list[torch.Tensor]) -> Method:
     """A graph that cannot be compiled runs as it was traced, so no part of the block runs twice."""
-    compiler = _COMPILER.get()
+    compiler, decorate = _COMPILER.get(), None
     merge_projections(module.graph)
     try:
         # Even after a failure: this rank's dropout masks must match those of the ranks that compile.
         decorate = compiler.graph_pass(module)
     except Exception as error:
-        compiler.failure, decorate = compiler.failure or error, lambda run: run
+        compiler.fail(error)
     module.recompile()
-    return decorate(_lowered(module, inputs, compiler))
+    return module.forward if decorate is None else decorate(_lowered(module, inputs, compiler))
 
 
 def _lowered(module: fx.GraphModule, inputs: list[torch.Tensor], compiler: Compiler) -> Callable[..., Any]:
@@ -70,7 +74,7 @@ def _lowered(module: fx.GraphModule, inputs: list[torch.Tensor], compiler: Compi
     except RETRACE:
         raise  # these tell torch.compile to trace in another way
     except Exception as error:
-        compiler.failure = getattr(error, "inner_exception", error)
+        compiler.fail(error)
         return module.forward
     return compiled
 
@@ -111,7 +115,8 @@ class Compiled(Wrapper):
                 ) from error
             # A mistake in the model or the batch raises its own error here.
             result = self.__wrapped__(*args, **kwargs)
-            compiler.traces, compiler.failure = False, getattr(error, "inner_exception", error)
+            compiler.traces = False
+            compiler.fail(error)
         finally:
             _COMPILER.reset(token)
         if worked and compiler.failure is not None:
