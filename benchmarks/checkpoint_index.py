@@ -21,7 +21,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from maingrad import Strategy
-from maingrad.checkpoint import Checkpoint, Part, prune_checkpoints
+from maingrad.checkpoint import Checkpoint, Part, list_checkpoints, prune_checkpoints
 from maingrad.checkpoint.datafile import BLOCK, OpenFile, lay_out
 from maingrad.checkpoint.folder import Staging
 from maingrad.checkpoint.index import DataFile, data_file
@@ -150,6 +150,7 @@ def run(folder, ranks, tp):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         show(f"open, for {name}", measured(open_as, folder, *reader))
     show("pruning's look at it", measured(prune_checkpoints, folder.parent, 1))
+    show("pruning's check of it, before a deletion", measured(list_checkpoints, folder.parent))
     tracemalloc.start()
     open_as(folder, *readers["the same layout"])
     sizes = ", ".join(f"{path.name} has {path.stat().st_size / 1e6:.1f} MB" for path in sorted(index))

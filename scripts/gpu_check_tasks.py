@@ -75,7 +75,10 @@ def tests(path, report):
             return
         report(outcomes)
 
-    status = pytest.main(["--gpu", "--tb=short", "-p", "no:cacheprovider", path], [Listener()])
+    # Without xdist even where it is installed, so that a rehearsal has the plugins of the real check.
+    status = pytest.main(
+        ["--gpu", "--tb=short", "-p", "no:cacheprovider", "-p", "no:xdist", path], [Listener()]
+    )
     if status not in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED):
         raise RuntimeError(f"pytest ended with {pytest.ExitCode(status).name}")
     return outcomes

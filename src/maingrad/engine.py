@@ -12,7 +12,6 @@ from maingrad.checkpoint.state import EngineState
 from maingrad.comm.world import World, join
 from maingrad.compat import NormBase
 from maingrad.errors import MaingradError, check_type
-from maingrad.hf.model_info import in_eval_mode
 from maingrad.loading.hub import pin
 from maingrad.loading.open import given_dtypes, open_weights
 from maingrad.loss.objective import LossFunction, checked_loss
@@ -206,8 +205,13 @@ class Engine:
         statistics = [m for m in self.model.modules() if isinstance(m, NormBase)]
         replicas.copy_from_first(self._world, (buffer for m in statistics for buffer in m.buffers()))
         sums = LossSums(self.device, contributes=self._stepper.sums.contributes)
-        with in_eval_mode(self.model):
+        modes = [(module, module.training) for module in self.model.modules()]
+        try:
+            self.model.eval()
             self._runner.evaluate(batches, sums)
+        finally:
+            for module, training in modes:
+                module.training = training
         self._store.rest()
         return mean_loss(*sums.over_all_ranks(self._store).tolist())
 

@@ -93,7 +93,8 @@ class Strategy:
             (scaling, self.precision == "fp16", "precision=fp16"),
         ]
         for names, acts, remedy in needs:
-            require(self, names, acts, f"{remedy}. Set that, or leave this option out")
+            for name in names.split():
+                require(self, name, acts, f"{remedy}. Set that, or leave {name} out")
         if interleaved and self.pp_chunks == 1:
             raise MaingradError(
                 "pp_schedule='interleaved' with one chunk on each stage would be 1f1b: set pp_chunks=2 or "

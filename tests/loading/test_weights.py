@@ -153,7 +153,7 @@ def test_a_new_head_starts_from_scratch_with_one_warning(llama, tmp_path):
 
 
 def test_unused_tensors_get_one_warning(llama, tmp_path):
-    with pytest.warns(UserWarning, match=r"does not use model\.layers\.1\..* and 4 more") as caught:
+    with pytest.warns(UserWarning, match=r"does not use model\.layers\.1\..* and 6 more") as caught:
         PretrainedWeights(empty("llama", num_hidden_layers=1), tmp_path)
     assert len(caught) == 1
 

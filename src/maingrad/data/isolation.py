@@ -14,7 +14,6 @@ from transformers import PreTrainedModel
 
 from maingrad.data.collate import Collator
 from maingrad.errors import MaingradError
-from maingrad.hf.model_info import in_eval_mode
 
 _HEAD_DIM = 16
 _SMALL = {
@@ -39,22 +38,27 @@ def needs_document_mask(model: nn.Module, max_length: int) -> bool:
     """
     inner = next((module for module in model.modules() if isinstance(module, PreTrainedModel)), None)
     name, causes = type(inner or model).__name__, []
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), in_eval_mode(model):
-        torch.default_generator.manual_seed(0)
-        for masked in (False, True):
-            try:
-                probe = model if inner is None else _narrow_copy(inner).eval()
-                if _isolates(probe, masked, {} if inner is None else {"use_cache": False}):
-                    break
-                causes.append("its documents see each other")
-            except Exception as error:
-                # Models raise anything for an input that they do not take.
-                causes.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}")
-        else:
-            raise MaingradError(
-                f"packing cannot keep documents apart in {name} (with position_ids, {causes[0]}; "
-                f"with a mask too, {causes[1]}). Turn packing off"
-            )
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(0)
+            for masked in (False, True):
+                try:
+                    probe = (model if inner is None else _narrow_copy(inner)).eval()
+                    if _isolates(probe, masked, {} if inner is None else {"use_cache": False}):
+                        break
+                    causes.append("its documents see each other")
+                except Exception as error:
+                    # Models raise anything for an input that they do not take.
+                    causes.append(f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}")
+            else:
+                raise MaingradError(
+                    f"packing cannot keep documents apart in {name} (with position_ids, {causes[0]}; "
+                    f"with a mask too, {causes[1]}). Turn packing off"
+                )
+    finally:
+        for module, training in modes:
+            module.training = training
     window = inner and getattr(inner.config.get_text_config(), "sliding_window", None)
     if masked and window and window < max_length:
         raise MaingradError(
