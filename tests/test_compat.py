@@ -33,7 +33,7 @@ def parsed(path):
 def offered():
     """Each name that compat.py offers, and the statement that defines it."""
     for statement in parsed(COMPAT).body:
-        if isinstance(statement, ast.FunctionDef):
+        if isinstance(statement, ast.FunctionDef) and statement.name[0] != "_":
             yield statement.name, statement
         for node in () if isinstance(statement, ast.FunctionDef) else ast.walk(statement):
             if isinstance(node, ast.alias) and node.asname == node.name:
@@ -418,12 +418,22 @@ def test_code_that_is_never_compiled_alone_is_still_inlined():
     def inner(value):
         return value + 1
 
-    compat.never_compile_alone(inner.__code__)
+    compat.never_compile_alone(inner)
     backend = numbering_backend(ran := [])
     torch.compile(inner, backend=backend)(torch.ones(1))
     assert ran == []
     torch.compile(lambda value: inner(value), backend=backend, fullgraph=True)(torch.ones(1))
     assert ran == [0]
+
+
+def test_no_torch_function_is_compiled_alone():
+    definitions = [
+        (path.name, "never_compile_alone" in map(ast.unparse, node.decorator_list))
+        for path in COMPAT.parent.rglob("*.py")
+        for node in ast.walk(parsed(path))
+        if isinstance(node, ast.FunctionDef) and node.name == "__torch_function__"
+    ]
+    assert definitions and [name for name, marked in definitions if not marked] == []
 
 
 def test_a_shape_keeps_its_first_graph():

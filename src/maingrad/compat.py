@@ -4,8 +4,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from operator import attrgetter, methodcaller
-from types import CodeType
-from typing import Any
+from typing import Any, TypeVar
 from unittest import mock
 
 import torch
@@ -22,6 +21,8 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.nn._reduction import legacy_get_string as legacy_get_string  # a loss's `size_average` and `reduce`
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode  # has no public home
+
+_Decorated = TypeVar("_Decorated", bound=Callable[..., Any])
 
 # transformers registers its output classes with this pytree, not with the public one.
 tree_flatten, tree_unflatten, tree_leaves = pytree.tree_flatten, pytree.tree_unflatten, pytree.tree_leaves
@@ -169,10 +170,14 @@ def lookup_backend(name: Any) -> Any:
     return torch._dynamo.lookup_backend(name)
 
 
-def never_compile_alone(code: CodeType) -> None:
-    """A graph may still inline this code, which ``torch.compiler.disable`` would forbid."""
+def never_compile_alone(function: _Decorated) -> _Decorated:
+    """For a `__torch_function__`. Compiled by itself, between two graphs, it takes ``.dtype`` for ``.shape``.
+
+    A graph may still inline it, which ``torch.compiler.disable`` would forbid.
+    """
     skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(code, eval_frame._FrameExecStrategy(skip, skip))
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 @contextmanager

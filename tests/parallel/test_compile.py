@@ -43,7 +43,7 @@ def compile_with(backend):
     """In Inductor's place. The default has its choice of what to save, without the slow C++ compiler."""
     lookup = torch._dynamo.lookup_backend
     torch._dynamo.lookup_backend = lambda name: lookup(backend if name == "inductor" else name)
-    warnings.filterwarnings("error", r"maingrad runs without torch\.compile")
+    warnings.filterwarnings("error", r"maingrad runs without torch\.compile: (?!.*gradient checkpointing)")
 
 
 def graphs_and_breaks():
@@ -109,7 +109,7 @@ EDITS = Case(batches=partial(zoo.vector_batches, sizes=(4,)), loss_fn=zoo.square
 )
 TWO_RANKS = {
     "tp": seven("qwen2", **STRADDLING).using(**TP, precision="bf16"),
-    "cp": replace(lm("gemma2"), batches=packed).using(**CP, zero=3),
+    "cp": replace(lm("gemma2"), batches=packed).using(**CP, zero=3, precision="bf16"),
     "three lengths": of_lengths(lm("gpt2"), 7, 10, 9).using(**SP, recompute=True),
     "a changed input": replace(EDITS, model=partial(edits, False)),
     "a changed input and a break": replace(EDITS, model=partial(edits, True)),

@@ -13,6 +13,7 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 from maingrad.kernels import merged
+from maingrad.kernels.matmul import EmulatedMatmuls
 
 EVEN = partial(zoo.token_batches, lengths=(8, 8, 8, 8))
 
@@ -151,3 +152,17 @@ def test_a_compiler_that_fails_is_reported_once_and_left_out(monkeypatch):
         engine.accumulate(zoo.vector_batches(0))
     assert sum("torch.compile" in str(warning.message) for warning in caught) == 1
     assert_close(engine.full_gradients(), record(REGRESSION)[0].gradients, 0)
+
+
+def attributes_after_a_break(x):
+    for _ in range(1):
+        torch._dynamo.graph_break()  # in a loop, so the compiler gives up on the whole function
+    return x.permute(1, 0).sum().item(), x.shape, x.dtype
+
+
+def test_code_between_graph_breaks_reads_the_right_attributes_under_a_precision_mode():
+    """Compiled by itself, a mode's `__torch_function__` gave a tensor's shape when asked for its dtype."""
+    x = torch.ones(2, 4, dtype=torch.float16)
+    with EmulatedMatmuls(torch.float16):
+        found = torch.compile(attributes_after_a_break, backend="eager")(x)
+    assert found == (8, x.shape, x.dtype)

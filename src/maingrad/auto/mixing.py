@@ -43,6 +43,7 @@ _NO_OPERATIONS = WITHOUT_VALUES | {
 class Mixing(TorchFunctionMode):
     """Applies these rules within a layer's forward. The compiler can trace it."""
 
+    @never_compile_alone
     def __torch_function__(
         self, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -55,16 +56,13 @@ class Mixing(TorchFunctionMode):
         return any(isinstance(mode, Mixing) for mode in function_modes())
 
 
-# Between two compiled graphs, each single operation would otherwise be compiled by itself.
-never_compile_alone(Mixing.__torch_function__.__code__)
-
-
 class DistTensor(DTensor):
     """A DTensor that brings the same rules to code outside the layer, such as the loss."""
 
     __slots__ = ()
 
     @classmethod
+    @never_compile_alone
     def __torch_function__(
         cls, func: Function, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from maingrad.compat import cpu_has_bf16
+from maingrad.compat import cpu_has_bf16, never_compile_alone
 
 HALF_TYPES = (torch.bfloat16, torch.float16)
 
@@ -126,6 +126,7 @@ class EmulatedMatmuls(TorchFunctionMode):
         super().__init__()
         self._dtype, self._mixed = dtype, mixed
 
+    @never_compile_alone
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
-from maingrad.compat import no_subclass_dispatch, tree_map_only
+from maingrad.compat import never_compile_alone, no_subclass_dispatch, tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.kernels.cross_entropy import Head, Transform
 from maingrad.kernels.linear import product_dtype
@@ -68,6 +68,7 @@ class DeferredLogits(torch.Tensor):
         return self._value
 
     @classmethod
+    @never_compile_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

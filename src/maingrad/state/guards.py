@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.compat import METADATA_ATTRIBUTES, no_subclass_dispatch, tree_leaves
+from maingrad.compat import METADATA_ATTRIBUTES, never_compile_alone, no_subclass_dispatch, tree_leaves
 from maingrad.errors import MaingradError
 
 _ATTRIBUTES = (
@@ -35,6 +35,7 @@ class GuardedParameter(nn.Parameter):
     """Brings the values and restores the class, or raises."""
 
     @classmethod
+    @never_compile_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -77,6 +78,7 @@ class LazyGradient(torch.Tensor):
         return gradient
 
     @classmethod
+    @never_compile_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
@@ -104,6 +106,7 @@ class ShardedGradient(torch.Tensor):
         return nothing.as_subclass(ShardedGradient)
 
     @classmethod
+    @never_compile_alone
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

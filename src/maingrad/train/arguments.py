@@ -219,9 +219,11 @@ class TrainingArguments(
             "early_stopping_threshold", bool(self.early_stopping_patience), "early_stopping_patience"
         )
 
-    given = changed
+    def given(self, *names: str) -> list[str]:
+        return changed(self, *names)
 
-    require = require
+    def require(self, names: str | type, acts: bool, remedy: str) -> None:
+        require(self, names, acts, remedy)
 
     def batch_sizes(self, dp_size: int, usual: int = 1) -> tuple[int, int]:
         """The samples in a micro-batch, and in a step."""

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from maingrad.compat import own_parameters
+from maingrad.compat import never_compile_alone, own_parameters
 from maingrad.errors import MaingradError
 from maingrad.kernels.linear import Reference, look_up, project
 from maingrad.kernels.sink import Sink
@@ -68,6 +68,7 @@ class _LookUp(TorchFunctionMode):
         super().__init__()
         self._owner = owner
 
+    @never_compile_alone
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:

@@ -56,12 +56,13 @@ def _by_heads(cut: Cut, query: torch.Tensor, key: torch.Tensor, value: torch.Ten
         needed = [head for own in key_value_heads(query.shape[1], key.shape[1], ranks) for head in own]
         key, value = (torch.stack([tensor[:, head] for head in needed], 1) for tensor in (key, value))
     tensors = (query, key, value)
+    # Not the method `unflatten`, which breaks the graph under a TorchFunctionMode.
     # With positions first, the received buffer is the whole sequence in order, without a copy.
-    sent = [tensor.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3) for tensor in tensors]
+    sent = [torch.unflatten(tensor, 1, (ranks, -1)).permute(1, 3, 0, 2, 4).flatten(3) for tensor in tensors]
     arrived = all_to_all(cut.group, torch.cat(sent, -1)).flatten(0, 1)[: cut.length]
     parts = arrived.split([part.shape[-1] for part in sent], -1)
     return [
-        part.unflatten(-1, (-1, tensor.shape[-1])).permute(1, 2, 0, 3).to(tensor.dtype)
+        torch.unflatten(part, -1, (-1, tensor.shape[-1])).permute(1, 2, 0, 3).to(tensor.dtype)
         for part, tensor in zip(parts, tensors, strict=True)
     ]
 
@@ -70,5 +71,5 @@ def _by_positions(cut: Cut, output: torch.Tensor) -> torch.Tensor:
     """From (batch, length, own heads, width) to (batch, slice, heads, width)."""
     if padding := sum(cut.sizes) - cut.length:
         output = F.pad(output, (0, 0, 0, 0, 0, padding))
-    arrived = all_to_all(cut.group, output.unflatten(1, (cut.group.size, -1)).transpose(0, 1))
+    arrived = all_to_all(cut.group, torch.unflatten(output, 1, (cut.group.size, -1)).transpose(0, 1))
     return arrived.permute(1, 2, 0, 3, 4).flatten(2, 3).contiguous()

@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from maingrad.comm.group import Group
-from maingrad.compat import function_modes, no_subclass_dispatch, set_function_modes
+from maingrad.compat import function_modes, never_compile_alone, no_subclass_dispatch, set_function_modes
 from maingrad.errors import MaingradError
 from maingrad.state.guards import WITHOUT_VALUES
 
@@ -96,6 +96,7 @@ class StageDependencies(TorchFunctionMode):
             self.active = True
             set_function_modes(modes)
 
+    @never_compile_alone
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
