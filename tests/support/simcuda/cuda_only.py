@@ -65,7 +65,19 @@ def _vector_norm(values, order=2, dim=None, keepdim=False, *, dtype=None):
     return torch.linalg.vector_norm(values.double(), order, dim, keepdim).to(dtype or values.dtype)
 
 
+def _widening(softmax):
+    """A GPU's softmax can read fp16 and write FP32."""
+    return lambda values, dim, widen: softmax(values.float() if widen else values, dim, False)
+
+
+def _narrowing(backward):
+    return lambda upstream, result, dim, dtype: backward(upstream, result, dim, upstream.dtype).to(dtype)
+
+
 CUDA_ONLY = {
+    **{op: _widening(op) for op in (aten._softmax.default, aten._log_softmax.default)},
+    aten._softmax_backward_data.default: _narrowing(aten._softmax_backward_data.default),
+    aten._log_softmax_backward_data.default: _narrowing(aten._log_softmax_backward_data.default),
     aten.linalg_vector_norm.default: _vector_norm,
     aten.histc.default: lambda values, *args: torch.histc(values.float(), *args).to(values.dtype),
     aten._grouped_mm.default: aten._grouped_mm.default,  # an H100 has one kernel, which does not wait
