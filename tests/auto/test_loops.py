@@ -127,6 +127,7 @@ def test_gradients_outlast_clipped_offloaded_and_skipped_steps():
             assert_close(auto.full_gradients(model), wanted)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="DTensor has no rule for mm with out=")
 @on_ranks(2)
 def test_a_split_product_fills_its_out_argument():
     x = auto.shard_tensor(torch.ones(2, 4, dtype=torch.bfloat16), both(), [Replicate()])
