@@ -3,6 +3,9 @@ BIN := .venv/bin
 DEMO := build/demo
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+# pip compiles nothing here, so a module's bytecode must be kept from its first import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo lint test test-all wheels
 
 setup: .venv/.installed

@@ -33,6 +33,7 @@ def test_a_few_rounds_of_the_soak(tmp_path):
     assert "3 kills in" in done.stdout
 
 
+@pytest.mark.slow
 def test_two_nodes_go_on_from_one_process_and_it_from_them(tmp_path):
     options = {"global_batch_size": 4, "save_steps": 2, "logging_steps": 1, "lr_scheduler_type": "constant"}
     arguments = replace(tiny_run(tmp_path), **options, resume_from_checkpoint="auto")

@@ -155,6 +155,7 @@ def test_columns_do_not_share_an_input_that_changed_across_a_break(counts_of):
 
 @shares_ranks
 @pytest.mark.parametrize("name", FOUR_RANKS)
+@pytest.mark.slow
 def test_several_axes_still_make_one_graph(name, on_four_ranks):
     assert checked_counts(FOUR_RANKS[name], on_four_ranks[name]) == (1, 0)
 

@@ -35,6 +35,7 @@ def job(folder):
     Trainer(model, arguments, Strategy(precision="fp32", zero=2), **parts).train()
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_job_whose_rank_was_killed(tmp_path):
     from runs import column
 

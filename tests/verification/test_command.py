@@ -67,6 +67,7 @@ def test_a_bad_flag_is_refused_with_its_cause(flags, capsys, more, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_failed_check_on_launched_ranks_is_status_1_and_no_crash(tmp_path):
     # At this rate the second step's activations overflow in fp16 at any loss scale, though not in fp32.
     flags = "--nproc 2 --device cpu --precision fp16 --layers 1 --max_length 8 --steps 2 --learning_rate 100"
