@@ -1,6 +1,7 @@
 """Each private torch name in compat.py still behaves as maingrad relies on, and is used nowhere else."""
 
 import ast
+import multiprocessing
 import re
 import warnings
 from pathlib import Path
@@ -447,7 +448,9 @@ def test_a_shape_keeps_its_first_graph():
 def stop_a_loader():
     batches = iter(DataLoader(range(100), num_workers=1, multiprocessing_context="fork"))
     next(batches)
-    return [worker.exitcode for worker in compat.shut_down_workers(batches)]
+    workers = multiprocessing.active_children()
+    compat.stop_workers(batches)
+    return [worker.exitcode for worker in workers]
 
 
 def dtypes_of_sums(mesh):

@@ -123,10 +123,12 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
 
 
-def shut_down_workers(loader_iterator: Any) -> list[Any]:
-    """Returns the worker processes. A DataLoader otherwise stops them only when it is exhausted or freed."""
+def stop_workers(loader_iterator: Any) -> None:
+    """A DataLoader stops them only when it is exhausted or freed, and sends a stuck one only SIGTERM."""
     loader_iterator._shutdown_workers()
-    return list(loader_iterator._workers)
+    for worker in loader_iterator._workers:
+        worker.kill()
+        worker.join()
 
 
 def cpu_has_bf16() -> bool:

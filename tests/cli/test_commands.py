@@ -1,3 +1,4 @@
+import io
 import json
 import logging
 import os
@@ -212,6 +213,13 @@ def test_preview_shows_the_samples_and_writes_nothing(tmp_path, monkeypatch, cap
     out = capsys.readouterr().out
     assert "Who [b]are[/b] you?" in out and "{{name}}" in out and "0 truncated" in out
     assert os.listdir() == ["a.json"]
+
+
+def test_preview_on_an_ascii_terminal_shows_escapes(tmp_path, monkeypatch):
+    (tmp_path / "a.txt").write_text("café", encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert main(["train", "--data", str(tmp_path / "a.txt"), "--preview"]) == 0
+    assert rb"af\xe9" in written.getvalue()
 
 
 def test_a_mistake_that_two_ranks_meet_is_printed_once(tmp_path):

@@ -407,3 +407,8 @@ def test_options_and_records_need_no_torch():
         "import sys; from maingrad.data import DataOptions, read_records; assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_tokenising_does_not_load_the_compiler():
+    code = "import sys; from maingrad.data import load_samples; assert 'torch._dynamo' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -88,5 +88,8 @@ def _preview(arguments: TrainingArguments, count: int) -> int:
 
     setup = ModelSetup(arguments := pin_names(arguments))
     samples = DataPreparer(arguments, setup.model, setup.load_tokenizer, progress=True).read(arguments.data)
-    Console(soft_wrap=True).print(preview(samples, setup.tokenizer, count))
+    console = Console(soft_wrap=True)
+    with console.capture() as shown:
+        console.print(preview(samples, setup.tokenizer, count), end="")
+    say(shown.get())
     return 0

@@ -18,7 +18,6 @@ import numpy.typing as npt
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from maingrad.compat import shut_down_workers
 from maingrad.data.collate import Collator
 from maingrad.errors import MaingradError
 
@@ -255,6 +254,9 @@ def _steps(order: SampleOrder, share: tuple[int, int, int]) -> Iterator[list[_In
 def _in_workers(
     fetcher: _Fetcher, steps: Iterator[list[_Indices]], depth: int, workers: int
 ) -> Generator[list[Any], None, None]:
+    # Imported here: it loads torch's compiler, 150 MB that tokenising does not need.
+    from maingrad.compat import stop_workers
+
     loader = DataLoader(
         fetcher,
         batch_size=None,
@@ -269,7 +271,7 @@ def _in_workers(
     batches = iter(loader)
     # At exit multiprocessing sends its children SIGTERM and waits, and the workers ignore SIGTERM. So stop
     # them first: by Finalize in a multiprocessing child, and by atexit before torch disables its shutdown.
-    stop = Finalize(None, _stop_workers, (batches,), exitpriority=20)
+    stop = Finalize(None, stop_workers, (batches,), exitpriority=20)
     atexit.register(stop)
     try:
         yield from batches
@@ -282,13 +284,6 @@ def _ignore_stop_signals(worker: int) -> None:
     # Slurm and Ctrl-C signal every process, and the rank needs its workers until it has saved.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
-
-
-def _stop_workers(batches: Any) -> None:
-    # torch's last resort for a worker that is stuck is SIGTERM.
-    for worker in shut_down_workers(batches):
-        worker.kill()
-        worker.join()
 
 
 def _in_thread(
