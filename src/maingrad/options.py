@@ -98,5 +98,6 @@ def changed(options: Any, *names: str) -> list[str]:
 def require(options: Any, names: str | type, acts: bool, remedy: str) -> None:
     """Refuses these options, named or as a group, if they were set but would have no effect."""
     group = names.split() if isinstance(names, str) else [one.name for one in fields(names)]
-    for name in [] if acts else changed(options, *group):
+    if not acts and (given := changed(options, *group)):
+        name = given[0]
         raise MaingradError(f"{name}={getattr(options, name)!r} would have no effect: it needs {remedy}")

@@ -9,7 +9,7 @@ import torch
 from runs import column, tiny_config, tiny_run, train
 from transformers import AutoModelForCausalLM
 
-from maingrad.train.throughput import FlopCounter, peak_flops
+from maingrad.train.throughput import FlopCounter, Utilisation, peak_flops
 
 
 def test_the_cpus_peak_leaves_out_the_time_in_which_others_have_the_core(monkeypatch):
@@ -24,6 +24,12 @@ def test_the_cpus_peak_leaves_out_the_time_in_which_others_have_the_core(monkeyp
     monkeypatch.setattr(time, "perf_counter", lambda: 5 * clock[0])
     single, half = (peak_flops(torch.device("cpu"), dtype) for dtype in (torch.float32, torch.bfloat16))
     assert (single, half) == pytest.approx((2 * 512**3 / 0.04, 2 * 512**3 / 0.02))
+
+
+def test_a_step_that_beats_a_measured_peak_raises_it_and_a_given_peak_stands():
+    measured, given = Utilisation(100, given=False), Utilisation(100, given=True)
+    assert [measured.of(flops, 2) for flops in (100, 400, 100)] == [0.5, 1, 0.25]
+    assert given.of(400, 2) == 2
 
 
 def test_a_given_peak_stands_even_if_a_step_beats_it(tmp_path):

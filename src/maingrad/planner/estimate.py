@@ -53,7 +53,7 @@ class Estimate:
     @property
     def settings(self) -> dict[str, Any]:
         """The options that make this layout, by their flags' names."""
-        chosen = {name: value for name, value in vars(self.strategy).items() if changed(self.strategy, name)}
+        chosen = {name: getattr(self.strategy, name) for name in changed(self.strategy, *vars(self.strategy))}
         return chosen | {"per_device_train_batch_size": self.run.rows}
 
 

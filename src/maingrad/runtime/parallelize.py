@@ -51,7 +51,8 @@ def parallelize(
     scopes = split_layers(model, splits, fused, tp, rng, plan.blocks if strategy.sequence_parallel else ())
     if stack is not None:
         slice_blocks(model, stack, scopes, slicer)
-        attend_across(model, stack, slicer)
+        if cp.size > 1:
+            attend_across(model, stack, slicer)
     head = defer_head(plan, fused, engine_plan.in_fp32, splits.rows_of(plan.head, tp))
     apply_precision(model, precision, engine_plan.in_fp32, plan.head)
     stages = engine_plan.stages

@@ -20,7 +20,7 @@ from maingrad.train.progress import Display
 from maingrad.train.saving import Checkpoints
 from maingrad.train.signals import exit_for_signal
 from maingrad.train.state import RunState
-from maingrad.train.throughput import FlopCounter, peak_flops, peak_memory
+from maingrad.train.throughput import FlopCounter, Utilisation, peak_flops, peak_memory
 from maingrad.transforms.precision import DTYPES, Precision
 
 # A callback with any of these may read a step's result as soon as the step is over.
@@ -48,7 +48,8 @@ class Loop:
         own = [own_peak, overrides(callbacks, "on_optimizer_begin"), len(callbacks)]
         sums = torch.tensor(own, dtype=torch.float64, device="cpu")
         self.run.world.host.all_reduce(sums).wait()
-        self._peak, self._splits_step, self._any_callbacks = sums.tolist()
+        peak, self._splits_step, self._any_callbacks = sums.tolist()
+        self._utilisation = Utilisation(peak, given=bool(given_peak))
         self._runs_ahead = engine.device.type == "cuda" and not overrides(callbacks, *_STEP_EVENTS.split())
         self.display = Display(quiet=self.run.world.rank != 0, plain=self.run.args.disable_tqdm)
         self._own_signal = self._signal = self._memory = 0
@@ -218,14 +219,12 @@ class Loop:
         # Every rank of a replica has counted that replica's micro-batches.
         flops = torch.tensor([self.flops.take() * run.engine.dp_size / run.world.size], dtype=torch.float64)
         run.world.host.all_reduce(flops).wait()
-        if not run.args.peak_tflops:  # a measured peak is only a lower bound
-            self._peak = max(self._peak, flops.item() / seconds)
         record = {
             "step": run.progress.global_step,
             "epoch": run.progress.epoch,
             "num_tokens": run.progress.num_tokens,
             **run.meter.record(),
-            **({"mfu": flops.item() / seconds / self._peak} if flops.item() else {}),
+            **({"mfu": self._utilisation.of(flops.item(), seconds)} if flops.item() else {}),
             "peak_memory_gib": self._memory / 2**30,
             **scores,
         }

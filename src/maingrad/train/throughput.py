@@ -114,6 +114,18 @@ def _seconds_to_square(matrix: torch.Tensor) -> float:
     return time.perf_counter() - start
 
 
+class Utilisation:
+    """MFU. A measured peak is only a lower bound, so a faster step raises it. A `given` peak is kept."""
+
+    def __init__(self, peak: float, *, given: bool) -> None:
+        self._peak, self._given = peak, given
+
+    def of(self, flops: float, seconds: float) -> float:
+        if not self._given:
+            self._peak = max(self._peak, flops / seconds)
+        return flops / seconds / self._peak
+
+
 def peak_memory(device: torch.device) -> int:
     """Bytes. On a GPU, those reserved: the allocated ones leave out the pools of CUDA graphs."""
     if device.type == "cuda":

@@ -14,22 +14,29 @@ from maingrad.transforms.wrap import Method, Wrapper
 
 
 def _load(
-    store: Store, own: Mapping[str, int], whole: bool, load: Method, state: Any, prefix: str, *rest: Any
+    store: Store,
+    own: Mapping[str, int],
+    whole: bool,
+    load: Method,
+    state: Any,
+    prefix: str,
+    metadata: Any,
+    *rest: Any,
 ) -> None:
-    """`own` has the positions of the module's parameters. The first of the `rest` is torch's metadata."""
+    """`own` has the positions of the module's parameters."""
     given = {position: state[prefix + key] for key, position in own.items() if prefix + key in state}
     if given and not whole:
         raise MaingradError(
             "load_state_dict cannot reach weights that are split over the ranks: load them before the "
             "Engine is built, or use Engine(weights=...) or engine.load(folder)"
         )
-    if given and rest[0].get("assign_to_params_buffers"):
+    if given and metadata.get("assign_to_params_buffers"):
         raise MaingradError("load_state_dict(assign=True) would replace parameters that the Engine holds")
     for position, value in given.items():
         # The masters get full precision; the module's own load then fills the 16-bit weight.
         if isinstance(value, torch.Tensor) and value.shape == store.specs[position].shape:
             store.write(position, value.detach().__getitem__)
-    load(state, prefix, *rest)
+    load(state, prefix, metadata, *rest)
 
 
 def _refuse_save(save: Method, destination: Any, prefix: str, keep_vars: bool) -> None:

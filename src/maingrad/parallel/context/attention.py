@@ -24,8 +24,8 @@ _NAME = "maingrad_context"
 def attend_across(model: nn.Module, stack: Stack, slicer: Slicer) -> None:
     from transformers import AttentionInterface
 
-    for attention in map(model.get_submodule, stack.attentions) if slicer.context.size > 1 else ():
-        register(AttentionInterface, _NAME, _attend, slicer)
+    register(AttentionInterface, _NAME, _attend, slicer)
+    for attention in map(model.get_submodule, stack.attentions):
         names = inspect.unwrap(type(attention).forward).__globals__
         functions = names["ALL_ATTENTION_FUNCTIONS"], names.get("eager_attention_forward")
         changes = {"_attn_implementation": _NAME, "slicer": slicer, "own_functions": functions}
