@@ -14,14 +14,15 @@ from placed import (
     Case,
     batches,
     every_precision,
-    judge,
+    judge_all_ranks,
     mean_loss,
     meshes,
     optimizer_of,
     placed_model,
-    train_all,
+    placed_on,
 )
 from ranks import run_ranks
+from spawns import each
 
 import maingrad
 from maingrad import auto
@@ -30,43 +31,54 @@ from maingrad.auto import Shard
 pytestmark = pytest.mark.gpu
 
 
-def check(world, cases):
-    cases = [replace(case, device="cuda") for case in cases]
-    for outcomes in run_ranks(world, train_all, cases, timeout=600, backend="nccl"):
-        for case, outcome in zip(cases, outcomes, strict=True):
-            judge(case, outcome)
+def over_nccl(world, *cases):
+    return placed_on(world, *(replace(case, device="cuda") for case in cases), backend="nccl")
 
 
-def test_two_meshes_eager_and_static(host_kernels):
-    cases = [Case(PIPELINE), Case(PIPELINE, static=True, options=UNCOMPILED), Case(PIPELINE, "fp16")]
-    cases += [Case(PIPELINE, "bf16", "O1", options={"recompute": True})]
-    cases += [Case(PIPELINE, "bf16", static=True, options={"pp": 2, "pp_schedule": "gpipe", **UNCOMPILED})]
-    check(2, cases)
+@each(
+    over_nccl(
+        2,
+        Case(PIPELINE),
+        Case(PIPELINE, static=True, options=UNCOMPILED),
+        Case(PIPELINE, "fp16"),
+        Case(PIPELINE, "bf16", "O1", options={"recompute": True}),
+        Case(PIPELINE, "bf16", static=True, options={"pp": 2, "pp_schedule": "gpipe", **UNCOMPILED}),
+    )
+)
+def test_two_meshes_eager_and_static(scenario, host_kernels):
+    judge_all_ranks(scenario)
 
 
-def test_one_mesh(host_kernels):
-    offloaded = {"zero": 3, "offload": True, "offload_weights": True}
-    cases = [
+@each(
+    over_nccl(
+        2,
         Case(DATA, "bf16", stage=1, optimizer="AdamW"),
-        Case(DATA, stage=3, optimizer="AdamW", options=offloaded),
-    ]
-    cases += [Case(TENSOR, "bf16", static=True, options=UNCOMPILED)]
-    check(2, cases)
+        Case(DATA, stage=3, optimizer="AdamW", options={"zero": 3, "offload": True, "offload_weights": True}),
+        Case(TENSOR, "bf16", static=True, options=UNCOMPILED),
+    )
+)
+def test_one_mesh(scenario, host_kernels):
+    judge_all_ranks(scenario)
 
 
-def test_two_meshes_of_two_ranks(host_kernels):
-    check(4, [Case((2, 2, 1), stage=3, static=True, options=UNCOMPILED), Case((2, 1, 2))])
+@each(over_nccl(4, Case((2, 2, 1), stage=3, static=True, options=UNCOMPILED), Case((2, 1, 2))))
+def test_two_meshes_of_two_ranks(scenario, host_kernels):
+    judge_all_ranks(scenario)
 
 
 @pytest.mark.slow
-def test_two_meshes_compiled(host_kernels):
-    check(2, [Case(PIPELINE, static=True)])
+@each(over_nccl(2, Case(PIPELINE, static=True)))
+def test_two_meshes_compiled(scenario, host_kernels):
+    judge_all_ranks(scenario)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("world", "shape"), [(2, DATA), (2, TENSOR), (2, PIPELINE), (8, ALL)])
-def test_every_precision(world, shape, host_kernels):
-    check(world, every_precision(shape))
+@each(
+    *(over_nccl(2, *every_precision(shape)) for shape in (DATA, TENSOR, PIPELINE)),
+    over_nccl(8, *every_precision(ALL)),
+)
+def test_every_precision(scenario, host_kernels):
+    judge_all_ranks(scenario)
 
 
 def _gradients_around_a_step():

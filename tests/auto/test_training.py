@@ -6,61 +6,58 @@ import sys
 
 import pytest
 from paths import ROOT
-from placed import ALL, DATA, PIPELINE, TENSOR, UNCOMPILED, Case, every_precision, judge, train_all
-from ranks import run_ranks
+from placed import ALL, DATA, PIPELINE, TENSOR, UNCOMPILED, Case, every_precision, judge_all_ranks, placed_on
+from spawns import each
 
 EXAMPLE = ROOT / "examples" / "semi_automatic.py"
 
 
-def check(world, cases):
-    for outcomes in run_ranks(world, train_all, cases, timeout=600):
-        for case, outcome in zip(cases, outcomes, strict=True):
-            judge(case, outcome)
+@each(placed_on(2, *(case for shape in (DATA, TENSOR, PIPELINE) for case in every_precision(shape))))
+def test_data_tensor_and_pipeline_in_every_precision(scenario):
+    judge_all_ranks(scenario)
 
 
-def test_data_tensor_and_pipeline_in_every_precision():
-    check(2, [case for shape in (DATA, TENSOR, PIPELINE) for case in every_precision(shape)])
-
-
-def test_pp_dp_and_tp_together():
-    check(8, [Case(ALL, "bf16", stage=1), Case(ALL, stage=3, static=True, options=UNCOMPILED)])
+@each(placed_on(8, Case(ALL, "bf16", stage=1), Case(ALL, stage=3, static=True, options=UNCOMPILED)))
+def test_pp_dp_and_tp_together(scenario):
+    judge_all_ranks(scenario)
 
 
 @pytest.mark.slow
-def test_pp_dp_and_tp_together_in_every_precision():
-    check(8, every_precision(ALL))
+@each(placed_on(8, *every_precision(ALL)))
+def test_pp_dp_and_tp_together_in_every_precision(scenario):
+    judge_all_ranks(scenario)
 
 
-def test_sharding_offload_recomputation_and_gpipe():
-    offloaded = {"zero": 3, "offload": True, "offload_weights": True}
-    cases = [Case(DATA, stage=stage, optimizer="AdamW", options={"bucket_mb": 1e-4}) for stage in range(4)]
-    cases += [
-        Case(DATA, "bf16", stage=3, options={"recompute": True, "overlap": False}),
-        Case(DATA, stage=3, optimizer="AdamW", options=offloaded),
-        Case(PIPELINE, "bf16", "O1", options={"recompute": True}),
-        Case(
-            PIPELINE, static=True, options={"pp": 2, "pp_schedule": "gpipe", "overlap": False, **UNCOMPILED}
-        ),
-    ]
-    check(2, cases)
+OPTIONS = [
+    *(Case(DATA, stage=stage, optimizer="AdamW", options={"bucket_mb": 1e-4}) for stage in range(4)),
+    Case(DATA, "bf16", stage=3, options={"recompute": True, "overlap": False}),
+    Case(DATA, stage=3, optimizer="AdamW", options={"zero": 3, "offload": True, "offload_weights": True}),
+    Case(PIPELINE, "bf16", "O1", options={"recompute": True}),
+    Case(PIPELINE, static=True, options={"pp": 2, "pp_schedule": "gpipe", "overlap": False, **UNCOMPILED}),
+]
 
 
-COMPILED = {
-    "data": Case(DATA, "fp16", "O1", stage=3, static=True),
-    "tensor": Case(TENSOR, "bf16", static=True),
-    "pipeline": Case(PIPELINE, static=True, options={"recompute": 0.5}),
-}
+@each(placed_on(2, *OPTIONS))
+def test_sharding_offload_recomputation_and_gpipe(scenario):
+    judge_all_ranks(scenario)
 
 
-@pytest.mark.parametrize("name", ["tensor", "pipeline", pytest.param("data", marks=pytest.mark.slow)])
-def test_the_compiled_step_matches_one_process(name):
-    check(2, [COMPILED[name]])
+@each(
+    placed_on(2, Case(TENSOR, "bf16", static=True)),
+    placed_on(2, Case(PIPELINE, static=True, options={"recompute": 0.5})),
+    placed_on(2, Case(DATA, "fp16", "O1", stage=3, static=True), marks=[pytest.mark.slow]),
+)
+def test_the_compiled_step_matches_one_process(scenario):
+    judge_all_ranks(scenario)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("world", "shape", "backend"), [(2, PIPELINE, "inductor"), (8, ALL, "aot_eager")])
-def test_compiled_at_length(world, shape, backend):
-    check(world, [Case(shape, stage=1, static=True, backend=backend)])
+@each(
+    placed_on(2, Case(PIPELINE, stage=1, static=True, backend="inductor")),
+    placed_on(8, Case(ALL, stage=1, static=True, backend="aot_eager")),
+)
+def test_compiled_at_length(scenario):
+    judge_all_ranks(scenario)
 
 
 @pytest.mark.gpu

@@ -15,7 +15,7 @@ from resuming import (
     build,
     frozen_lm,
     relay,
-    resume_each,
+    resume,
     state,
     train,
 )
@@ -30,11 +30,16 @@ def short(case, **changes):
     return replace(case, device="cuda:0", batches=batches, **changes)
 
 
-def test_ranks_resume_bit_for_bit_from_a_save_that_waits_and_one_that_does_not(tmp_path):
-    cases = {"waits": short(LM_16).using(zero=2, offload=True), "does not": short(LM_16).using(zero=3)}
-    for rank in run_ranks(2, resume_each, cases, tmp_path, timeout=400):
-        for pairs in rank.values():
-            assert_resumed(pairs)
+@pytest.mark.parametrize(
+    ("wait", "layout"),
+    [(True, {"zero": 2, "offload": True}), (False, {"zero": 3})],
+    ids=["waits", "does not wait"],
+)
+def test_ranks_resume_bit_for_bit_from_a_save(wait, layout, tmp_path):
+    for pairs in run_ranks(
+        2, resume, short(LM_16).using(**layout), tmp_path / "saved", wait=wait, timeout=400
+    ):
+        assert_resumed(pairs)
 
 
 def _relay_and_export(legs, folder):

@@ -9,8 +9,8 @@ from functools import partial
 import pytest
 import torch
 import zoo
-from reference import Case, assert_matches, record
-from spawns import run_each
+from reference import Case, assert_matches, record_all
+from spawns import each, on
 from zoo import muon_and_adamw
 
 pytestmark = pytest.mark.gpu
@@ -45,45 +45,51 @@ def _deterministic(monkeypatch):
     torch.use_deterministic_algorithms(False)
 
 
-def _record(case):
+def _record_all(cases):
     pytest.MonkeyPatch().setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
-    return record(case)
+    return record_all(cases)
 
 
-def check(world, cases):
-    scenarios = {f"{number}: {case.strategy}": partial(_record, case) for number, case in enumerate(cases)}
-    for case, ranks in zip(cases, run_each(world, scenarios, timeout=1200).values(), strict=True):
-        assert_matches(case, ranks[0])
+def over_nccl(world, layouts, *more, case=CASE):
+    return on(world, *(case.using(**layout) for layout in layouts), *more, run_all=_record_all, timeout=1200)
 
 
-@pytest.mark.usefixtures("host_kernels")
-@pytest.mark.parametrize(
-    ("world", "layouts"),
-    [(2, ZERO), (2, SPLIT), (2, SCHEDULES), (4, MIXES)],
-    ids=["zero", "tp and cp", "schedules", "mixes"],
-)
-def test_in_fp32(world, layouts):
-    check(world, [CASE.using(**layout) for layout in layouts])
+def check(scenario):
+    assert_matches(scenario.case, scenario.result()[0])
 
 
 @pytest.mark.usefixtures("host_kernels")
-def test_in_16_bits_and_with_another_optimizer():
-    cases = [
-        CASE.using(precision="bf16", **layout) for layout in (ZERO[1], ZERO[-1], *SPLIT[1:], SCHEDULES[2])
-    ]
-    check(2, [*cases, replace(CASE, optimizer=muon_and_adamw, max_grad_norm=None).using(zero=2)])
+@each(over_nccl(2, ZERO), over_nccl(2, SPLIT), over_nccl(2, SCHEDULES), over_nccl(4, MIXES))
+def test_in_fp32(scenario):
+    check(scenario)
 
 
-def test_tritons_kernels_on_shards_and_a_split_vocabulary():
-    case = replace(CASE, model=partial(zoo.causal_lm, num_hidden_layers=1), steps=1)
-    check(2, [case.using(zero=2), case.using(tp=2)])
+MUON = replace(CASE, optimizer=muon_and_adamw, max_grad_norm=None).using(zero=2)
+
+
+@pytest.mark.usefixtures("host_kernels")
+@each(over_nccl(2, [ZERO[1], ZERO[-1], *SPLIT[1:], SCHEDULES[2]], MUON, case=CASE.using(precision="bf16")))
+def test_in_16_bits_and_with_another_optimizer(scenario):
+    check(scenario)
+
+
+ONE_BLOCK = replace(CASE, model=partial(zoo.causal_lm, num_hidden_layers=1), steps=1)
+
+
+@each(over_nccl(2, [{"zero": 2}, {"tp": 2}], case=ONE_BLOCK))
+def test_tritons_kernels_on_shards_and_a_split_vocabulary(scenario):
+    check(scenario)
+
+
+def beside_replicas(options):
+    layouts = [{"zero": stage, "offload": offload} for stage in range(4) for offload in (False, True)]
+    layouts += [schedule | {"zero": stage} for stage, schedule in enumerate(SCHEDULES)]
+    return over_nccl(4, [*layouts, ZERO[-1], *SPLIT, *MIXES], case=CASE.using(**options))
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("host_kernels")
-@pytest.mark.parametrize("options", [{}, {"precision": "bf16"}, {"compile": True}])
-def test_every_layout_beside_replicas(options):
-    layouts = [{"zero": stage, "offload": offload} for stage in range(4) for offload in (False, True)]
-    layouts += [schedule | {"zero": stage} for stage, schedule in enumerate(SCHEDULES)]
-    check(4, [CASE.using(**layout, **options) for layout in (*layouts, ZERO[-1], *SPLIT, *MIXES)])
+@each(*map(beside_replicas, ({}, {"precision": "bf16"}, {"compile": True})))
+def test_every_layout_beside_replicas(scenario):
+    check(scenario)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import zoo
 from reference import REGRESSION, Case, assert_close, check, plain_gradients
+from spawns import each, on
 from zoo import muon_and_adamw
 
 TIED = Case(model=partial(zoo.causal_lm, tie_word_embeddings=True)).using(bucket_mb=0.01)
@@ -31,71 +32,61 @@ def test_a_mixture_of_experts_that_was_cut_down_to_its_dense_layers():
     assert_close(engine.full_gradients(), plain_gradients(model(), batches, zoo.next_token_loss)[0], 1e-5)
 
 
-def test_one_rank_with_every_option():
-    options = [{"offload": True}, {"recompute": 0.5}, {"zero": 3, "offload": True, "offload_weights": True}]
-    check(
-        1,
-        *(TIED.using(precision=precision, **option) for option in options for precision in ("fp32", "bf16")),
-    )
+ALONE = [{"offload": True}, {"recompute": 0.5}, {"zero": 3, "offload": True, "offload_weights": True}]
 
 
-@pytest.mark.parametrize("world", [2, 3, 5])
-def test_every_stage(world):
+@each(
+    on(1, *(TIED.using(precision=precision, **option) for option in ALONE for precision in ("fp32", "bf16")))
+)
+def test_one_rank_with_every_option(scenario):
+    scenario.check()
+
+
+def every_stage(world):
     cases = [TIED.using(zero=stage) for stage in STAGES]
     cases += [TIED.using(zero=stage, precision="bf16", offload=world == 3) for stage in STAGES]
     cases += [REGRESSION.using(zero=stage, offload=True, recompute=True) for stage in STAGES]
-    check(world, *cases)
+    return on(world, *cases)
 
 
-def test_precisions_and_levels():
-    options = [
-        {"precision": "fp16", "initial_loss_scale": 16.0},
-        {"precision": "bf16", "amp_level": "O1"},
-        {"precision": "fp16", "amp_level": "O1", "initial_loss_scale": 16.0, "recompute": True},
-        {"precision": "bf16", "keep_fp32": ["*RMSNorm", "*.layers.1.mlp"]},
-    ]
-    check(2, *(TIED.using(zero=stage, **option) for option in options for stage in (0, 3)))
+@each(*map(every_stage, (2, 3, 5)))
+def test_every_stage(scenario):
+    scenario.check()
 
 
-def test_stage_three_options():
-    options = [
-        {"recompute": True},
-        {"recompute": 0.5, "overlap": False},
-        {"offload": True, "offload_weights": True},
-        {"keep_whole": ["*.mlp", "Embedding"]},
-        {"blocks": ["LlamaMLP", "LlamaAttention"]},
-    ]
-    check(2, *(TIED.using(zero=3, precision="bf16", **option) for option in options))
+PRECISIONS = [
+    {"precision": "fp16", "initial_loss_scale": 16.0},
+    {"precision": "bf16", "amp_level": "O1"},
+    {"precision": "fp16", "amp_level": "O1", "initial_loss_scale": 16.0, "recompute": True},
+    {"precision": "bf16", "keep_fp32": ["*RMSNorm", "*.layers.1.mlp"]},
+]
 
 
-def test_families_sharded():
-    families = ["gpt2", "gemma2", "gemma3_text", "mixtral"]
-    check(2, *(Case(model=partial(zoo.causal_lm, family)).using(zero=3) for family in families))
+@each(on(2, *(TIED.using(zero=stage, **option) for option in PRECISIONS for stage in (0, 3))))
+def test_precisions_and_levels(scenario):
+    scenario.check()
 
 
-@pytest.mark.parametrize("world", [2, 3, 5])
-def test_options_together(world):
-    fp16 = {"precision": "fp16", "initial_loss_scale": 16.0}
-    check(
-        world,
-        REGRESSION.using(zero=3, offload=True, offload_weights=True, recompute=True, **fp16),
-        REGRESSION.using(zero=1, amp_level="O1", offload=True, **fp16),
-        REGRESSION.using(zero=2, zero_group=1 if world == 2 else world, precision="bf16", amp_level="O1"),
-        replace(REGRESSION, optimizer=OPTIMIZERS[0]).using(zero=3, offload=True, precision="bf16"),
-        replace(TIED, optimizer=muon_and_adamw, max_grad_norm=None, steps=1).using(zero=2, precision="bf16"),
-    )
+STAGE_THREE = [
+    {"recompute": True},
+    {"recompute": 0.5, "overlap": False},
+    {"offload": True, "offload_weights": True},
+    {"keep_whole": ["*.mlp", "Embedding"]},
+    {"blocks": ["LlamaMLP", "LlamaAttention"]},
+]
 
 
-def test_zero_groups():
-    few = replace(TIED, batches=partial(zoo.token_batches, lengths=(6, 9)))  # one group gets nothing
-    cases = (TIED.using(precision="bf16", offload=True), few)
-    check(4, *(case.using(zero=stage, zero_group=2) for stage in (1, 2, 3) for case in cases))
+@each(on(2, *(TIED.using(zero=3, precision="bf16", **option) for option in STAGE_THREE)))
+def test_stage_three_options(scenario):
+    scenario.check()
 
 
-def test_dropout_masks_do_not_depend_on_the_layout():
-    model = partial(zoo.causal_lm, "gpt2", resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2)
-    case = Case(model=model, random=True)
-    check(3, case, case.using(zero=3, recompute=True), case.using(zero=2, recompute=0.5, precision="bf16"))
+SHARDED = ["gpt2", "gemma2", "gemma3_text", "mixtral"]
+
+
+@each(on(2, *(Case(model=partial(zoo.causal_lm, family)).using(zero=3) for family in SHARDED)))
+def test_families_sharded(scenario):
+    scenario.check()
 
 
 def stock(name, model, **settings):
@@ -111,10 +102,50 @@ OPTIMIZERS = [
 ]
 
 
-@pytest.mark.parametrize("world", [1, 3])
-def test_other_optimizers(world):
+def options_together(world):
+    fp16 = {"precision": "fp16", "initial_loss_scale": 16.0}
+    return on(
+        world,
+        REGRESSION.using(zero=3, offload=True, offload_weights=True, recompute=True, **fp16),
+        REGRESSION.using(zero=1, amp_level="O1", offload=True, **fp16),
+        REGRESSION.using(zero=2, zero_group=1 if world == 2 else world, precision="bf16", amp_level="O1"),
+        replace(REGRESSION, optimizer=OPTIMIZERS[0]).using(zero=3, offload=True, precision="bf16"),
+        replace(TIED, optimizer=muon_and_adamw, max_grad_norm=None, steps=1).using(zero=2, precision="bf16"),
+    )
+
+
+@each(*map(options_together, (2, 3, 5)))
+def test_options_together(scenario):
+    scenario.check()
+
+
+FEW = replace(TIED, batches=partial(zoo.token_batches, lengths=(6, 9)))  # one group gets nothing
+GROUPED = (TIED.using(precision="bf16", offload=True), FEW)
+
+
+@each(on(4, *(case.using(zero=stage, zero_group=2) for stage in (1, 2, 3) for case in GROUPED)))
+def test_zero_groups(scenario):
+    scenario.check()
+
+
+NOISY = Case(
+    model=partial(zoo.causal_lm, "gpt2", resid_pdrop=0.2, embd_pdrop=0.2, attn_pdrop=0.2), random=True
+)
+
+
+@each(on(3, NOISY, NOISY.using(zero=3, recompute=True), NOISY.using(zero=2, recompute=0.5, precision="bf16")))
+def test_dropout_masks_do_not_depend_on_the_layout(scenario):
+    scenario.check()
+
+
+def other_optimizers(world):
     cases = [replace(REGRESSION, optimizer=optimizer) for optimizer in OPTIMIZERS]
     # Muon works in bf16 inside, so it would magnify the last bit of a clip factor.
     cases.append(replace(TIED, optimizer=muon_and_adamw, max_grad_norm=None))
     options = [{"zero": 1}, {"zero": 3, "precision": "bf16"}, {"zero": 2, "offload": True}]
-    check(world, *(case.using(**option) for case in cases for option in options))
+    return on(world, *(case.using(**option) for case in cases for option in options))
+
+
+@each(*map(other_optimizers, (1, 3)))
+def test_other_optimizers(scenario):
+    scenario.check()

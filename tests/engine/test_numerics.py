@@ -12,6 +12,7 @@ import zoo
 from paths import FIXTURES
 from ranks import on_ranks, run_ranks
 from reference import REGRESSION, Case, assert_close, check, errors, plain_gradients
+from spawns import each, on
 from torch import nn
 
 import maingrad
@@ -67,10 +68,14 @@ def ragged(step, rows):
     return [{"input_ids": i, "labels": y} for i, y in zip(ids.split(rows), labels.split(rows), strict=True)]
 
 
-@pytest.mark.parametrize("model", [zoo.causal_lm, NoKeywords])
-def test_samples_weigh_by_their_targets(model):
-    check(1, *(Case(model=model, batches=partial(ragged, rows=rows), steps=1) for rows in (1, 8)))
-    check(2, Case(model=model, batches=partial(ragged, rows=1), steps=1))
+def in_rows(rows):
+    batches = partial(ragged, rows=rows)
+    return [Case(model=model, batches=batches, steps=1) for model in (zoo.causal_lm, NoKeywords)]
+
+
+@each(on(1, *in_rows(1), *in_rows(8)), on(2, *in_rows(1)))
+def test_samples_weigh_by_their_targets(scenario):
+    scenario.check()
 
 
 def ten_by_four(step):
@@ -248,9 +253,16 @@ def normed():
     return nn.Sequential(nn.Linear(6, 8), nn.Sequential(nn.BatchNorm1d(8), nn.Tanh()), nn.Linear(8, 3))
 
 
+NORMED = replace(REGRESSION, model=normed)
+
+
+@each(on(2, NORMED.using(zero=3), NORMED.using(precision="bf16", recompute=True)))
+def test_batch_norm_on_replicas(scenario):
+    scenario.check()
+
+
 def test_batch_norm_stays_in_fp32_and_is_not_moved_twice_by_recomputation():
-    case = replace(REGRESSION, model=normed)
-    check(2, case.using(zero=3), case.using(precision="bf16", recompute=True))
+    case = NORMED
     engines = [case.using(precision="bf16", recompute=again).engine() for again in (False, True)]
     for engine in engines:
         engine.train_step(case.batches(0))
@@ -285,9 +297,9 @@ class Shifted(nn.Module):
         return self.out(self.attention(x, x, x)[0] + self.shift)
 
 
-def test_fp32_buffers_mix_with_16_bit_layers():
-    case = replace(REGRESSION, model=Shifted)
-    check(2, case.using(zero=3), case.using(precision="bf16", zero=3))
+@each(on(2, *(replace(REGRESSION, model=Shifted).using(precision=name, zero=3) for name in ("fp32", "bf16"))))
+def test_fp32_buffers_mix_with_16_bit_layers(scenario):
+    scenario.check()
 
 
 def _evaluate():

@@ -7,8 +7,9 @@ other batches give 0.6 to 1.5. Its layout meets its own bound.
 
 import os
 import random
-import traceback
+from collections import defaultdict
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 import composition
 import pytest
@@ -16,6 +17,7 @@ import torch
 import transformers
 import zoo
 from ranks import run_ranks
+from spawns import Spawn, each
 from splitting import FAMILIES
 
 import maingrad
@@ -23,7 +25,7 @@ from maingrad import Strategy
 
 SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:24").split(":")))
 TOGETHER = 12
-"""Draws that start their ranks once."""
+"""Of this many seeds in a row, those with as many ranks start them once."""
 MORE_FAMILIES = ["granite", "cohere", "mixtral"]
 EMBEDDINGS = "*Embedding"
 
@@ -147,44 +149,46 @@ def faults(draws, device):
             )
         except Exception as error:
             raise AssertionError(f"in {one}") from error
-        found += [] if report else [f"{one}\n{report}"]
+        found.append("" if report else f"{one}\n{report}")
     return found
 
 
-@pytest.mark.parametrize("first", SEEDS[::TOGETHER])
-def test_draws(first):
-    check([draw(seed) for seed in range(first, min(first + TOGETHER, SEEDS.stop))], "cpu")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("first", range(24, 144, TOGETHER))
-def test_more_draws(first):
-    check([draw(seed) for seed in range(first, first + TOGETHER)], "cpu")
-
-
-@pytest.mark.gpu
-@pytest.mark.usefixtures("host_kernels")
-@pytest.mark.parametrize(
-    "first", [0, 4, *(pytest.param(at, marks=pytest.mark.slow) for at in range(8, 48, 4))]
-)
-def test_draws_on_a_gpu(first):
-    draws = [draw(seed) for seed in range(first, first + 4)]
-    # On a GPU "auto" compiles, which takes longer than all the rest.
-    check([replace(one, strategy=one.strategy | {"compile": False}) for one in draws], "cuda:0")
-
-
-def check(draws, device):
+def run_accepted(device, draws):
+    """Each draw's fault, which is empty if it met the bounds or was refused."""
     reasons = {one.seed: refusal(one) for one in draws}
     accepted = [one for one in draws if reasons[one.seed] is None]
     print(f"{len(accepted)} of {len(draws)} run", *(f"{s}: {r}" for s, r in reasons.items() if r), sep="\n")
-    found = []
-    for world in sorted({one.world for one in accepted}):
-        try:
-            alike = [one for one in accepted if one.world == world]
-            found += run_ranks(world, faults, alike, device, timeout=1200)[0]
-        except AssertionError:
-            found.append(traceback.format_exc())
-    assert not found, "\n\n".join(found)
+    found = iter(run_ranks(draws[0].world, faults, accepted, device, timeout=1200)[0] if accepted else ())
+    return [next(found) if one in accepted else "" for one in draws]
+
+
+def spawns(seeds, device="cpu", marks=(), **strategy):
+    batches = defaultdict(list)
+    for one in map(draw, seeds):
+        batches[one.world, one.seed // TOGETHER].append(replace(one, strategy=one.strategy | strategy))
+    run = partial(run_accepted, device)
+    return [Spawn(f"on {world}", draws, run, marks) for (world, _), draws in batches.items()]
+
+
+def seed_of(one):
+    return f"seed {one.seed}"
+
+
+@each(*spawns(SEEDS), *spawns(range(24, 144), marks=[pytest.mark.slow]), name=seed_of)
+def test_a_draw(scenario):
+    assert not scenario.result(), scenario.result()
+
+
+# On a GPU "auto" compiles, which takes longer than all the rest.
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+@each(
+    *spawns(range(8), "cuda:0", compile=False),
+    *spawns(range(8, 48), "cuda:0", [pytest.mark.slow], compile=False),
+    name=seed_of,
+)
+def test_a_draw_on_a_gpu(scenario):
+    assert not scenario.result(), scenario.result()
 
 
 def test_most_of_the_usual_draws_run_and_they_cover_every_axis():

@@ -7,7 +7,8 @@ import pytest
 import torch
 import zoo
 from ranks import on_ranks, run_ranks
-from reference import REGRESSION, Case, assert_close, check, plain_gradients
+from reference import REGRESSION, Case, assert_close, plain_gradients
+from spawns import each, on
 from torch import nn
 
 from maingrad import MaingradError
@@ -49,15 +50,11 @@ class Forces(nn.Module):
         return torch.autograd.grad(self.layers(x).square().sum(), x, create_graph=True)[0][:, :3, 0]
 
 
-def test_autograd_within_a_pass():
-    check(
-        2,
-        *(
-            replace(REGRESSION, model=model).using(zero=zero)
-            for model in (implicit, Forces)
-            for zero in (0, 3)
-        ),
-    )
+@each(
+    on(2, *(replace(REGRESSION, model=one).using(zero=zero) for one in (implicit, Forces) for zero in (0, 3)))
+)
+def test_autograd_within_a_pass(scenario):
+    scenario.check()
 
 
 def spectral():

@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from reference import Case, errors, plain_gradients
-from spawns import assert_ranks_match, recordings, run_each
+from reference import Case, assert_ranks_match, errors, plain_gradients
+from spawns import recordings, run_each
 from torch import nn
 
 from maingrad.kernels.matmul import EmulatedMatmuls

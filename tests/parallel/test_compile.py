@@ -8,9 +8,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from ranks import run_ranks
+from ranks import close_groups, run_ranks
 from reference import Case, assert_close, assert_matches, plain_gradients, record
-from spawns import run_each
+from spawns import each, on, run_each
 from splitting import FAMILIES, checkpointed, lm, padded_and_packed, partly_frozen, with_lora
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
@@ -39,11 +39,13 @@ def packed(step):
     return padded_and_packed(step)[2:]
 
 
-def compile_with(backend):
+def compile_with(backend, declined=False):
     """In Inductor's place. The default has its choice of what to save, without the slow C++ compiler."""
     lookup = torch._dynamo.lookup_backend
     torch._dynamo.lookup_backend = lambda name: lookup(backend if name == "inductor" else name)
-    warnings.filterwarnings("error", r"maingrad runs without torch\.compile: (?!.*gradient checkpointing)")
+    warnings.filterwarnings("error", r"maingrad runs without torch\.compile")
+    if declined:
+        warnings.filterwarnings("ignore", r"maingrad runs without torch\.compile: .*gradient checkpointing")
 
 
 def graphs_and_breaks():
@@ -53,16 +55,16 @@ def graphs_and_breaks():
     return found
 
 
-def _compiled(case, backend):
+def _compiled(case, backend="aot_eager_decomp_partition", declined=False):
     stock = torch._dynamo.lookup_backend
-    compile_with(backend)
+    compile_with(backend, declined)
     found = record(case), graphs_and_breaks()
     torch._dynamo.lookup_backend = stock
     return found
 
 
-def run_compiled(world, cases, backend="aot_eager_decomp_partition"):
-    return run_each(world, {name: partial(_compiled, case, backend) for name, case in cases.items()}, 900)
+def run_compiled(world, cases):
+    return run_each(world, {name: partial(_compiled, case) for name, case in cases.items()}, 900)
 
 
 def checked_counts(case, ranks):
@@ -73,9 +75,20 @@ def checked_counts(case, ranks):
     return counts
 
 
-def check_compiled(world, *cases, **options):
-    found = run_compiled(world, dict(enumerate(cases)), **options)
-    return [checked_counts(case, found[number]) for number, case in enumerate(cases)]
+def _all_compiled(cases, **options):
+    results = []
+    for case in cases:
+        results.append(_compiled(case, **options))
+        close_groups()
+    return results
+
+
+def compiled(*cases, **options):
+    return on(2, *cases, run_all=partial(_all_compiled, **options), timeout=900)
+
+
+def under_each_axis(*cases, **options):
+    return [compiled(*(case.using(**axis) for case in cases), **options) for axis in (TP, SP, CP)]
 
 
 class Edits(nn.Module):
@@ -109,7 +122,8 @@ EDITS = Case(batches=partial(zoo.vector_batches, sizes=(4,)), loss_fn=zoo.square
 )
 TWO_RANKS = {
     "tp": seven("qwen2", **STRADDLING).using(**TP, precision="bf16"),
-    "cp": replace(lm("gemma2"), batches=packed).using(**CP, zero=3, precision="bf16"),
+    "cp": replace(lm("gemma2"), batches=packed).using(**CP, zero=3),
+    "cp in bf16": replace(lm("gemma2"), batches=packed).using(**CP, zero=3, precision="bf16"),
     "three lengths": of_lengths(lm("gpt2"), 7, 10, 9).using(**SP, recompute=True),
     "a changed input": replace(EDITS, model=partial(edits, False)),
     "a changed input and a break": replace(EDITS, model=partial(edits, True)),
@@ -133,7 +147,7 @@ def on_four_ranks():
 
 
 @shares_ranks
-@pytest.mark.parametrize("name", ["tp", "cp"])
+@pytest.mark.parametrize("name", ["tp", "cp", "cp in bf16"])
 def test_all_blocks_share_one_graph_without_a_break(name, counts_of):
     assert counts_of(name) == (1, 0)
 
@@ -160,37 +174,61 @@ def test_several_axes_still_make_one_graph(name, on_four_ranks):
     assert checked_counts(FOUR_RANKS[name], on_four_ranks[name]) == (1, 0)
 
 
+ALIKE = [seven(family) for family in (*FAMILIES, "olmo2") if family != "gemma3_text"]
+ALIKE += [seven("phi3", **STRADDLING), seven().using(precision="bf16", amp_level="O1", recompute=True)]
+# Here the two blocks differ, if only in that the first one's input needs no gradient.
+UNLIKE = [replace(seven(), model=model) for model in (with_lora, partly_frozen)]
+UNLIKE += [seven("gemma3_text"), seven().using(precision="bf16", keep_fp32=["*RMSNorm", "*.1.mlp"])]
+CHECKPOINTED = [replace(seven(), model=partial(checkpointed, reentrant)) for reentrant in (False, True)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [TP, SP, CP], ids=["tp", "sp", "cp"])
-def test_families_adapters_frozen_weights_and_precisions(options):
+@each(*under_each_axis(*ALIKE))
+def test_blocks_that_are_alike_share_one_graph(scenario):
+    assert checked_counts(scenario.case, scenario.result()) == (1, 0)
+
+
+@pytest.mark.slow
+@each(*under_each_axis(*UNLIKE))
+def test_blocks_that_differ_have_a_graph_each(scenario):
     pytest.importorskip("peft")
-    cases = [seven(family) for family in (*FAMILIES, "olmo2") if family != "gemma3_text"]
-    cases += [seven("phi3", **STRADDLING), seven().using(precision="bf16", amp_level="O1", recompute=True)]
-    assert check_compiled(2, *(case.using(**options) for case in cases)) == [(1, 0)] * len(cases)
-    # Here the two blocks differ, if only in that the first one's input needs no gradient.
-    cases = [replace(seven(), model=model) for model in (with_lora, partly_frozen)]
-    cases += [seven("gemma3_text"), seven().using(precision="bf16", keep_fp32=["*RMSNorm", "*.1.mlp"])]
-    cases += [replace(seven(), model=partial(checkpointed, reentrant)) for reentrant in (False, True)]
-    assert check_compiled(2, *(case.using(**options) for case in cases))[:4] == [(2, 0)] * 4
+    assert checked_counts(scenario.case, scenario.result()) == (2, 0)
 
 
 @pytest.mark.slow
-def test_through_inductor():
-    cases = [
-        of_lengths(lm("qwen2", **STRADDLING), 7, 10).using(**SP, precision="bf16"),
-        replace(lm(), batches=packed).using(**CP),
-    ]
-    assert check_compiled(2, *cases, backend="inductor") == [(2, 0), (1, 0)]
+@each(*under_each_axis(*CHECKPOINTED, declined=True))
+def test_a_model_that_checkpoints_itself_stays_exact(scenario):
+    checked_counts(scenario.case, scenario.result())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "counts"),
+    [
+        (of_lengths(lm("qwen2", **STRADDLING), 7, 10).using(**SP, precision="bf16"), (2, 0)),
+        (replace(lm(), batches=packed).using(**CP), (1, 0)),
+    ],
+    ids=["sp", "cp"],
+)
+def test_through_inductor(case, counts):
+    assert checked_counts(case, run_ranks(2, _compiled, case, "inductor", timeout=900)) == counts
+
+
+PACKED = replace(lm(), batches=packed, device="cuda:0").using(precision="bf16")
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("generated", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_packed_rows_on_a_gpu(generated, host_kernels, monkeypatch, request):
-    """With `generated`, the simulated device builds Inductor's kernels too."""
-    if generated:
-        monkeypatch.setattr(request.getfixturevalue("simulated").settings, "inductor", True)
-    case = replace(lm(), batches=packed, device="cuda:0").using(precision="bf16")
-    assert check_compiled(2, case.using(**SP), case.using(**CP), backend="inductor") == [(1, 0)] * 2
+@each(compiled(PACKED.using(**SP), PACKED.using(**CP), backend="inductor"))
+def test_packed_rows_on_a_gpu(scenario, host_kernels):
+    assert checked_counts(scenario.case, scenario.result()) == (1, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@each(compiled(PACKED.using(**SP), PACKED.using(**CP), backend="inductor"))
+def test_inductors_kernels_for_packed_rows_build(scenario, host_kernels, simulated, monkeypatch):
+    monkeypatch.setattr(simulated.settings, "inductor", True)
+    assert checked_counts(scenario.case, scenario.result()) == (1, 0)
 
 
 def _backward(engine):

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 import zoo
-from reference import assert_close, assert_matches, plain_gradients, record
-from spawns import assert_ranks_match, recordings, run_each
+from reference import assert_close, assert_matches, assert_ranks_match, plain_gradients, record
+from spawns import recordings, run_each
 from splitting import (
     FAMILIES,
     TIED,

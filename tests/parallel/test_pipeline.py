@@ -11,8 +11,8 @@ import torch
 import transformers
 import zoo
 from ranks import run_ranks
-from reference import REGRESSION, Case, assert_close, check, plain_gradients
-from spawns import assert_ranks_match, recordings, run_each
+from reference import REGRESSION, Case, assert_close, assert_ranks_match, check, plain_gradients
+from spawns import each, on, recordings, run_each
 from torch import nn
 
 import maingrad
@@ -126,10 +126,13 @@ def test_two_stages_with_another_axis_match_the_reference(name, on_four_ranks):
     assert_ranks_match(FOUR_RANKS[name], on_four_ranks[name])
 
 
-def test_every_axis_at_once():
-    case = with_lengths(TIED, 8, 5, 12).using(tp=2, cp=2, bucket_mb=None)
-    everything = case.using(sequence_parallel=True, zero=3, precision="bf16", **ZERO_BUBBLE)
-    check(16, replace(case.using(zero=1), steps=1), replace(everything, steps=1), timeout=400)
+EVERY_AXIS = replace(with_lengths(TIED, 8, 5, 12), steps=1).using(tp=2, cp=2, bucket_mb=None)
+EVERYTHING = EVERY_AXIS.using(sequence_parallel=True, zero=3, precision="bf16", **ZERO_BUBBLE)
+
+
+@each(on(16, EVERY_AXIS.using(zero=1), EVERYTHING, timeout=400))
+def test_every_axis_at_once(scenario):
+    scenario.check()
 
 
 def test_split_backward_of_compiled_blocks():

@@ -9,9 +9,9 @@ import torch
 import transformers
 import zoo
 from ranks import run_ranks
-from reference import REGRESSION, Case, assert_close
+from reference import REGRESSION, Case, assert_close, assert_ranks_match
 from safetensors.torch import load_file
-from spawns import assert_ranks_match, recordings, run_each
+from spawns import recordings, run_each
 from splitting import if_peft
 from torch import nn
 from torch.utils.checkpoint import checkpoint

@@ -8,8 +8,8 @@ import torch
 import transformers
 import zoo
 from ranks import run_ranks
-from reference import Case, assert_close, errors, plain_gradients
-from spawns import assert_ranks_match, recordings, run_each
+from reference import Case, assert_close, assert_ranks_match, errors, plain_gradients
+from spawns import recordings, run_each
 from splitting import (
     FAMILIES,
     TIED,

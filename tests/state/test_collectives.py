@@ -14,7 +14,8 @@ import torch
 import torch.distributed as dist
 import zoo
 from ranks import on_ranks, run_ranks
-from reference import REGRESSION, Case, assert_close, check
+from reference import REGRESSION, Case, assert_close
+from spawns import each, on
 from torch import nn
 from zoo import Unruly, named
 
@@ -64,20 +65,27 @@ def branches(step):
     return zoo.vector_batches(step, sizes=(2, 5, 3) if step == 1 else (4, 2, 5, 3, 6))
 
 
-@pytest.mark.parametrize("world", [2, 3])
-def test_ranks_use_different_parameters(world):
-    case = replace(REGRESSION, model=Branching, batches=branches, steps=3)
-    momentum = replace(case, optimizer=sgd_with_momentum)
-    check(world, *(c.using(zero=stage, bucket_mb=0.001) for stage in STAGES for c in (case, momentum)))
-
-
 def sgd_with_momentum(model):
     return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, weight_decay=0.1)
 
 
-def test_a_replica_without_micro_batches():
-    case = replace(REGRESSION, batches=partial(zoo.vector_batches, sizes=(3,)))
-    check(3, *(case.using(zero=stage, bucket_mb=0.001) for stage in STAGES))
+def branching(world):
+    case = replace(REGRESSION, model=Branching, batches=branches, steps=3)
+    momentum = replace(case, optimizer=sgd_with_momentum)
+    return on(world, *(c.using(zero=stage, bucket_mb=0.001) for stage in STAGES for c in (case, momentum)))
+
+
+@each(*map(branching, (2, 3)))
+def test_ranks_use_different_parameters(scenario):
+    scenario.check()
+
+
+ONE_BATCH = replace(REGRESSION, batches=partial(zoo.vector_batches, sizes=(3,)))
+
+
+@each(on(3, *(ONE_BATCH.using(zero=stage, bucket_mb=0.001) for stage in STAGES)))
+def test_a_replica_without_micro_batches(scenario):
+    scenario.check()
 
 
 @on_ranks(2)

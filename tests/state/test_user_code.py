@@ -12,6 +12,7 @@ import torch
 import zoo
 from ranks import on_ranks, run_ranks
 from reference import REGRESSION, Case, assert_close, check, plain_gradients
+from spawns import each, on
 from torch import nn
 from zoo import Unruly, named
 
@@ -157,20 +158,25 @@ def own_checkpointing(reentrant):
     return model
 
 
-def test_shared_frozen_and_checkpointed_blocks():
-    cases = [
-        Case(model=frozen_embeddings),
-        *(Case(model=partial(own_checkpointing, r)) for r in (True, False)),
-    ]
-    ways = ("twice", "reversed", "borrowed", "reentrant", "checkpointed")
-    cases += [replace(REGRESSION, model=partial(Unruly, way)) for way in ways]
-    cases.append(replace(REGRESSION, model=partial(Unruly, "twice")).using(recompute=True))
-    check(2, *(case.using(zero=stage, bucket_mb=0.001) for case in cases for stage in STAGES))
+CHECKPOINTED = [Case(model=partial(own_checkpointing, reentrant)) for reentrant in (True, False)]
+WAYS = ("twice", "reversed", "borrowed", "reentrant", "checkpointed")
+UNRULY = [
+    Case(model=frozen_embeddings),
+    *CHECKPOINTED,
+    *(replace(REGRESSION, model=partial(Unruly, way)) for way in WAYS),
+    replace(REGRESSION, model=partial(Unruly, "twice")).using(recompute=True),
+]
 
 
-def test_own_checkpointing_in_16_bits():
+@each(on(2, *(case.using(zero=stage, bucket_mb=0.001) for case in UNRULY for stage in STAGES)))
+def test_shared_frozen_and_checkpointed_blocks(scenario):
+    scenario.check()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_own_checkpointing_in_16_bits(reentrant):
     options = {"precision": "fp16", "initial_loss_scale": 4}  # on a CPU, fp16 products are emulated in FP32
-    check(1, *(Case(options, partial(own_checkpointing, r), steps=1) for r in (True, False)))
+    check(1, Case(options, partial(own_checkpointing, reentrant), steps=1))
 
 
 @on_ranks(2)

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import torch
 import torch.nn.functional as F
+from spawns import on
 from torch import nn
 
 import maingrad
@@ -163,6 +164,15 @@ def train(case):
 
 def train_all(cases):
     return [train(case) for case in cases]
+
+
+def placed_on(world, *cases, **options):
+    return on(world, *cases, run_all=train_all, timeout=600, **options)
+
+
+def judge_all_ranks(scenario):
+    for outcome in scenario.result():
+        judge(scenario.case, outcome)
 
 
 @cache

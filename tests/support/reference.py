@@ -78,7 +78,7 @@ def record(case):
     return records
 
 
-def _record_all(cases):
+def record_all(cases):
     records = []
     for case in cases:
         try:
@@ -177,13 +177,17 @@ def assert_matches(case, records):
     return worst
 
 
-def check(world, *cases, timeout=120):
-    """Runs the cases on `world` real ranks, which must agree exactly. Returns the worst gradient errors."""
-    per_rank = run_ranks(world, _record_all, cases, timeout=timeout) if world > 1 else [_record_all(cases)]
-    for other in per_rank[1:]:
-        for case, ours, theirs in zip(cases, per_rank[0], other, strict=True):
-            assert [seen.result for seen in ours] == [seen.result for seen in theirs], case
-            assert_close(theirs[-1].after, ours[-1].after, 0, case)
+def assert_ranks_match(case, ranks):
+    """All ranks agree exactly, and match the reference."""
+    first, *others = ranks
+    for other in others:
+        assert [seen.result for seen in other] == [seen.result for seen in first]
+        assert_close(other[-1].after, first[-1].after, 0)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*in no optimizer")
-        return [assert_matches(case, records) for case, records in zip(cases, per_rank[0], strict=True)]
+        assert_matches(case, first)
+
+
+def check(world, case, timeout=120):
+    """Runs the case on `world` real ranks. For several cases there is `spawns.each`."""
+    assert_ranks_match(case, run_ranks(world, record, case, timeout=timeout) if world > 1 else [record(case)])

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 import zoo
-from ranks import run_ranks
 from reference import REGRESSION, Case, assert_close, assert_matches, check, plain_gradients, record
+from spawns import each, on
 from torch import nn
 from torch._dynamo.utils import counters
 
@@ -54,11 +54,12 @@ def _sharded(cases):
     return [record(case) for case in cases]
 
 
-def test_compiled_blocks_under_sharding_and_recomputation(traced):
-    case = Case({"compile": True, "precision": "bf16"}, batches=EVEN)
-    cases = [case.using(zero=3, recompute=True, bucket_mb=0.001), case.using(zero=1)]
-    for case, records in zip(cases, run_ranks(2, _sharded, cases)[0], strict=True):
-        assert_matches(case, records)
+HALF = Case({"compile": True, "precision": "bf16"}, batches=EVEN)
+
+
+@each(on(2, HALF.using(zero=3, recompute=True, bucket_mb=0.001), HALF.using(zero=1), run_all=_sharded))
+def test_compiled_blocks_under_sharding_and_recomputation(scenario, traced):
+    assert_matches(scenario.case, scenario.result()[0])
 
 
 def test_the_parts_of_a_merged_product_are_not_copied_for_backward(monkeypatch):
