@@ -8,8 +8,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from ranks import close_groups, run_ranks
-from reference import Case, assert_close, assert_matches, plain_gradients, record
+from ranks import run_ranks
+from reference import Case, assert_close, assert_matches, plain_gradients, record, record_all
 from spawns import each, on, run_each
 from splitting import FAMILIES, checkpointed, lm, padded_and_packed, partly_frozen, with_lora
 from torch import nn
@@ -75,16 +75,8 @@ def checked_counts(case, ranks):
     return counts
 
 
-def _all_compiled(cases, **options):
-    results = []
-    for case in cases:
-        results.append(_compiled(case, **options))
-        close_groups()
-    return results
-
-
 def compiled(*cases, **options):
-    return on(2, *cases, run_all=partial(_all_compiled, **options), timeout=900)
+    return on(2, *cases, run_all=partial(record_all, run=partial(_compiled, **options)), timeout=900)
 
 
 def under_each_axis(*cases, **options):

@@ -78,11 +78,11 @@ def record(case):
     return records
 
 
-def record_all(cases):
+def record_all(cases, run=record):
     records = []
     for case in cases:
         try:
-            records.append(record(case))
+            records.append(run(case))
             close_groups()
         except Exception as error:
             raise AssertionError(f"in {case}") from error

@@ -7,7 +7,16 @@ from functools import partial
 import pytest
 import torch
 import zoo
-from reference import REGRESSION, Case, assert_close, assert_matches, check, plain_gradients, record
+from reference import (
+    REGRESSION,
+    Case,
+    assert_close,
+    assert_matches,
+    check,
+    plain_gradients,
+    record,
+    record_all,
+)
 from spawns import each, on
 from torch import nn
 from torch._dynamo.utils import counters
@@ -51,7 +60,7 @@ def test_one_inductor_graph_serves_all_blocks_and_merges_projections(monkeypatch
 
 def _sharded(cases):
     torch._dynamo.lookup_backend = without_code_generation()
-    return [record(case) for case in cases]
+    return record_all(cases)
 
 
 HALF = Case({"compile": True, "precision": "bf16"}, batches=EVEN)
