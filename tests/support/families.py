@@ -26,8 +26,8 @@ LAYERS = 4
 
 # A config's field of one of these names gets the value, unless the family leaves it unset or at zero.
 _SIZES = {
-    VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input pronunciation_vocab_size"
-    " shape_vocab_size encoder_hash_byte_group_vocab ngram_vocab_size_base",
+    VOCABULARY: "vocab_size unpadded_vocab_size decoder_vocab_size vocab_size_per_layer_input"
+    " pronunciation_vocab_size shape_vocab_size encoder_hash_byte_group_vocab ngram_vocab_size_base",
     256: "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions context_length",
     48: "intermediate_size intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size"
     " mlp_only_intermediate_size ffn_dim ffn_hidden_size encoder_ffn_dim decoder_ffn_dim dff d_inner dim_ff"
@@ -42,13 +42,13 @@ _SIZES = {
     8: "head_dim swa_head_dim global_head_dim kv_channels d_head dim_head attention_head_size v_head_dim"
     " qk_nope_head_dim linear_head_dim linear_key_head_dim linear_value_head_dim state_size ssm_state_size"
     " mamba_d_state hidden_size_per_layer_input laurel_rank adapter_rank gated_norm_rank hc_lowrank"
-    " query_pre_attn_scalar",
+    " query_pre_attn_scalar rel_extent index_topk",
     5: "sliding_window sliding_window_size window_size attention_window_size attention_chunk_size",
     4: "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads"
     " decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads swa_num_attention_heads"
     " linear_num_heads linear_num_value_heads mamba_n_heads mamba_num_heads num_experts num_local_experts"
     " n_routed_experts moe_num_experts qk_rope_head_dim rotary_dim chunk_size mamba_chunk_size"
-    " index_n_heads index_num_heads indexer_n_heads",
+    " index_n_heads indexer_n_heads",
     2: "num_key_value_heads swa_num_key_value_heads linear_num_key_heads num_experts_per_tok"
     " num_experts_per_token moe_k moe_topk n_groups o_groups zero_expert_num",
     1: "first_k_dense_replace n_group topk_group num_expert_group",
@@ -61,17 +61,40 @@ _ZERO = re.compile(r"dropout(_prob|_rate|_p)?$|pdrop$|layerdrop$|jitter|(aux|z)_
 _ALWAYS = {"initializer_range": 0.1, "is_decoder": True, "bos_token_id": 1, "eos_token_id": 2}
 
 _HYBRID = ["linear_attention", "full_attention"] * 2
+_INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 8, "indexer_budget": 8}
 _EXCEPTIONS = {
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48, "moe_top_k": 2, "moe_loss_weight": 0.0},
+    },
+    "deepseek_v2": {"num_experts_per_tok": 2},
     "deepseek_v3": {"n_group": 2},
+    "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "dots3_note_text": {"head_dim": 12, "per_layer_config": {"1": {"kv_lora_rank": 8}}},
+    "falcon_h1": {"mamba_d_ssm": 64, "mamba_d_head": 16},
     "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
     "gemma4_text": {"num_kv_shared_layers": 2, "global_head_dim": 16},
+    "gemma4_unified_text": {"num_kv_shared_layers": 2, "global_head_dim": 16},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": {"layer_types": _HYBRID},
-    "llama4_text": {
-        "floor_scale": 4,
-        "no_rope_layers": [1, 0, 1, 0],
-        "moe_layers": [1, 2],
-        "num_experts_per_tok": 1,
-    },
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "llama4_text": {"floor_scale": 4, "no_rope_layers": [1, 0, 1, 0], "moe_layers": [1, 2]},
+    "longcat_flash": {"head_dim": 4},
+    "mamba2": {"head_dim": 16},
+    "ministral": {"head_dim": 8},
+    "mllama_text_model": {"cross_attention_layers": [1]},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": _INDEXER | {"indexer_compress_ratio": 2},
+    "xmod": {"default_language": "en_XX"},
 }
 
 
@@ -97,7 +120,7 @@ def _settings(full):
         elif name in _ALWAYS:
             settings[name] = _ALWAYS[name]
         elif name in _SHRUNK and default and isinstance(default, int):
-            settings[name] = _SHRUNK[name]
+            settings[name] = _SHRUNK[name] if default > 1 else default
         elif _ZERO.search(name) and value:
             settings[name] = 0.0
         elif name.endswith("_token_id") and isinstance(value, int) and value >= VOCABULARY:
@@ -123,7 +146,8 @@ def build(family, **changes):
     model = transformers.AutoModelForCausalLM.from_config(small, **attention)
     with torch.no_grad():
         for parameter in model.parameters():
-            constant = parameter.dim() <= 1 or not parameter.is_meta and parameter.min() == parameter.max()
-            if constant and parameter.is_floating_point() and not parameter.is_meta:
-                parameter.add_(torch.randn_like(parameter), alpha=0.1)  # ones and zeros would hide mistakes
+            if parameter.is_meta or not parameter.is_floating_point():
+                continue
+            if parameter.dim() <= 1 or parameter.min() == parameter.max():  # constants would hide mistakes
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return model.train()
