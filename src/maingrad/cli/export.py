@@ -80,4 +80,4 @@ def _tokenizer_files(name: str) -> dict[str, bytes]:
     from maingrad.train.model import companion_files, load_tokenizer
 
     tokenizer = load_tokenizer(TrainingArguments(tokenizer_name_or_path=name), None, pretrained=True)
-    return companion_files(None, tokenizer)
+    return companion_files(None, tokenizer, {})

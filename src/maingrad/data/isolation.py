@@ -72,6 +72,11 @@ def _narrow_copy(model: PreTrainedModel) -> nn.Module:
     """The same architecture and layers, narrow enough to run quickly on the CPU whatever the real size."""
     config = copy.deepcopy(model.config)
     text = config.get_text_config()
+    if getattr(text, "is_heterogeneous", False):  # layers of different widths
+        text.per_layer_config = None
+    for tower in (getattr(config, name, None) for name in config.sub_configs):
+        if tower is not None and tower is not text:
+            vars(tower).update(dict.fromkeys(vars(tower).keys() & {"depth", "num_hidden_layers"}, 1))
     sizes = _SMALL | {"hidden_size": 2 * _HEAD_DIM}
     if isinstance(getattr(text, "num_attention_heads", None), int):
         sizes |= dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_kv_heads"), 2)
@@ -86,6 +91,8 @@ def _narrow_copy(model: PreTrainedModel) -> nn.Module:
         # LongRoPE has a factor for each pair of a head's dimensions.
         kept = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
         text.rope_parameters = kept | {"rope_type": "default"}
+    if "mrope_section" in rope:  # it divides a head's pairs between time, height and width
+        rope["mrope_section"] = [int(_HEAD_DIM * rope.get("partial_rotary_factor", 1)) // 2, 0, 0]
     text.pad_token_id = text.bos_token_id = text.eos_token_id = 0
     if config._attn_implementation != "sdpa":
         config._attn_implementation = "eager"

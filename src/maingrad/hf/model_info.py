@@ -52,6 +52,12 @@ def config_of(model: nn.Module) -> Any:
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
+def layer_config(model: nn.Module) -> Any:
+    """The first layer's. A config whose layers differ, as Gemma 4's do, refuses to give their sizes."""
+    config = config_of(model)
+    return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+
+
 def lineage(path: str) -> list[str]:
     """The module and its ancestors, up to the root."""
     parts = path.split(".") if path else []

@@ -8,8 +8,9 @@ from typing import Any
 from torch import nn
 
 from maingrad.hf.model_info import config_of, is_peft_model, is_transformers_model
+from maingrad.hf.towers import frozen_towers
 from maingrad.loss.objective import Annotate
-from maingrad.plan.model import ModelPlan, inside, matching, outermost
+from maingrad.plan.model import ModelPlan, inside, inside_any, matching, outermost
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -17,11 +18,14 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 def plan_model(model: nn.Module, block_patterns: Sequence[str] = ()) -> ModelPlan:
     modules = dict(model.named_modules())
     core = next((name for name, module in modules.items() if is_transformers_model(module)), None)
-    blocks = matching(model, "blocks", block_patterns) if block_patterns else _find_blocks(modules)
+    towers = frozen_towers(model)
+    text = {name: module for name, module in modules.items() if not inside_any(name, towers)}
+    blocks = matching(model, "blocks", block_patterns) if block_patterns else _find_blocks(text)
     blocks = outermost([name for name in blocks if name and not isinstance(modules[name], _CONTAINERS)])
     head = _find_head(modules, core)
     plan = ModelPlan(
         blocks=tuple(blocks),
+        towers=towers,
         # The fused loss runs in backward, when ZeRO 3 may have released a block's weights.
         head=None if head is None or any(inside(head, block) for block in blocks) else head,
         transposed=frozenset(name for name, module in modules.items() if _is_conv1d(module)),

@@ -20,6 +20,8 @@ class ModelPlan:
     """The linear layer that makes a language model's logits."""
     transposed: frozenset[str] = frozenset()
     """Linear layers that store their weight as (in, out)."""
+    towers: tuple[str, ...] = ()
+    """A multimodal model's frozen towers and projectors. They hold no blocks, since text never calls them."""
     core: str | None = None
     """The transformers model, inside any PEFT wrapper."""
     call_defaults: Mapping[str, Any] = field(default_factory=dict)
@@ -52,6 +54,10 @@ def matching(model: nn.Module, option: str, patterns: Sequence[str]) -> list[str
 
 def inside(name: str, ancestor: str) -> bool:
     return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+def inside_any(name: str, ancestors: Sequence[str]) -> bool:
+    return any(inside(name, ancestor) for ancestor in ancestors)
 
 
 def outermost(names: Sequence[str]) -> list[str]:

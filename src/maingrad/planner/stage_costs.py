@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from maingrad.errors import MaingradError
+from maingrad.hf.model_info import layer_config
 from maingrad.kernels.cross_entropy import chunk_rows
 from maingrad.parallel.tensor.partition import key_value_heads
 from maingrad.plan.comm_order import Op, Pass, comm_order
@@ -23,7 +24,7 @@ from maingrad.transforms.recompute import recomputed_blocks
 
 
 def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) -> Shape:
-    config: Any = text_config(model)
+    config: Any = text_config(model) and layer_config(model)
     plan, specs, splits = engine_plan.plan, engine_plan.specs, engine_plan.splits
     hidden, heads = getattr(config, "hidden_size", None), getattr(config, "num_attention_heads", None)
     if not (isinstance(hidden, int) and isinstance(heads, int) and plan.blocks and plan.head):

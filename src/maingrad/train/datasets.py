@@ -28,7 +28,7 @@ from maingrad.data.formats import BadRecord, positions_of
 from maingrad.errors import MaingradError
 from maingrad.hf.structure import auxiliary_coefficient
 from maingrad.train.arguments import TrainingArguments
-from maingrad.train.model import sample_length, text_config, without_adapters
+from maingrad.train.model import context_length, sample_length, text_config, without_adapters
 
 Collate = Callable[[list[Any]], Any]
 # How many samples are searched for one that has a prompt.
@@ -193,7 +193,7 @@ class DataPreparer:
             document_mask=packed and needs_document_mask(self.model, length),
             # Nearly full rows then all have one shape, and so share one CUDA graph.
             pad_to_multiple_of=128 if self.few_shapes and self.causal else 1,
-            max_length=length if cut else getattr(config, "max_position_embeddings", None),
+            max_length=length if cut else context_length(self.model),
             causal=self.causal,
         )
 

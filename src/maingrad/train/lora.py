@@ -1,6 +1,7 @@
 """LoRA through PEFT: adds adapters to a model, which may be on the meta device."""
 
 import math
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,9 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_peft_model
+from maingrad.hf.structure import find_routers
+from maingrad.hf.towers import frozen_towers
+from maingrad.plan.model import inside_any
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.loggers import require_package
 
@@ -24,22 +28,28 @@ def with_lora(model: Any, arguments: TrainingArguments) -> Any:
     rank, targets = arguments.lora_rank, list(arguments.lora_target_modules)
     if targets == ["all-linear"]:
         targets = []
-    paths = [f".{path}" for path, _ in model.named_modules()]
+    towers = frozen_towers(model)
+    modules = {f".{path}": one for path, one in model.named_modules() if not inside_any(path, towers)}
     # PEFT complains only if none of them matches.
-    if absent := [name for name in targets if not any(path.endswith(f".{name}") for path in paths)]:
-        linear = (path for path, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D))
+    if absent := [name for name in targets if not any(path.endswith(f".{name}") for path in modules)]:
+        linear = (path for path, one in modules.items() if isinstance(one, nn.Linear | Conv1D))
         names = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linear))
         raise MaingradError(f"lora_target_modules: the model has no {absent[0]}. Its linear layers: {names}")
     tasks = {"ForSequenceClassification": "SEQ_CLS", "ForTokenClassification": "TOKEN_CLS"}
     task = next((task for ending, task in tasks.items() if type(model).__name__.endswith(ending)), None)
-    if hasattr(model, "can_generate") and model.can_generate():
+    # With no task, the adapters name their base's class. CAUSAL_LM would stand for its text class.
+    if hasattr(model, "can_generate") and model.can_generate() and not towers:
         task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    # An adapter cannot wrap a router that is a linear layer with several outputs, as Llama 4's is.
+    routers = [name for name in find_routers(model) or () if _is_more_than_linear(model.get_submodule(name))]
+    left_alone = "|".join(map(re.escape, (*towers, *routers)))
     alpha: Any = arguments.lora_alpha or 2 * rank
     config = LoraConfig(
         r=rank,
         lora_alpha=alpha,
         lora_dropout=arguments.lora_dropout,
         target_modules=targets or "all-linear",
+        exclude_modules=rf"({left_alone})(\..*)?" if left_alone else None,
         task_type=task,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
@@ -51,6 +61,10 @@ def with_lora(model: Any, arguments: TrainingArguments) -> Any:
     except ValueError as error:
         raise MaingradError(f"cannot add LoRA adapters: {error}") from error
     return wrapped
+
+
+def _is_more_than_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
 
 
 def _initialise_adapters(model: nn.Module) -> None:

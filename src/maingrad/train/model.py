@@ -1,11 +1,14 @@
 """Loads a model on the meta device, and its tokenizer, from a Hub name or a folder."""
 
+import inspect
+import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +16,10 @@ import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_MASKED_LM_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     AutoTokenizer,
     GenerationConfig,
     LlamaConfig,
@@ -28,6 +33,7 @@ from maingrad.comm.world import World
 from maingrad.data.tokens import byte_tokenizer
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import config_of, is_peft_model
+from maingrad.hf.towers import find_towers
 from maingrad.loading.files import has_weights
 from maingrad.loading.hub import HubName, pin
 from maingrad.loading.meta import empty_weights
@@ -40,6 +46,7 @@ _OF_MODEL = "config*.json generation_config.json"
 _OF_TOKENIZER = """config*.json tokenizer* *tokens*.json *vocab* merges.txt dict.txt bpe.codes tekken.json
     emoji.json byte_maps.json *.model *.spm *.tiktoken *.tokenizer chat_template.*
     additional_chat_templates/*"""
+_OF_PROCESSOR = "*processor_config.json audio_tokenizer_config.json chat_template.json"
 
 
 @contextmanager
@@ -62,13 +69,20 @@ def pin_names(arguments: TrainingArguments, world: World | None = None) -> Train
     return replace(arguments, model_name_or_path=model, tokenizer_name_or_path=tokenizer)
 
 
-def load_model(arguments: TrainingArguments) -> tuple[Any, str | None]:
-    """The model on the meta device, by default the small Llama, and where its weights are, if it has any."""
+def load_model(arguments: TrainingArguments, *, as_causal_lm: bool = False) -> tuple[Any, str | None]:
+    """The model on the meta device, by default the small Llama, and where its weights are, if it has any.
+
+    A multimodal model is whole, with its towers frozen, or `as_causal_lm` what AutoModelForCausalLM gives.
+    """
     name, trust = pin(arguments.model_name_or_path), arguments.trust_remote_code
     config = _small_llama(arguments.max_length or 128) if name is None else _load_config(name, trust)
     weights = name if name is not None and not arguments.from_scratch and has_weights(name) else None
+    kind: Any = AutoModelForMultimodalLM if _is_multimodal(config) else AutoModelForCausalLM
     with _loading("model", name), empty_weights():
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust)
+        build = (AutoModelForCausalLM if as_causal_lm else kind).from_config
+        model = build(config, dtype=torch.float32, trust_remote_code=trust)
+    for parameter in () if as_causal_lm else chain(*find_towers(model).values()):
+        parameter.requires_grad_(False)
     if weights is not None:
         # It lists the tokens at which a chat model stops, which the config may not.
         with suppress(OSError, ValueError):
@@ -100,8 +114,24 @@ def load_tokenizer(
     return tokenizer
 
 
-def save_companions(folder: AnyPath, model: Any, tokenizer: Any) -> None:
-    """What a `from_pretrained` folder needs beside the weights: the tokenizer, and the model's own code."""
+def processor_files(name: str | None, arguments: TrainingArguments) -> dict[str, bytes]:
+    """What AutoProcessor reads beside the tokenizer. They are copied: loading them needs torchvision."""
+    if not name or not (name.commit if isinstance(name, HubName) else os.path.isdir(name)):
+        return {}
+    patterns = _OF_PROCESSOR + " *processing*.py" * arguments.trust_remote_code
+    with _loading("the processor of", name):
+        folder = Path(_folder("model", name, patterns, trust=False))
+        files = {path.name: path.read_bytes() for one in patterns.split() for path in folder.glob(one)}
+    if arguments.chat_template is not None:  # the processor would prefer this file to the trained template
+        files.pop("chat_template.json", None)
+    return files
+
+
+def save_companions(folder: AnyPath, model: Any, tokenizer: Any, processor: Mapping[str, bytes]) -> None:
+    """What a `from_pretrained` folder needs beside the weights: processor, tokenizer and the model's code."""
+    for name, content in processor.items():
+        Path(folder, name).unlink(missing_ok=True)  # It may be a link into the hub's cache.
+        Path(folder, name).write_bytes(content)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     core = without_adapters(model)
@@ -110,10 +140,10 @@ def save_companions(folder: AnyPath, model: Any, tokenizer: Any) -> None:
             custom_object_save(part, folder)
 
 
-def companion_files(model: Any, tokenizer: Any) -> dict[str, bytes]:
+def companion_files(model: Any, tokenizer: Any, processor: Mapping[str, bytes]) -> dict[str, bytes]:
     """What `save_companions` writes, by name."""
     with tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
-        save_companions(folder, model, tokenizer)
+        save_companions(folder, model, tokenizer, processor)
         files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
@@ -128,9 +158,23 @@ def text_config(model: Any) -> Any:
     return config if isinstance(config := config_of(model), PreTrainedConfig) else None
 
 
+def context_length(model: Any) -> int | None:
+    """The config's, or what its RoPE scaling extends that to."""
+    config = text_config(model)
+    context: int | None = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Configs with a RoPE for each kind of layer, like Llama 3's, state a context that is already scaled.
+    original = None if "full_attention" in rope else context
+    rope = rope.get("full_attention", rope) or {}
+    if context is None or rope.get("rope_type") not in ("yarn", "longrope", "linear", "dynamic"):
+        return context
+    original = rope.get("original_max_position_embeddings", original)
+    return max(context, int((original or 0) * (rope.get("factor") or 1)))
+
+
 def sample_length(model: Any, max_length: int | None) -> int:
     """The length that was asked for, if the model can take it, or else a default."""
-    context: int | None = getattr(text_config(model), "max_position_embeddings", None)
+    context = context_length(model)
     if max_length is None:
         return min(1024, context or 1024)
     if context is not None and max_length > context:
@@ -168,12 +212,26 @@ def _load_config(name: str, trust: bool) -> PreTrainedConfig:
     with _loading("model", name):
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
     remote = "AutoModelForCausalLM" in getattr(config, "auto_map", ())
-    causal = remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING
+    causal = remote or type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or _is_multimodal(config)
     # BERT and similar encoders have a causal head too, but without `is_decoder` it would see its targets.
     encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if not causal or encoder or config.is_encoder_decoder:
         raise MaingradError(f"model {name} ({config.model_type}) is not a causal language model")
     return config
+
+
+def _is_multimodal(config: Any) -> bool:
+    """Whether it is of a class of transformers with a causal language model within, which runs on text."""
+    text, remote = config.get_text_config(), "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+    if remote or text is config or type(config) not in MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return False
+    if any(name.endswith("ForCausalLM") for name in config.architectures or ()):
+        return False  # The text class was saved with the whole config.
+    kind: Any = MODEL_FOR_MULTIMODAL_LM_MAPPING[type(config)]
+    inputs = inspect.signature(kind.forward).parameters
+    needed = {name for name, one in inputs.items() if one.default is one.empty} - {"self", "input_ids"}
+    sees_targets = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    return "input_ids" in inputs and not sees_targets and all("kwargs" in name for name in needed)
 
 
 def _find_tokenizer(name: str, trust: bool) -> PreTrainedTokenizerBase | None:
@@ -191,6 +249,8 @@ def _find_tokenizer(name: str, trust: bool) -> PreTrainedTokenizerBase | None:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             folder, config=config, trust_remote_code=trust
         )
+        if tokenizer.chat_template is None and (old := Path(folder, "chat_template.json")).is_file():
+            tokenizer.chat_template = json.loads(old.read_bytes())["chat_template"]  # only processors read it
     tokenizer.name_or_path = str(name)
     if not tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys():
         raise MaingradError(f"the tokenizer of {name} has no vocabulary: is its tokenizer.json missing?")

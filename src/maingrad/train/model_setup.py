@@ -7,9 +7,11 @@ from torch import nn
 from maingrad.checkpoint.adapters import Adapters
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_peft_model
+from maingrad.hf.towers import frozen_towers
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.lora import with_lora
-from maingrad.train.model import load_model, load_tokenizer, usual_micro_batch
+from maingrad.train.model import load_model, load_tokenizer, processor_files, usual_micro_batch
+from maingrad.train.saving import resumes_causal_lm
 
 
 class ModelSetup:
@@ -21,6 +23,9 @@ class ModelSetup:
         self._arguments, self._model_name, self.tokenizer = arguments, model_name, tokenizer
         self.usual_micro_batch = usual_micro_batch(arguments, model)
         self.model, self.weights = load_model(arguments) if model is None else self._check_given(model)
+        if model is None and resumes_causal_lm(arguments, self.model):
+            self.model, self.weights = load_model(arguments, as_causal_lm=True)
+        self.processor = processor_files(arguments.model_name_or_path or model_name, arguments)
         name = self.weights or arguments.model_name_or_path or getattr(self.model, "name_or_path", None)
         loaded = model is not None and name and not any(p.is_meta for p in model.parameters())
         self.pretrained = bool(self.weights or loaded)
@@ -62,6 +67,8 @@ class ModelSetup:
         origin = "pretrained" if self.pretrained else "from scratch"
         part = f", {trained:,} of them trained" * (trained < total)
         rows = {"model": f"{self._name}, {origin}, {total:,} parameters{part}"}
+        if towers := frozen_towers(self.model):
+            rows["frozen"] = ", ".join(name.rpartition(".")[2] for name in towers) + ": exported unchanged"
         if hasattr(self.tokenizer, "vocab_size"):
             rows["tokenizer"] = f"{self.tokenizer.name_or_path or 'bytes'}, {len(self.tokenizer):,} tokens"
         if is_peft_model(self.model):

@@ -4,15 +4,20 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, get_type_hints
 
 from maingrad.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint, prune_checkpoints
+from maingrad.checkpoint.adapters import plain_name
 from maingrad.checkpoint.disk import damage
 from maingrad.checkpoint.index import INDEX
 from maingrad.errors import DamagedCheckpointError, MaingradError
+from maingrad.hf.model_info import config_of
+from maingrad.hf.towers import frozen_towers
+from maingrad.plan.model import inside_any
 from maingrad.train.arguments import OptimizerOptions, ScheduleOptions, TrainingArguments
 from maingrad.train.callbacks import Callback, TrainerState
 from maingrad.train.evaluation import criterion
@@ -134,11 +139,23 @@ def find_checkpoints(args: TrainingArguments) -> list[Path]:
     return [path]
 
 
+def resumes_causal_lm(args: TrainingArguments, model: Any) -> bool:
+    """Whether the run to resume has a multimodal model's text class alone, or trains its towers too."""
+    towers = frozen_towers(model)
+    for path in find_checkpoints(args) if towers else ():
+        with suppress(MaingradError), damage(path / INDEX):  # The load reports it.
+            saved = Checkpoint(path).values
+            trained = (plain_name(name) for group in saved["groups"] for name in group["parameters"])
+            text_class = json.loads(saved["model"]["config"])["model_type"] == config_of(model).model_type
+            return text_class or any(inside_any(name, towers) for name in trained)
+    return False
+
+
 class Checkpoints:
     """The `checkpoint-STEP` folders of one run. The methods are collective; rank 0 lists and deletes."""
 
-    def __init__(self, run: RunState, data_fingerprint: str | None) -> None:
-        self._run, self._fingerprint = run, data_fingerprint
+    def __init__(self, run: RunState, data_fingerprint: str | None, processor: Mapping[str, bytes]) -> None:
+        self._run, self._fingerprint, self._processor = run, data_fingerprint, processor
         self._folder = self._resumed_in = Path(run.args.output_dir)
         # The checkpoint that is being written, then the best one as of its step: neither may be deleted.
         self._pending: list[Path] = []
@@ -210,6 +227,6 @@ class Checkpoints:
 
     @cached_property
     def _companions(self) -> dict[str, bytes]:
-        """The tokenizer's files and the model's code, so that `maingrad export` needs only the checkpoint."""
+        """With these, `maingrad export` needs only the checkpoint."""
         with writing(self._folder):
-            return companion_files(self._run.engine.model, self._run.host.tokenizer)
+            return companion_files(self._run.engine.model, self._run.host.tokenizer, self._processor)

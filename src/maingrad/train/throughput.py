@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.hf.model_info import config_of
+from maingrad.hf.model_info import layer_config
+from maingrad.hf.towers import frozen_towers
+from maingrad.plan.model import inside_any
 
 # Dense 16-bit TFLOP/s, from the makers' data sheets. The first name that is part of the device's counts.
 _DATA_SHEETS = {
@@ -37,7 +39,7 @@ class FlopCounter:
     """
 
     def __init__(self, model: nn.Module, *, causal: bool) -> None:
-        config = config_of(model)
+        config, towers = layer_config(model), frozen_towers(model)
 
         def size(*names: str) -> int:
             values = (getattr(config, name, None) for name in names)
@@ -50,7 +52,7 @@ class FlopCounter:
             (6 if weight.requires_grad else 4) * weight.numel() * (active if ".experts" in path else 1)
             for path, module in model.named_modules()
             for weight in module.parameters(recurse=False)
-            if weight.ndim > 1 and not isinstance(module, nn.Embedding)
+            if weight.ndim > 1 and not isinstance(module, nn.Embedding) and not inside_any(path, towers)
         )
         width = size("head_dim") * size("num_attention_heads") or size("hidden_size")
         self._per_pair = (6 if causal else 12) * width

@@ -207,7 +207,7 @@ class Trainer:
         sampling = {"shuffle": args.shuffle, "drop_last": args.dataloader_drop_last}
         order = SampleOrder(len(data.train), state.global_batch_size, args.seed, **sampling)
         run = RunState(args, state, order, self.engine, world, self._watch, self)
-        checkpoints, rows = Checkpoints(run, data.fingerprint), dict(self._rows)
+        checkpoints, rows = Checkpoints(run, data.fingerprint, self._setup.processor), dict(self._rows)
         if found:
             self._watch.enter("loading the checkpoint")
             rows["resumed"] = checkpoints.resume(found)
@@ -279,4 +279,4 @@ class Trainer:
             self.engine.export(folder, merge_adapters=self._setup.merges)
             with self._world.together(), writing(folder):
                 if self.is_main:
-                    save_companions(folder, self.model, self.tokenizer)
+                    save_companions(folder, self.model, self.tokenizer, self._setup.processor)

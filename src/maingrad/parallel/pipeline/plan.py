@@ -10,7 +10,7 @@ from maingrad.errors import MaingradError
 from maingrad.hf.model_info import config_of
 from maingrad.hf.structure import find_routers
 from maingrad.parallel.context.plan import FINAL_NORMS
-from maingrad.plan.model import ModelPlan, inside, matching
+from maingrad.plan.model import ModelPlan, inside, inside_any, matching
 from maingrad.plan.schedule import Pipe
 from maingrad.plan.spec import ParamSpec
 from maingrad.plan.stages import PARTIAL_OUTPUTS, Stages, balanced_cuts
@@ -104,7 +104,7 @@ def _places(model: nn.Module, plan: ModelPlan) -> Iterator[tuple[str, set[int]]]
             users = {max(passed, 0)}
         elif head is not None and inside(path, head):
             users = {final}
-        elif head is not None and isinstance(module, nn.Embedding):
+        elif head is not None and (isinstance(module, nn.Embedding) or inside_any(path, plan.towers)):
             users = {0}
         elif plan.core is not None and passed == final and set(path.split(".")) & set(FINAL_NORMS):
             users = {final}
@@ -127,7 +127,7 @@ def _costs(model: nn.Module, plan: ModelPlan, places: dict[str, set[int]]) -> li
     active = getattr(config_of(model.get_submodule(plan.core or "")), "num_experts_per_tok", None)
     costs = [1] * len(plan.blocks)
     for path, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) or inside_any(path, plan.towers):
             continue
         for name, parameter in module.named_parameters(path, recurse=False):
             stacked_experts = isinstance(active, int) and parameter.dim() == 3 and "experts" in name
