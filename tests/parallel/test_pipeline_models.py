@@ -4,6 +4,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
+import families
 import pytest
 import torch
 import transformers
@@ -52,7 +53,9 @@ class Block(nn.Module):
             self.table = torch.linspace(1, 2, WIDTH).view(1, 1, -1)
         hidden = hidden + torch.tanh(self.inner(hidden) * self.table.to(hidden) + extra)
         penalty = self.penalty = self.gate(hidden).float().square().mean()
-        if isinstance(state, list):
+        if isinstance(state, Queue):
+            hidden = hidden + state.pop()
+        elif isinstance(state, list):
             state.append(penalty)
         elif state is not None:
             state.total = state.total + penalty
@@ -62,6 +65,10 @@ class Block(nn.Module):
 class State:
     def __init__(self):
         self.total = torch.zeros(())
+
+
+class Queue(list):
+    """Each block takes a value out."""
 
 
 class Net(nn.Module):
@@ -82,10 +89,13 @@ class Net(nn.Module):
         habit, total = self.habit, 0
         hidden = first = self.embed(input_ids) * 2
         bias = self.positions(torch.arange(input_ids.shape[1]))
-        state = {"list": [], "object": State()}.get(habit)
+        state = {"list": [], "object": State(), "queue": Queue([bias] * 4)}.get(habit)
+        by_layer = torch.stack([first.sin(), first.cos(), first.tanh(), first.square()], 2)
         for number, layer in enumerate(self.layers[::-1] if habit == "reversed" else self.layers):
             if habit in ("checkpoint", "reentrant"):
                 hidden, _ = checkpoint(layer, hidden, use_reentrant=habit == "reentrant")
+            elif habit == "slices":
+                hidden, _ = layer(hidden, by_layer[:, :, number])
             elif habit == "residual":
                 hidden = hidden + layer(hidden)[0]
             elif habit == "pre-norm":
@@ -162,7 +172,7 @@ def bart():
 
 INTERLEAVED = {"pp_schedule": "interleaved", "pp_chunks": 2, "pp_cuts": []}
 ZERO_BUBBLE = {"pp_schedule": "zero_bubble"}
-HABITS = ["bias", "frozen bias", "first", "residual", "returned", "attribute", "object"]
+HABITS = ["bias", "frozen bias", "first", "residual", "returned", "attribute", "object", "list", "slices"]
 TWO_RANKS = {
     **{habit: net(habit, **INTERLEAVED) for habit in HABITS},
     **{f"{one} in bf16": net(one, precision="bf16", **ZERO_BUBBLE) for one in ("bias", "first", "returned")},
@@ -191,6 +201,12 @@ THREE_RANKS = {
         "opt", unpacked_batches, ffn_dim=48, word_embed_proj_dim=16, dropout=0.0
     ),
     "mixtral, recomputed in bf16": family("mixtral").using(recompute=True, precision="bf16", **ZERO_BUBBLE),
+    **{
+        f"gemma 4, whose blocks share keys and have inputs of their own, {title}": Case(
+            {"pp": 3} | options, partial(families.build, "gemma4_text"), padded_batches, steps=1
+        )
+        for title, options in {"cut early": {"pp_cuts": [1, 2]}, "recomputed": {"recompute": True}}.items()
+    },
     **if_peft({"adapters on a frozen model": ADAPTERS.using(pp=3, **ZERO_BUBBLE)}),
 }
 ONE_REPLICA_GATHERS = {
@@ -204,7 +220,7 @@ REFUSED_MODELS = {
     "own bias": (net("own bias"), "layers.3 needs.*positions.weight"),
     "pre-norm": (net("pre-norm"), "layers.3 needs.* on another pipeline stage"),
     "branch": (net("branch"), "__bool__.*embed.weight"),
-    "list": (net("list"), "fill a container"),
+    "queue": (net("queue"), "take values out of a container"),
     "reversed": (net("reversed"), "out of turn"),
     "early exit": (net("early exit"), "ended without calling any of layers.2"),
     "checkpoint": (net("checkpoint"), "recompute=True"),

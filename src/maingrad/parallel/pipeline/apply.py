@@ -17,7 +17,13 @@ from torch import nn
 
 from maingrad.compat import forward_hooks, version_of
 from maingrad.errors import MaingradError
-from maingrad.parallel.pipeline.dependencies import Origin, StageDependencies, tensors_in
+from maingrad.parallel.pipeline.dependencies import (
+    Origin,
+    StageDependencies,
+    containers_in,
+    entries,
+    tensors_in,
+)
 from maingrad.plan.spec import ParamSpec
 from maingrad.plan.stages import Stages
 from maingrad.state.guards import guarded_class
@@ -50,8 +56,9 @@ class Handover:
     """Each block that has run, and its `_Effects`, pickled without their tensors."""
     carried: int
     block: int
-    arguments: list[int | None]
-    """For each tensor among the block's arguments, its place in the message, if it is sent."""
+    arguments: list[tuple[int, Any] | None]
+    """For each tensor among the block's arguments that is sent, its place in the message. A slice comes as
+    the whole tensor, with its key."""
 
 
 class _Effects(NamedTuple):
@@ -60,6 +67,8 @@ class _Effects(NamedTuple):
     output: Any
     collected: list[tuple[str, Any]]
     attributes: list[tuple[str, str, torch.Tensor]]
+    stored: list[tuple[Any, Any, Any]]
+    """What it has put into the containers among its arguments: the container's path, a key and a value."""
 
 
 class _Stop(BaseException):
@@ -136,7 +145,7 @@ class Chunks:
         owner = self._stages.chunk_of(block)
         with turn.dependencies.suspended():
             if owner < turn.chunk:
-                return self._replay(turn, block)
+                return self._replay(turn, block, (args, kwargs))
             if not turn.dependencies.started:
                 self._start(turn, block, tensors_in((args, kwargs)))
             args, kwargs = turn.dependencies.arguments((args, kwargs), self._blocks[block])
@@ -159,22 +168,30 @@ class Chunks:
         if len(arguments) != len(given.arguments):
             raise MaingradError(
                 f"{self._blocks[block]} is given {len(given.arguments)} tensors when the blocks before it "
-                f"have run, and {len(arguments)} when not. Blocks that fill a container which they are "
-                "passed, such as a cache, cannot be on different stages: have them return the values"
+                f"have run, and {len(arguments)} when not. Blocks that take values out of a container "
+                "which they are passed cannot be on different stages: have them return what is left"
             )
-        for local, place in zip(arguments, given.arguments, strict=True):
+        for local, sent in zip(arguments, given.arguments, strict=True):
             origin = dependencies.of(local)
             own_weight = isinstance(local, nn.Parameter) and origin is not None and not origin.absent
-            if place is not None and not own_weight:
-                dependencies.replace(local, turn.received[place])
+            if sent is None or own_weight:
+                continue
+            part = whole = turn.received[sent[0]]
+            if (key := sent[1]) is not None:
+                part = whole[key]
+                dependencies.slices[id(part)] = part, whole, key
+                if id(local) in dependencies.slices:
+                    dependencies.replace(dependencies.slices[id(local)][1], whole)
+            dependencies.replace(local, part)
         dependencies.started = True
         # The layers before this point only ran for their shapes, which must not update running statistics.
         for buffer, value in turn.buffers:
             buffer.data.copy_(value)
 
     def _hand_over(self, turn: ChunkForward, block: int, arguments: list[torch.Tensor]) -> None:
-        carried = len(turn.outgoing)
-        places = [None if turn.dependencies.of(t) is None else _place(t, turn.outgoing) for t in arguments]
+        carried, origin = len(turn.outgoing), turn.dependencies.of
+        slices = [turn.dependencies.slices.get(id(t), (t, t, None)) for t in arguments]
+        places = [(_place(whole, turn.outgoing), key) if origin(t) else None for t, whole, key in slices]
         turn.handover = Handover(turn.calls, carried, block, places)
 
     def _record(self, turn: ChunkForward, block: int, forward: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -182,10 +199,17 @@ class Chunks:
             return forward(*args, **kwargs)
         before = {(name, key): value for name, key, value in self._attributes(block)}
         versions = {id(tensor): (tensor, version_of(tensor)) for tensor in tensors_in((args, kwargs))}
+        containers = [(path, own, entries(own)) for path, own in containers_in((args, kwargs))]
         self._collected.clear()
         output = forward(*args, **kwargs)
+        stored = [
+            (path, key, item)
+            for path, own, earlier in containers
+            for key, item in entries(own).items()
+            if key not in earlier or earlier[key] is not item
+        ]
         attributes = [entry for entry in self._attributes(block) if before.get(entry[:2]) is not entry[2]]
-        effects = _Effects(output, self._collected[:], attributes)
+        effects = _Effects(output, self._collected[:], attributes, stored)
         self._collected.clear()
         written = [
             t for t in tensors_in((args, kwargs)) if versions.get(id(t), (t, None))[1] != version_of(t)
@@ -215,10 +239,10 @@ class Chunks:
         try:
             _Pickler(stream, small, carried).dump(effects)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
-            raise MaingradError(f"under pp, what a block returns must be picklable: {error}") from error
+            raise MaingradError(f"under pp, a block's results must be picklable: {error}") from error
         return stream.getvalue()
 
-    def _replay(self, turn: ChunkForward, block: int) -> Any:
+    def _replay(self, turn: ChunkForward, block: int, arguments: Any) -> Any:
         expected = turn.calls[turn.replayed : turn.replayed + 1]
         if turn.dependencies.started or not expected or expected[0][0] != block:
             raise self._out_of_order(block)
@@ -229,6 +253,12 @@ class Chunks:
             module = self._modules[name]
             turn.original_attributes.setdefault(module, dict(vars(module)))
             vars(module)[key] = value
+        containers = dict(containers_in(arguments)) if effects.stored else {}
+        for path, key, item in effects.stored:
+            if isinstance(containers[path], list):
+                containers[path][key : key + 1] = [item]
+            else:
+                containers[path][key] = item
         for name, output in effects.collected:
             for hook in forward_hooks(self._modules[name]).values():
                 hook(self._modules[name], (), output)

@@ -49,6 +49,8 @@ class StageDependencies(TorchFunctionMode):
         self.pending_error: MaingradError | None = None
         """The first use of an absent tensor since the last call of a block. If a block comes next, its
         arguments show whether the result matters; if the loss comes next, it is assumed to."""
+        self.slices: dict[int, tuple[torch.Tensor, ...]] = {}
+        """By id: a slice, the whole tensor and the key. Gemma's blocks each take a slice of one tensor."""
         self._parameters = parameters
         # By storage, which covers views and in-place writes.
         self._marks: WeakKeyDictionary[torch.UntypedStorage, Origin] = WeakKeyDictionary()
@@ -119,6 +121,9 @@ class StageDependencies(TorchFunctionMode):
             self.pending_error = self.pending_error or error
         result = func(*args, **kwargs)
         self.mark(args[0] if func is _T.__setitem__ else result, origin)
+        selects = func is _T.__getitem__ and len(tensors) == 1 and result.dim() < args[0].dim()
+        if selects and id(args[0]) not in self._parameters:
+            self.slices[id(result)] = result, *args
         return result
 
 
@@ -134,7 +139,7 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], value: Any, dept
             return value
         return getattr(value, "_make", type(value))(items)
     if isinstance(value, list | dict):
-        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+        for key, item in entries(value).items():
             if (new := map_tensors(change, item, depth - 1)) is not item:
                 value[key] = new
     else:
@@ -154,6 +159,19 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
     map_tensors(note, value)
     return found
+
+
+def containers_in(value: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    """The tuples, lists, dicts and objects' attributes at any depth, each after its path of keys."""
+    if type(value) not in _PLAIN and len(path) < _DEPTH and not isinstance(value, (torch.Tensor, *_OPAQUE)):
+        own = value if isinstance(value, tuple | list | dict) else getattr(value, "__dict__", ())
+        yield path, own
+        for key, item in entries(own).items():
+            yield from containers_in(item, (*path, key))
+
+
+def entries(container: Any) -> dict[Any, Any]:
+    return dict(container.items() if isinstance(container, dict) else enumerate(container))
 
 
 def _storage(tensor: torch.Tensor) -> torch.UntypedStorage | None:
