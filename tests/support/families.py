@@ -74,7 +74,7 @@ _EXCEPTIONS = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "deepseek_v3": {"n_group": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
-    "dots3_note_text": {"head_dim": 12, "per_layer_config": {"1": {"kv_lora_rank": 8}}},
+    "dots3_note_text": {"head_dim": 12, "per_layer_config": {}},
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_d_head": 16},
     "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
     "gemma4_text": {"num_kv_shared_layers": 2, "global_head_dim": 16},

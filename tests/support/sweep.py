@@ -140,11 +140,17 @@ def _fp32_misses(saved, found):
 
 def _bf16_misses(saved, found, model):
     plain = saved.load(torch.bfloat16)
-    ours = model.state_dict(keep_vars=True)
-    cast = [name for name, p in plain.state_dict().items() if p.dtype == torch.float32 != ours[name].dtype]
-    if cast:
-        return {f"the dtype of {name}": math.inf for name in cast}
-    theirs = _errors(saved.plain(plain), saved.exact)
+    try:
+        rounded = saved.plain(plain)
+    except RuntimeError:  # from_pretrained leaves XLNet a mixture of dtypes that cannot run
+        plain = saved.load().bfloat16()
+        rounded = saved.plain(plain)
+    ours = dict(model.named_parameters()) | dict(model.named_buffers())
+    differ = [name for name, p in plain.named_parameters() if p.dtype != ours[name].dtype]
+    differ += [name for name, b in plain.named_buffers() if b.dtype == torch.float32 != ours[name].dtype]
+    if differ:
+        return {f"the dtype of {name}": math.inf for name in differ}
+    theirs = _errors(rounded, saved.exact)
     # The loss is one number, whose own error may be near zero by chance: it is allowed one bf16 rounding.
     bounds = {"loss": max(_BF16_MARGIN * theirs["loss"], 2**-8)}
     bound = _BF16_MARGIN * _worst_gradient(theirs)

@@ -40,7 +40,7 @@ from maingrad.plan.spec import ParamSpec
 from maingrad.runtime import replicas
 from maingrad.runtime.assembly import assemble, with_weights
 from maingrad.runtime.executor import Executor
-from maingrad.runtime.specs import check_recompute, describe_parameters, members
+from maingrad.runtime.specs import check_recompute, describe_parameters, fp32_members, members
 from maingrad.state.guards import guarded_class
 from maingrad.state.module_buffers import move_buffers
 from maingrad.state.plain_backward import PlainBackward
@@ -109,7 +109,7 @@ class Training:
         self.precision = precision = Precision.of(strategy, mesh_groups().world.device)
         self._bind(dict(layer.named_parameters()))
         self.layer, self.strategy = layer, strategy
-        fp32 = {position for within in members(layer, self._in_fp32) for position in within}
+        fp32 = fp32_members(layer, self._in_fp32, precision.weights)
         for position, leaf in enumerate(self.leaves):
             leaf.cast(torch.float32 if position in fp32 else precision.weights)
             leaf.emulate = precision.emulate and position not in fp32

@@ -1,10 +1,13 @@
 """Reads a model's structure into a ModelPlan."""
 
+import copy
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from maingrad.hf.model_info import config_of, is_peft_model, is_transformers_model
@@ -13,6 +16,8 @@ from maingrad.loss.objective import Annotate
 from maingrad.plan.model import ModelPlan, inside, inside_any, matching, outermost
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+# What PEFT puts into the names of the parameters that it wraps.
+_PEFT_PARTS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)")
 
 
 def plan_model(model: nn.Module, block_patterns: Sequence[str] = ()) -> ModelPlan:
@@ -64,6 +69,34 @@ def _find_head(modules: dict[str, nn.Module], core: str | None) -> str | None:
 def _is_conv1d(module: nn.Module) -> bool:
     utilities = sys.modules.get("transformers.pytorch_utils")
     return utilities is not None and type(module).forward is utilities.Conv1D.forward
+
+
+def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[int]:
+    """The ids of the parameters that `from_pretrained` leaves in FP32 when it is asked for `dtype`."""
+    cores = [name for name, module in model.named_modules() if is_transformers_model(module)]
+    kept = set()
+    for core in map(model.get_submodule, outermost(cores) if dtype != torch.float32 else ()):
+        kinds = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
+        patterns = [glob.replace("*", ".*") for kind in kinds for glob in getattr(core, kind, None) or ()]
+        made = _made_in_fp32(core, dtype)
+        for path, parameter in core.named_parameters(remove_duplicate=False):
+            name = _PEFT_PARTS.sub("", path)
+            if name in made or any(re.search(pattern, name) for pattern in patterns):
+                kept.add(id(parameter))
+    return kept
+
+
+def _made_in_fp32(core: Any, dtype: torch.dtype) -> set[str]:
+    """A constructor may fix a parameter's dtype, which shows only in a model that is built in another."""
+    constructors = {type(module).__init__ for module in core.modules()}
+    decorated = [cell.cell_contents for one in constructors for cell in getattr(one, "__closure__", ()) or ()]
+    codes = [one.__code__ for one in (*constructors, *decorated) if hasattr(one, "__code__")]
+    suspects = any("float32" in code.co_names for code in codes)
+    if not suspects or not type(core).__module__.startswith("transformers."):
+        return set()
+    with torch.device("meta"), torch.random.fork_rng(devices=[]):
+        twin = type(core)._from_config(copy.deepcopy(core.config), dtype=dtype)
+    return {name for name, parameter in twin.named_parameters() if parameter.dtype == torch.float32}
 
 
 def find_routers(model: nn.Module) -> dict[str, int] | None:

@@ -10,6 +10,7 @@ from torch import nn
 from maingrad.compat import COMPILED_MODULE, own_children, own_parameters
 from maingrad.errors import MaingradError, check_type
 from maingrad.hf.model_info import lineage
+from maingrad.hf.structure import kept_in_fp32
 from maingrad.optim.groups import Membership
 from maingrad.plan.model import ModelPlan, matching
 from maingrad.plan.spec import ParamSpec
@@ -68,6 +69,12 @@ def members(model: nn.Module, modules: Sequence[str]) -> list[list[int]]:
     ]
 
 
+def fp32_members(model: nn.Module, in_fp32: Sequence[str], dtype: torch.dtype) -> set[int]:
+    """The positions of the parameters that stay in FP32 when the others are `dtype`."""
+    kept = kept_in_fp32(model, dtype)
+    return {at for at, p in enumerate(model.parameters()) if id(p) in kept}.union(*members(model, in_fp32))
+
+
 def describe_parameters(
     model: nn.Module,
     plan: ModelPlan,
@@ -80,7 +87,7 @@ def describe_parameters(
     names: dict[int, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
-    fp32 = set(chain(*members(model, in_fp32)))
+    fp32 = fp32_members(model, in_fp32, dtype)
     whole = set(chain(*members(model, matching(model, "keep_whole", keep_whole))))
     blocks = {name: block for block, name in enumerate(plan.blocks)}
 

@@ -21,6 +21,12 @@ def state_buffers(module: nn.Module, *, aliases: bool = False) -> dict[str, torc
     return {key: buffer for key, buffer in own if key not in non_persistent_buffers(module)}
 
 
+def head_tables(module: nn.Module) -> list[torch.Tensor]:
+    """A transformers layer's FP32 masks and decays by head, which it expects in its weights' dtype."""
+    own = module.buffers(recurse=False) if type(module).__module__.startswith("transformers.") else ()
+    return [buffer for buffer in own if buffer.dtype == torch.float32 and buffer.dim() > 2]
+
+
 def persistent_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
     """The buffers that belong in a state dict."""
     return {

@@ -1,7 +1,8 @@
 """The dtype that each module computes in."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +14,12 @@ from maingrad.compat import BatchNormBase, own_children, tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.kernels.matmul import EmulatedMatmuls, is_native
 from maingrad.plan.model import inside, matching, outermost
+from maingrad.state.module_buffers import head_tables
 from maingrad.strategy import Strategy
 from maingrad.transforms.wrap import Method, Wrapper
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_MIXED = re.compile(r"(?=.*\b(float|float32)\b)(?=.*\b(bfloat16|half|float16)\b).*type", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,26 @@ class Precision:
         return cast(args, dtype), {k: v if k == "labels" else cast(v, dtype) for k, v in kwargs.items()}
 
     def autocasting(self) -> AbstractContextManager[Any]:
-        # Autocast's cache would sum the gradients of a weight's uses in 16 bits.
-        device = self.device.type
-        return torch.autocast(device, self.compute, cache_enabled=False) if self.autocast else nullcontext()
+        if self.autocast:  # its cache would sum the gradients of a weight's uses in 16 bits
+            return torch.autocast(self.device.type, self.compute, cache_enabled=False)
+        return nullcontext() if self.name == "fp32" else _advice_on_mixed_dtypes(self.name)
 
     def emulating(self) -> AbstractContextManager[Any]:
         """Around backward too: recomputation must use the same matmuls as the forward did."""
         return EmulatedMatmuls(self.compute) if self.emulate else nullcontext()
+
+
+@contextmanager
+def _advice_on_mixed_dtypes(name: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not _MIXED.search(str(error)):
+            raise
+        raise MaingradError(
+            f"the model's own code mixes FP32 tensors with its {name} weights ({error}): use amp_level O1, "
+            "or precision fp32"
+        ) from error
 
 
 def fp32_modules(model: nn.Module, patterns: Sequence[str]) -> list[str]:
@@ -132,5 +148,6 @@ def apply_precision(model: nn.Module, precision: Precision, in_fp32: Sequence[st
         if own is not None and own.dtype != torch.float32 and stock and "forward" not in vars(module):
             Wrapper(module, partial(_cast_inputs, own.dtype))
     if not precision.autocast:
-        for name in _callers(model, [name for name in in_fp32 if name != head]):
+        with_tables = [name for name, module in model.named_modules() if head_tables(module)]
+        for name in dict.fromkeys([*_callers(model, [one for one in in_fp32 if one != head]), *with_tables]):
             Wrapper(model.get_submodule(name), partial(_mixed_products, precision.compute))

@@ -13,8 +13,9 @@ from torch import nn
 
 from maingrad.compat import BatchNormBase, TorchDispatchMode, schema_of, tree_map, tree_map_only
 from maingrad.errors import MaingradError
-from maingrad.hf.structure import find_routers
+from maingrad.hf.structure import find_routers, kept_in_fp32
 from maingrad.loss.objective import LossFunction
+from maingrad.state.module_buffers import head_tables
 
 Tensors = dict[str, torch.Tensor]
 _LOWEST_SCALE = 2.0**-24
@@ -60,10 +61,11 @@ class Plain:
         return Plain(model, self.loss_fn, torch.float64)
 
     def in_16_bits(self, dtype: torch.dtype, *, autocast: bool) -> "Plain":
-        """Buffers and BatchNorm stay in FP32: rounding RoPE's frequencies would loosen the bound."""
+        """With `from_pretrained`'s dtypes, but BatchNorm and most buffers stay in FP32, as in the engine."""
         model = copy.deepcopy(self.model)
+        kept = kept_in_fp32(model, dtype)
         for module in () if autocast else model.modules():
-            own = list(module.parameters(recurse=False))
+            own = [p for p in module.parameters(recurse=False) if id(p) not in kept] + head_tables(module)
             if own and not isinstance(module, BatchNormBase):
                 for parameter in own:
                     parameter.data = parameter.data.to(dtype)
