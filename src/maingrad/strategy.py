@@ -55,6 +55,8 @@ class Strategy:
     recompute: bool | float = option(
         False, "recompute each block in backward, or this fraction of them", _SHARE
     )
+    recompute_modules: Sequence[str] = option((), "patterns of modules within the blocks to recompute")
+    offload_activations: bool = option(False, "keep what blocks save for backward in host memory")
     overlap: bool = option(True, "overlap communication with compute")
     bucket_mb: float | None = option(
         None, "MiB of FP32 gradient per bucket (default: sized to the model)", POSITIVE
@@ -86,6 +88,7 @@ class Strategy:
             ("zero_group", self.zero > 0, "zero 1, 2 or 3"),
             ("keep_whole", self.zero == 3, "zero=3"),
             ("offload_weights", self.zero == 3 and self.offload, "zero=3 and offload"),
+            ("recompute_modules", self.recompute < 1, "blocks that recompute does not take whole"),
             ("compact_masters", not self.offload, "masters on the device, without offload"),
             ("sequence_parallel tp_plan", self.tp > 1, "tp of 2 or more"),
             ("pp_schedule pp_cuts pp_shared", self.pp > 1, "pp of 2 or more"),

@@ -124,6 +124,9 @@ def draw(seed):
     }
     compacts = precision == "bf16" and not (offload or strategy["amp_level"])
     strategy["compact_masters"] = bool(seed % 3) if compacts else None
+    strategy["offload_activations"] = seed % 4 == 1
+    patterns = [["*.mlp"], ["*Attention", "*Norm"], ["*.0", "*.mlp"]][seed // 3 % 3]
+    strategy["recompute_modules"] = patterns if seed % 3 == 2 and strategy["recompute"] is not True else None
     assert strategy.keys() == {option.name for option in fields(Strategy)}, "draw the new field too"
     frozen = sometimes(0.2, ("embed", "wte"), (".0.",), ("mlp", "norm"), otherwise=())
     chosen = {name: value for name, value in strategy.items() if value is not None}

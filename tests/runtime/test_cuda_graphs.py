@@ -54,7 +54,9 @@ def assert_same_training(case, steps=3):
     return ours
 
 
-@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"offload": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"recompute": True}, {"recompute_modules": ["*.mlp"]}, {"offload": True}]
+)
 def test_compiled_and_captured(options, host_kernels, replays):
     torch._dynamo.reset()
     check(1, case(**options))
@@ -91,9 +93,9 @@ def test_a_switch_in_the_batch_is_part_of_its_shape(uncompiled, replays):
     assert len(replays) == CHECKS + 4
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_replay_has_the_dropout_masks_of_a_plain_run(recompute, uncompiled, replays):
-    engine = assert_same_training(case(GPT2, recompute=recompute), steps=2)
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"recompute_modules": ["*.attn", "*.mlp"]}])
+def test_a_replay_has_the_dropout_masks_of_a_plain_run(options, uncompiled, replays):
+    engine = assert_same_training(case(GPT2, **options), steps=2)
     assert len(replays) == CHECKS + 2 * 4
     before = torch.cuda.get_rng_state()
     engine.train_step(EVEN(2))

@@ -29,6 +29,8 @@ OPTIONS = {
     "cp": {"cp": 2},
     "pp": {"pp": 2},
     "recompute": {"recompute": True},
+    "recompute_modules": {"recompute_modules": ["*Attention"]},
+    "offload_activations": {"offload_activations": True},
     "compile": {"compile": True},
 }
 MORE_OPTIONS = {

@@ -22,6 +22,7 @@ from maingrad.runtime.specs import check_recompute, describe_parameters
 from maingrad.strategy import Strategy
 from maingrad.transforms.fuse import check_embeddings
 from maingrad.transforms.precision import fp32_modules
+from maingrad.transforms.recompute import check_activations
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ def plan_engine(
     )
     splits = plan_tensor(model, plan, strategy.tp_plan, strategy.tp, in_fp32)
     splits, stack = plan_sequence(model, plan, splits, strategy)
+    check_activations(model, plan.blocks, strategy, {k: one.layers for k, one in splits.sublayers.items()})
     specs = [splits.apply_to(spec) for spec in specs]
     stages, specs = plan_stages(model, plan, strategy, specs)
     return EnginePlan(

@@ -25,8 +25,9 @@ from maingrad.runtime.pipeline_runner import OneStage, Pipeline
 from maingrad.state.store import Store
 from maingrad.transforms.compile import Compiled, Compiler, compiles
 from maingrad.transforms.fuse import fuse
+from maingrad.transforms.offload import ActivationOffload
 from maingrad.transforms.precision import Precision, apply_precision
-from maingrad.transforms.recompute import Recomputed, recomputed_blocks
+from maingrad.transforms.recompute import Recomputed, recomputed_modules
 from maingrad.transforms.rng import key_block
 from maingrad.transforms.state_dict import guard_state_dict
 from maingrad.transforms.wrap import Wrapper
@@ -57,7 +58,7 @@ def parallelize(
     apply_precision(model, precision, engine_plan.in_fp32, plan.head)
     stages = engine_plan.stages
     pipeline = Pipeline(model, plan, stages, mesh, store, strategy.overlap) if mesh.pp > 1 else OneStage()
-    compiler = _wrap_blocks(model, engine_plan, store, pipeline.chunks)
+    compiler = _wrap_blocks(model, engine_plan, store, pipeline.chunks, slicer)
     if stack is not None:
         cut_at_entry(model, stack, slicer)
     guard_state_dict(model, store)
@@ -75,7 +76,7 @@ def parallelize(
 
 
 def _wrap_blocks(
-    model: nn.Module, engine_plan: EnginePlan, store: Store, chunks: Chunks | None
+    model: nn.Module, engine_plan: EnginePlan, store: Store, chunks: Chunks | None, slicer: Slicer
 ) -> Compiler | None:
     """Returns the blocks' compiler, if the strategy asks for one."""
     plan, strategy, device = engine_plan.plan, engine_plan.strategy, store.world.device
@@ -84,12 +85,18 @@ def _wrap_blocks(
         compiler = Compiler(communicates=strategy.tp * strategy.cp > 1, graph_pass=rewrite_dropout)
         if reason := why_uncompiled(model, plan):
             fall_back("torch.compile", reason)
-    recomputed = recomputed_blocks(len(plan.blocks), float(strategy.recompute))
+    recomputed = list(map(model.get_submodule, recomputed_modules(model, plan.blocks, strategy)))
+    weights = [bucket.weight for bucket in store.buckets]
+    offload = ActivationOffload(device, weights) if strategy.offload_activations else None
     for block, module in enumerate([model.get_submodule(name) for name in plan.blocks]):
-        if compiler is not None:
-            Compiled(module, compiler)
-        if block in recomputed:
-            Recomputed(module)
+        # A recomputed part of a block has a graph of its own, which backward can run again.
+        for part in reversed([one for one in module.modules() if one is module or one in recomputed]):
+            if compiler is not None:
+                Compiled(part, compiler)
+            if part in recomputed:
+                Recomputed(part, slicer)
+        if offload is not None:
+            Wrapper(module, partial(offload.call, module))
         with_weights(module, partial(store.weights.block, block))
         if chunks is not None:
             Wrapper(module, partial(chunks.call, block))

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 
 from maingrad.optim.stepper import Stepper
+from maingrad.options import changed
 from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.state.store import Store
 from maingrad.transforms.precision import DTYPES, Precision
@@ -29,6 +30,7 @@ def describe(store: Store, stepper: Stepper, engine_plan: EnginePlan, precision:
     ]
     compact = " (compact)" * any(bucket.masters.compact for bucket in trained)
     options = [f"zero {strategy.zero}"] * bool(strategy.zero) + ["recompute"] * bool(strategy.recompute)
+    options += changed(strategy, "recompute_modules", "offload_activations")
     optimizers = [type(u.optimizer).__name__ + (" (fused)" if u.fused else "") for u in stepper.updaters]
     return {
         "layout": f"{mesh.size} x {store.world.device.type}: " + ", ".join([" x ".join(axes), *options]),

@@ -49,6 +49,8 @@ class GraphRng:
         self._seeds: list[int] = []
         self._derivations: list[tuple[int, Key]] = []
         self._states: list[torch.Tensor] = []
+        self._offsets: dict[int, int] = {}
+        """For the segments that repeat a part of another, how far that one had drawn."""
 
     def tracking(self) -> AbstractContextManager[None]:
         """Around one micro-batch's forward and backward."""
@@ -61,16 +63,21 @@ class GraphRng:
         for parent, rest in self._derivations[1:] if self.generators else ():
             seeds.append(_hash((seeds[parent], *rest)) if rest else seeds[parent])
         for number, generator in self.generators.items():
-            generator.manual_seed(seeds[number])
+            generator.manual_seed(seeds[number]).set_offset(self._offsets.get(number, 0))
 
     def repeatable(self, forward: Callable[..., Any]) -> Callable[..., Any]:
-        """For a recomputed forward that starts at a seeding: its second call draws what its first drew."""
+        """For a recomputed forward: its second call draws what its first drew."""
         seed, calls = self._seeds[-1], count()
+        offset = 0 if capturing() else self._default.get_offset()
 
         def run(*args: Any) -> Any:
             if not next(calls):
                 return forward(*args)
             with self._current(), _seeded(self._device, seed, (seed,)):  # backward has a thread of its own
+                if not capturing():
+                    self._offsets[len(self._seeds) - 1] = offset
+                    self._default.set_offset(offset)
+                    self._states[1] = self._default.get_state()
                 return forward(*args)
 
         return run

@@ -1,8 +1,27 @@
-"""The device's random number generators. Each state is a CPU generator that only kernels draw from."""
+"""The device's random number generators. As on a GPU, a state is a seed and an offset."""
 
 import torch
 
 from simcuda.streams import GPU, device
+
+
+class State:
+    def __init__(self, seed=0, offset=0):
+        self.seed, self.offset = seed, offset
+
+    def get_state(self):
+        return torch.tensor(
+            list(self.seed.to_bytes(8) + self.offset.to_bytes(8)), dtype=torch.uint8, device="cpu"
+        )
+
+    def set_state(self, state):
+        raw = bytes(state.tolist())
+        self.seed, self.offset = int.from_bytes(raw[:8]), int.from_bytes(raw[8:])
+
+
+def _outside_capture(name):
+    if device.graph:
+        raise RuntimeError(f"Cannot call CUDAGeneratorImpl::{name} during CUDA graph capture")
 
 
 class Generator:
@@ -14,13 +33,20 @@ class Generator:
         self.state = state
 
     def manual_seed(self, seed):
-        if device.graph:
-            raise RuntimeError("Cannot call CUDAGeneratorImpl::set_current_seed during CUDA graph capture")
-        self.state.manual_seed(seed)
+        _outside_capture("set_current_seed")
+        self.state.seed, self.state.offset = seed % 2**64, 0
         return self
 
     def initial_seed(self):
-        return self.state.initial_seed()
+        return self.state.seed
+
+    def get_offset(self):
+        _outside_capture("get_offset")
+        return self.state.offset
+
+    def set_offset(self, offset):
+        _outside_capture("set_offset")
+        self.state.offset = offset
 
     def get_state(self):
         return self.state.get_state()
@@ -29,7 +55,7 @@ class Generator:
         self.state.set_state(state)
 
     def clone_state(self):
-        return Generator(self.state.clone_state())
+        return Generator(State(self.state.seed, self.state.offset))
 
     def graphsafe_get_state(self):
         return Generator(self.state)
@@ -38,7 +64,7 @@ class Generator:
         self.state = other.state
 
 
-generator = Generator(torch.Generator())
+generator = Generator(State())
 
 
 def drawing(function):
@@ -49,11 +75,11 @@ def drawing(function):
 
     def draw(*args, **kwargs):
         host_state = torch.get_rng_state()
-        torch.set_rng_state(state.get_state())
+        torch.default_generator.manual_seed(hash((state.seed, state.offset)))
         try:
             return function(*args, **kwargs)
         finally:
-            state.set_state(torch.get_rng_state())
+            state.offset += 4
             torch.set_rng_state(host_state)
 
     return draw

@@ -95,22 +95,63 @@ def _copy(target, source, non_blocking=False):
     return target
 
 
+class _HostUse:
+    """A copy to or from pinned memory that the host has not yet waited for."""
+
+    pending = []  # noqa: RUF012
+
+    def __init__(self, host, arriving=None):
+        self.host, self.arriving, self.stream = host, arriving, native.current_stream()
+        self.time, self.first = current_clock()[self.stream], host.data_ptr()
+        self.check = lambda: None
+        self.earlier = [
+            use
+            for use in self.pending
+            if use.first < self.first + host.nbytes and self.first < use.first + use.host.nbytes
+            if host.is_contiguous() and use.host.is_contiguous()
+            if arriving is not None or use.arriving is not None
+        ]
+        """Those on the same bytes, where one of the two writes."""
+        if any(current_clock().get(use.stream, 0) < use.time for use in self.earlier):
+            raise Race(f"the copy of {caller()} races with another stream's, on pinned memory")
+        self.pending.append(self)
+        when_done(self._finish)
+
+    def _finish(self):
+        self.pending.remove(self)
+        self.earlier = []
+        self.check()
+        if self.arriving is not None:
+            self.host.copy_(self.arriving)
+
+
+def _bytes(tensor):
+    return tensor.reshape(-1).view(torch.uint8)
+
+
 def _upload(target, source):
-    sent, line = source.clone(), caller()
+    """It reads what the downloads before it will have written."""
+    use, sent, line = _HostUse(source), source.clone(), caller()
+    for download in use.earlier:
+        shift = download.first - use.first
+        ours, theirs = _bytes(sent)[max(shift, 0) :], _bytes(download.arriving)[max(-shift, 0) :]
+        ours[: len(theirs)] = theirs[: len(ours)]
 
     def check():
         if not ((source == sent) | (sent != sent)).all():
             raise Race(f"the host changed pinned memory that the upload of {line} still reads")
 
     on_host(target).copy_(sent)
-    when_done(check)
+    if not use.earlier:
+        use.check = check
 
 
 def _download(target, source):
     """The host sees rubbish until it has waited."""
-    value = on_host(source).clone()
+    for use in _HostUse(target, torch.empty_like(target).copy_(on_host(source))).earlier:
+        use.check()
+        use.check = lambda: None
     target.fill_(math.nan if target.is_floating_point() else 77)
-    when_done(lambda: target.copy_(value))
 
 
 def _bytes_of(storage):

@@ -78,6 +78,7 @@ _RENAMED = {
     "gradient_clipping": ("max_grad_norm", float),
     f"{_ZERO}.stage": ("zero", int),
     f"{_ZERO}.overlap_comm": ("overlap", bool),
+    "activation_checkpointing.cpu_checkpointing": ("offload_activations", bool),
     "optimizer.params.eps": ("adam_epsilon", float),
     "optimizer.params.weight_decay": ("weight_decay", float),
     "scheduler.params.warmup_num_steps": ("warmup_steps", int),

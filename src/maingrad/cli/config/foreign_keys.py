@@ -130,7 +130,7 @@ TRANSLATED = """bf16 fp16 fp16_opt_level scale_loss sharding sharding_degree sha
     virtual_pp_degree sep_parallel_degree context_parallel_degree offload_optim tensorwise_offload_optimizer
     gradient_checkpointing to_static torch_compile no_cuda use_cpu continue_training lora use_peft lr_end
     input_dir split data_cache dataset_name_or_path zero_padding src_length do_train do_eval
-    evaluation_strategy eval_strategy save_strategy logging_strategy"""
+    evaluation_strategy eval_strategy save_strategy logging_strategy activation_offloading"""
 
 KEYS = frozenset(
     " ".join(

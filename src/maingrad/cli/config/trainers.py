@@ -106,6 +106,7 @@ def _switches(keys: Translation) -> None:
         for key in filter(keys.has, names.split()):
             keys.set_if(keys.take(key, bool), key, **values)
     keys.rename("gradient_checkpointing", "recompute", bool)
+    keys.rename("activation_offloading", "offload_activations", bool)
     keys.rename("zero_padding", "packing", bool)
     keys.rename("data_cache", "data_cache_dir", str)
     if (pretrained := keys.take("continue_training", bool)) is not None:
