@@ -24,7 +24,7 @@ from maingrad.runtime.assembly import assemble
 from maingrad.runtime.engine_plan import plan_engine
 from maingrad.runtime.fast_paths import describe_paths
 from maingrad.runtime.parallelize import parallelize
-from maingrad.runtime.specs import Structure, check_model, members
+from maingrad.runtime.specs import Structure, check_model, members, upcast_kept_buffers
 from maingrad.runtime.summary import describe
 from maingrad.state.module_buffers import move_buffers
 from maingrad.state.whole import whole_gradients
@@ -87,6 +87,7 @@ class Engine:
 
         # Fill the buckets, and change the model.
         export_info, mesh = ExportInfo.of(model), engine_plan.mesh
+        upcast_kept_buffers(model, precision.weights)
         replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
         self._weights = pin(weights, world)
         with world.together():

@@ -43,10 +43,16 @@ def test_parameters_get_the_dtypes_of_from_pretrained(family, precision, kept, l
     assert dtypes(model) == expected
 
 
-def test_a_routers_bias_stays_in_fp32():
-    model = families.build("deepseek_v3")
-    engine_for(model)
-    assert model.model.layers[1].mlp.gate.e_score_correction_bias.dtype == torch.float32
+def test_a_routers_bias_loads_unrounded_into_a_model_that_was_built_in_bf16(tmp_path):
+    saved, name = families.build("deepseek_v3"), "model.layers.1.mlp.gate.e_score_correction_bias"
+    saved.get_buffer(name).normal_()
+    saved.save_pretrained(tmp_path)
+    with maingrad.empty_weights():
+        model = families.build("deepseek_v3").bfloat16()
+    maingrad.Engine(
+        model, zoo.adamw(model), maingrad.Strategy(precision="bf16"), device="cpu", weights=tmp_path
+    )
+    torch.testing.assert_close(model.get_buffer(name), saved.get_buffer(name), rtol=0, atol=0)
 
 
 def test_the_names_that_peft_adds_do_not_match_a_pattern():

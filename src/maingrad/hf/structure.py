@@ -72,17 +72,17 @@ def _is_conv1d(module: nn.Module) -> bool:
 
 
 def kept_in_fp32(model: nn.Module, dtype: torch.dtype) -> set[int]:
-    """The ids of the parameters that `from_pretrained` leaves in FP32 when it is asked for `dtype`."""
+    """The ids of the parameters and buffers that `from_pretrained` leaves in FP32 beside `dtype`."""
     cores = [name for name, module in model.named_modules() if is_transformers_model(module)]
     kept = set()
     for core in map(model.get_submodule, outermost(cores) if dtype != torch.float32 else ()):
         kinds = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * (dtype == torch.float16)]
         patterns = [glob.replace("*", ".*") for kind in kinds for glob in getattr(core, kind, None) or ()]
         made = _made_in_fp32(core, dtype)
-        for path, parameter in core.named_parameters(remove_duplicate=False):
+        for path, tensor in (*core.named_parameters(remove_duplicate=False), *core.named_buffers()):
             name = _PEFT_PARTS.sub("", path)
             if name in made or any(re.search(pattern, name) for pattern in patterns):
-                kept.add(id(parameter))
+                kept.add(id(tensor))
     return kept
 
 

@@ -11,6 +11,7 @@ from maingrad.compat import COMPILED_MODULE, own_children, own_parameters
 from maingrad.errors import MaingradError, check_type
 from maingrad.hf.model_info import lineage
 from maingrad.hf.structure import kept_in_fp32
+from maingrad.kernels.matmul import HALF_TYPES
 from maingrad.optim.groups import Membership
 from maingrad.plan.model import ModelPlan, matching
 from maingrad.plan.spec import ParamSpec
@@ -73,6 +74,14 @@ def fp32_members(model: nn.Module, in_fp32: Sequence[str], dtype: torch.dtype) -
     """The positions of the parameters that stay in FP32 when the others are `dtype`."""
     kept = kept_in_fp32(model, dtype)
     return {at for at, p in enumerate(model.parameters()) if id(p) in kept}.union(*members(model, in_fp32))
+
+
+def upcast_kept_buffers(model: nn.Module, dtype: torch.dtype) -> None:
+    """Before their values load: in a model that was built in 16 bits, a router's bias would be rounded."""
+    if rounded := [buffer for buffer in model.buffers() if buffer.dtype in HALF_TYPES]:
+        kept = kept_in_fp32(model, dtype)
+        for buffer in rounded:
+            buffer.data = buffer.data.float() if id(buffer) in kept else buffer.data
 
 
 def describe_parameters(
