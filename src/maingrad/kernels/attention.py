@@ -22,6 +22,11 @@ class Documents(NamedTuple):
     window: int | None = None
     """How many tokens a token sees, itself included."""
 
+    def __getitem__(self, key: Any) -> Any:
+        """Gemma 4 slices its mask down to the queries that it keeps, which in training are all."""
+        whole = isinstance(key, tuple) and all(part in (slice(None), slice(0, None)) for part in key)
+        return self if whole else (self.bounds, self.window)[key]
+
 
 def document_bounds(position_ids: torch.Tensor) -> torch.Tensor:
     """A document starts wherever the position does not go up by one. On the host.
