@@ -1,6 +1,7 @@
 """Compares the causal families of transformers with plain PyTorch, on each layout and in bf16.
 
 python tests/support/sweep.py --families named gpt2 --columns tp cp
+    python tests/support/sweep.py --write
 python tests/support/sweep.py --write        # all of it, into docs/reference/models.md
 """
 
@@ -10,9 +11,10 @@ import json
 import math
 import sys
 import tempfile
+import textwrap
 import time
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +24,7 @@ import torch
 import torch.distributed as dist
 import transformers
 import zoo
+from paths import ROOT
 from ranks import close_groups, run_ranks
 from reference import errors
 
@@ -37,6 +40,10 @@ COLUMNS = {
     "bf16": {"precision": "bf16"},
 }
 FAILURES = ("wrong", "crashed")
+PAGE = ROOT / "docs" / "reference" / "models.md"
+HEADING = "## The table\n"
+"""The page is generated from here on."""
+_TITLES = {"tp": "tp", "sp": "sequence parallel", "cp": "cp", "pp": "pp", "bf16": "bf16"}
 _SECONDS = 60
 """After which a cell counts as hung."""
 # The bounds of docs/reference/verify.md.
@@ -84,7 +91,9 @@ class Saved:
     def load(self, dtype=torch.float32):
         # Not AutoModelForCausalLM, which does not know the text configs that a few classes save.
         name = json.loads((self.folder / "config.json").read_text())["architectures"][0]
-        return getattr(transformers, name).from_pretrained(self.folder, dtype=dtype).train()
+        # On a GPU, a change of mode would otherwise fetch kernels from the Hub.
+        offline = {} if self.device == "cpu" else {"use_kernels": False}
+        return getattr(transformers, name).from_pretrained(self.folder, dtype=dtype, **offline).train()
 
     def plain(self, model):
         """The mean gradients, with the mean loss under the key "loss"."""
@@ -124,7 +133,7 @@ def _worst_gradient(by_name):
     return max(error for name, error in by_name.items() if name != "loss")
 
 
-def _fp32_misses(saved, found):
+def fp32_misses(saved, found):
     missed = {name: error for name, error in _errors(found, saved.exact).items() if error > _FP32}
     if missed.keys() <= {"loss"}:
         return missed
@@ -138,7 +147,7 @@ def _fp32_misses(saved, found):
     return {name: error for name, error in missed.items() if not excused(name)}
 
 
-def _bf16_misses(saved, found, model):
+def bf16_misses(saved, found, model):
     plain = saved.load(torch.bfloat16)
     try:
         rounded = saved.plain(plain)
@@ -172,7 +181,7 @@ def _cell(saved, column):
     if dist.get_rank():
         return Cell(saved.family, column, "exact")
     found = outcome.gradients | {"loss": torch.tensor(outcome.loss)}
-    missed = _bf16_misses(saved, found, model) if column == "bf16" else _fp32_misses(saved, found)
+    missed = bf16_misses(saved, found, model) if column == "bf16" else fp32_misses(saved, found)
     worst = sorted(missed, key=missed.get, reverse=True)[:3]
     detail = ", ".join(f"{name} {missed[name]:.1e}" for name in worst) + f" ({len(missed)} in all)"
     return Cell(saved.family, column, *(("wrong", detail) if missed else ("exact", "")), whole)
@@ -243,18 +252,60 @@ def run(names, columns=tuple(COLUMNS), device="cpu", *, echo=False, tracebacks=T
         return done()
 
 
+def table(cells):
+    """The generated part of the manual's page."""
+    groups = defaultdict(list)
+    for family in families.names():
+        row = (cells[family, column] for column in COLUMNS)
+        groups[tuple(c.outcome + "†" * bool(c.kept_whole) for c in row)].append(family)
+    unbuilt = groups.pop(("unbuilt",) * len(COLUMNS), [])
+
+    def rows(first, body):
+        header, *rest = (
+            "| " + " | ".join(map(str, row)) + " |" for row in [[first, *_TITLES.values()], *body]
+        )
+        return "\n".join([header, "|---" * (1 + len(COLUMNS)) + "|", *rest])
+
+    def counts(*starts):
+        return [
+            sum(len(members) for row, members in groups.items() if row[at].startswith(starts))
+            for at in range(len(COLUMNS))
+        ]
+
+    totals = [
+        ["exact", *counts("exact")],
+        ["of these, with a part kept whole (†)", *counts("exact†")],
+        ["refused", *counts("refused")],
+        ["wrong or crashed", *counts(*FAILURES)],
+    ]
+    ordered = sorted(groups.items(), key=lambda group: (-len(group[1]), group[0]))
+    built = f"{sum(map(len, groups.values()))} of the {len(families.names())}"
+    parts = [
+        f"{HEADING}\nThe sweep builds {built} causal families of transformers {transformers.__version__}.",
+        rows("Outcome", totals),
+        rows("Families", [[", ".join(members), *row] for row, members in ordered]),
+        textwrap.fill(f"It has no small model that plain PyTorch trains for {', '.join(unbuilt)}.", 120),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--families", nargs="+", default=families.names(), help="'named' stands for ten")
     parser.add_argument("--columns", nargs="+", default=list(COLUMNS), choices=COLUMNS)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tracebacks", action="store_true", help="of the cells that crash")
+    parser.add_argument("--write", action="store_true", help=f"the table of {PAGE.name}")
     options = parser.parse_args()
+    if options.write and (options.families, options.columns) != (families.names(), list(COLUMNS)):
+        parser.error("--write needs every family and every column")
     names = [one for name in options.families for one in (families.NAMED if name == "named" else [name])]
     if unknown := sorted(set(names) - set(families.names())):
         parser.error(f"transformers has no causal family {', '.join(unknown)}")
     start = time.monotonic()
     cells = run(names, options.columns, options.device, echo=True, tracebacks=options.tracebacks)
+    if options.write:
+        PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + table(cells))
     for column in options.columns:
         counts = Counter(cell.outcome for cell in cells.values() if cell.column == column)
         print(f"{column}:", ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))

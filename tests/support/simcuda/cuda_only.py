@@ -81,6 +81,8 @@ CUDA_ONLY = {
     aten.linalg_vector_norm.default: _vector_norm,
     aten.histc.default: lambda values, *args: torch.histc(values.float(), *args).to(values.dtype),
     aten._grouped_mm.default: aten._grouped_mm.default,  # an H100 has one kernel, which does not wait
+    # Else torch chooses a depthwise kernel that only CUDA has.
+    **{op: op for op in (aten.convolution.default, aten.convolution_backward.default)},
     aten.mm.dtype: lambda left, right, dtype: _wide_product(left, right).to(dtype),
     aten.mm.dtype_out: lambda left, right, dtype, *, out: out.copy_(_wide_product(left, right)),
     aten.addmm.dtype: _addmm,
