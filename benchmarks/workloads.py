@@ -95,6 +95,7 @@ WORKLOADS = {
         ("fsdp2",),
         strategy={"precision": "bf16", "offload": True, "recompute": True},
     ),
+    "L": Workload("Llama-3.2-1B's shape", LLAMA_1B | {"max_position_embeddings": 2**17}, 1, 32768, (), 1),
     "Q": Workload("Qwen3-0.6B's shape", QWEN3, 4, 2048, ON_A_GPU),
     "G": Workload("GPT-2, with its stock dropout", GPT2, 4, 1024, ON_A_GPU),
     "dp": replace(ON_A_CPU, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),

@@ -28,7 +28,7 @@ import gpu_check_wheels as wheels
 from gpu_check_workers import Job, Workers
 
 ROOT = Path(__file__).resolve().parents[1]
-MINUTES = {"correctness": 6, "speed": 8, "offload": 8, "profiles": 8}
+MINUTES = {"correctness": 6, "speed": 8, "offload": 8, "activations": 5, "profiles": 8}
 TASKS = "gpu_check_tasks"
 # Of its part's time, so that a peer or a test that hangs leaves some for the others.
 LONGEST_RUN = 0.45
@@ -42,6 +42,7 @@ RUNS = """
     A:autocast B:autocast-graphs C:autocast C:fsdp2 A:autocast-graphs Q:maingrad Q:fsdp2 G:maingrad G:autocast
 """
 OFFLOADED = "D:maingrad D:fsdp2"
+ACTIVATIONS = "offload nothing recompute both mlp"
 PROFILED = "A:maingrad B:maingrad C:maingrad A:fsdp2 B:autocast C:autocast"
 
 
@@ -69,6 +70,8 @@ def jobs_of(part, minutes, folder, *, toy):
             *(job(path, "tests", path) for path in files_of_gpu_tests()),
         ]
         return [job("real shapes", "real_shapes"), *jobs] if toy else jobs
+    if part == "activations":
+        return [job(case, "activations", case, toy) for case in ACTIVATIONS.split()]
     if part == "profiles":
         return [run(name, 1, str(folder / f"{name.replace(':', '-')}.json.gz")) for name in PROFILED.split()]
     return (

@@ -1,6 +1,7 @@
 """From the GPU check's JSON file to a line for each result, and to the manual's Markdown tables."""
 
 import json
+import math
 import statistics
 import sys
 from collections import Counter
@@ -59,6 +60,11 @@ def _workloads(data):
     return dict(sorted(found.items()))
 
 
+def _activations(data):
+    jobs = data["parts"].get("activations", {})
+    return {case: result["value"] for case, result in jobs.items() if result["status"] == "done"}
+
+
 def _check(name, result):
     """How a check of correctness has come out so far."""
     value = result.get("value")
@@ -92,6 +98,8 @@ def line(data, part, name):
         return f"{start}::{ended[-1][0]} {ended[-1][1].splitlines()[0]}" if ended else None
     if part == "correctness" or result["status"] != "done":
         return f"{start}: {_check(name, result)}"
+    if part == "activations":
+        return f"{start}: a peak of {value['peak'] / 2**30:.3g} GiB, and {value['seconds']:.3g} s a step"
     if name == "gemm":
         return f"{start}: {value / 1e12:.3g} TFLOP/s"
     if name == "trainer":
@@ -120,6 +128,9 @@ def failures(data):
             found += _failed_tests(name, result)
             if name == "maingrad train" and result["status"] == "done":
                 found += [f"{name}: {problem}" for problem in result["value"]["problems"]]
+    losses = [value["loss"] for value in _activations(data).values()]
+    if not all(math.isclose(loss, losses[0], rel_tol=5e-3) for loss in losses):
+        found.append(f"the losses differ with recomputation and offload: {losses}")
     for key, (results, _) in _workloads(data).items():
         wrong = {name: fault for name, fault in faults(results).items() if fault.startswith("wrong")}
         found += [f"{key}:{name} has {fault}" for name, fault in wrong.items() if rehearsal or name in OURS]
@@ -193,6 +204,13 @@ def markdown(data):
         )
     elif parts.keys() & {"speed", "offload"}:
         sections += speed_tables(data)
+    if (cases := _activations(data)) and not data["setting"]["simulated"]:
+        sizes = ("kept", "peak", "planned peak", "host")
+        rows = [
+            (case, *(f"{value[size] / 2**30:.2f}" for size in sizes), f"{value['seconds']:.3g}")
+            for case, value in cases.items()
+        ]
+        sections.append(_table(("Activations", *(f"{size}, GiB" for size in sizes), "step, s"), rows))
     for part, jobs in parts.items():
         if left := [name for name, result in jobs.items() if result["status"] == "not run"]:
             sections.append(f"Not run in {part}: {', '.join(left)}.")

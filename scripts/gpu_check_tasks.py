@@ -161,6 +161,10 @@ def measure(key, name, steps, trace, toy):
     return result | {"warnings": sorted(lines)}
 
 
+def activations(case, toy):
+    return import_module("activations").measure(_workload("L", toy), case)
+
+
 def gemm(toy):
     import throughput
 

@@ -331,6 +331,12 @@ def test_a_deepspeed_file_is_translated_and_auto_follows_the_flags(load):
     assert 'optimizer.params.eps: "auto"' in notes
 
 
+def test_other_trainers_offload_of_activations_is_translated(load):
+    deepspeed = {"activation_checkpointing": {"cpu_checkpointing": True, "profile": False}}
+    assert load(deepspeed, kind="--deepspeed")[1].offload_activations
+    assert load({"activation_offloading": True})[1].offload_activations
+
+
 def test_a_deepspeed_config_may_be_inline(load):
     assert load({"deepspeed": DEEPSPEED})[:2] == load(DEEPSPEED, kind="--deepspeed")[:2]
 

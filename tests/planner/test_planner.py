@@ -28,6 +28,8 @@ from maingrad.planner.hardware import GIB, Hardware
 from maingrad.planner.memory import block_activations, state_memory
 from maingrad.planner.search import Search
 from maingrad.planner.traffic import activation_flows, state_flows
+from maingrad.state.offload import host_zeros
+from maingrad.transforms import offload
 from maingrad.transforms.precision import Precision
 
 CPU = torch.device("cpu")
@@ -110,6 +112,7 @@ LAYOUTS += [
     (True, {"zero": 2, "pp": 2, "pp_schedule": "zero_bubble"}),
     (True, {"zero": 3, "pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2}),
     (False, {"tp": 2, "pp": 2, "sequence_parallel": True}),
+    (False, {"tp": 2, "cp": 2, "sequence_parallel": True, "recompute_modules": ["*.mlp", "*.1.self_attn"]}),
 ]
 
 
@@ -164,6 +167,11 @@ def test_a_blocks_activations_are_within_a_tenth_of_what_autograd_keeps(family):
     assert estimate == pytest.approx(sum(kept.values()), rel=0.1)
 
 
+def peak_of(profile):
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
 def planned_and_measured_peaks(cases):
     found, ids = [], torch.zeros(1, 128, dtype=torch.long)
     for settings in cases:
@@ -176,9 +184,7 @@ def planned_and_measured_peaks(cases):
             planned = estimator.estimate(strategy, 1).memory.total
             engine = Engine(model, optimizer, strategy, device="cpu")
             engine.train_step([{"input_ids": ids, "labels": ids}] * 3)
-        events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        found.append((planned, max(accumulate(changes))))
+        found.append((planned, peak_of(profile)))
         del model, optimizer, estimator, engine
         gc.collect()  # or the next profile would count this engine's memory as freed
     return found
@@ -197,6 +203,31 @@ def peaks():
 def test_a_pipelines_peak_is_within_a_tenth_of_what_the_fuller_of_two_cpu_ranks_allocates(peaks, case):
     first, second = (found[SCHEDULES.index(case)] for found in peaks)
     assert first[0] == pytest.approx(max(first[1], second[1]), rel=0.1)
+
+
+def measured_activations(settings):
+    """The plan, and the most bytes that a second step allocates, and those of the first's host pages."""
+    model = zoo.causal_lm(hidden_size=64, intermediate_size=224, num_hidden_layers=8)
+    optimizer, strategy = zoo.adamw(model), Strategy(precision="fp32", **settings)
+    memory = estimator_for(model, optimizer, strategy, Workload(1, 256, 1)).estimate(strategy, 1).memory
+    batches = zoo.token_batches(0, lengths=(256,), rows=1)
+    with patch.object(offload, "PAGE", 4096), patch.object(offload, "host_zeros", wraps=host_zeros) as pin:
+        engine = Engine(model, optimizer, strategy, device="cpu")
+        engine.train_step(batches)
+        gc.collect()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            engine.train_step(batches)
+    return memory, peak_of(profile), pin.call_count * 4096
+
+
+SAVINGS = [{"recompute_modules": ["*.mlp"]}, {"recompute_modules": ["*Attention"]}]
+SAVINGS += [{"offload_activations": True, "recompute": share} for share in (False, 0.5, True)]
+
+
+@pytest.mark.parametrize("settings", SAVINGS, ids=str)
+def test_the_activations_peak_and_host_bytes_are_within_a_tenth_of_what_a_step_allocates(settings):
+    memory, peak, host = measured_activations(settings)
+    assert (memory.activations + memory.buffers, memory.host) == pytest.approx((peak, host), rel=0.1)
 
 
 @pytest.fixture
@@ -240,6 +271,31 @@ def test_less_memory_gives_a_slower_layout_with_offload(plan):
     roomy, tight = best(plan, "--memory_gb 80"), best(plan, "--memory_gb 24")
     assert not roomy["strategy"]["offload"] and not roomy["strategy"]["recompute"]
     assert tight["strategy"]["offload"] and tight["step_seconds"] > roomy["step_seconds"]
+
+
+def test_a_long_context_is_offloaded_only_where_no_recomputation_fits(plan, tmp_path):
+    LlamaConfig(num_hidden_layers=32, max_position_embeddings=2**17).save_pretrained(tmp_path / "config")
+    flags = "--world_size 8 --zero 3 --tp 1 --cp 1 --pp 1 --no_offload --max_length 65536 --host_memory_gb 32"
+    found = [best(plan, f"{flags} --memory_gb {size}") for size in (200, 70, 44)]
+    assert [re.findall(r"--(recompute\w*|offload\w*)", one["flags"]) for one in found] == [
+        ["recompute_modules"],
+        ["recompute"],
+        ["recompute", "offload_activations"],
+    ]
+    assert "--recompute_modules '*.mlp'" in found[0]["flags"]
+    assert found[2]["memory_bytes"]["host"] == 31 * 65536 * 4096 * 2  # the inputs of all blocks but the last
+
+
+def test_at_a_short_context_some_whole_blocks_are_recomputed_rather_than_every_mlp(plan):
+    flags = "--no_offload --per_device_train_batch_size 16 --global_batch_size 16 --memory_gb 65"
+    assert "--recompute 0.5" in best(plan, flags)["flags"]
+
+
+def test_offloaded_activations_cost_time_where_the_host_link_is_slower_than_compute(plan):
+    flags = "--offload_activations --no_recompute --recompute_modules *.act_fn --zero 0 --no_offload"
+    slow, slower = (best(plan, f"{flags} --host_link_gb_per_s {speed}") for speed in (2, 1))
+    sent = slow["memory_bytes"]["host"] * 8 / 7 * slow["micro_batches"]  # of 8 blocks, the last stays
+    assert slower["step_seconds"] - slow["step_seconds"] == pytest.approx(2 * sent / 2e9, rel=0.1)
 
 
 def test_a_slower_network_gives_a_pipeline(plan):

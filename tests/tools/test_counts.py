@@ -1,4 +1,4 @@
-"""benchmarks/counts.py, against figures that follow from a model's shape."""
+"""benchmarks/counts.py and activations.py, against figures that follow from a model's shape."""
 
 import json
 import subprocess
@@ -47,3 +47,27 @@ def test_the_counts_are_those_of_the_models_shape(simulated):
             moved for name, moved in counts["inductor"].items() if "silu" in name and "backward" not in name
         ]
         assert swiglu == [blocks * 3 * 2 * TOKENS * INNER]
+
+
+ACTIVATIONS = f"""
+import json, simcuda.hollow, activations, workloads
+
+config = workloads.llama({HIDDEN}, {INNER}, 8, 8, 8, {VOCABULARY})
+workload = workloads.Workload("", config, 1, 8192, (), 1)
+print(json.dumps({{case: activations.measure(workload, case) for case in activations.CASES}}))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_activation_bytes_of_compiled_blocks_are_those_of_the_shape_and_the_plan(simulated):
+    command = [sys.executable, "-c", ACTIVATIONS]
+    done = subprocess.run(command, cwd=ROOT / "benchmarks", stdout=subprocess.PIPE, check=True)
+    found = json.loads(done.stdout.splitlines()[-1])
+    kept, stream = {case: one["kept"] for case, one in found.items()}, 8192 * HIDDEN * 2
+    assert kept["recompute"] == pytest.approx(9 * stream, rel=0.05)  # each block's input, and the last output
+    assert kept["both"] == pytest.approx(3 * stream, rel=0.1)  # the embedding's output lives on too
+    assert kept["nothing"] - kept["mlp"] == pytest.approx(8 * 3 * 8192 * INNER * 2, rel=0.05)
+    assert kept["offload"] == pytest.approx(kept["nothing"] / 8 + 2 * stream, rel=0.05)
+    for one in found.values():
+        assert one["planned peak"] == pytest.approx(one["peak"], rel=0.1)

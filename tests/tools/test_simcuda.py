@@ -40,6 +40,15 @@ def pinned_memory_written_during_its_upload(careful):
     torch.cuda.synchronize()
 
 
+def pinned_memory_read_during_its_download(careful):
+    staged, other = torch.zeros(4).pin_memory(), torch.cuda.Stream()
+    staged.copy_(torch.arange(4.0, device="cuda"), non_blocking=True)
+    if careful:
+        other.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(other):
+        assert staged[1:].to("cuda", non_blocking=True).tolist() == [1, 2, 3]
+
+
 def graph_whose_input_was_freed(careful):
     graph, inputs = torch.cuda.CUDAGraph(), [torch.ones(4, device="cuda")]
     with torch.cuda.graph(graph):
@@ -55,6 +64,7 @@ def graph_whose_input_was_freed(careful):
         second_stream,
         memory_freed_under_another_stream,
         pinned_memory_written_during_its_upload,
+        pinned_memory_read_during_its_download,
         graph_whose_input_was_freed,
     ],
 )

@@ -64,8 +64,8 @@ def assert_same_bits(ranks):
             assert_close(one.after, other.after, 0)
 
 
-def layouts(case, marks=()):
-    spawn = partial(on, run_all=partial(record_all, run=with_and_without), marks=marks, timeout=600)
+def layouts(case, marks_of_pairs=()):
+    spawn = partial(on, run_all=partial(record_all, run=with_and_without), timeout=600)
     alone = [
         case.using(precision="bf16"),
         case.using(precision="bf16", amp_level="O1", recompute=0.5),
@@ -86,7 +86,7 @@ def layouts(case, marks=()):
         case.using(pp=2, pp_schedule="interleaved", pp_chunks=2, zero=3),
         case.using(zero=3, compile=True, precision="bf16"),
     ]
-    return spawn(1, *alone), spawn(2, *pairs), spawn(2, *more, marks=[*marks, pytest.mark.slow])
+    return spawn(1, *alone), spawn(2, *pairs, marks=marks_of_pairs), spawn(2, *more, marks=[pytest.mark.slow])
 
 
 @each(*layouts(LLAMA))
@@ -96,7 +96,7 @@ def test_the_result_has_the_same_bits(scenario):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("host_kernels", "simulated")  # a real GPU's attention does not repeat its own bits
-@each(*layouts(replace(LLAMA, device="cuda:0", steps=1)))
+@each(*layouts(replace(LLAMA, device="cuda:0", steps=1), [pytest.mark.slow]))
 def test_the_result_has_the_same_bits_on_the_simulated_device(scenario):
     assert_same_bits(scenario.result())
 

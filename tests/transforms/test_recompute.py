@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 import composition
 import pytest
@@ -12,6 +13,8 @@ from reference import REGRESSION, Case, assert_close, plain_gradients, record, r
 from spawns import each, on
 from splitting import if_peft, padded_and_packed, small, with_lora
 from torch import nn
+
+from maingrad.transforms import recompute
 
 GPT2 = Case(model=partial(small, "gpt2", resid_pdrop=0.1, attn_pdrop=0.1), batches=padded_and_packed, steps=1)
 LLAMA = replace(GPT2, model=partial(small, attention_dropout=0.1))
@@ -59,6 +62,25 @@ COMPILED = Case({"compile": True, "recompute_modules": BOTH}, small, padded_and_
 )
 def test_compiled_blocks_match_plain_pytorch(scenario):
     scenario.check()
+
+
+def recomputed_and_kept(case):
+    """Both compile the same graphs, whose masks need not be those of whole blocks."""
+    with patch.object(recompute, "checkpoint", lambda forward, *inputs, **_: forward(*inputs)):
+        kept = record(case)
+    return record(case), kept
+
+
+RANDOM = replace(GPT2, batches=partial(zoo.token_batches, lengths=(10,))).using(**COMPILED.strategy)
+compiling = partial(on, run_all=partial(record_all, run=recomputed_and_kept), timeout=1200)
+
+
+@pytest.mark.slow
+@each(compiling(1, RANDOM), compiling(2, RANDOM.using(tp=2)))
+def test_compiled_dropout_draws_its_masks_again(scenario):
+    for (ours,), (kept,) in scenario.result():
+        assert ours.result == kept.result == scenario.result()[0][0][0].result
+        assert_close(ours.gradients, kept.gradients, 0)
 
 
 def test_only_the_chosen_modules_within_the_blocks_run_twice():

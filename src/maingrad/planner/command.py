@@ -111,7 +111,7 @@ def memory_advice(
     best = Search(estimator, fixed, limit=min(hardware.usable, _SMALLER * now), near=near).best(1)[0]
     theirs = asdict(best.strategy) | {ROWS: best.run.rows}
     changes = {name: theirs[name] for name in SEARCHED if theirs[name] != near[name]}
-    dropped = [name for name, value in changes.items() if value is None]
+    dropped = [name for name, value in changes.items() if value in (None, ())]
     if chosen_from is not None:
         # A second search would spend what these changes save, on a larger micro-batch.
         changes = {name: value for name, value in best.settings.items() if name in SEARCHED} | changes
@@ -125,7 +125,7 @@ def memory_advice(
     return (
         f"The estimate for this layout is {now / GIB:.3g} GiB of {hardware.memory_gb:.3g}. The nearest that "
         f"fits takes {best.memory.total / GIB:.3g} GiB: run again{without} with "
-        + as_flags({name: value for name, value in changes.items() if value is not None})
+        + as_flags({name: value for name, value in changes.items() if value not in (None, ())})
     )
 
 
@@ -168,7 +168,7 @@ def _fixed(arguments: TrainingArguments, given: Mapping[str, Any], device: torch
 
 def _ruled_out_on(device: torch.device) -> dict[str, Any]:
     """On a CPU, offload moves nothing out of the rank's memory."""
-    return {"offload": False} if device.type == "cpu" else {}
+    return {"offload": False, "offload_activations": False} if device.type == "cpu" else {}
 
 
 def _samples(arguments: TrainingArguments, world_size: int) -> int:

@@ -16,7 +16,7 @@ from maingrad.plan.policy import ShardPolicy
 from maingrad.plan.schedule import Pipe, idle_fraction, timeline
 from maingrad.planner.hardware import Hardware
 from maingrad.planner.memory import Memory, RunShape, Stage, state_memory, with_activations
-from maingrad.planner.stage_costs import RoughModel, exact_stage, shape_of
+from maingrad.planner.stage_costs import RoughModel, exact_stage
 from maingrad.planner.timing import step_seconds
 from maingrad.planner.traffic import Flow, activation_flows, state_flows
 from maingrad.runtime.engine_plan import EnginePlan, plan_engine
@@ -97,9 +97,7 @@ class Estimator:
             plan = self._engine_plan(
                 Strategy(**{name: getattr(strategy, name) for name in ROUGH_MODEL_OPTIONS})
             )
-            self._rough_models[strategy.tp] = RoughModel(
-                plan, shape_of(self._model, plan, self.precision.device)
-            )
+            self._rough_models[strategy.tp] = RoughModel(self._model, plan, self.precision.device)
         return self._rough_models[strategy.tp]
 
     def run(self, strategy: Strategy, rows: int) -> RunShape:
@@ -124,7 +122,8 @@ class Estimator:
     def stages(self, strategy: Strategy, run: RunShape, tp_rank: int = 0, shard: int = 0) -> list[Stage]:
         engine_plan = self._engine_plan(strategy).with_policy(strategy, run.policy)
         layouts, rows = engine_plan.layouts(tp_rank), self._timeline(Pipe.of(strategy), run.micro_batches)
-        return [exact_stage(engine_plan, layouts, row, stage, shard) for stage, row in enumerate(rows)]
+        parts = self.rough_model(strategy).recomputed(strategy.recompute, strategy.recompute_modules)
+        return [exact_stage(engine_plan, layouts, row, stage, shard, parts) for stage, row in enumerate(rows)]
 
     def estimate(self, strategy: Strategy, rows: int) -> Estimate:
         """Raises what the engine would, if it cannot run this layout."""
@@ -144,6 +143,5 @@ class Estimator:
 
     def _engine_plan(self, strategy: Strategy) -> EnginePlan:
         """Cached without the options that only the ShardPolicy reads, in which most layouts differ."""
-        return self._plan(
-            replace(strategy, zero=3, zero_group=None, offload=False, offload_weights=False, recompute=False)
-        )
+        plain: dict[str, Any] = dict.fromkeys(("offload", "offload_weights", "recompute"), False)
+        return self._plan(replace(strategy, zero=3, zero_group=None, **plain))

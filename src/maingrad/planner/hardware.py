@@ -23,6 +23,7 @@ class Hardware:
     host_gb_per_s: float = option(
         10.0, "GB/s of host memory for each rank, which offload waits for", POSITIVE
     )
+    host_link_gb_per_s: float = option(42.0, "GB/s at which activations are offloaded, each way", POSITIVE)
     latency_us: float = option(15.0, "microseconds for each hop of a collective", POSITIVE)
 
     def __post_init__(self) -> None:

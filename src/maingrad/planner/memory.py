@@ -1,6 +1,6 @@
 """The memory of one rank. State follows exactly from its buckets; activations are a model of a decoder."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -61,7 +61,8 @@ class Stage(NamedTuple):
 
     groups: Sequence[BucketGroup]
     blocks: float
-    recomputed: float
+    recomputed: Mapping[Shape, float]
+    """How many blocks, and parts of blocks, of each shape."""
     chunks: int
     first: bool
     last: bool
@@ -71,6 +72,8 @@ class Stage(NamedTuple):
     """The bytes of the largest block's transient buckets."""
     deferred: float = 0
     """The most micro-batches that wait for their weight gradients at once."""
+    offloads: bool = False
+    """Whether the blocks' activations wait on the host."""
 
 
 class RunShape(NamedTuple):
@@ -98,6 +101,11 @@ class RunShape(NamedTuple):
     def stream_tokens(self) -> int:
         """Those between the blocks."""
         return self.rows * -(-self.tokens // self.rows // (self.mesh.tp if self.sequence_parallel else 1))
+
+    @property
+    def stream(self) -> int:
+        """The bytes of a block's input."""
+        return self.stream_tokens * self.shape.hidden * self.stream_itemsize
 
 
 class Memory(NamedTuple):
@@ -158,18 +166,34 @@ def block_activations(run: RunShape) -> int:
     return int(run.tokens * inside + run.stream_tokens * shape.norms * shape.hidden * per_norm)
 
 
+def stage_activations(stage: Stage, run: RunShape) -> float:
+    """What the blocks keep of one micro-batch. A recomputed part's input counts as its norm's output."""
+    spared = sum(n * block_activations(run._replace(shape=part)) for part, n in stage.recomputed.items())
+    return stage.blocks * block_activations(run) - spared + stage.recomputed.get(run.shape, 0) * run.stream
+
+
 def with_activations(state: Memory, stage: Stage, run: RunShape) -> Memory:
-    shape, block = run.shape, block_activations(run)
-    stream = run.stream_tokens * shape.hidden * run.stream_itemsize
-    kept = stage.in_flight * ((stage.blocks - stage.recomputed) * block + stage.recomputed * stream)
-    # Deferred weight-gradient GEMMs keep both of their operands, even in a recomputed block.
-    operands = run.tokens * (shape.matrices / shape.hidden + 4 * shape.hidden) * run.itemsize
-    kept += max(stage.deferred * stage.recomputed - 1, 0) * operands  # one is among the temporaries
-    whole = run.rows * run.length * shape.hidden * run.itemsize
+    shape, block, stream = run.shape, block_activations(run), run.stream
+    usual = stage_activations(stage, run) / stage.blocks
+    kept = stage.in_flight * stage.blocks * usual
     # Backward makes the gradients of a block's widest tensors before it frees any, about half a block's.
-    temporary = block / 2 + block * (stage.recomputed > 0)
+    again = max((block_activations(run._replace(shape=part)) for part in stage.recomputed), default=0)
+    temporary, host = block / 2 + again, 0.0
+    if stage.offloads:
+        share = stage.recomputed.get(shape, 0) / stage.blocks
+        larger = (usual - share * stream) / (1 - share) if share < 1 else usual
+        # Backward has the running block's and the next's. In a pipeline, the latest block's stay too.
+        temporary += stream if share else usual
+        kept, host = larger * (1 + (stage.in_flight > 1)), kept - larger
+    # Deferred weight-gradient GEMMs keep both of their operands, even if those were recomputed or offloaded.
+    repeated = sum(n * part.matrices / shape.matrices for part, n in stage.recomputed.items())
+    operands = run.tokens * (shape.matrices / shape.hidden + 4 * shape.hidden) * run.itemsize
+    waiting = stage.deferred * (stage.blocks if stage.offloads else repeated)
+    kept += max(waiting - 1, 0) * operands  # one is among the temporaries
+    whole = run.rows * run.length * shape.hidden * run.itemsize
     if stage.last:
-        kept += 2 * stream + whole
+        kept += (final := 2 * stream + whole)  # freed before backward reaches the blocks
         chunks = min(run.tokens, 2 * shape.logit_rows)  # one is freed only once the next exists
-        temporary = max(temporary, chunks * shape.vocabulary * run.itemsize + whole)
-    return state._replace(activations=int(kept), buffers=state.buffers + int(temporary))
+        temporary = max(temporary - final, chunks * shape.vocabulary * run.itemsize + whole)
+    buffers, host = state.buffers + int(temporary), state.host + int(host)
+    return state._replace(activations=int(kept), buffers=buffers, host=host)

@@ -1,7 +1,9 @@
 """The search over layouts: a rough estimate sorts them all, and the best are then estimated exactly."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,15 +11,16 @@ from maingrad.errors import MaingradError
 from maingrad.plan.schedule import Pipe
 from maingrad.planner.estimate import ROUGH_MODEL_OPTIONS, Estimate, Estimator, as_flags
 from maingrad.planner.hardware import GIB
-from maingrad.planner.memory import Memory, state_memory, with_activations
-from maingrad.planner.stage_costs import rough_idle
+from maingrad.planner.memory import Memory, Shape, state_memory, with_activations
+from maingrad.planner.stage_costs import RoughModel, rough_idle
 from maingrad.planner.timing import step_seconds
 from maingrad.strategy import Strategy
 
 ROWS = "per_device_train_batch_size"
 SEARCHED = (
     *("tp", "sequence_parallel", "cp", "pp", "pp_schedule", "pp_chunks"),
-    *("zero", "zero_group", "offload", "offload_weights", "recompute", ROWS),
+    *("zero", "zero_group", "offload", "offload_weights"),
+    *("recompute", "recompute_modules", "offload_activations", ROWS),
 )
 SHORTLIST = 10
 """At least this many layouts that fit are estimated exactly, since the rough order may be wrong."""
@@ -66,10 +69,11 @@ class Search:
         near: Mapping[str, Any] | None = None,
     ) -> None:
         Strategy(**{name: fixed[name] for name in ("tp", "cp", "pp", "zero") if name in fixed})  # checks them
-        self._estimator, self._fixed, self._near = estimator, fixed, near or {}
+        self._estimator, self._fixed, self._near = estimator, dict(fixed), dict(near or {})
         self._limit = estimator.hardware.usable if limit is None else limit
         self._refusals: dict[_Cause, MaingradError] = {}
         self._smallest: Candidate | None = None
+        self._savings = cache(self._recomputations)
 
     def best(self, count: int = SHORTLIST) -> list[Estimate]:
         """Best first. If none fits, it raises an error that says why."""
@@ -190,18 +194,25 @@ class Search:
             try:
                 strategy, cause = _strategy(settings), _Cause.RANKS
                 runs = [estimator.run(strategy, rows) for rows in open_sizes]
+                savings = self._savings(rough_model := estimator.rough_model(strategy))
             except MaingradError as error:
                 self._refusals.setdefault(cause, error)
                 continue
-            pipe, rough_model = Pipe.of(strategy), estimator.rough_model(strategy)
+            pipe = Pipe.of(strategy)
             for run in runs:
                 ends = rough_model.ends(run, pipe)
                 states = [state_memory(stage, run.policy) for stage in ends]
-                for recompute in self._values("recompute", [False, 0.25, 0.5, True]):
-                    stages = [stage._replace(recomputed=stage.blocks * recompute) for stage in ends]
+                hopeless = max(state.total for state in states) > self._limit * _ROUGH_SLACK
+                for saving, parts in savings[-1:] if hopeless else savings:
+                    away = saving["offload_activations"]
+                    shares = [{part: n * end.blocks for part, n in parts.items()} for end in ends]
+                    stages = [
+                        end._replace(recomputed=share, offloads=away)
+                        for end, share in zip(ends, shares, strict=True)
+                    ]
                     memories = (with_activations(*pair, run) for pair in zip(states, stages, strict=True))
                     memory = max(memories, key=lambda one: one.total)
-                    chosen = settings | {"recompute": recompute, ROWS: run.rows}
+                    chosen = settings | saving | {ROWS: run.rows}
                     if self._smallest is None or self._size(memory) < self._size(self._smallest.memory):
                         self._smallest = Candidate(chosen, memory, 0)
                     if self._fits(memory, 1 / _ROUGH_SLACK):
@@ -209,8 +220,23 @@ class Search:
                         seconds = step_seconds(stages, run, idle, estimator.hardware, strategy.overlap)
                         yield Candidate(chosen, memory, seconds)
                     if self._fits(memory, _ROUGH_ERROR) and not self._near:
-                        open_sizes.remove(run.rows)
-                        break
+                        open_sizes = [rows for rows in open_sizes if rows != run.rows]
+                        if not (away or saving["recompute_modules"]):  # else a later one may be faster
+                            break
+
+    def _recomputations(self, model: RoughModel) -> list[tuple[Settings, dict[Shape, float]]]:
+        """The ways to keep fewer activations, the smallest last, each with what a mean block recomputes."""
+        found = []
+        for away, share, patterns in product(
+            self._values("offload_activations", [False, True]),
+            self._values("recompute", [False, 0.25, 0.5, True]),
+            map(tuple, self._values("recompute_modules", [(), model.largest_part])),
+        ):
+            if not (share and patterns) or (share < 1 and "recompute_modules" in self._fixed | self._near):
+                parts = Counter(part for _, part in model.recomputed(share, patterns))
+                saving = {"offload_activations": away, "recompute": share, "recompute_modules": patterns}
+                found.append((saving, {part: count / model.depth for part, count in parts.items()}))
+        return found
 
     def _size(self, memory: Memory) -> tuple[float, int]:
         """As a share of what is available. Where host memory decides that, device memory breaks ties."""

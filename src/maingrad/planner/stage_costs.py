@@ -2,7 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -17,10 +19,12 @@ from maingrad.plan.comm_order import Op, Pass, comm_order
 from maingrad.plan.layout import BucketLayout, aligned
 from maingrad.plan.model import inside
 from maingrad.plan.schedule import Pipe, Timed, peak_activations
+from maingrad.plan.spec import ParamSpec
 from maingrad.planner.memory import BucketGroup, RunShape, Shape, Stage
 from maingrad.runtime.engine_plan import EnginePlan
+from maingrad.strategy import Strategy
 from maingrad.train.model import text_config
-from maingrad.transforms.recompute import recomputed_blocks
+from maingrad.transforms.recompute import recomputed_modules
 
 
 def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) -> Shape:
@@ -32,12 +36,7 @@ def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) ->
             f"plan knows the activations of transformer decoders, and {type(model).__name__} has no "
             "hidden_size and num_attention_heads in its config, no repeated blocks or no head"
         )
-    per_token = getattr(config, "num_experts_per_tok", None)
-    matrices = sum(
-        spec.local_numel(0) * (per_token / spec.shape[0] if per_token and len(spec.shape) == 3 else 1)
-        for spec in specs
-        if spec.block is not None and len(spec.shape) > 1
-    )
+    matrices = _matrices(model, (spec for spec in specs if spec.block is not None))
     # Per-head norms, such as Qwen3's, are left out.
     norms = sum(
         "norm" in type(module).__name__.lower() for module in model.get_submodule(plan.blocks[0]).children()
@@ -65,8 +64,22 @@ def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) ->
     )
 
 
+def _matrices(model: nn.Module, specs: Iterable[ParamSpec]) -> float:
+    per_token = getattr(text_config(model), "num_experts_per_tok", None)
+    return sum(
+        spec.local_numel(0) * (per_token / spec.shape[0] if per_token and len(spec.shape) == 3 else 1)
+        for spec in specs
+        if len(spec.shape) > 1
+    )
+
+
 def exact_stage(
-    engine_plan: EnginePlan, layouts: Sequence[BucketLayout], passes: Sequence[Timed], stage: int, shard: int
+    engine_plan: EnginePlan,
+    layouts: Sequence[BucketLayout],
+    passes: Sequence[Timed],
+    stage: int,
+    shard: int,
+    recomputed: Sequence[tuple[int, Shape]],
 ) -> Stage:
     """What the rank holds that has this `shard` of the `layouts`, and runs these `passes` in a step."""
     mesh, policy, pipe = engine_plan.mesh, engine_plan.policy, engine_plan.stages.pipe
@@ -106,22 +119,29 @@ def exact_stage(
     return Stage(
         [group._replace(buckets=count) for group, count in groups.items()],
         blocks=len(blocks),
-        recomputed=len(blocks & recomputed_blocks(depth, float(engine_plan.strategy.recompute))),
+        recomputed=Counter(part for block, part in recomputed if block in blocks),
         chunks=pipe.chunks_per_stage,
         first=stage == 0,
         last=stage == mesh.pp - 1,
         in_flight=peak_activations(pipe, 1 + max(one.action.micro_batch for one in passes), stage),
         gathered=max(gathered.values(), default=0),
         deferred=max(waiting) / pipe.chunks_per_stage,
+        offloads=engine_plan.strategy.offload_activations,
     )
 
 
 class RoughModel:
     """A model as equal blocks between an embedding and a head. Fast enough to sort thousands of layouts."""
 
-    def __init__(self, engine_plan: EnginePlan, shape: Shape) -> None:
+    def __init__(self, model: nn.Module, engine_plan: EnginePlan, device: torch.device) -> None:
         """`engine_plan` has the tp of those layouts."""
-        self.shape, self.depth = shape, len(engine_plan.plan.blocks)
+        self._model, self._plan, first = model, engine_plan, engine_plan.plan.blocks[:1]
+        self.shape, self.depth = shape_of(model, engine_plan, device), len(engine_plan.plan.blocks)
+        self.recomputed = cache(self._recomputed)
+        children = [name for name, _ in model.get_submodule(*first).named_children()]
+        sizes = {f"*.{name}": self._part(f"{first[0]}.{name}").matrices for name in children}
+        self.largest_part = tuple(sorted(filter(sizes.get, sizes), key=sizes.__getitem__)[-1:])
+        """As a value of `recompute_modules`. It is usually the MLP."""
         self._itemsize = min(spec.dtype.itemsize for spec in engine_plan.specs)
         self._parts: Counter[tuple[str, bool]] = Counter()
         self._tied = False
@@ -130,6 +150,26 @@ class RoughModel:
             part = "blocks" if spec.block is not None else "last" if headed[0] else "first"
             self._parts[part, spec.trainable] += spec.local_numel(0)
             self._tied |= any(headed[1:])
+
+    def _recomputed(self, share: float, patterns: Sequence[str]) -> list[tuple[int, Shape]]:
+        """Each recomputed module's block, and its shape."""
+        blocks, strategy = self._plan.plan.blocks, Strategy(recompute=share, recompute_modules=patterns)
+        return [
+            (at, self.shape if name == block else self._part(name))
+            for name in recomputed_modules(self._model, blocks, strategy)
+            for at, block in enumerate(blocks)
+            if inside(name, block)
+        ]
+
+    def _part(self, name: str) -> Shape:
+        """A lone layer or norm counts as empty: it keeps little but its input anyway."""
+        module, plan = self._model.get_submodule(name), self._plan
+        specs = [] if hasattr(module, "weight") else [spec for spec in plan.specs if inside(spec.name, name)]
+        attends = any("Attention" in type(inner).__name__ for inner in module.modules())
+        heads = {} if attends else {"queries": 0, "key_values": 0}
+        regions = sum(inside(region, name) for region in plan.splits.sublayers)
+        matrices = int(_matrices(self._model, specs))
+        return replace(self.shape, matrices=matrices, norms=0, regions=regions, **heads)  # type: ignore[arg-type]
 
     def ends(self, run: RunShape, pipe: Pipe) -> list[Stage]:
         """The first stage, which keeps most activations, and the last, without recomputation."""
@@ -164,7 +204,7 @@ class RoughModel:
             scatters = trained * (count if policy.shard_gradients else 1)
             kind = (self._itemsize, trained, policy.shard_weights, in_block, holders)
             groups.append(BucketGroup(size, shard, 2 * shard, *kind, gathers, scatters, buckets))
-        return Stage(groups, blocks, 0, chunks, first, last, in_flight, gathered)
+        return Stage(groups, blocks, {}, chunks, first, last, in_flight, gathered)
 
 
 def rough_idle(pipe: Pipe, micro_batches: int) -> float:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from maingrad.planner.hardware import Hardware
-from maingrad.planner.memory import RunShape, Stage
+from maingrad.planner.memory import RunShape, Stage, stage_activations
 from maingrad.planner.traffic import Flow, activation_flows, state_flows
 
 # A pass reads each 16-bit weight twice, and reads and writes its FP32 gradient.
@@ -26,6 +26,9 @@ def step_seconds(
     busy = once = 0.0
     for stage in stages:
         compute = _compute(stage, run, hardware)
+        if stage.offloads:  # a pass takes as long as its copies, and forward is a third of the compute
+            copies = stage_activations(stage, run) / (hardware.host_link_gb_per_s * 1e9)
+            compute = max(compute / 3, copies) + max(compute * 2 / 3, copies) + _CONTENTION * copies
         waits = sum(_seconds(flow, hardware) for flow in activation_flows(stage, run))
         per_pass = per_step = 0.0
         for flow in state_flows(stage, run):
@@ -50,7 +53,8 @@ def _compute(stage: Stage, run: RunShape, hardware: Hardware) -> float:
     weights = stage.blocks * shape.matrices + stage.last * shape.vocabulary * shape.hidden
     attention = shape.queries * shape.head_width * run.length  # causal, so half of two GEMMs
     flops = (4 + 2 * shape.trained) * weights + 6 * attention * stage.blocks
-    flops += 2 * (shape.matrices + attention) * stage.recomputed
+    for part, count in stage.recomputed.items():
+        flops += 2 * (part.matrices + attention * bool(part.queries)) * count
     reading = weights * _BYTES_PER_WEIGHT / (hardware.memory_gb_per_s * 1e9)
     return run.tokens * flops / (hardware.tflops * 1e12) + reading
 

@@ -47,13 +47,12 @@ def activation_flows(stage: Stage, run: RunShape) -> list[Flow]:
     """The collectives of tensor, sequence, context and pipeline parallel."""
     mesh, times = run.mesh, run.micro_batches
     sends = 2 * stage.chunks - stage.first - stage.last
-    stream = run.stream_tokens * run.shape.hidden * run.stream_itemsize
     return [
         Flow(collective, times * calls * size, times * calls, ranks, stride)
         for ranks, stride, parts in (
             (mesh.tp, 1, _tensor(stage, run)),
             (mesh.cp, mesh.tp, _context(stage, run)),
-            (mesh.pp, mesh.size // mesh.pp, [("send", sends, stream)]),
+            (mesh.pp, mesh.size // mesh.pp, [("send", sends, run.stream)]),
         )
         if ranks > 1
         for collective, calls, size in parts
@@ -69,7 +68,7 @@ def _tensor(stage: Stage, run: RunShape) -> _Calls:
     """The partial outputs of a split GEMM are reduced in FP32."""
     shape, tp = run.shape, run.mesh.tp
     regions = shape.regions * stage.blocks
-    recomputed = shape.regions * stage.recomputed
+    recomputed = sum(n * part.regions for part, n in stage.recomputed.items())
     if run.sequence_parallel:
         elements = tp * run.stream_tokens * shape.hidden
         yield "all_gather", regions + recomputed + stage.first + stage.last, elements * run.stream_itemsize
@@ -89,7 +88,7 @@ def _context(stage: Stage, run: RunShape) -> _Calls:
     shape, cp = run.shape, run.mesh.cp
     key_values = cp * len(key_value_heads(shape.queries, shape.key_values, cp)[0])
     head = run.tokens * shape.head_width
-    passes = 2 * stage.blocks + stage.recomputed
+    passes = 2 * stage.blocks + sum(n for part, n in stage.recomputed.items() if part.queries)
     yield "all_to_all", passes, (shape.queries + 2 * key_values) * head * run.stream_itemsize
     yield "all_to_all", passes, shape.queries * head * run.itemsize
     for collective in ("all_gather", "reduce_scatter"):

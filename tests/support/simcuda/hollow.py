@@ -12,6 +12,7 @@ import math
 import mmap
 import re
 import warnings
+import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
@@ -56,6 +57,8 @@ class Counts:
 
 
 state = SimpleNamespace(counts=Counts(), kernels=0, gradients=set(), serials=itertools.count())
+memory = SimpleNamespace(now=0, peak=0)
+"""The bytes of the large tensors, for torch's memory figures."""
 
 
 @contextlib.contextmanager
@@ -89,14 +92,21 @@ def _launched(name, accesses=()):
 # Memory and torch's ops.
 
 
+def _account(change):
+    memory.now += change
+    memory.peak = max(memory.peak, memory.now)
+
+
 def _allocate(size, stride, dtype):
     if 0 in size:
         return native.empty_strided(size, stride, dtype)
     elements = 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
-    memory = mmap.mmap(-1, elements * dtype.itemsize, mmap.MAP_PRIVATE)  # the system gives pages only on use
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    storage = torch._C._construct_storage_from_data_pointer(start, GPU, len(memory))
-    storage.memory = memory
+    pages = mmap.mmap(-1, elements * dtype.itemsize, mmap.MAP_PRIVATE)  # the system gives pages only on use
+    start = ctypes.addressof(ctypes.c_char.from_buffer(pages))
+    storage = torch._C._construct_storage_from_data_pointer(start, GPU, len(pages))
+    storage.memory = pages
+    _account(len(pages))
+    weakref.finalize(storage, _account, -len(pages))
     native.place(tensor := native.empty_strided([0], [1], dtype), storage, 0, size, stride)
     return tensor
 
@@ -206,6 +216,11 @@ def _hollow_ops():
         lambda size, stride, *, dtype=None, **_: _allocate(size, stride, dtype or torch.get_default_dtype()),
     )
     _register(aten.scaled_dot_product_attention.default, _attention, "AutogradCUDA")
+    vars(torch.cuda).update(
+        memory_allocated=lambda device=None: memory.now,
+        max_memory_allocated=lambda device=None: memory.peak,
+        reset_peak_memory_stats=lambda device=None: setattr(memory, "peak", memory.now),
+    )
     resize = torch.UntypedStorage.resize_
     torch.UntypedStorage.resize_ = lambda s, size: s if hasattr(s, "memory") else resize(s, size)
 
