@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import families
+import native
 import torch
 import torch.distributed as dist
 import transformers
@@ -192,6 +193,8 @@ def _work(todo, root, device, echo):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    # Emulated products round at other places than plain bf16's, and one cell in twenty then misses by chance.
+    native.force()
     saved, unbuilt = None, [None]
     for family, column in todo:
         faulthandler.dump_traceback_later(_SECONDS, exit=True)
