@@ -80,6 +80,34 @@ def test_empty_weights_keeps_ties_and_buffers_and_ends():
     assert_same(model.named_buffers(), trained("gemma3_text").named_buffers())
 
 
+@pytest.mark.parametrize("fill", [torch.empty, torch.zeros, torch.ones])
+def test_empty_weights_allocates_nothing_for_a_parameter_that_no_machine_could_hold(fill):
+    with empty_weights():
+        layer = nn.Linear(2**25, 2**25, bias=False)
+        layer.experts = nn.Parameter(fill(2**10, 2**20, 2**20, dtype=torch.bfloat16))
+    assert layer.weight.is_meta and layer.experts.is_meta and layer.experts.is_contiguous()
+    assert (layer.experts.shape, layer.experts.dtype) == ((2**10, 2**20, 2**20), torch.bfloat16)
+
+
+class Tables(nn.Module):
+    def __init__(self, size=1024):
+        super().__init__()
+        self.register_buffer("untouched", torch.zeros(size, size))
+        self.register_buffer("causal", torch.ones((size, size), dtype=torch.bool).tril())
+        self.register_buffer("written", torch.zeros(size, size))
+        self.written[3].fill_(2)
+        self.register_buffer("through_an_alias", torch.ones(size, size))
+        self.through_an_alias.T.data[5] = 7
+        self.weight = nn.init.normal_(nn.Parameter(torch.empty(size, size)))
+
+
+def test_empty_weights_leaves_large_buffers_as_they_would_be():
+    with empty_weights():
+        model = Tables()
+    assert model.weight.is_meta and all(buffer.is_contiguous() for buffer in model.buffers())
+    assert_same(model.named_buffers(), Tables().named_buffers())
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_shard_by_shard_from_the_meta_device_equals_from_pretrained(family, tmp_path):
     trained(family).bfloat16().save_pretrained(tmp_path, max_shard_size="12KB")
