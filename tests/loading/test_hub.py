@@ -115,9 +115,9 @@ def job(commits, tmp_path_factory):
 
 
 def requests(name, files, look_ups=1, machines=2):
-    """snapshot_download also lists the commit's files, once for each machine."""
+    """There is none for a listing of the commit's files, which some mirrors cannot give."""
     downloads = {f"{method} {file}": machines for file in files for method in ("HEAD", "GET")}
-    return Counter({f"GET /api/models/{name}": look_ups, "GET files": machines, **downloads})
+    return Counter({f"GET /api/models/{name}": look_ups, **downloads})
 
 
 def of_weights(files):
@@ -200,6 +200,11 @@ def test_plan_reads_only_the_configs_and_the_next_job_gets_the_new_commit(commit
         # In a partial snapshot it may find only the default template, as after its own sharded downloads.
         template = AutoTokenizer.from_pretrained("acme/model").chat_template
         assert template in ("commit 1", {"default": "commit 1", "tools": "more"})
+
+
+def test_a_repository_with_none_of_a_models_files_is_said_to_have_no_config(tmp_path):
+    with Hub({"acme/empty": [{"README.md": b"nothing"}]}) as hub, machine(hub.url, tmp_path):
+        assert "has no config.json" in refusal(load_model, TrainingArguments(model_name_or_path="acme/empty"))
 
 
 def test_a_hub_that_goes_away_after_the_look_up_is_named_and_not_taken_for_missing_files(commits, tmp_path):

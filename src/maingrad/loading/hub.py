@@ -1,10 +1,11 @@
 """Pins a Hugging Face Hub model to one commit for the whole job. Each machine downloads a file once."""
 
-import glob
 import os
 import tempfile
 from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -15,6 +16,7 @@ from maingrad.errors import MaingradError, listed
 from maingrad.options import AnyPath
 
 Place = TypeVar("Place", bound=AnyPath | None)
+_AT_ONCE = 8
 
 
 class HubName(str):
@@ -27,24 +29,26 @@ class HubName(str):
 
     def download(self, files: Iterable[str]) -> Path:
         """The commit's folder in this machine's cache, once it has these files."""
-        from huggingface_hub import snapshot_download
+        from huggingface_hub import hf_hub_download
 
         if self.commit is None:
             raise self.not_found()
         with self._lock():
             folder = _cached_snapshot(self, self.commit)
             missing = [file for file in files if folder is None or not (folder / file).exists()]
-            if folder is None or missing:
+            if missing:
+                # snapshot_download would list the files again, which not every mirror of the Hub can do.
+                fetch = partial(hf_hub_download, str(self), revision=self.commit)
                 try:
-                    patterns = [glob.escape(file) for file in missing]
-                    folder = Path(snapshot_download(str(self), revision=self.commit, allow_patterns=patterns))
-                    for file in missing:
-                        (folder / file).stat()  # Cut off from the Hub, it may return a partial snapshot.
+                    with ThreadPoolExecutor(_AT_ONCE) as pool:
+                        list(pool.map(fetch, missing))
                 except Exception as error:  # The client's network errors share no base class across versions.
                     what = listed(missing)
                     raise MaingradError(f"Cannot download {what} of {self}: {_reason(error)}") from error
+            if (folder := _cached_snapshot(self, self.commit)) is None:
+                return Path(os.devnull)  # No file was wanted, and none will be found in this.
             # An offline run starts from this ref, which a download by commit does not write.
-            if folder.is_dir() and _cached_snapshot(self, "main") != folder:
+            if _cached_snapshot(self, "main") != folder:
                 with suppress(OSError):  # The cache may be read-only.
                     (refs := folder.parents[1] / "refs").mkdir(exist_ok=True)
                     (refs / "main").write_text(self.commit)
