@@ -92,6 +92,80 @@ def norm_counted_twice():
     return patch.object(Stepper, "_sum_of_squares", faulty)
 
 
+def evaluation_of_one_replica():
+    evaluate = ModelRunner.evaluate
+
+    def faulty(self, batches, sums):
+        evaluate(self, batches, sums)
+        if self.executor._replica[0]:
+            sums.clear()
+
+    return patch.object(ModelRunner, "evaluate", faulty)
+
+
+def evaluation_with_the_weights_before_the_update():
+    """Under ZeRO, as if it did not wait for the other rank's shard."""
+    observe, evaluate, old = ObservedEngine.observe, ObservedEngine.evaluate, {}
+
+    def remembering(self, *arguments, **keywords):
+        old.setdefault(id(self), self.model.model.layers[0].mlp.down_proj.weight.detach().clone())
+        return observe(self, *arguments, **keywords)
+
+    def faulty(self, batches):
+        layer = self.model.model.layers[0].mlp.down_proj
+        with layer.register_forward_hook(lambda _, inputs, __: inputs[0] @ old[id(self)].T):
+            return evaluate(self, batches)
+
+    return patch.multiple(ObservedEngine, observe=remembering, evaluate=faulty)
+
+
+def wrappers_lost_in(mode):
+    """Once the model is put in this mode, its MLPs' last layers no longer sum over the tp ranks."""
+    train = nn.Module.train
+
+    def faulty(self, training=True):
+        if training == mode and hasattr(self, "down_proj") and "forward" in vars(self.down_proj):
+            unwrapped = partial(nn.Linear.forward, self.down_proj)
+            self.down_proj.register_forward_hook(lambda _, inputs, __: unwrapped(*inputs))
+        return train(self, training)
+
+    return patch.object(nn.Module, "train", faulty)
+
+
+def wrappers_lost_in_train():
+    return wrappers_lost_in(True)
+
+
+def wrappers_lost_in_eval():
+    return wrappers_lost_in(False)
+
+
+def evaluation_that_spoils_the_next_step():
+    evaluate = ModelRunner.evaluate
+
+    def faulty(self, batches, sums):
+        evaluate(self, batches, sums)
+        self._stepper.sums.add(sums.loss.clone(), 0)
+
+    return patch.object(ModelRunner, "evaluate", faulty)
+
+
+def loss_off_by_a_percent():
+    """Only the reported value, in training and in evaluation: the gradients are right."""
+    observe, evaluate = ObservedEngine.observe, ObservedEngine.evaluate
+
+    def off(result):
+        return dataclasses.replace(result, loss=1.01 * result.loss)
+
+    def faulty(*arguments, **keywords):
+        seen = observe(*arguments, **keywords)
+        return dataclasses.replace(seen, result=off(seen.result))
+
+    return patch.multiple(ObservedEngine, observe=faulty, evaluate=lambda *given: off(evaluate(*given)))
+
+
+experts = partial(zoo.causal_lm, "mixtral", num_hidden_layers=2)
+
 # Each case is a model, a layout, a fault or None, and the check that must catch it.
 PLANTED = [
     (tied, {"precision": "fp32", "zero": 3}, dropped_micro_batch, "gradients"),
@@ -103,6 +177,14 @@ PLANTED = [
     (tied, {"precision": "bf16", "tp": 2}, norm_counted_twice, "clipping norm"),
 ]
 SOUND = [(tied, strategy, None, None) for _, strategy, _, _ in PLANTED]
+PLANTED += [
+    (tied, {"precision": "fp32"}, evaluation_of_one_replica, "evaluation"),
+    (tied, {"precision": "fp32", "zero": 1}, evaluation_with_the_weights_before_the_update, "evaluation"),
+    (tied, {"precision": "fp32"}, evaluation_that_spoils_the_next_step, "loss"),
+    (tied, {"precision": "bf16", "tp": 2}, wrappers_lost_in_train, "gradients"),
+    (tied, {"precision": "bf16", "tp": 2}, wrappers_lost_in_eval, "gradients"),
+    (experts, {"precision": "bf16", "tp": 2}, loss_off_by_a_percent, "loss"),
+]
 ILL_CONDITIONED = [
     (ill_conditioned, {"precision": "fp32", "tp": 2}, None, None),
     (ill_conditioned, {"precision": "fp32", "zero": 3}, dropped_micro_batch, "gradients, float64"),
@@ -274,6 +356,21 @@ def test_only_a_narrow_miss_of_a_noisy_bound_asks_for_another_run():
     narrow, wide = report(1 + 1.2 * bound), report(1 + 4 * bound)
     assert not narrow and "another seed" in str(narrow)
     assert not wide and "another seed" not in str(wide)
+
+
+@pytest.mark.parametrize("model", [tied, experts], ids=["dense", "experts"])
+def test_a_16_bit_loss_that_is_off_by_a_percent_on_every_layout_is_caught_by_plain_pytorch(model):
+    with loss_off_by_a_percent():
+        report = maingrad.verify(model(), Strategy(precision="bf16"), STEPS, device="cpu")
+    assert failures(report) == {"loss, one process", "evaluation"}
+
+
+def test_updates_that_the_16_bit_weights_round_away_do_not_widen_the_bound_on_the_loss():
+    """So it is with a pretrained model. In fp32 the second step's loss is percents lower."""
+    model = zoo.causal_lm(num_hidden_layers=2, hidden_size=256, initializer_range=0.1).bfloat16()
+    report = maingrad.verify(model, Strategy(precision="bf16"), [STEPS[0]] * 2, device="cpu")
+    (check,) = (check for check in report.checks if check.name == "evaluation")
+    assert check.passed and check.bound < 0.01, str(report)
 
 
 def test_a_wrong_update_is_caught():

@@ -11,12 +11,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
+from maingrad.compat import NormBase
 from maingrad.errors import MaingradError
+from maingrad.optim.results import EvalResult
 from maingrad.strategy import Strategy
 from maingrad.transforms.compile import compiles
 from maingrad.transforms.precision import Precision
-from maingrad.verification.plain import Plain, Tensors
+from maingrad.verification.plain import Outcome, Plain, Tensors
 from maingrad.verification.report import Check
 from maingrad.verification.routing import experts, record_routing, rerouted
 from maingrad.verification.watched import Observation, SingleProcessEngine
@@ -32,6 +35,8 @@ _FP32_MARGIN = 3
 _OUT_OF_REACH = _FP32 / 2
 # A tensor that plain FP32 gets this well keeps the bound, since the margin would allow it no more.
 _WITHIN_REACH = _FP32 / (1 + _FP32_MARGIN)
+# A 16-bit loss may be off by one rounding, plus this many times a micro-batch's error in plain 16 bits.
+_LOSS_MARGIN = 3
 _NUMERIC = "precision amp_level keep_fp32 compile blocks min_loss_scale initial_loss_scale"
 
 Errors = dict[str, float]
@@ -49,6 +54,7 @@ class Comparison:
         precision = Precision.of(strategy, plain.device)
         self._plain, self._optimizers, self._max_grad_norm = plain, optimizers, max_grad_norm
         self._name, self._rounds_differently = precision.name, rounds_differently(strategy)
+        self._rounding = torch.finfo(precision.compute).eps / 2
         self._worst: dict[str, Errors] = defaultdict(dict)
         self._moved = self._lost = 0
         self._no_float64: str | None = None
@@ -93,7 +99,7 @@ class Comparison:
         means = {name: value.cpu().float() / exact.count for name, value in in_bf16.items()}
         self._record("bf16 accumulation", _errors(means, exact.gradients, scales))
 
-        expected = exact
+        expected, loss = exact, exact.loss
         if self._half is not None:
             plain, engine = self._half
             plain.load(before)
@@ -104,11 +110,18 @@ class Comparison:
                 rounded, alone = plain.run(batches, seen.scale), engine.run(before, batches, seen.scale)
             self._record("plain", _errors(rounded.gradients, exact.gradients, scales))
             self._record("one process", _errors(alone.gradients, exact.gradients, scales))
+            # Rounding can undo a small update of every weight at once, which moves the loss by percents.
+            self._plain.load(engine.rounded(before))
+            with torch.no_grad():
+                held = self._plain.run(batches)
+            self._plain.load(before)
+            self._record("plain loss", _loss_noise(rounded, held))
+            self._record("loss, one process", _error(alone.loss, held.loss))
             if ours:
                 self._rerouted.update(ours=rerouted(ours, choices), theirs=rerouted(theirs, choices))
-            expected = exact if self._rounds_differently else alone
+            expected, loss = (exact, held.loss) if self._rounds_differently else (alone, alone.loss)
         self._record("targets", _error(found.count, exact.count))
-        self._record("loss", _error(found.loss, expected.loss))
+        self._record("loss", _error(found.loss, loss))
         self._record("clipping norm", _error(seen.result.grad_norm, _total(found.gradients)))
         if seen.unreduced is not None:
             self._record("reduction", _errors(found.gradients, seen.unreduced, scales))
@@ -119,6 +132,21 @@ class Comparison:
             )
         self._record_gradients("", errors)
         self._update(seen, exact.gradients, before, after)
+
+    def evaluation(
+        self, batches: Sequence[Any], weights: Tensors, found: EvalResult, model: nn.Module
+    ) -> None:
+        """`model` is the layout's. Its running statistics are of the first replica's samples alone."""
+        outcomes, weights = [], weights if self._half is None else self._half[1].rounded(weights)
+        for plain in (self._plain, *(self._half or ())[:1]):
+            plain.load(weights)
+            for name, module in plain.model.named_modules():
+                for key, buffer in module.named_buffers() if isinstance(module, NormBase) else ():
+                    buffer.copy_(model.get_submodule(name).get_buffer(key))
+            outcomes.append(plain.evaluate(batches))
+        self._record("targets", _error(found.count, outcomes[0].count))
+        self._record("evaluation", _error(found.loss, outcomes[0].loss))
+        self._record("plain loss", _loss_noise(outcomes[-1], outcomes[0]))
 
     def _recheck_in_float64(
         self, batches: Sequence[Any], errors: Errors, found: Tensors, norm: float, plain: Tensors
@@ -172,7 +200,12 @@ class Comparison:
             f"plain PyTorch in float64; the bound is {_FP32_MARGIN} x the worst tensor of plain fp32",
             _FP32_MARGIN * self._max("plain fp32"),
         )
-        against, bound = fp32, _FP32
+        against, bound = of_loss = fp32, _FP32
+        if self._half is not None:
+            of_loss = (
+                f"{fp32}, weights rounded; the bound is a rounding + {_LOSS_MARGIN} x plain {self._name}'s",
+                self._rounding + _LOSS_MARGIN * self._max("plain loss"),
+            )
         if self._half is not None and self._rounds_differently:
             against, bound = f"{fp32}; {limit} one process", _MARGIN * self._max("one process")
         elif self._half is not None:
@@ -180,9 +213,11 @@ class Comparison:
         rows = [
             ("initial weights", "the model as given", 0.0),
             ("targets", "plain PyTorch's count", _SAME_GEMMS),
-            *((name, against, bound) for name in ("loss", "gradient norm", "gradients")),
+            ("loss", *(of_loss if self._rounds_differently else (against, bound))),
+            *((name, against, bound) for name in ("gradient norm", "gradients")),
             *((f"{name}, float64", *in_float64) for name in ("gradient norm", "gradients")),
             ("one process", f"{fp32}; {limit} plain {self._name}", _MARGIN * self._max("plain")),
+            *((name, *of_loss) for name in ("loss, one process", "evaluation")),
             ("reduction", "the FP32 sum of the ranks' gradients", _SAME_GEMMS),
             ("clipping norm", "the norm of the layout's own gradients", _FP32),
             ("updated weights", "the plain optimizer, given the layout's gradients", _FP32),
@@ -274,6 +309,13 @@ def _scales(exact: Tensors, names: Iterable[str]) -> Errors:
 
 def _error(found: float, expected: float) -> Errors:
     return {"": abs(found - expected) / (abs(expected) or 1)}
+
+
+def _loss_noise(found: Outcome, expected: Outcome) -> Errors:
+    """The root mean square of the micro-batches' errors. Unlike the step's error, it cannot cancel."""
+    pairs = zip(found.parts, expected.parts, strict=True)
+    squares = sum((ours - theirs) ** 2 / count for (ours, _), (theirs, count) in pairs if count)
+    return {"": math.sqrt(squares / (expected.count or 1)) / (abs(expected.loss) or 1)}
 
 
 def _gradient_errors(found: Tensors, norm: float, expected: Tensors, scales: Mapping[str, float]) -> Errors:

@@ -28,6 +28,8 @@ class Outcome:
     loss: float
     count: float
     gradients: Tensors
+    parts: Sequence[tuple[float, float]] = ()
+    """Each micro-batch's sum of losses, and its count."""
 
 
 class Plain:
@@ -96,13 +98,13 @@ class Plain:
         """Accumulates in the weights' dtype, without unused parameters. `observe` sees each batch's."""
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         sums: Tensors = {}
-        total = count = 0.0
+        parts = []
         for batch in batches:
             with self._arithmetic():
                 loss, targets = self._loss(batch)
                 if loss.requires_grad:
                     (loss * scale).backward()
-            total, count = total + float(loss.detach()), count + float(targets)
+            parts.append((float(loss.detach()), float(targets)))
             found = {name: p.grad.to_dense() for name, p in trained.items() if p.grad is not None}
             self.model.zero_grad()
             if observe is not None:
@@ -112,9 +114,17 @@ class Plain:
         overflow = self._dtype == torch.float16 and not all(g.isfinite().all() for g in sums.values())
         if overflow and scale > _LOWEST_SCALE:
             return self.run(batches, scale / 4)
+        total, count = map(sum, zip(*parts, strict=True))
         dtype = torch.promote_types(self._dtype, torch.float32)
         means = {name: value.to("cpu", dtype) / ((count or 1) * scale) for name, value in sums.items()}
-        return Outcome(total / count if count else math.nan, count, means)
+        return Outcome(total / count if count else math.nan, count, means, parts)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Any]) -> Outcome:
+        self.model.eval()
+        outcome = self.run(batches)
+        self.model.train()
+        return outcome
 
     def _arithmetic(self) -> AbstractContextManager[Any]:
         if self._dtype == torch.float64:
@@ -131,6 +141,9 @@ class Plain:
             inputs, labels = batch
         shifted = inputs.pop("shift_labels", None) if isinstance(inputs, dict) and not self.loss_fn else None
         inputs = _floats_as(self._dtype, inputs)
+        decodes = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
+        if decodes and isinstance(inputs, dict) and getattr(self.model, "can_generate", bool)():
+            inputs["labels"] = labels  # It makes the decoder's inputs of them, if it is given none.
         with torch.autocast(self.device.type, self._dtype if self._autocast else None, self._autocast):
             if isinstance(inputs, dict):
                 output = self.model(**self._keywords | inputs)

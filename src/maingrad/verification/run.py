@@ -54,8 +54,9 @@ def verify(
     check_model(model)
     _check(batches, optimizer)
     make = optimizer or (lambda one: torch.optim.AdamW(one.parameters(), LEARNING_RATE, weight_decay=0.1))
+    training = model.training
     model, had_dropout = without_dropout(model)
-    trained = copy.deepcopy(model)
+    trained = copy.deepcopy(model).train(training)
     engine = ObservedEngine(
         trained,
         make(trained),
@@ -67,6 +68,9 @@ def verify(
         weights=weights,
         timeout=timeout,
     )
+    # A model's own code may run at a change of mode, and undo what the engine has done to it.
+    trained.eval()
+    trained.train()
     world, strategy = engine.world, engine.strategy
     precision = Precision.of(strategy, world.device)
     if batches is None:
@@ -82,8 +86,15 @@ def verify(
             comparison.start(before)
     with _deterministic(world.device, bitwise=precision.name != "fp32" and not rounds_differently(strategy)):
         for number, step in enumerate(map(list, batches)):
+            own = step[engine.dp_rank :: engine.dp_size]
+            # After an update where there is one, and before another, which shows what it has left behind.
+            if number == len(batches) - 1:
+                results.append(astuple(evaluated := engine.evaluate(own)))
+                with world.together():
+                    if comparison is not None:
+                        comparison.evaluation(step, before, evaluated, trained)
             # The two ways to call the engine reduce at different moments.
-            seen = engine.observe(step[engine.dp_rank :: engine.dp_size], overlapped=number % 2 == 0)
+            seen = engine.observe(own, overlapped=number % 2 == 0)
             after = engine.full_parameters()
             results.append(astuple(seen.result))
             with world.together():

@@ -87,6 +87,10 @@ class SingleProcessEngine(ObservedEngine):
     def _join(self, device: Any, timeout: float | None) -> World:
         return World(torch.device(device), None, alone=True)
 
+    def rounded(self, weights: Tensors) -> Tensors:
+        """As the model holds them."""
+        return {spec.name: weights[spec.name].to(spec.dtype) for spec in self._store.specs}
+
     def run(self, weights: Tensors, batches: Sequence[Any], scale: float) -> Outcome:
         for position, spec in enumerate(self._store.specs):
             self._store.write(position, weights[spec.name].__getitem__)
