@@ -157,8 +157,7 @@ def on_layout(folder, number):
     trainer.train()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family", [name for name in multimodal.FAMILIES if name != "gemma4"])
+@families("llava")
 def test_every_layout_trains_the_text_model_and_exports_the_towers(family, tmp_path):
     multimodal.save(family, tmp_path)
     run_each(2, {number: partial(on_layout, tmp_path, number) for number in range(5)})

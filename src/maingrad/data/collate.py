@@ -38,7 +38,7 @@ class Collator:
             return _stacked(samples, "the samples")
         columns = _columns(samples)
         if "input_ids" not in columns:
-            return {name: _stacked(values, repr(name)) for name, values in columns.items()}
+            return {name: self._joined(name, values) for name, values in columns.items()}
 
         ids = [torch.as_tensor(row, dtype=torch.long) for row in columns.pop("input_ids")]
         if ids[0].ndim != 1:
@@ -55,7 +55,7 @@ class Collator:
             if all(row.shape[:1] == tokens.shape for row, tokens in zip(rows, ids, strict=True)):
                 batch[name] = _padded(rows, width, IGNORED if name == "labels" else 0)
             else:
-                batch[name] = _stacked(rows, repr(name))
+                batch[name] = self._joined(name, rows)
                 per_token &= name != "labels"
 
         real = torch.arange(width) < torch.tensor([len(row) for row in ids])[:, None]
@@ -64,6 +64,15 @@ class Collator:
         elif self.attention_mask or not per_token:
             batch.setdefault("attention_mask", real.long())
         return batch
+
+    def _joined(self, name: str, values: list[Any]) -> Any:
+        """A decoder's rows have lengths of their own."""
+        fill = {"labels": IGNORED, "decoder_input_ids": self.pad_token_id or 0, "decoder_attention_mask": 0}
+        if name in fill and not self.causal and isinstance(values[0], list | torch.Tensor):
+            rows = [_tensor(value, name) for value in values]
+            if all(row.ndim == 1 and not row.is_floating_point() for row in rows):
+                return _padded(rows, max(map(len, rows)), fill[name])
+        return _stacked(values, repr(name))
 
     def _isolate_documents(self, batch: dict[str, torch.Tensor], real: torch.Tensor) -> None:
         # The padding is one more document, rather than many of one token.

@@ -145,6 +145,7 @@ def _with_transformers(plan: ModelPlan, name: str, core: Any) -> ModelPlan:
         core.can_generate() or (name and core.base_model is core)
     )
     plan = replace(plan, core=name, call_defaults=defaults, auxiliary_coefficient=coefficient)
+    plan = replace(plan, shifts_labels=core.config.is_encoder_decoder and core.can_generate())
     return plan if causal else replace(plan, not_causal=type(core).__name__)
 
 

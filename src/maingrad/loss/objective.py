@@ -70,6 +70,8 @@ class Objective:
         highest = 0
         if self.loss_fn is None:
             labels, count, highest = self._targets(labels, kwargs.pop("shift_labels", None))
+        elif self.plan.shifts_labels and torch.is_tensor(labels) and _lacks_decoder_inputs(args, kwargs):
+            kwargs["labels"] = labels.contiguous()  # Families differ, and many shift them only in forward.
         digest = digest_of((args, sorted(kwargs.items()), labels)) if self.digests else 0
         if self.annotate is not None and not args:
             kwargs = self.annotate(kwargs, labels if self.loss_fn is None else None)
@@ -181,6 +183,11 @@ def _parts(batch: Any) -> tuple[tuple[Any, ...], dict[str, Any], Any]:
         f"a micro-batch must be a mapping or an (inputs, labels) pair, not a {type(batch).__name__}. "
         "The engine takes a list of them: pass [batch] for one"
     )
+
+
+def _lacks_decoder_inputs(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+    given = (kwargs.get("decoder_input_ids"), kwargs.get("decoder_inputs_embeds"), *args[2:3])
+    return all(one is None for one in given)
 
 
 def _logits(output: Any) -> torch.Tensor:

@@ -28,6 +28,8 @@ class ModelPlan:
     """Keywords for `core` in training, such as ``use_cache=False``."""
     auxiliary_coefficient: float = 0.0
     """The weight of the output's ``aux_loss``."""
+    shifts_labels: bool = False
+    """Whether it has a decoder whose inputs it makes of the labels, as T5 and Whisper do."""
     not_causal: str | None = None
     """The name of the model's class, if it is known not to predict the next token."""
 
