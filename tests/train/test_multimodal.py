@@ -17,8 +17,9 @@ from runs import FP32, column, text_loss, train
 from spawns import run_each
 from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM, AutoTokenizer
 
-from maingrad import MaingradError, Trainer, TrainingArguments
+from maingrad import MaingradError, Trainer, TrainingArguments, verify
 from maingrad.cli import main
+from maingrad.runtime.engine_plan import plan_engine
 
 IDS = torch.arange(5, 15)[None]
 TOWER = re.compile("vis(ion|ual)|projector")
@@ -166,6 +167,43 @@ def test_every_layout_trains_the_text_model_and_exports_the_towers(family, tmp_p
         assert column(out, "loss") == pytest.approx(losses, rel=1e-5), out
         assert_whole(out, tmp_path / "model")
         assert_same_logits(load(out), expected)
+
+
+def frozen_llava():
+    torch.manual_seed(0)
+    model = AutoModelForMultimodalLM.from_config(multimodal.config("llava"))
+    for tower in (model.model.vision_tower, model.model.multi_modal_projector):
+        tower.requires_grad_(False)
+    return model
+
+
+def test_a_pipeline_is_cut_by_the_text_model_and_only_its_first_stage_holds_frozen_towers():
+    plan = plan_engine(frozen_llava(), {}, replace(FP32, pp=2), 2, torch.float32)
+    assert plan.plan.blocks == ("model.language_model.layers.0", "model.language_model.layers.1")
+    assert {spec.chunks for spec in plan.specs if TOWER.search(spec.name)} == {(0,)}
+
+
+def verify_with_images(layout):
+    ids = torch.tensor([[3, 270, 270, 270, 270, 4, 5, 6]])
+    images = torch.randn(2, 1, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    step = [{"input_ids": ids, "labels": ids, "pixel_values": image} for image in images]
+    return str(verify(frozen_llava(), replace(FP32, **layout), [step], device="cpu"))
+
+
+@pytest.mark.slow
+def test_frozen_towers_still_take_images():
+    layouts = {str(layout): partial(verify_with_images, layout) for layout in ({"zero": 3}, {"pp": 2})}
+    for report, _ in run_each(2, layouts).values():
+        assert report.endswith("PASSED"), report
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("more", [[], ["--zero=3", "--offload"]], ids=["plain", "offload"])
+@pytest.mark.parametrize("family", ["gemma3", "llama4"])
+def test_on_a_gpu_it_trains_in_bf16_and_is_exported_whole(family, more, tmp_path):
+    out = run(family, tmp_path, "--device=cuda", "--precision=bf16", "--compile=false", *more)
+    assert column(out, "loss") == pytest.approx(plain_run(tmp_path)[1], rel=0.01)
+    assert_whole(out, tmp_path / "model")
 
 
 @pytest.mark.parametrize("lora_rank", [None, 2])
