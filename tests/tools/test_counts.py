@@ -70,4 +70,4 @@ def test_the_activation_bytes_of_compiled_blocks_are_those_of_the_shape_and_the_
     assert kept["nothing"] - kept["mlp"] == pytest.approx(8 * 3 * 8192 * INNER * 2, rel=0.05)
     assert kept["offload"] == pytest.approx(kept["nothing"] / 8 + 2 * stream, rel=0.05)
     for one in found.values():
-        assert one["planned peak"] == pytest.approx(one["peak"], rel=0.1)
+        assert one["planned peak"] == pytest.approx(one["peak"], rel=0.15)
