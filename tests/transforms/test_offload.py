@@ -194,14 +194,18 @@ def test_an_in_place_change_of_a_saved_tensor_is_still_an_error():
         case.engine().accumulate(case.batches(0))
 
 
-def test_a_graph_that_is_retained_does_not_pile_up_on_the_device():
+def test_a_graph_that_is_retained_does_not_pile_up_on_the_device(monkeypatch):
+    class Storage(offload._Storage):
+        """Tells this test's from those that others have left behind."""
+
+    monkeypatch.setattr(offload, "_Storage", Storage)
     engine = WIDE.engine()
     loss, _ = loss_of(engine)
     weight = engine.model[0].weight
     first, second = (torch.autograd.grad(loss, weight, retain_graph=True)[0] for _ in range(2))
     assert torch.equal(first, second)
-    storages = [one for one in gc.get_objects() if type(one) is offload._Storage]
-    assert sum(one.on_device is not None for one in storages if one.size == STREAM) == 3 + 2
+    storages = [one for one in gc.get_objects() if type(one) is Storage]
+    assert sum(one.on_device is not None for one in storages) == 3 + 2  # the first block's and the last's
 
 
 def test_host_memory_is_reused_whatever_the_shapes(monkeypatch):

@@ -64,7 +64,8 @@ SPLITS = [
 
 def without_inductor(cases):
     """Its code takes minutes to build for each layout."""
-    torch._dynamo.lookup_backend = lambda _, backend=torch._dynamo.lookup_backend("aot_eager"): backend
+    backend = torch._dynamo.lookup_backend("aot_eager")
+    torch._dynamo.lookup_backend = lambda _: backend
     return record_all(cases)
 
 
@@ -137,6 +138,30 @@ def test_a_tensor_that_is_passed_twice_comes_back_from_the_host_as_one():
     engine = case.using(offload_activations=True).engine()
     engine.accumulate(case.batches(0))
     expected = plain_gradients(attending(), case.batches(0), zoo.squared_error)[0]
+    assert_close(engine.full_gradients(), expected, 1e-5)
+
+
+class Scaled(nn.Linear):
+    def forward(self, x, mask):
+        return super().forward(x * mask.scale).tanh()
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers, self.mask = nn.ModuleList([Scaled(6, 64), Scaled(64, 3)]), torch.ones(1)
+        self.mask.scale = 2
+
+    def forward(self, x):
+        return self.layers[1](self.layers[0](x, self.mask), mask=self.mask)
+
+
+def test_under_offload_the_second_run_gets_the_very_mask_of_the_first():
+    case = replace(REGRESSION, model=Masked).using(recompute=True, offload_activations=True)
+    engine = case.engine()
+    engine.accumulate(case.batches(0))
+    expected = plain_gradients(Masked(), case.batches(0), zoo.squared_error)[0]
     assert_close(engine.full_gradients(), expected, 1e-5)
 
 

@@ -64,10 +64,12 @@ class Recomputed(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return self.__wrapped__(*args, **kwargs)
-        # checkpoint saves, and finds the device among, only what it gets by position. `rest` has no tensor.
+        # checkpoint saves, and finds the device among, only what it gets by position. Offload gives back
+        # other objects, so only activations are taken from there: a mask may be known by its identity.
         tensors = {id(value): value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)}
         given: dict[Any, Any] = dict(enumerate(args)) | kwargs
-        places = {key: list(tensors).index(id(value)) for key, value in given.items() if id(value) in tensors}
+        order = {key: at for at, (key, tensor) in enumerate(tensors.items()) if tensor.requires_grad}
+        places = {key: order[id(value)] for key, value in given.items() if id(value) in order}
         rest, count = given | places, len(args)
 
         def forward(*inputs: torch.Tensor) -> Any:
