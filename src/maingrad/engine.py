@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from maingrad.runtime import replicas
 from maingrad.runtime.assembly import assemble
 from maingrad.runtime.engine_plan import plan_engine
 from maingrad.runtime.fast_paths import describe_paths
-from maingrad.runtime.parallelize import parallelize
+from maingrad.runtime.parallelize import parallelize, proved_choices
 from maingrad.runtime.specs import Structure, check_model, members, upcast_kept_buffers
 from maingrad.runtime.summary import describe
 from maingrad.state.module_buffers import move_buffers
@@ -83,7 +84,8 @@ class Engine:
         same = {"precision": precision.name, "max_grad_norm": max_grad_norm, "seed": seed}
         replicas.agree(world, replicas.facts(model, optimizers, strategy, **same))
         groups = memberships(optimizers, dict(model.named_parameters()))
-        engine_plan = self._engine_plan = plan_engine(model, groups, strategy, world.size, precision.weights)
+        plan = partial(plan_engine, model, groups, strategy, world.size, precision.weights)
+        engine_plan = plan()
 
         # Fill the buckets, and change the model.
         export_info, mesh = ExportInfo.of(model), engine_plan.mesh
@@ -92,6 +94,9 @@ class Engine:
         self._weights = pin(weights, world)
         with world.together():
             source = open_weights(model, self._weights, seed)
+        if mesh.tp * mesh.cp > 1:  # only now, because the proof needs the values of the buffers
+            engine_plan = plan(proved_choices(model, engine_plan, precision, world))
+        self._engine_plan = engine_plan
         export_info.dtypes = given_dtypes(model, source)
         executor = self._executor = assemble(
             engine_plan.specs,

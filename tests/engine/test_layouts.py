@@ -22,7 +22,15 @@ def test_families_alone(family):
 
 
 def test_a_balancing_loss_under_another_name():
-    check(1, Case(model=partial(zoo.causal_lm, "jetmoe", kv_channels=8, num_local_experts=4), steps=1))
+    settings = {"kv_channels": 8, "num_local_experts": 4, "output_router_logits": True}
+    check(1, Case(model=partial(zoo.causal_lm, "jetmoe", **settings), steps=1))
+
+
+def test_a_coefficient_without_its_switch_adds_no_balancing_loss():
+    model = partial(zoo.causal_lm, "mixtral", router_aux_loss_coef=0.9, output_router_logits=False)
+    engine, batches = Case(model=model).engine(), zoo.token_batches(0, lengths=(5,))
+    engine.accumulate(batches)
+    assert_close(engine.full_gradients(), plain_gradients(model(), batches, zoo.next_token_loss)[0], 1e-5)
 
 
 def test_a_mixture_of_experts_that_was_cut_down_to_its_dense_layers():

@@ -31,6 +31,6 @@ def _life_cycle():
 
 def test_attention_functions_are_unregistered_with_the_last_model_that_names_them():
     with_engine, with_copy, at_the_end = run_ranks(2, _life_cycle)[0]
-    assert with_engine == ["maingrad", "maingrad", "maingrad_context"]
+    assert with_engine == ["maingrad", "maingrad", "maingrad_compact", "maingrad_context"]
     assert with_copy == ["maingrad", "maingrad"]
     assert at_the_end == []

@@ -39,7 +39,7 @@ def with_cp(cases):
 TWO_RANKS = with_cp(
     {
         **{f"{family}, padded and packed": packed(lm(family)) for family in FAMILIES},
-        "mixtral without its auxiliary loss": lm("mixtral", router_aux_loss_coef=0.0),
+        "mixtral without its auxiliary loss": lm("mixtral", output_router_logits=False),
         "frozen weights": replace(lm(), model=partly_frozen),
         "reentrant checkpointing": replace(lm(), model=partial(checkpointed, True)),
         "non-reentrant checkpointing": replace(lm(), model=partial(checkpointed, False)),

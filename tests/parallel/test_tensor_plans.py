@@ -1,11 +1,14 @@
 """What tp and cp plan and refuse, with no process group and no weights."""
 
+import math
 import re
 from functools import partial
 from itertools import pairwise, product
 
+import families
 import pytest
 import torch
+import transformers
 import zoo
 from splitting import small, with_lora
 from torch import nn
@@ -61,12 +64,6 @@ def nine_heads():
     return small(hidden_size=72, num_attention_heads=9, num_key_value_heads=3)
 
 
-def batch_norm_in_a_block():
-    model = small()
-    model.model.layers[1].input_layernorm = nn.BatchNorm1d(32)
-    return model
-
-
 def style_of_a_later_version():
     model = small()
     model.config.base_model_tp_plan = model.config.base_model_tp_plan | {"layers.*.mlp.up_proj": "new"}
@@ -90,23 +87,8 @@ def fused_gate():
     return model
 
 
-def steered(*, bare=False, trainable=True):
-    model = small()
-    steer = nn.Parameter(torch.ones(32)) if bare else nn.Linear(32, 32)
-    model.model.steer = steer.requires_grad_(trainable)
-    return model
-
-
-def inputs_for_each_layer():
-    sizes = {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 4}
-    return small("gemma4_text", head_dim=8, global_head_dim=8, **sizes)
-
-
-SEQUENCE = {"tp": 2, "sequence_parallel": True}
 REFUSALS = [
     (nine_heads, {"tp": 2}, "model.layers.0.self_attn, which has 9 heads: use 1, 3 or 9"),
-    (nine_heads, {"cp": 2}, "model.layers.0.self_attn, which has 9 heads: use 1, 3 or 9"),
-    (small, {"tp": 2, "cp": 4}, "2 heads on each of tp=2 ranks: use 1 or 2"),
     (small, {"tp": 2, "tp_plan": ["*.up_proj=columns"]}, "'*.up_proj=columns', which tp does not know"),
     (small, {"tp": 2, "tp_plan": ["*.upper=colwise"]}, "no module matches '*.upper'"),
     (small, {"tp": 2, "tp_plan": ["lm_head=rowwise_split_input"]}, "lm_head makes the logits"),
@@ -114,24 +96,12 @@ REFUSALS = [
     (small, {"tp": 2, "tp_plan": ["*.down_proj=replicated"]}, "is colwise, but no rowwise layer"),
     (small, {"tp": 2, "optimizer": torch.optim.Adafactor}, "may need the whole matrix"),
     (small, {"tp_plan": ["*.mlp=replicated"]}, "it needs tp of 2 or more"),
-    (small, SEQUENCE | {"tp_plan": ["*.self_attn=replicated"]}, "tp does not split model.layers.0.self_attn"),
-    (
-        style_of_a_later_version,
-        {"tp": 2},
-        "the model's config gives model.layers.0.mlp.up_proj the style 'new'",
-    ),
-    (partial(small, "mixtral"), {"cp": 2}, "auxiliary loss"),
-    (partial(small, "cohere", use_qk_norm=True), {"tp": 2}, "q_norm.weight lies beside"),
-    (partial(small, "bloom"), {"cp": 2}, "attention interface"),
-    (batch_norm_in_a_block, {"cp": 2}, "model.layers.1.input_layernorm is a BatchNorm1d"),
+    (partial(small, "mixtral"), {"cp": 2}, "balancing loss"),
     (
         fused_gate,
         {"tp": 2, "tp_plan": ["*.up_proj=colwise", "*.down_proj=rowwise"]},
         "up_proj=packed_colwise",
     ),
-    (steered, SEQUENCE, "add 'model.steer=replicated_with_grad_allreduce'"),
-    (partial(steered, bare=True), SEQUENCE, "where model.steer is used. Put it in a module"),
-    (inputs_for_each_layer, {"cp": 2}, "hidden_size_per_layer_input"),
     (zoo.mlp, {"tp": 2}, "tp finds no layers to split in Sequential"),
     (zoo.mlp, {"cp": 2}, "it needs a transformers model"),
     (zoo.mlp, {"tp": 4, "tp_plan": ["4=colwise_gather_output"]}, "4, which has 3 features"),
@@ -146,29 +116,33 @@ def test_what_cannot_be_split_is_refused_with_its_cause(build, options, message)
         planned(build, **options)
 
 
-def test_a_users_plan_overrides_an_unknown_style():
-    specs = planned(style_of_a_later_version, tp=2, tp_plan={"model.layers.*.mlp": "replicated"}).specs
-    assert {spec.name.split(".")[3] for spec in specs if spec.boxes and spec.block is not None} == {
-        "self_attn"
-    }
+def split_modules(build, **options):
+    specs = planned(build, tp=2, **options).specs
+    return {spec.name.split(".")[3] for spec in specs if spec.boxes and spec.block is not None}
 
 
-def test_usual_names_do_not_split_a_fused_gate():
-    def split(**options):
-        specs = planned(fused_gate, tp=2, **options).specs
-        return {spec.name.split(".")[3] for spec in specs if spec.boxes and spec.block is not None}
-
-    assert split() == {"self_attn"}
-    assert split(tp_plan=["*.up_proj=packed_colwise", "*.down_proj=rowwise"]) == {"self_attn", "mlp"}
+def test_a_style_of_a_later_version_leaves_the_rest_of_the_plan():
+    assert split_modules(style_of_a_later_version) == {"self_attn", "mlp"}
 
 
-def test_a_parameter_between_the_blocks_may_be_frozen_or_have_a_style():
-    def summed(build, *tp_plan):
-        specs = planned(build, tp_plan=tp_plan, **SEQUENCE).specs
-        return {spec.partial for spec in specs if "steer" in spec.name}
+def test_a_users_plan_overrides_the_configs():
+    assert split_modules(small, tp_plan={"model.layers.*.mlp": "replicated"}) == {"self_attn"}
 
-    assert summed(steered, "*.steer=replicated_with_grad_allreduce") == {True}
-    assert summed(steered, "*.steer=replicated") == summed(partial(steered, trainable=False)) == {False}
+
+def test_a_fused_gate_without_a_plan_is_split_by_halves():
+    split = planned(fused_gate, tp=2).splits.splits["model.layers.0.mlp.up_proj.weight"]
+    assert split.parts == (((0, 12), (24, 36)), ((12, 24), (36, 48)))
+
+
+@pytest.mark.parametrize("family", families.NAMED)
+def test_tp_halves_the_weights_of_the_published_models(family):
+    """A config's defaults are those of a published model."""
+
+    def build():
+        return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
+
+    specs = planned(build, tp=2).specs
+    assert sum(spec.local_numel(0) for spec in specs) < 0.52 * sum(math.prod(spec.shape) for spec in specs)
 
 
 def test_dora_is_refused():

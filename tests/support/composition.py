@@ -133,7 +133,7 @@ config, here that of {VERSION}
 
 ## Sizes
 
-The number of ranks is a multiple of `tp` x `cp` x `pp`. `tp` x `cp` divides the attention heads, and the
+The number of ranks is a multiple of `tp` x `cp` x `pp`. `tp` divides the attention heads, and the
 model has at least `pp` x `pp_chunks` blocks. `zero_group` divides the data-parallel size times `cp`.
 """
 

@@ -57,7 +57,7 @@ _DEPTHS = {"num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks
 _DEPTHS |= {"encoder_layers", "decoder_layers", "num_encoder_layers", "num_decoder_layers"}
 _SHRUNK = {name: size for size, names in _SIZES.items() for name in names.split()}
 _SHRUNK |= dict.fromkeys(_DEPTHS, LAYERS)
-_ZERO = re.compile(r"dropout(_prob|_rate|_p)?$|pdrop$|layerdrop$|jitter|(aux|z)_loss_(coef|alpha|weight)")
+_ZERO = re.compile(r"dropout(_prob|_rate|_p)?$|pdrop$|layerdrop$|jitter")
 _ALWAYS = {"initializer_range": 0.1, "is_decoder": True, "bos_token_id": 1, "eos_token_id": 2}
 
 _HYBRID = ["linear_attention", "full_attention"] * 2

@@ -120,7 +120,9 @@ def plain_gradients(model, batches, loss_fn=None):
         if not isinstance(batch, dict):
             loss, targets = (loss_fn or zoo.next_token_loss)(model(batch[0]), batch[1])
         elif loss_fn is None and hasattr(model, "config"):  # transformers' own loss, with any auxiliary one
-            extra = {"output_router_logits": True} if hasattr(model.config, "output_router_logits") else {}
+            extra = (
+                {"output_router_logits": True} if getattr(model.config, "output_router_logits", False) else {}
+            )
             targets = int((batch["labels"][:, 1:] != -100).sum())
             loss = model(**batch, use_cache=False, **extra).loss * targets if targets else 0
         else:

@@ -58,14 +58,24 @@ def if_peft(cases):
 
 
 def varlen_by_hand(
-    query, key, value, bounds, _, *lengths, scale, window_size, enable_gqa=not attention._ASKS_FOR_GQA
+    query,
+    key,
+    value,
+    bounds,
+    key_bounds,
+    *lengths,
+    scale,
+    window_size,
+    enable_gqa=not attention._ASKS_FOR_GQA,
 ):
     """What torch documents for its variable-length kernel, which exists only on CUDA."""
     parts = []
-    for start, stop in pairwise(bounds.tolist()):
-        seen = torch.ones(stop - start, stop - start, dtype=torch.bool).tril(window_size[1])
-        seen = seen if window_size[0] < 0 else seen.triu(-window_size[0])
-        inputs = (part[start:stop].transpose(0, 1)[None] for part in (query, key, value))
+    for (start, stop), keys in zip(pairwise(bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+        earlier = keys[1] - keys[0] - (stop - start)
+        seen = torch.ones(stop - start, keys[1] - keys[0], dtype=torch.bool).tril(earlier + window_size[1])
+        seen = seen if window_size[0] < 0 else seen.triu(earlier - window_size[0])
+        parts_of = query[start:stop], key[slice(*keys)], value[slice(*keys)]
+        inputs = (part.transpose(0, 1)[None] for part in parts_of)
         if stop > start:
             result = F.scaled_dot_product_attention(*inputs, seen, scale=scale, enable_gqa=enable_gqa)
             parts.append(result[0].transpose(0, 1))
@@ -76,7 +86,7 @@ def force_varlen(patch):
     """Takes the variable-length route on a CPU. Returns a list that gets an entry for each call."""
     calls = []
     patch.setattr(attention, "has_varlen", lambda device: True)
-    patch.setattr(attention, "fits_varlen", lambda *tensors: True)
+    patch.setattr(attention, "HALF_TYPES", (*attention.HALF_TYPES, torch.float32))
     patch.setattr(
         attention.varlen, "varlen_attn", lambda *a, **k: (calls.append(1), varlen_by_hand(*a, **k))[1]
     )

@@ -26,7 +26,7 @@ _FAMILIES = {
     "gemma2": {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 2.0, "attn": "eager"},
     "gemma3_text": {"head_dim": 8, "sliding_window": 4},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
-    "mixtral": {"num_local_experts": 4, "router_aux_loss_coef": 0.1},
+    "mixtral": {"num_local_experts": 4, "router_aux_loss_coef": 0.1, "output_router_logits": True},
 }
 
 

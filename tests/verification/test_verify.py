@@ -318,7 +318,10 @@ DBRX = {
     [("jetmoe", {"kv_channels": 8, "num_local_experts": 4, "aux_loss_coef": 0.1}), ("dbrx", DBRX)],
 )
 def test_the_reference_adds_the_balancing_loss_that_transformers_does(family, settings):
-    model, batch = zoo.causal_lm(family, num_hidden_layers=1, **settings), STEPS[0][0]
+    model, batch = (
+        zoo.causal_lm(family, num_hidden_layers=1, output_router_logits=True, **settings),
+        STEPS[0][0],
+    )
     report = maingrad.verify(model, Strategy(precision="fp32"), [[batch]], device="cpu")
     assert report, str(report)
     if "router_logits" not in model.base_model._can_record_outputs:

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from maingrad.comm.group import Group
 from maingrad.comm.opaque import in_graph, ordered
@@ -69,6 +70,30 @@ class Cut:
             return part
         return _linear_map(part, "gather", "reduce" if partial else "own", self.length, self.route())
 
+    def replicate(self, part: torch.Tensor) -> torch.Tensor:
+        """The whole tensor, for work whose gradient is partial. That is summed in FP32."""
+        size = self.length if self.sizes else part.shape[self.dim]
+        return _linear_map(part, "gather", "reduce_in_fp32", size, self.route())
+
+    def sum(self, terms: torch.Tensor) -> torch.Tensor:
+        """The transpose of `replicate`: this rank's shard of the sum over the ranks, or all of it."""
+        size = self.size if self.sizes else terms.shape[self.dim]
+        return _linear_map(terms, "reduce_in_fp32", "gather", size, self.route())
+
+    def to_features(self, part: torch.Tensor) -> torch.Tensor:
+        """An all-to-all from this rank's shard with all features, to all shards with its own features."""
+        arrived = all_to_all(self.group, torch.unflatten(part, -1, (self.group.size, -1)).movedim(-2, 0))
+        return (
+            arrived.movedim(0, self.dim - 1).flatten(self.dim - 1, self.dim).narrow(self.dim, 0, self.length)
+        )
+
+    def from_features(self, whole: torch.Tensor) -> torch.Tensor:
+        """The inverse of `to_features`. Both need even shards, and a `dim` that counts from the end."""
+        if padding := sum(self.sizes) - self.length:
+            whole = F.pad(whole, (0, 0) * (-self.dim - 1) + (0, padding))
+        sent = torch.unflatten(whole, self.dim, (self.group.size, -1)).movedim(self.dim - 1, 0)
+        return all_to_all(self.group, sent).movedim(0, -2).flatten(-2)
+
     def unpadded(self, whole: torch.Tensor, rank: int | None = None) -> torch.Tensor:
         """A view of a rank's shard, by default this rank's, without its padding."""
         rank = self.group.rank if rank is None else rank
@@ -98,10 +123,13 @@ class Cut:
         return self.group.reduce_scatter(flat, bounds).then(parts[self.group.rank].clone)
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
-        return self.start_gather(part)()
+        return self.start_gather(part)() if self.sizes else part.clone()
 
     def reduce(self, whole: torch.Tensor) -> torch.Tensor:
         return self.start_reduce(whole)()
+
+    def reduce_in_fp32(self, whole: torch.Tensor) -> torch.Tensor:
+        return self.reduce(whole.to(torch.float32, copy=not self.sizes)).to(whole.dtype)
 
     def spread(self, part: torch.Tensor) -> torch.Tensor:
         """This rank's shard in its place, and zeros elsewhere."""

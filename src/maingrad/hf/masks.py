@@ -91,7 +91,7 @@ class HostMasks(Wrapper):
 
 def _registered(forward: Any, config: Any) -> Any:
     register(AttentionInterface, _NAME, _attend, config)
-    register(AttentionMaskInterface, _NAME, _mask, config)
+    register(AttentionMaskInterface, _NAME, host_mask, config)
     return forward
 
 
@@ -109,7 +109,16 @@ def _changes_nothing(mask: Any, ids: torch.Tensor, targets: torch.Tensor | None)
     return bool((real[:, 1:] <= real[:, :-1]).all() and (real | (targets == IGNORED)).all())
 
 
-def _mask(**given: Any) -> Any:
+def takes_dense_masks(config: Any) -> bool:
+    return config._attn_implementation in ("sdpa", "eager", _NAME)
+
+
+def knows_the_batch() -> bool:
+    return _BOUNDS.get() is not None
+
+
+def host_mask(*, as_documents: bool = False, **given: Any) -> Any:
+    """`as_documents` is for a caller that needs no dense mask even without the variable-length kernel."""
     bounds = _BOUNDS.get()
     if bounds is None or "allow_is_bidirectional_skip" in given:
         return sdpa_mask(**given)
@@ -119,14 +128,14 @@ def _mask(**given: Any) -> Any:
     plain = not given.get("use_vmap") and given.get("allow_is_causal_skip", True)
     if plain and not bounds and window is None:
         return None
-    whole_rows = torch.arange(0, rows * length + 1, length, dtype=torch.int32, device=device)
-    documents = Documents(bounds[0] if bounds else whole_rows, window)
+    documents = Documents(bounds[0], window) if bounds else attention.whole_rows(rows, length, device, window)
     if not plain:  # the model has a mask of its own on top
         given["allow_is_causal_skip"] = False
         stock: Any = sdpa_mask(**given)
         same = attention.dense_mask(documents._replace(window=None), rows, length)
         return stock & (same | same.mT)
-    return documents if attention.has_varlen(device) else attention.dense_mask(documents, rows, length)
+    compact = as_documents or attention.has_varlen(device)
+    return documents if compact else attention.dense_mask(documents, rows, length)
 
 
 def _attend(
@@ -138,8 +147,7 @@ def _attend(
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     if isinstance(attention_mask, Documents):
-        extras = kwargs.get("dropout") or any(kwargs.get(k) is not None for k in ("position_bias", "softcap"))
-        if not extras and attention.fits_varlen(query, value):
+        if attention.fits_varlen(query, value, kwargs):
             return attention.varlen_attention(query, key, value, attention_mask, kwargs.get("scaling")), None
         attention_mask = attention.dense_mask(attention_mask, query.shape[0], query.shape[2])
     return sdpa_attention_forward(module, query, key, value, attention_mask, **kwargs)

@@ -58,6 +58,15 @@ def layer_config(model: nn.Module) -> Any:
     return config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
 
 
+def in_tower(model: nn.Module, core: str | None, name: str) -> bool:
+    """Whether a module belongs to another part of a multimodal model than its language model."""
+    text = config_of(model.get_submodule(core or ""))
+    if text is getattr(model.get_submodule(core or ""), "config", None):
+        return False
+    configs = (getattr(model.get_submodule(path), "config", None) for path in lineage(name))
+    return type(next((config for config in configs if config is not None), None)) is not type(text)
+
+
 def lineage(path: str) -> list[str]:
     """The module and its ancestors, up to the root."""
     parts = path.split(".") if path else []

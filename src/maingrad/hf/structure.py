@@ -131,21 +131,25 @@ def auxiliary_coefficient(model: Any) -> float:
     return float(next((value for value in found if value is not None), 0.0))
 
 
+def balances(model: Any) -> bool:
+    """Whether transformers adds that loss to a batch that does not ask for it."""
+    return bool(auxiliary_coefficient(model) and getattr(config_of(model), "output_router_logits", False))
+
+
 def _with_transformers(plan: ModelPlan, name: str, core: Any) -> ModelPlan:
     config = core.config.get_text_config()
     defaults: dict[str, Any] = {}
     if getattr(config, "use_cache", False) and (core.can_generate() or config is core.config):
         # With a cache, attention crosses the boundaries of packed documents.
         defaults["use_cache"] = False
-    coefficient = auxiliary_coefficient(core)
-    if coefficient and hasattr(config, "output_router_logits"):
+    if balances(core):  # some families read only the keyword
         defaults["output_router_logits"] = True
     # A user's own head may sit on a base model.
     causal = not core.config.is_encoder_decoder and (
         core.can_generate() or (name and core.base_model is core)
     )
-    plan = replace(plan, core=name, call_defaults=defaults, auxiliary_coefficient=coefficient)
     plan = replace(plan, shifts_labels=core.config.is_encoder_decoder and core.can_generate())
+    plan = replace(plan, core=name, call_defaults=defaults, auxiliary_coefficient=auxiliary_coefficient(core))
     return plan if causal else replace(plan, not_causal=type(core).__name__)
 
 

@@ -1,6 +1,7 @@
 """Causal attention within the documents of packed rows."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from maingrad.compat import force_stride_order
 from maingrad.kernels.matmul import HALF_TYPES
 
 _FEWEST_BOUNDS = 64
+_NOT_IN_KERNEL = ("position_bias", "softcap", "s_aux")
 # The kernel always supports grouped-query attention, but after torch 2.11 it must be asked to.
 _ASKS_FOR_GQA = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
 
@@ -38,6 +40,10 @@ def document_bounds(position_ids: torch.Tensor) -> torch.Tensor:
     return F.pad(starts, (0, length - len(starts)), value=position_ids.numel()).int()
 
 
+def whole_rows(rows: int, length: int, device: torch.device, window: int | None = None) -> Documents:
+    return Documents(torch.arange(0, rows * length + 1, length, dtype=torch.int32, device=device), window)
+
+
 def dense_mask(documents: Documents, rows: int, length: int) -> torch.Tensor:
     """The same attention as a boolean mask of shape (rows, 1, length, length)."""
     tokens = torch.arange(rows * length, dtype=torch.int32, device=documents.bounds.device)
@@ -51,9 +57,12 @@ def has_varlen(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def fits_varlen(query: torch.Tensor, value: torch.Tensor) -> bool:
+def fits_varlen(query: torch.Tensor, value: torch.Tensor, options: Mapping[str, Any]) -> bool:
+    """`options` are the keywords of a call of transformers' attention function."""
     width = query.shape[-1]
-    return value.dtype in HALF_TYPES and width == value.shape[-1] and width <= 256 and width % 8 == 0
+    extras = options.get("dropout") or any(options.get(name) is not None for name in _NOT_IN_KERNEL)
+    fits = value.dtype in HALF_TYPES and width == value.shape[-1] and width <= 256 and width % 8 == 0
+    return fits and not extras and has_varlen(query.device)
 
 
 def varlen_attention(
@@ -66,14 +75,54 @@ def varlen_attention(
     if torch.compiler.is_compiling():
         query, key = apply(_TokensFirst, query), apply(_TokensFirst, key)
     query, key, value = (part.transpose(1, 2).flatten(0, 1) for part in (query, key, value))
+    result = _varlen(query, key, value, documents.bounds, documents, (length, length), scale)
+    return torch.unflatten(result, 0, (rows, length))
+
+
+def varlen_part(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    documents: Documents,
+    scale: float | None,
+    start: int,
+) -> torch.Tensor:
+    """The same for the queries from `start` on. The kernel aligns a document's last query and last key."""
+    count, results = query.shape[2], []
+    for row, parts in enumerate(
+        zip(query, key[:, :, : start + count], value[:, :, : start + count], strict=True)
+    ):
+        bounds = (documents.bounds - row * key.shape[2]).clamp(0, start + count)
+        queries, keys, values = (part.transpose(0, 1).to(value.dtype) for part in parts)
+        seen, longest = documents._replace(bounds=bounds), (count, start + count)
+        results.append(_varlen(queries, keys, values, (bounds - start).clamp(min=0), seen, longest, scale))
+    return torch.stack(results)
+
+
+def _varlen(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    query_bounds: torch.Tensor,
+    documents: Documents,
+    longest: tuple[int, int],
+    scale: float | None,
+) -> torch.Tensor:
     grouped: dict[str, Any] = {"enable_gqa": True} if _ASKS_FOR_GQA else {}
     window = (-1 if documents.window is None else documents.window - 1, 0)
-    bounds = documents.bounds
     result = varlen.varlen_attn(
-        query, key, value, bounds, bounds, length, length, scale=scale, window_size=window, **grouped
+        query,
+        key,
+        value,
+        query_bounds,
+        documents.bounds,
+        *longest,
+        scale=scale,
+        window_size=window,
+        **grouped,
     )
     assert isinstance(result, torch.Tensor)
-    return torch.unflatten(result, 0, (rows, length))
+    return result
 
 
 class _TokensFirst(torch.autograd.Function):

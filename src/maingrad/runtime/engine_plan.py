@@ -8,10 +8,11 @@ from torch import nn
 
 from maingrad.hf.structure import plan_model
 from maingrad.optim.groups import Membership
-from maingrad.parallel.context.plan import Stack, plan_sequence
+from maingrad.parallel.context.plan import Stack
 from maingrad.parallel.pipeline.plan import plan_stages
-from maingrad.parallel.tensor.plan import plan_tensor
+from maingrad.parallel.splitting import inseparable, plan_splits
 from maingrad.parallel.tensor.splits import SplitPlan
+from maingrad.plan.choices import Choices
 from maingrad.plan.layout import BucketLayout, plan_layout
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.model import ModelPlan
@@ -37,6 +38,7 @@ class EnginePlan:
     stages: Stages
     splits: SplitPlan
     stack: Stack | None
+    choices: Choices
 
     def layouts(self, rank: int) -> list[BucketLayout]:
         return plan_layout(self.specs, self.policy, rank=rank, bucket_mb=self.strategy.bucket_mb)
@@ -53,8 +55,13 @@ def plan_engine(
     strategy: Strategy,
     world_size: int,
     dtype: torch.dtype,
+    choices: Choices | None = None,
 ) -> EnginePlan:
-    """Refuses what cannot work. `groups` has the parameters that are trained; `dtype` is the weights'."""
+    """Refuses what cannot work. `groups` has the parameters that are trained; `dtype` is the weights'.
+
+    Without the `choices` of a proof, it takes the best split that each module offers for granted.
+    """
+    choices = choices or Choices()
     mesh = Mesh.of(strategy, world_size)
     policy = ShardPolicy.of(strategy, mesh.dp * mesh.cp)
     check_compact_masters(strategy, dtype, fused=all(one.fused for one in groups.values()))
@@ -65,11 +72,9 @@ def plan_engine(
     specs = describe_parameters(
         model, plan, groups, dtype=dtype, in_fp32=in_fp32, keep_whole=strategy.keep_whole
     )
-    splits = plan_tensor(model, plan, strategy.tp_plan, strategy.tp, in_fp32)
-    splits, stack = plan_sequence(model, plan, splits, strategy)
-    check_activations(model, plan.blocks, strategy, {k: one.layers for k, one in splits.sublayers.items()})
+    splits, stack = plan_splits(model, plan, strategy, in_fp32, choices)
+    check_activations(model, plan.blocks, strategy, inseparable(model, splits, stack))
     specs = [splits.apply_to(spec) for spec in specs]
     stages, specs = plan_stages(model, plan, strategy, specs)
-    return EnginePlan(
-        strategy, mesh, policy, plan, in_fp32, mesh.with_ranks(specs, policy.shards), stages, splits, stack
-    )
+    specs = mesh.with_ranks(specs, policy.shards)
+    return EnginePlan(strategy, mesh, policy, plan, in_fp32, specs, stages, splits, stack, choices)

@@ -20,6 +20,7 @@ from maingrad.plan.schedule import Action
 from maingrad.runtime.cuda_graphs import Graphs
 from maingrad.runtime.executor import Executor
 from maingrad.runtime.pipeline_runner import OneStage
+from maingrad.transforms.displaced import Installed
 from maingrad.transforms.precision import Precision
 from maingrad.transforms.wrap import Method, Wrapper
 
@@ -48,9 +49,11 @@ class ModelRunner(Wrapper):
         if self.head is not None:
             self.head.deferring = lambda: self.driving and self.objective.loss_fn is None
         super().__init__(self.module)
+        self._installed = Installed(self.module, essential=self.objective.digests)
 
     def train(self, batches: Sequence[MicroBatch], *, last: bool) -> None:
         executor, sums = self.executor, self._stepper.sums
+        self._installed.restore()
         self._refresh_scale()
         if self.graphs is None:
             self._run(batches, sums, train=True, last=last, longest=self._longest(batches))
@@ -69,6 +72,7 @@ class ModelRunner(Wrapper):
         self._run(batches[len(alone) :], sums, train=True, last=last)
 
     def evaluate(self, batches: Iterable[MicroBatch], sums: LossSums) -> None:
+        self._installed.restore()
         remaining = iter(batches)
         # The empty window at the end is compared too: another rank may have more.
         while longest := self._longest(window := list(islice(remaining, self.pipeline.window))):
@@ -80,6 +84,7 @@ class ModelRunner(Wrapper):
         if node is not None and sequence_number(node) < self.executor.first_node:
             raise MaingradError("this loss was computed before the last step, with weights that are gone")
         loss, action = self.objective.once(loss), Action(Pass.LAST_BACKWARD if last else Pass.BACKWARD, 0)
+        self._installed.restore()  # for what is recomputed
         self._refresh_scale()
         root = _as_root(loss.root)
         with self.executor.backward_pass(root, action):
@@ -143,6 +148,7 @@ class ModelRunner(Wrapper):
         if not self._store.comms.in_pass():
             self.pipeline.allow_own_loop()
             self._store.check()
+            self._installed.restore()
             with self.executor.forward_pass():
                 return self._guard_backward(self(*args, **kwargs))
         args, kwargs = self.precision.cast_inputs(args, kwargs)

@@ -1,20 +1,24 @@
 """The transforms that the Engine applies to a model, in their order."""
 
+import warnings
 from functools import partial
 
 from torch import nn
 
-from maingrad.comm.group import Group
 from maingrad.comm.same_batches import SameBatches
+from maingrad.comm.world import World
 from maingrad.errors import fall_back
 from maingrad.hf.structure import install_host_masks
 from maingrad.loss.head import defer_head
 from maingrad.loss.objective import LossFunction, Objective
-from maingrad.parallel.context.apply import Slicer, cut_at_entry, slice_blocks
-from maingrad.parallel.context.attention import attend_across
+from maingrad.parallel.context.apply import cut_at_entry
+from maingrad.parallel.context.slices import Slicer
 from maingrad.parallel.pipeline.apply import Chunks
-from maingrad.parallel.tensor.apply import direct_use_check, split_layers
+from maingrad.parallel.proof.search import prove
+from maingrad.parallel.splitting import apply_splits, what_stays_whole
+from maingrad.parallel.tensor.apply import direct_use_check
 from maingrad.parallel.tensor.rng import TensorRng, rewrite_dropout
+from maingrad.plan.choices import Choices
 from maingrad.runtime.assembly import with_weights
 from maingrad.runtime.cuda_graphs import Graphs
 from maingrad.runtime.engine_plan import EnginePlan
@@ -33,6 +37,26 @@ from maingrad.transforms.state_dict import guard_state_dict
 from maingrad.transforms.wrap import Wrapper
 
 
+def proved_choices(model: nn.Module, estimate: EnginePlan, precision: Precision, world: World) -> Choices:
+    """The first rank proves the splits for all."""
+    choices = None
+    with world.together():
+        if world.rank == 0:
+            choices = prove(
+                model, estimate.plan, estimate.strategy, estimate.choices, precision.device, precision.compute
+            )
+            if choices.unproved:
+                warnings.warn(
+                    f"maingrad cannot prove its split of this model: {choices.unproved}", stacklevel=1
+                )
+            if failed := what_stays_whole(choices, failures=True):
+                warnings.warn(
+                    f"maingrad keeps whole what would compute something else if split: {failed}", stacklevel=1
+                )
+    first: Choices = world.first(choices)
+    return first
+
+
 def parallelize(
     model: nn.Module,
     engine_plan: EnginePlan,
@@ -45,22 +69,16 @@ def parallelize(
     splits, stack, device = engine_plan.splits, engine_plan.stack, precision.device
     tp, cp = (store.world.group(mesh.along(axis), "activations") for axis in ("tp", "cp"))
     rng = TensorRng(device, tp.rank, store.comms.in_pass, compiled=compiles(strategy, device))
-    slicer = Slicer(cp, tp if strategy.sequence_parallel else Group(), rng)
 
     sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
     fused = fuse(model, plan, sinks, emulate=precision.emulate)
-    scopes = split_layers(model, splits, fused, tp, rng, plan.blocks if strategy.sequence_parallel else ())
-    if stack is not None:
-        slice_blocks(model, stack, scopes, slicer)
-        if cp.size > 1:
-            attend_across(model, stack, slicer)
+    slicer = apply_splits(model, splits, stack, fused, (tp, cp), rng)
     head = defer_head(plan, fused, engine_plan.in_fp32, splits.rows_of(plan.head, tp))
     apply_precision(model, precision, engine_plan.in_fp32, plan.head)
     stages = engine_plan.stages
     pipeline = Pipeline(model, plan, stages, mesh, store, strategy.overlap) if mesh.pp > 1 else OneStage()
     compiler = _wrap_blocks(model, engine_plan, store, pipeline.chunks, slicer)
-    if stack is not None:
-        cut_at_entry(model, stack, slicer)
+    cut_at_entry(model, stack, slicer)
     guard_state_dict(model, store)
     annotate = install_host_masks(model, plan)
 

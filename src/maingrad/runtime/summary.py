@@ -6,6 +6,7 @@ import torch
 
 from maingrad.optim.stepper import Stepper
 from maingrad.options import changed
+from maingrad.parallel.splitting import what_stays_whole
 from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.state.store import Store
 from maingrad.transforms.precision import DTYPES, Precision
@@ -45,7 +46,18 @@ def describe(store: Store, stepper: Stepper, engine_plan: EnginePlan, precision:
         + shards
         + host,
         **engine_plan.stages.describe(len(engine_plan.plan.blocks)),
+        **_describe_splits(engine_plan),
     }
+
+
+def _describe_splits(engine_plan: EnginePlan) -> dict[str, str]:
+    choices = engine_plan.choices
+    rows = {
+        "split": "proved on a block of each kind" * choices.proved
+        or (choices.unproved and f"not proved: {choices.unproved}"),
+        "kept whole": what_stays_whole(choices, engine_plan.specs if engine_plan.mesh.tp > 1 else ()),
+    }
+    return {title: text for title, text in rows.items() if text}
 
 
 def _names(dtypes: Iterable[torch.dtype]) -> str:

@@ -51,7 +51,7 @@ def check_activations(
             raise MaingradError(f"{refusal}: it has no forward, or works in place. Name the module around it")
         for caller, layers in split.items():
             if name.startswith(f"{caller}.") and any(inside(layer, name) for layer in layers):
-                raise MaingradError(f"{refusal}: tp splits it together with the rest of {caller}. Name that")
+                raise MaingradError(f"{refusal}: it is split together with the rest of {caller}. Name that")
 
 
 class Recomputed(Wrapper):

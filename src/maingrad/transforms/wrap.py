@@ -1,12 +1,16 @@
 """The one way in which a module is changed: an attribute is replaced on the instance."""
 
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 
 Method = Callable[..., Any]
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 _Function = TypeVar("_Function", bound=Method)
 
 
@@ -32,6 +36,36 @@ class Wrapper:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _same, (self.__wrapped__,)
+
+
+class ByName(Wrapper):
+    """Reaches a forward's arguments by name, however they were passed. The first is the hidden state."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        parameters = inspect.signature(self.__wrapped__).parameters.values()
+        self._names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._takes_keywords = any(p.kind is p.VAR_KEYWORD for p in parameters)
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._names, args, strict=False)) | kwargs
+
+    def _changed(self, args: tuple[Any, ...], kwargs: dict[str, Any], changes: dict[str, Any]) -> Call:
+        # A reentrant checkpoint follows only what is passed by position.
+        first = [changes.pop(name, value) for name, value in zip(self._names, args, strict=False)]
+        return (*first, *args[len(first) :]), kwargs | changes
+
+
+@contextmanager
+def shadowed(module: nn.Module, values: Mapping[str, Any]) -> Iterator[None]:
+    """Within the body, these attributes or parameters, named from `module` down, have other values."""
+    with ExitStack() as restore:
+        for name, value in values.items():
+            path, _, key = name.rpartition(".")
+            own = vars(module.get_submodule(path))
+            restore.callback(partial(own.__setitem__, key, own[key]) if key in own else partial(own.pop, key))
+            own[key] = value
+        yield
 
 
 class Overlay:

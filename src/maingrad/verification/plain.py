@@ -50,8 +50,6 @@ class Plain:
         self._auxiliary = _balancing_weight(*configs[0]) if configs else 0.0
         for _, config in configs:
             config.use_cache = False  # with a cache, attention crosses packed documents
-            if self._auxiliary and hasattr(config, "output_router_logits"):
-                config.output_router_logits = True
         # Older JetMoe reads only the keyword.
         asks = self._auxiliary and getattr(getattr(model, "config", None), "output_router_logits", False)
         self._keywords = {"output_router_logits": True} if asks else {}

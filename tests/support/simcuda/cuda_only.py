@@ -20,14 +20,17 @@ def _addmm(added, left, right, dtype, *, beta=1, alpha=1, out=None):
     return result.to(dtype) if out is None else out.copy_(result)
 
 
-def _attend(query, key, value, bounds, longest, causal, options):
+def _attend(query, key, value, bounds, key_bounds, longest, causal, options):
     """The weights of packed attention, and its FP32 operands, heads first."""
     assert query.dtype == key.dtype == value.dtype != torch.float32, "flash attention takes one 16-bit dtype"
     assert query.stride(-1) == key.stride(-1) == value.stride(-1) == 1
-    assert bounds.dtype == torch.int32 and bounds.diff().max() <= longest
-    at = torch.arange(len(query))
-    document, gap = torch.searchsorted(bounds, at.int(), right=True), at[:, None] - at
-    seen = document[:, None] == document
+    assert bounds.dtype == key_bounds.dtype == torch.int32
+    assert bounds.diff().max() <= longest[0] and key_bounds.diff().max() <= longest[1]
+    at, keys = torch.arange(len(query)), torch.arange(len(key))
+    document = torch.searchsorted(bounds, at.int(), right=True)
+    seen = document[:, None] == torch.searchsorted(key_bounds, keys.int(), right=True)
+    # The kernel aligns a document's last query with its last key.
+    gap = (at + (key_bounds - bounds)[document])[:, None] - keys
     left, right = options.get("window_size_left"), 0 if causal else options.get("window_size_right")
     if left not in (None, -1):
         seen &= gap <= left
@@ -41,16 +44,20 @@ def _attend(query, key, value, bounds, longest, causal, options):
     return (q @ k.mT * scale).masked_fill(~seen, -math.inf).softmax(-1), q, k, v, scale
 
 
-def _flash(query, key, value, bounds, _bounds, longest, _longest, dropout, causal, debug, **options):
+def _flash(query, key, value, bounds, key_bounds, longest, most_keys, dropout, causal, debug, **options):
     assert not dropout, "the simulated flash attention has no dropout"
-    weights, _, _, v, _ = _attend(query, key, value, bounds, longest, causal, options)
+    weights, _, _, v, _ = _attend(
+        query, key, value, bounds, key_bounds, (longest, most_keys), causal, options
+    )
     out = torch.empty_like(query).copy_((weights @ v).transpose(0, 1))
     return out, torch.zeros(query.shape[1], len(query)), torch.zeros(2), torch.zeros(0), torch.zeros(0)
 
 
-def _flash_backward(upstream, query, key, value, out, lse, bounds, _bounds, longest, *rest, **options):
-    _longest, _dropout, causal = rest[:3]
-    weights, q, k, v, scale = _attend(query, key, value, bounds, longest, causal, options)
+def _flash_backward(upstream, query, key, value, out, lse, bounds, key_bounds, longest, *rest, **options):
+    most_keys, _dropout, causal = rest[:3]
+    weights, q, k, v, scale = _attend(
+        query, key, value, bounds, key_bounds, (longest, most_keys), causal, options
+    )
     upstream = upstream.float().transpose(0, 1)
     scores = weights * (upstream @ v.mT - (upstream * (weights @ v)).sum(-1, keepdim=True)) * scale
     gradients = (scores @ k, scores.mT @ q, weights.mT @ upstream)

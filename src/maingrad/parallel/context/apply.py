@@ -4,9 +4,8 @@ So the model's own code makes the positions and the masks, and its output is tha
 blocks, gradients are whole on every tensor-parallel rank, and partial on the context-parallel ranks.
 """
 
-import inspect
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,88 +13,39 @@ import torch
 from torch import nn
 
 from maingrad.comm.autograd import Cut
-from maingrad.comm.group import Group
 from maingrad.compat import tree_map_only
 from maingrad.errors import MaingradError
+from maingrad.hf.model_info import is_transformers_model, lineage
+from maingrad.parallel.context.attention import attend_across
+from maingrad.parallel.context.masks import CompactMasks
+from maingrad.parallel.context.mixers import ByHeads, Gathered
 from maingrad.parallel.context.plan import Stack
-from maingrad.parallel.tensor.apply import SublayerCall
-from maingrad.parallel.tensor.linear import ColumnInput
-from maingrad.parallel.tensor.rng import TensorRng
-from maingrad.transforms.rng import seed_with
-from maingrad.transforms.wrap import Wrapper
-
-KEYWORD = "maingrad_slices"
-"""`Slices` are passed to each attention as this keyword, so that a recomputed forward gets its own."""
+from maingrad.parallel.context.slices import (
+    KEYWORD,
+    POSITIONS,
+    OnSlices,
+    Slicer,
+    Slices,
+    with_first,
+)
+from maingrad.parallel.tensor.apply import PartialGradients, SublayerCall
+from maingrad.plan.model import inside
 
 _PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
-_POSITIONS = {"position_ids": -1, "cache_position": -1, "position_embeddings": -2}
-
-_Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-@dataclass(frozen=True)
-class Slices:
-    """How one micro-batch is sharded: by context parallel first, then again by sequence parallel."""
+class _Trunk(OnSlices):
+    def __init__(self, module: nn.Module, slicer: Slicer, *, streams_last: bool) -> None:
+        super().__init__(module, slicer)
+        self._streams_last = streams_last
 
-    context: Cut
-    sequence: Cut
-    position_ids: torch.Tensor | None = None
-    """Of the whole sequence."""
-
-    def split(self, hidden: torch.Tensor) -> torch.Tensor:
-        _check_length(hidden, self.context.length)
-        return self.sequence.split(self.context.split(hidden, partial=True), partial=False)
-
-    def join(self, hidden: torch.Tensor) -> torch.Tensor:
-        _check_length(hidden, self.sequence.size)
-        return self.context.join(self.sequence.join(hidden, partial=False), partial=True)
-
-
-class Slicer:
-    """The groups and the current `Slices` of one model. A group of one rank shards nothing."""
-
-    def __init__(self, context: Group, sequence: Group, rng: TensorRng) -> None:
-        self.context, self.sequence, self.rng = context, sequence, rng
-        self.paused = False
-        """While the model generates with a cache, every rank runs whole sequences."""
-        self.current: Slices | None = None
-        """For the modules of a model that does not pass its keywords on."""
-
-    def slices_in(self, kwargs: Mapping[str, Any], module: nn.Module) -> Slices | None:
-        slices: Slices | None = kwargs.get(KEYWORD, self.current)
-        if slices is None and not self.paused:
-            raise MaingradError(
-                f"under cp and sequence_parallel, {type(module).__name__} can run only within the model's "
-                "forward. If the model checkpoints it, turn that off and use Strategy(recompute=True)"
-            )
-        return slices
-
-
-class _OnSlices(Wrapper):
-    """Reaches a forward's arguments by name, however they were passed. The first is the hidden state."""
-
-    def __init__(self, module: nn.Module, slicer: Slicer) -> None:
-        super().__init__(module)
-        self._slicer = slicer
-        parameters = inspect.signature(self.__wrapped__).parameters.values()
-        self._names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-
-    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return dict(zip(self._names, args, strict=False)) | kwargs
-
-    def _changed(self, args: tuple[Any, ...], kwargs: dict[str, Any], changes: dict[str, Any]) -> _Call:
-        # A reentrant checkpoint follows only what is passed by position.
-        first = [changes.pop(name, value) for name, value in zip(self._names, args, strict=False)]
-        return (*first, *args[len(first) :]), kwargs | changes
-
-
-class _Trunk(_OnSlices):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         slicer = self._slicer
         slicer.current = self._slices(self._named(args, kwargs))
         slicer.paused = slicer.current is None
+        passes = self._takes_keywords and not slicer.paused
         try:
-            return self.__wrapped__(*args, **kwargs, **({} if slicer.paused else {KEYWORD: slicer.current}))
+            return self.__wrapped__(*args, **kwargs, **({KEYWORD: slicer.current} if passes else {}))
         finally:
             slicer.paused, slicer.current = False, None
 
@@ -120,10 +70,10 @@ class _Trunk(_OnSlices):
         else:
             raise MaingradError("cp and sequence_parallel need input_ids or inputs_embeds in the batch")
         context = Cut.evenly(self._slicer.context, -2, length)
-        return Slices(context, Cut.evenly(self._slicer.sequence, -2, context.size))
+        return Slices(context, Cut.evenly(self._slicer.sequence, -2, context.size), self._streams_last)
 
 
-class _BlockInput(_OnSlices):
+class _BlockInput(OnSlices):
     def __init__(self, module: nn.Module, slicer: Slicer, *, first: bool) -> None:
         super().__init__(module, slicer)
         self._first = first
@@ -136,24 +86,36 @@ class _BlockInput(_OnSlices):
         return self.__wrapped__(*args, **kwargs)
 
 
-class _Block(_OnSlices):
+class _Block(OnSlices):
     outside_graph = True
+
+    def __init__(
+        self, module: nn.Module, slicer: Slicer, inputs: Sequence[str], *, attends_across: bool
+    ) -> None:
+        super().__init__(module, slicer)
+        self._sliced, self._attends_across = [self._names[0], *inputs], attends_across
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         slicer, given = self._slicer, self._named(args, kwargs)
         if (slices := slicer.slices_in(kwargs, self.module)) is None:
             return self.__wrapped__(*args, **kwargs)
-        _check_length(given[self._names[0]], slices.sequence.size)
-        if slicer.rng.active():
-            before = torch.default_generator.initial_seed()
-            seed_with(slicer.rng.device, before, slicer.context.rank, slicer.sequence.rank)
+        slices.cuts(given[self._names[0]], slices.sequence.size)
+        whole = {name: given[name] for name in POSITIONS if name in given and self._attends_across}
         changes = {
-            name: tree_map_only(torch.Tensor, partial(_positions, slices.context, dim), given[name])
-            for name, dim in _POSITIONS.items()
-            if name in given and slicer.context.size > 1
+            name: tree_map_only(torch.Tensor, partial(_positions, slices.context, POSITIONS[name]), value)
+            for name, value in whole.items()
         }
-        outer, slicer.current = slicer.current, replace(slices, position_ids=given.get("position_ids"))
-        args, kwargs = self._changed(args, kwargs, changes | {KEYWORD: slicer.current})
+        changes |= {
+            name: slices.split(given[name]) for name in self._sliced[1:] if given.get(name) is not None
+        }
+        shared = [v for name, v in given.items() if torch.is_tensor(v) and name not in self._sliced]
+        slices = replace(slices, positions=whole, shared=shared, seed=torch.default_generator.initial_seed())
+        slicer.reseed(slices, shared=False)
+        kwargs.pop(KEYWORD, None)
+        args, kwargs = self._changed(
+            args, kwargs, changes | ({KEYWORD: slices} if self._takes_keywords else {})
+        )
+        outer, slicer.current = slicer.current, slices
         try:
             return self.__wrapped__(*args, **kwargs)
         finally:
@@ -169,65 +131,66 @@ def _positions(context: Cut, dim: int, whole: torch.Tensor) -> torch.Tensor:
     return own if own.shape[dim] == cut.size else cut.split(whole, partial=True)
 
 
-class _Last(_OnSlices):
+class _Last(OnSlices):
     outside_graph = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         slices, result = kwargs.get(KEYWORD, self._slicer.current), self.__wrapped__(*args, **kwargs)
-        if slices is None:
-            return result
-        return (slices.join(result[0]), *result[1:]) if isinstance(result, tuple) else slices.join(result)
+        return result if slices is None else with_first(slices.join, result)
 
 
-class _Gathering(_OnSlices):
+class _Gathering(PartialGradients):
     """Sequence parallel: all-gathers a sublayer's input. Its row-parallel layer reduce-scatters."""
 
-    def __init__(self, module: nn.Module, slicer: Slicer, scope: SublayerCall, *, attends: bool) -> None:
-        super().__init__(module, slicer)
-        self._scope, self._attends = scope, attends
+    def __init__(self, module: nn.Module, slicer: Slicer, scope: SublayerCall, *, mixes: bool) -> None:
+        super().__init__(module, scope, slicer.sequence)
+        self._slicer, self._mixes = slicer, mixes
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        try:
-            args, kwargs = self._enter(args, kwargs)
-            return self.__wrapped__(*args, **kwargs)
-        finally:
-            self._scope.gathered = None
-
-    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
-        slicer, part = self._slicer, self._named(args, kwargs)[self._names[0]]
+    def _cut(self, part: torch.Tensor, kwargs: dict[str, Any]) -> Cut | None:
+        slicer = self._slicer
         if slicer.paused:
-            return args, kwargs
-        # Only attention mixes positions, so elsewhere the padding can stay.
-        slices = slicer.slices_in(kwargs, self.module) if self._attends else None
-        group = slicer.sequence
-        cut = Cut.evenly(group, -2, part.shape[-2] * group.size) if slices is None else slices.sequence
+            return None
+        # Where positions are not mixed, the padding can stay.
+        slices = slicer.slices_in(kwargs, self.module) if self._mixes else None
         if slicer.context.size == 1:
             kwargs.pop(KEYWORD, None)
-        gathered = self._scope.gathered = ColumnInput(cut.join(part, partial=True), part, cut)
-        return self._changed(args, kwargs, {self._names[0]: gathered.whole})
+        if slices is None:
+            return Cut.evenly(slicer.sequence, -2, part.shape[-2] * slicer.sequence.size)
+        return slices.sequence
 
 
-def _check_length(hidden: torch.Tensor, length: int) -> None:
-    if hidden.dim() < 3 or hidden.shape[-2] != length:
-        raise MaingradError(
-            f"cp and sequence_parallel expected hidden states of shape (batch, {length}, features), but this "
-            f"model has {list(hidden.shape)}: use tp, zero or pp instead"
-        )
-
-
-def slice_blocks(model: nn.Module, stack: Stack, scopes: Mapping[str, SublayerCall], slicer: Slicer) -> None:
+def slice_blocks(
+    model: nn.Module, stack: Stack, scopes: Mapping[str, SublayerCall], slicer: Slicer, tp_rank: int
+) -> None:
     """Goes inside recomputation and the blocks' seeding. No block depends on another's having run here."""
-    if slicer.sequence.size > 1:
-        for name, scope in scopes.items():
-            if name.startswith(tuple(f"{block}." for block in stack.blocks)):
-                _Gathering(model.get_submodule(name), slicer, scope, attends=name in stack.attentions)
+    if slicer.context.size > 1:
+        attend_across(model, stack, slicer)
+    for name, shares in stack.by_heads.items():
+        ByHeads(model.get_submodule(name), slicer, name, shares, tp_rank)
+    for name, scope in scopes.items():
+        if stack.is_sliced(name):
+            mixes = any(inside(mixer, name) for mixer in stack.mixers)
+            _Gathering(model.get_submodule(name), slicer, scope, mixes=mixes)
+    for name, context in stack.gathered.items():
+        # In a block that is gathered from the tp ranks, only the cp ranks' slices are left to gather.
+        within = not stack.gathered.keys().isdisjoint(lineage(name)[1:])
+        Gathered(model.get_submodule(name), slicer, name, context=context, sequence=not within)
     for name in stack.blocks:
-        _Block(model.get_submodule(name), slicer)
+        across = any(inside(attention, name) for attention in stack.across)
+        _Block(model.get_submodule(name), slicer, stack.inputs, attends_across=across)
     _Last(model.get_submodule(stack.last), slicer)
-    _Trunk(model.get_submodule(stack.trunk), slicer)
+    _Trunk(model.get_submodule(stack.trunk), slicer, streams_last=stack.streams_last)
+    if stack.compact_masks:
+        *makers, core = (
+            path for path in lineage(stack.trunk) if is_transformers_model(model.get_submodule(path))
+        )
+        below = [path.removeprefix(core).lstrip(".") for path in (*makers, core)]
+        CompactMasks(model.get_submodule(core), below, slicer.tile)
 
 
-def cut_at_entry(model: nn.Module, stack: Stack, slicer: Slicer) -> None:
+def cut_at_entry(model: nn.Module, stack: Stack | None, slicer: Slicer) -> None:
     """Goes outside recomputation, which would otherwise save the first block's whole input."""
+    if stack is None:
+        return
     for name in stack.blocks:
         _BlockInput(model.get_submodule(name), slicer, first=name == stack.blocks[0])

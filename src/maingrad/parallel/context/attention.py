@@ -1,22 +1,32 @@
-"""Ulysses attention: an all-to-all turns a slice of all heads into the whole sequence of some heads.
+"""Attention across the cp ranks, in the place of the function that the model gets from transformers.
 
-The model's own attention function then runs with the model's own mask, so padding, packed documents, windows
-and soft-capping need no code here.
+Where cp divides the heads, an all-to-all turns a slice of all heads into the whole sequence of some heads
+(Ulysses). Elsewhere the keys and values are all-gathered, and the queries are dealt out so that all ranks
+have the same causal work. The model's own attention function does the arithmetic, so sinks and soft-capping
+need no code here.
 """
 
 import inspect
+from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from maingrad.comm.autograd import Cut, all_to_all
+from maingrad.errors import MaingradError
+from maingrad.hf.model_info import is_attention
 from maingrad.hf.registry import register
-from maingrad.parallel.context.apply import KEYWORD, Slicer
+from maingrad.kernels import attention
+from maingrad.kernels.attention import Documents
+from maingrad.parallel.context.masks import Tiles, is_compact
 from maingrad.parallel.context.plan import Stack
+from maingrad.parallel.context.slices import KEYWORD, Slicer
 from maingrad.parallel.tensor.partition import key_value_heads
-from maingrad.transforms.wrap import Overlay
+from maingrad.transforms.wrap import Method, Overlay, uncompiled
 
 _NAME = "maingrad_context"
 
@@ -25,28 +35,96 @@ def attend_across(model: nn.Module, stack: Stack, slicer: Slicer) -> None:
     from transformers import AttentionInterface
 
     register(AttentionInterface, _NAME, _attend, slicer)
-    for attention in map(model.get_submodule, stack.attentions):
-        names = inspect.unwrap(type(attention).forward).__globals__
-        functions = names["ALL_ATTENTION_FUNCTIONS"], names.get("eager_attention_forward")
-        changes = {"_attn_implementation": _NAME, "slicer": slicer, "own_functions": functions}
-        vars(attention)["config"] = Overlay(attention.config, changes)
+    for name in (*stack.across, *stack.by_heads):
+        if is_attention(module := model.get_submodule(name)):
+            names = inspect.unwrap(type(module).forward).__globals__
+            own = module.config, names["ALL_ATTENTION_FUNCTIONS"], names.get("eager_attention_forward")
+            changes = {
+                "_attn_implementation": _NAME,
+                "slicer": slicer,
+                "across": name in stack.across,
+                "own": own,
+            }
+            vars(module)["config"] = Overlay(module.config, changes)
+
+
+@dataclass
+class _Kernel:
+    """The model's own attention function, with all its arguments but the queries, keys and values."""
+
+    attend: Method
+    module: Any
+    mask: Any
+    kwargs: dict[str, Any]
+    tile: int
+
+    def whole(self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Any:
+        by_documents = isinstance(self.mask, Documents) and query.shape[2] > self.tile
+        if is_compact(self.mask) or (by_documents and not attention.fits_varlen(query, value, self.kwargs)):
+            return self.parts([(0, query)], key, value)[0], None
+        return self.attend(self.module, query, key, value, self.mask, **self.kwargs)
+
+    @uncompiled
+    def parts(self, queries: list[tuple[int, torch.Tensor]], key: torch.Tensor, value: torch.Tensor) -> Any:
+        """For runs of queries, each with its first position."""
+        implementation, mask = self.module.config._attn_implementation, self.mask
+        causal = self.kwargs.get("is_causal") is not False and getattr(self.module, "is_causal", True)
+        causal &= implementation != "eager"
+        if mask is None and causal:
+            mask = attention.whole_rows(key.shape[0], key.shape[2], key.device)
+        if isinstance(mask, Documents) and attention.fits_varlen(queries[0][1], value, self.kwargs):
+            scale = self.kwargs.get("scaling")
+            return [attention.varlen_part(query, key, value, mask, scale, start) for start, query in queries]
+        tiles = Tiles(self.mask, value, causal=causal, additive=implementation == "eager")
+        results = []
+        for start, query in queries:
+            runs = zip(count(start, self.tile), query.split(self.tile, 2))
+            results.append(torch.cat([self._tile(tiles, *run, key, value) for run in runs], 1))
+        return results
+
+    def _tile(
+        self, tiles: Tiles, start: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+    ) -> Any:
+        """Recomputed in backward: the tiles' masks and scores would add up to length x length."""
+        queries = slice(start, start + query.shape[2])
+        keys = tiles.keys(queries)
+
+        def run(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> Any:
+            mask = tiles.dense(queries, keys)
+            return self.attend(self.module, query, key[:, :, keys], value[:, :, keys], mask, **self.kwargs)[0]
+
+        return checkpoint(run, query, key, value, use_reentrant=False)
 
 
 def _attend(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    **kwargs: Any,
 ) -> Any:
-    config, slices = module.config._original, module.config.slicer.slices_in(kwargs, module)
-    registered, eager = module.config.own_functions
-    attend = registered.get_interface(config._attn_implementation, eager)
-    if slices is None:
-        return attend(Overlay(module, {"config": config}), query, key, value, *args, **kwargs)
+    slicer, (config, registered, eager) = module.config.slicer, module.config.own
+    slices = slicer.slices_in(kwargs, module) if module.config.across else None
     kwargs.pop(KEYWORD, None)
+    seen: Any = Overlay(module, {"config": config})
+    attend = registered.get_interface(config._attn_implementation, eager)
+    kernel = _Kernel(attend, seen, attention_mask, kwargs, slicer.tile)
+    if slices is None:
+        return kernel.whole(query, key, value)
     if "position_ids" in kwargs:
-        kwargs["position_ids"] = slices.position_ids
-    query, key, value = _by_heads(slices.context, query, key, value)
-    seen = Overlay(module, {"config": config, "num_key_value_groups": query.shape[1] // key.shape[1]})
-    output, _ = attend(seen, query, key, value, *args, **kwargs)
-    return _by_positions(slices.context, output), None
+        kwargs["position_ids"] = slices.positions.get("position_ids")
+    cut, heads = slices.context, query.shape[1]
+    if heads % cut.group.size:
+        return _gathering_keys(cut, kernel, query, key, value), None
+    query, key, value = _by_heads(cut, query, key, value)
+    seen.num_key_value_groups = query.shape[1] // key.shape[1]
+    for name, parameter in module.named_parameters(recurse=False):
+        if parameter.shape == (heads,):  # such as sinks, which may be passed as a keyword too
+            own = parameter.narrow(0, cut.group.rank * query.shape[1], query.shape[1])
+            setattr(seen, name, own)
+            kwargs |= {keyword: own for keyword, value in kwargs.items() if value is parameter}
+    return _by_positions(cut, kernel.whole(query, key, value)[0]), None
 
 
 def _by_heads(cut: Cut, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> list[torch.Tensor]:
@@ -73,3 +151,39 @@ def _by_positions(cut: Cut, output: torch.Tensor) -> torch.Tensor:
         output = F.pad(output, (0, 0, 0, 0, 0, padding))
     arrived = all_to_all(cut.group, torch.unflatten(output, 1, (cut.group.size, -1)).transpose(0, 1))
     return arrived.permute(1, 2, 0, 3, 4).flatten(2, 3).contiguous()
+
+
+def dealt_runs(cut: Cut) -> list[tuple[int, int]]:
+    """The start and the number of the queries that this rank answers, from each rank's slice in turn.
+
+    A slice is cut into 2 x ranks runs, and rank r gets the r-th from its start and the r-th from its end.
+    """
+    ranks, rank = cut.group.size, cut.group.rank
+    run = -(-cut.size // (2 * ranks))
+    offsets = rank * run, (2 * ranks - 1 - rank) * run
+    starts = ((source * cut.size + offset, offset) for source in range(ranks) for offset in offsets)
+    return [(start, max(min(run, cut.size - offset, cut.length - start), 0)) for start, offset in starts]
+
+
+@uncompiled
+def _gathering_keys(
+    cut: Cut, kernel: _Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
+) -> Any:
+    from maingrad.hf.masks import takes_dense_masks
+
+    if not takes_dense_masks(kernel.module.config):
+        raise MaingradError(
+            f"cp={cut.group.size} does not divide the {query.shape[1]} heads, and then needs the "
+            "attn_implementation sdpa or eager"
+        )
+    ranks, run = cut.group.size, -(-cut.size // (2 * cut.group.size))
+    key, value = cut.replicate(key), cut.replicate(value)
+    early, late = F.pad(query, (0, 0, 0, 2 * ranks * run - cut.size)).split(run * ranks, 2)
+    sent = [half.unflatten(2, (ranks, run)).movedim(2, 0) for half in (early, late)]
+    arrived = all_to_all(cut.group, torch.stack([sent[0], sent[1].flip(0)], 1)).flatten(0, 1)
+    # A run of padding alone answers one query all the same, so that every rank's backward communicates.
+    runs = [(start, size) if size else (0, 1) for start, size in dealt_runs(cut)]
+    queries = [(start, part[:, :, :size]) for (start, size), part in zip(runs, arrived, strict=True)]
+    outputs = [F.pad(one, (0, 0, 0, 0, 0, run - one.shape[1])) for one in kernel.parts(queries, key, value)]
+    early, late = all_to_all(cut.group, torch.stack(outputs).unflatten(0, (ranks, 2))).unbind(1)
+    return torch.cat([early, late.flip(0)]).transpose(0, 1).flatten(1, 2)[:, : cut.size].contiguous()

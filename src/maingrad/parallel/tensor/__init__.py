@@ -1,6 +1,6 @@
-"""Tensor parallel: linear layers and embeddings sharded by their features.
+"""Tensor parallel: linear layers, embeddings and experts sharded by their features.
 
-The plan: `styles` finds each module's style, and `plan` turns the styles into a `splits.SplitPlan`, with the
-arithmetic of `partition`. Its application: `apply` wraps the modules, with the layers of `linear` and the
-dropout streams of `rng`.
+The plan: `styles` has the hints and the user's styles, `ways` offers more, and `plan` turns those that are
+chosen into a `splits.SplitPlan`, by `sublayer`, `recurrent` and `experts`. Its application: `apply` wraps the
+modules, with the layers of `linear` and the dropout streams of `rng`.
 """

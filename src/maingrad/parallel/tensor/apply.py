@@ -1,7 +1,9 @@
 """Applies tensor parallel: wraps each sharded layer in the collectives that make it act as the whole one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain, takewhile
 from typing import Any
 
 import torch
@@ -10,15 +12,17 @@ from torch import nn
 from maingrad.comm.autograd import Collective, Cut, apply
 from maingrad.comm.group import Group
 from maingrad.comm.opaque import in_graph
-from maingrad.compat import FUNCTION_OF_NODE, version_of
+from maingrad.compat import FUNCTION_OF_NODE, tree_map_only, version_of
 from maingrad.errors import MaingradError
+from maingrad.parallel.tensor.experts import SplitExperts
 from maingrad.parallel.tensor.linear import ColumnInput, column_parallel, row_parallel
+from maingrad.parallel.tensor.recurrent import Recurrence
 from maingrad.parallel.tensor.rng import TensorRng
-from maingrad.parallel.tensor.splits import Layer, SplitPlan
-from maingrad.plan.model import inside
+from maingrad.parallel.tensor.splits import Layer, SplitPlan, indices
+from maingrad.parallel.tensor.styles import parent_of
 from maingrad.plan.spec import ParamSpec
 from maingrad.transforms.fuse import Fused, FusedEmbedding, FusedLinear
-from maingrad.transforms.wrap import Overlay, Wrapper, uncompiled
+from maingrad.transforms.wrap import ByName, Method, Overlay, Wrapper, shadowed, uncompiled
 
 
 class SublayerCall(Wrapper):
@@ -106,10 +110,16 @@ class Column(_ParallelLinear):
         self.place = -1
         """Its index among the scope's `siblings`, if it is one."""
         self._shared = None
-        if (shared := layer.shared_heads) is not None:
-            sizes = tuple(size - shared.kept for size in layer.sizes)
-            wanted = torch.tensor(shared.columns[group.rank], device=fused.weight.device)
-            self._shared = shared.kept, Cut(group, -1, sizes, sum(sizes)), wanted
+        if layer.needed:
+            # Each rank keeps the leading spans that are its own. The rest is all-gathered, and picked from.
+            parts = layer.split.parts
+            pairs = zip(zip(*parts, strict=True), zip(*layer.needed, strict=True), strict=False)
+            own = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            kept, rest = len(indices(parts[0][:own])), [indices(part[own:]) for part in parts]
+            place = {row: at for at, row in enumerate(chain(*rest))}
+            wanted = [place[row] for row in indices(layer.needed[group.rank][own:])]
+            cut = Cut(group, -1, tuple(map(len, rest)), len(place))
+            self._shared = kept, cut, torch.tensor(wanted, device=fused.weight.device)
 
     def _output(self, input: torch.Tensor) -> torch.Tensor:
         result = self._scope.output(self, input)
@@ -128,6 +138,53 @@ class Row(_ParallelLinear):
         if self._features is not None:
             input = self._features.split(input, partial=gathered is not None)
         return row_parallel(input, self.fused, Cut(self.group) if gathered is None else gathered.cut)
+
+
+class PartialGradients(ByName):
+    """Makes all gradients within a sublayer partial, and sums that of its input."""
+
+    def __init__(self, module: nn.Module, scope: SublayerCall, group: Group) -> None:
+        super().__init__(module)
+        self._scope, self._group = scope, group
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            part = self._named(args, kwargs)[self._names[0]]
+            if (cut := self._cut(part, kwargs)) is not None:
+                gathered = self._scope.gathered = ColumnInput(cut.replicate(part), part, cut)
+                args, kwargs = self._changed(args, kwargs, {self._names[0]: gathered.whole})
+            return self.__wrapped__(*args, **kwargs)
+        finally:
+            self._scope.gathered = None
+
+    def _cut(self, part: torch.Tensor, kwargs: dict[str, Any]) -> Cut | None:
+        return Cut(self._group)
+
+
+@contextmanager
+def picking(module: nn.Module, rows: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Within the body, each of these parameters is some of its rows, unless a finer split has seen to it."""
+    # In training mode, a fused kernel would read the output layer's weight itself.
+    values: dict[str, Any] = {"training": False} if Recurrence.of(module) else {}
+    for name, wanted in rows.items():
+        path, _, key = name.rpartition(".")
+        if key not in vars(owner := module.get_submodule(path)):
+            values[name] = getattr(owner, key).index_select(0, wanted)
+    with shadowed(module, values):
+        yield
+
+
+@uncompiled
+def _with_picks(module: nn.Module, rows: Any, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+    with picking(module, rows):
+        return forward(*args, **kwargs)
+
+
+def across_features(group: Group, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a norm on all features of this rank's share of the tokens."""
+    cut = Cut.evenly(group, -2, args[0].shape[-2])
+    args, kwargs = tree_map_only(torch.Tensor, cut.from_features, (args, kwargs))
+    return cut.to_features(forward(*args, **kwargs))
 
 
 class _VocabularyParallel:
@@ -210,20 +267,29 @@ def split_layers(
     fused: Mapping[str, Fused],
     group: Group,
     rng: TensorRng,
-    sliced: Sequence[str],
+    sliced: Callable[[str], bool],
 ) -> dict[str, SublayerCall]:
-    """Returns each sublayer's scope. Within the modules `sliced`, each rank already has its own RNG."""
+    """Returns each sublayer's scope. Where a module is `sliced`, each rank has its own tokens and RNG."""
     scopes, owners = {}, {}
     for name, sublayer in plan.sublayers.items():
         module = model.get_submodule(name)
-        vars(module).update(sublayer.attributes)
+        for key, value in sublayer.attributes.items():
+            vars(module.get_submodule(parent_of(key)))[key.rpartition(".")[2]] = value
         if sublayer.settings:
             vars(module)["config"] = Overlay(module.config, sublayer.settings)
         scope = scopes[name] = SublayerCall(module)
+        if sublayer.picks:
+            own = {key: indices(parts[group.rank]) for key, parts in sublayer.picks.items()}
+            rows = {key: torch.tensor(wanted, device=rng.device) for key, wanted in own.items()}
+            Wrapper(module, partial(_with_picks, module, rows))
+        for key in sublayer.across_features:
+            Wrapper(module.get_submodule(key), partial(across_features, group))
+        if sublayer.latent and not sliced(name):
+            PartialGradients(module, scope, group)
         for member in sublayer.layers:
             layer, inner = plan.layers[member], fused[member]
             assert isinstance(inner, FusedLinear)
-            if not layer.whole_outside and not any(inside(name, block) for block in sliced):
+            if not layer.whole_outside and not sliced(name):
                 owners[layer.owner] = layer, scope
             if layer.kind == "row":
                 Row(inner, layer, scope, group)
@@ -237,4 +303,6 @@ def split_layers(
             vars(table)["look_up"] = _VocabularyParallel(table, layer, group)
     for name, (layer, scope) in owners.items():
         _SwitchesRng(model.get_submodule(name), layer, scope, rng)
+    for name in plan.experts:
+        SplitExperts(model.get_submodule(name), group, sliced=sliced(name))
     return scopes

@@ -1,264 +1,114 @@
-"""Plans tensor parallel: turns styles into shards of weights, and refuses what cannot be sharded."""
+"""Plans tensor parallel: takes the user's styles as they are, and offers ways to split the other modules."""
 
-import sys
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from torch import nn
 
 from maingrad.errors import MaingradError
-from maingrad.hf.model_info import lineage
+from maingrad.hf.model_info import config_of, in_tower, lineage
 from maingrad.parallel.tensor import styles as style_of
-from maingrad.parallel.tensor.partition import divisors, key_value_heads, side_by_side
-from maingrad.parallel.tensor.splits import Layer, SharedHeads, Split, SplitPlan, Sublayer
-from maingrad.parallel.tensor.styles import find_styles, is_plain_embedding, is_plain_linear, pattern_for
-from maingrad.plan.model import ModelPlan, inside
-from maingrad.plan.spec import Span
-
-_HEADS = ("num_heads", "num_attention_heads", "n_head", "n_heads")
-_KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head")
-_HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size")
-_GROUPS = ("num_key_value_groups", "n_rep")
-_WIDTHS = ("split_size", "all_head_size")
-_KEYS_AND_VALUES = ("k_proj", "v_proj", "key", "value", "wk", "wv")
-
-_Parts = tuple[tuple[Span, ...], ...]
-
-
-@dataclass(frozen=True)
-class Heads:
-    queries: int
-    key_values: int
-
-    @classmethod
-    def of(cls, module: nn.Module) -> "Heads | None":
-        """None unless the module looks like an attention."""
-        if _number(module, _HEADS + _HEAD_WIDTHS) is None:
-            return None
-        config = getattr(module, "config", None)
-        queries = _number(module, _HEADS) or _number(config, _HEADS)
-        if queries is None:
-            return None
-        groups = _number(module, _GROUPS)
-        shared = _number(module, _KEY_VALUE_HEADS) or (groups and queries // groups)
-        return cls(queries, shared or queries)
+from maingrad.parallel.tensor.experts import plan_experts
+from maingrad.parallel.tensor.splits import SplitPlan
+from maingrad.parallel.tensor.styles import parent_of, pattern_for
+from maingrad.parallel.tensor.sublayer import NoSuchSplit, plan_sublayer
+from maingrad.parallel.tensor.ways import Styles, ways_to_split
+from maingrad.plan.choices import HINTED, WHOLE, Choices
+from maingrad.plan.model import ModelPlan, inside, inside_any
+from maingrad.strategy import Strategy
 
 
 def plan_tensor(
-    model: nn.Module, plan: ModelPlan, entries: Sequence[str], tp: int, in_fp32: Sequence[str]
+    model: nn.Module, plan: ModelPlan, strategy: Strategy, in_fp32: Sequence[str], choices: Choices
 ) -> SplitPlan:
+    tp = strategy.tp
     if tp == 1:
         return SplitPlan()
-    styles = find_styles(model, plan, entries)
-    gathered = style_of.GATHERED_COLUMN
-    if styles.get(plan.head or "") not in (None, gathered, style_of.REPLICATED):
-        raise MaingradError(f"{plan.head} makes the logits: its style is {gathered} or replicated")
-    planner = _Planner(model, plan, tp)
-    callers: dict[str, dict[str, str]] = defaultdict(dict)
-    for name, style in styles.items():
-        if style == style_of.EMBEDDING:
-            planner.add_embedding(name)
-        elif style not in (style_of.SUMMED, style_of.REPLICATED):
-            callers[_parent(name)][name] = style
-    sublayers = {name: planner.add_sublayer(name, members, in_fp32) for name, members in callers.items()}
-    if not entries and all(name == plan.head for members in callers.values() for name in members):
+    given = style_of.given_styles(model, strategy.tp_plan)
+    if given.get(plan.head or "") not in (None, style_of.GATHERED_COLUMN, style_of.REPLICATED):
+        raise MaingradError(
+            f"{plan.head} makes the logits: its style is {style_of.GATHERED_COLUMN} or replicated"
+        )
+
+    def is_free(name: str) -> bool:
+        return given.keys().isdisjoint(lineage(name))
+
+    vocabulary = {name: s for name, s in style_of.vocabulary_styles(model, plan).items() if is_free(name)}
+    if vocabulary and choices.choose("tp", next(iter(vocabulary)), (HINTED, WHOLE)) == WHOLE:
+        vocabulary = {}
+    hints = by_parent({name: style for name, style in style_of.hinted_styles(model).items() if is_free(name)})
+    # A module of which the user has named a layer keeps its hints, and nothing about it is guessed.
+    fixed = {name: style for parent in by_parent(given) for name, style in hints[parent].items()} | given
+    styles = by_parent(vocabulary | fixed)
+    parts = [plan_sublayer(model, plan, name, own, tp, in_fp32) for name, own in styles.items()]
+    _check_pairs(model, fixed)
+
+    taken = {parent_of(name) for name, style in fixed.items() if style in style_of.LINEAR}
+    # A block's own layers have no module around them that could gather their sequence.
+    taken |= {*vocabulary, *map(parent_of, vocabulary), *plan.blocks * strategy.sequence_parallel}
+    could_split, blocks = bool(given), set(plan.blocks)
+    for name, module in model.named_modules() if plan.core is not None else ():
+        if (
+            name in taken
+            or not is_free(name)
+            or hasattr(module, "base_layer")
+            or inside_any(name, plan.towers)
+        ):
+            continue
+        if hints[name] or not blocks.isdisjoint(lineage(name)):
+            ways = dict(_possible(model, plan, name, hints[name], tp, in_fp32))
+            could_split |= bool(ways)
+        else:
+            ways = dict(_other_table(model, plan, name, tp))
+        if ways and (way := choices.choose("tp", name, (*ways, WHOLE))) != WHOLE:
+            parts.append(ways[way])
+    splits = SplitPlan.union([*parts, SplitPlan(styled=tuple(given))])
+    if not could_split:
         raise MaingradError(
             f"tp finds no layers to split in {type(model).__name__}: name them, as in "
             "tp_plan=['*.up=colwise', '*.down=rowwise'], or use zero 3 instead of tp"
         )
-    if not planner.layers:
+    if not splits.splits and "tp" in choices.hopeful:
         raise MaingradError("tp_plan leaves nothing to split: give some layers another style, or set tp=1")
-    _check_pairs(model, styles)
-    summed = tuple(name for name, style in styles.items() if style == style_of.SUMMED)
-    return SplitPlan(planner.layers, sublayers, planner.splits, summed, tuple(styles))
+    return splits
 
 
-class _Planner:
-    def __init__(self, model: nn.Module, plan: ModelPlan, tp: int) -> None:
-        self.layers: dict[str, Layer] = {}
-        self.splits: dict[str, Split] = {}
-        self._model, self._plan, self._tp = model, plan, tp
-
-    def add_embedding(self, name: str) -> None:
-        module: Any = self._model.get_submodule(name)
-        if not is_plain_embedding(module):
-            raise MaingradError(
-                f"{name} is a {type(module).__name__}, not a plain embedding that tp can split"
-            )
-        split = self.splits[f"{name}.weight"] = Split(0, self._evenly(name, [len(module.weight)]))
-        self.layers[name] = Layer("embedding", split, name)
-
-    def add_sublayer(self, name: str, members: Mapping[str, str], in_fp32: Sequence[str]) -> Sublayer:
-        module = self._model.get_submodule(name)
-        splits_heads = any(style in style_of.COLUMNS for style in members.values())
-        heads = Heads.of(module) if splits_heads else None
-        if heads is not None:
-            self._check_heads(name, heads, members)
-        linears = {member: self._add_linear(member, style, heads) for member, style in members.items()}
-        if heads is None:
-            self._check_widths(members, linears)
-        # An adapter's own layers get inputs of their own, and so does a layer that works in FP32.
-        columns = [
-            names[0]
-            for member, names in linears.items()
-            if self.layers[names[0]].kind == "column" and not any(inside(kept, member) for kept in in_fp32)
-        ]
-        rows = sum(style in (style_of.ROW, style_of.SPLITTING_ROW) for style in members.values())
-        alike = rows <= 1 and splits_heads + rows > 0 and len({self._features(c)[0] for c in columns}) == 1
-        sublayer = Sublayer(
-            tuple(name for names in linears.values() for name in names), tuple(columns) * alike
-        )
-        return sublayer if heads is None else self._with_fewer_heads(sublayer, module, heads)
-
-    def _check_widths(self, members: Mapping[str, str], linears: Mapping[str, Sequence[str]]) -> None:
-        """Else a rank's column outputs are not its row inputs, though the shapes may fit."""
-        rows = [member for member, style in members.items() if style == style_of.ROW]
-        if len(rows) != 1:
-            return
-        inputs = self._features(linears[rows[0]][0])[0]
-        for member, style in members.items():
-            outputs = self._features(linears[member][0])[1]
-            if style == "colwise" and outputs != inputs and member.rpartition(".")[2] not in _KEYS_AND_VALUES:
-                raise MaingradError(
-                    f"{member} is colwise, but has {outputs} outputs where {rows[0]} takes {inputs}. If it "
-                    f"holds gate and up in one weight, add '{pattern_for(member)}=packed_colwise' to "
-                    "tp_plan; if queries, keys and values, qkv_colwise. To split nothing there, add "
-                    f"'{pattern_for(_parent(member)) or '*'}=replicated'"
-                )
-
-    def _check_heads(self, name: str, heads: Heads, members: Mapping[str, str]) -> None:
-        tp = self._tp
-        if heads.queries % tp:
-            raise MaingradError(
-                f"tp={tp} cannot split {name}, which has {heads.queries} heads: use {divisors(heads.queries)}"
-            )
-        known = sum(
-            2 if style == "qkv_colwise" else member.rpartition(".")[2] in _KEYS_AND_VALUES
-            for member, style in members.items()
-        )
-        if heads.key_values % tp and known != 2:
-            raise MaingradError(
-                f"tp={tp} cannot tell which layers of {name} make its {heads.key_values} key-value heads: "
-                f"use {divisors(heads.key_values)}, or call them k_proj and v_proj"
-            )
-
-    def _with_fewer_heads(self, sublayer: Sublayer, module: nn.Module, heads: Heads) -> Sublayer:
-        queries = heads.queries // self._tp
-        key_values = len(key_value_heads(heads.queries, heads.key_values, self._tp)[0])
-        counts = dict.fromkeys(_HEADS, queries) | dict.fromkeys(_KEY_VALUE_HEADS, key_values)
-        widths = {key: width // self._tp for key in _WIDTHS if (width := _number(module, [key]))}
-        values = counts | dict.fromkeys(_GROUPS, queries // key_values) | widths
-        config = getattr(module, "config", None)
-        return replace(
-            sublayer,
-            attributes={key: value for key, value in values.items() if _number(module, [key])},
-            settings={key: value for key, value in counts.items() if _number(config, [key])},
-        )
-
-    def _add_linear(self, owner: str, style: str, heads: Heads | None) -> list[str]:
-        kind = "row" if style in (style_of.ROW, style_of.SPLITTING_ROW) else "column"
-        names = self._linears_of(owner, kind)
-        inputs, outputs = self._features(names[0])
-        parts, shared = (
-            (self._evenly(owner, [inputs]), None)
-            if kind == "row"
-            else self._columns(owner, style, outputs, heads)
-        )
-        whole_outside = style in (style_of.GATHERED_COLUMN, style_of.SPLITTING_ROW)
-        for name in names:
-            split = Split(int((kind == "row") != (name in self._plan.transposed)), parts)
-            self.layers[name] = Layer(kind, split, owner, whole_outside, shared)
-            self.splits[f"{name}.weight"] = split
-            if kind == "column":
-                self.splits[f"{name}.bias"] = Split(0, parts)
-        return names
-
-    def _linears_of(self, name: str, kind: str) -> list[str]:
-        """The layer itself; or of a LoRA layer, its base and the factors that have the split dimension."""
-        module: Any = self._model.get_submodule(name)
-        names = [name]
-        lora = sys.modules.get("peft.tuners.lora")
-        if lora is not None and type(module) is lora.Linear:
-            if getattr(module, "lora_variant", None) or any(module.use_dora.values()):
-                raise MaingradError(
-                    f"{name} has a variant of LoRA, such as DoRA, that needs the whole weight: use plain "
-                    "LoRA with tp, or use zero, cp or pp instead"
-                )
-            factor = "lora_B" if kind == "column" else "lora_A"
-            names = [f"{name}.base_layer", *(f"{name}.{factor}.{key}" for key in getattr(module, factor))]
-        for part in names:
-            if not is_plain_linear(part, layer := self._model.get_submodule(part), self._plan):
-                raise MaingradError(
-                    f"{part} is a {type(layer).__name__}, not a plain linear layer that tp can split. Keep "
-                    f"it whole with tp_plan=['{pattern_for(_parent(name))}=replicated'], or use zero 3"
-                )
-        return names
-
-    def _features(self, name: str) -> tuple[int, int]:
-        """(in, out)."""
-        first, second = self._model.get_parameter(f"{name}.weight").shape
-        return (first, second) if name in self._plan.transposed else (second, first)
-
-    def _columns(
-        self, name: str, style: str, size: int, heads: Heads | None
-    ) -> tuple[_Parts, SharedHeads | None]:
-        if style == "packed_colwise":
-            return self._evenly(name, [_share(name, size, 2, "halves")] * 2), None
-        if heads is None or style == style_of.GATHERED_COLUMN:
-            sizes = [_share(name, size, 3, "thirds")] * 3 if style == "qkv_colwise" else [size]
-            return self._evenly(name, sizes), None
-        if style == "qkv_colwise":
-            width = _share(name, size, heads.queries + 2 * heads.key_values, "query, key and value heads")
-            return self._with_key_values(name, heads, width, queries=heads.queries * width, projections=2)
-        if name.rpartition(".")[2] in _KEYS_AND_VALUES:
-            width = _share(name, size, heads.key_values, "key-value heads")
-            return self._with_key_values(name, heads, width, queries=0, projections=1)
-        _share(name, size, self._tp, "ranks")
-        return self._evenly(name, [size]), None
-
-    def _with_key_values(
-        self, name: str, heads: Heads, width: int, *, queries: int, projections: int
-    ) -> tuple[_Parts, SharedHeads | None]:
-        tp, size = self._tp, heads.key_values * width
-        needed = key_value_heads(heads.queries, heads.key_values, tp)
-        if not queries and tp % heads.key_values == 0:
-            return tuple(((head * width, (head + 1) * width),) for (head,) in needed), None
-        parts = self._evenly(name, [queries] * bool(queries) + [size] * projections)
-        if heads.key_values % tp == 0:
-            return parts, None
-        # A spec can replicate a whole shard but not a part of one, so the ranks all-gather outputs instead.
-        joined = [row for part in parts for span in part[bool(queries) :] for row in range(*span)]
-        place = {row: at for at, row in enumerate(joined)}
-        starts = [queries + projection * size for projection in range(projections)]
-        wanted = tuple(
-            tuple(place[start + head * width + at] for start in starts for head in own for at in range(width))
-            for own in needed
-        )
-        return parts, SharedHeads(queries // tp, wanted)
-
-    def _evenly(self, name: str, sizes: Sequence[int]) -> _Parts:
-        if min(sizes) < self._tp:
-            raise MaingradError(
-                f"tp={self._tp} cannot split {name}, which has {min(sizes)} features: use at most that"
-            )
-        return side_by_side(sizes, self._tp)
+def by_parent(styles: Mapping[str, str]) -> dict[str, Styles]:
+    found: dict[str, Styles] = defaultdict(dict)
+    for name, style in styles.items():
+        found[parent_of(name)][name] = style
+    return found
 
 
-def _share(name: str, size: int, count: int, what: str) -> int:
-    if size % count:
-        raise MaingradError(
-            f"tp cannot divide the {size} outputs of {name} into {count} {what}: give it another style "
-            "in tp_plan"
-        )
-    return size // count
+def _possible(
+    model: nn.Module, plan: ModelPlan, name: str, hints: Styles, tp: int, in_fp32: Sequence[str]
+) -> Iterator[tuple[str, SplitPlan]]:
+    if experts := plan_experts(name, model.get_submodule(name), tp):
+        yield "by width", experts
+    for way, styles in ways_to_split(model, plan, name, hints).items():
+        try:
+            yield way, plan_sublayer(model, plan, name, styles, tp, in_fp32)
+        except MaingradError as error:
+            if way == HINTED and isinstance(error, NoSuchSplit) and not in_tower(model, plan.core, name):
+                raise
+
+
+def _other_table(model: nn.Module, plan: ModelPlan, name: str, tp: int) -> Iterator[tuple[str, SplitPlan]]:
+    """A further embedding of the whole vocabulary, such as that of the inputs for each layer."""
+    table = model.get_submodule(name)
+    size = getattr(config_of(model.get_submodule(plan.core or "")), "vocab_size", None)
+    if isinstance(table, nn.Embedding) and isinstance(size, int) and size / 2 < table.num_embeddings <= size:
+        uses = sum(p is table.weight for _, p in model.named_parameters(remove_duplicate=False))
+        with suppress(MaingradError):
+            if uses == 1:
+                yield "by rows", plan_sublayer(model, plan, name, {name: style_of.EMBEDDING}, tp)
 
 
 def _check_pairs(model: nn.Module, styles: Mapping[str, str]) -> None:
     """Column layers need a row layer, and each parameter nearby must be known to lie between them or not."""
     loose = {name: style for name, style in styles.items() if style in (*style_of.COLUMNS, style_of.ROW)}
-    holders = {ancestor for name in loose for ancestor in lineage(_parent(name))}
+    holders = {ancestor for name in loose for ancestor in lineage(parent_of(name))}
     for holder in sorted(holders, key=lambda name: -len(lineage(name))):
         within = {name: style for name, style in loose.items() if inside(name, holder)}
         if len({style == style_of.ROW for style in within.values()}) == 2:
@@ -277,26 +127,17 @@ def _check_neighbours(module: nn.Module, holder: str, styles: Mapping[str, str])
     between = False
     for key, _ in module.named_parameters():
         name = f"{holder}.{key}".lstrip(".")
-        style = next((styles[owner] for owner in lineage(_parent(name)) if owner in styles), None)
+        style = next((styles[owner] for owner in lineage(parent_of(name)) if owner in styles), None)
         if style in (*style_of.COLUMNS, style_of.ROW):
             between = style != style_of.ROW
         # Only a Sequential is sure to run in its declared order.
         elif style is None and (between or type(module).forward is not nn.Sequential.forward):
-            near, whole = pattern_for(_parent(name)), pattern_for(holder) or "*"
+            near, whole = pattern_for(parent_of(name)), pattern_for(holder) or "*"
             remedy = (
                 f"If it acts on each head or feature alone between them, add '{near}={style_of.SUMMED}' to "
                 f"tp_plan; if it acts before or after them, add '{near}=replicated'. "
             )
             raise MaingradError(
                 f"{name} lies beside colwise and rowwise layers, and has no style. "
-                f"{remedy * (_parent(name) != holder)}To split nothing there, add '{whole}=replicated'"
+                f"{remedy * (parent_of(name) != holder)}To split nothing there, add '{whole}=replicated'"
             )
-
-
-def _parent(name: str) -> str:
-    return name.rpartition(".")[0]
-
-
-def _number(owner: object, names: Sequence[str]) -> int | None:
-    values = (getattr(owner, name, None) for name in names)
-    return next((value for value in values if type(value) is int and value > 0), None)

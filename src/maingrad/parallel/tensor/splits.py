@@ -1,13 +1,19 @@
 """SplitPlan: how tensor parallel divides a model, in terms that know no model family."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
 from maingrad.errors import MaingradError
-from maingrad.plan.model import inside
 from maingrad.plan.spec import Box, ParamSpec, Span, whole_box
+
+Parts = tuple[tuple[Span, ...], ...]
+"""For each rank, some spans of one dimension, which it concatenates."""
+
+
+def indices(spans: Iterable[Span]) -> list[int]:
+    return [index for span in spans for index in range(*span)]
 
 
 @dataclass(frozen=True)
@@ -19,7 +25,7 @@ class Split:
     """
 
     dim: int
-    parts: tuple[tuple[Span, ...], ...]
+    parts: Parts
 
     @property
     def copies(self) -> int:
@@ -29,17 +35,6 @@ class Split:
     def boxes(self, shape: tuple[int, ...]) -> tuple[tuple[Box, ...], ...]:
         before, after = whole_box(shape[: self.dim]), whole_box(shape[self.dim + 1 :])
         return tuple(tuple((*before, span, *after) for span in part) for part in self.parts)
-
-
-@dataclass(frozen=True)
-class SharedHeads:
-    """Key-value heads that several ranks need, though their weight is sharded without overlap.
-
-    Each rank keeps its first `kept` outputs. The rest is all-gathered, and rank r takes `columns[r]` of it.
-    """
-
-    kept: int
-    columns: tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -53,7 +48,8 @@ class Layer:
     """The module that the plan named: the layer itself, or the adapter that it is a part of."""
     whole_outside: bool = False
     """Whether a column's output is gathered, or a row's input is whole and must be sharded first."""
-    shared_heads: SharedHeads | None = None
+    needed: Parts = ()
+    """The outputs that each rank needs, where some, such as a key-value head, are on other ranks."""
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -62,7 +58,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Sublayer:
-    """The module that calls some split layers: an attention or a feed-forward network."""
+    """The module that calls some split layers: an attention, a recurrence or a feed-forward network."""
 
     layers: tuple[str, ...]
     siblings: tuple[str, ...] = ()
@@ -71,6 +67,12 @@ class Sublayer:
     """Counts of heads and features, as they are on one rank."""
     settings: Mapping[str, int] = field(default_factory=dict)
     """The same for the module's ``config``."""
+    picks: Mapping[str, Parts] = field(default_factory=dict)
+    """Small replicated parameters, of which each rank uses some rows. Named from the module down."""
+    across_features: tuple[str, ...] = ()
+    """Norms that need all features of a token. The ranks trade features for tokens around them."""
+    latent: bool = False
+    """Whether replicated layers feed its heads, so that all its gradients are partial, and not only some."""
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,23 @@ class SplitPlan:
     sublayers: Mapping[str, Sublayer] = field(default_factory=dict)
     splits: Mapping[str, Split] = field(default_factory=dict)
     """By the name of the parameter."""
-    summed: tuple[str, ...] = ()
-    """Modules with replicated parameters and sharded activations, whose gradients are summed over tp."""
+    summed: frozenset[str] = frozenset()
+    """Replicated parameters whose gradients are summed over tp."""
+    experts: tuple[str, ...] = ()
+    """Modules with the stacked weights of all experts, each of which is split along its inner width."""
     styled: tuple[str, ...] = ()
-    """All modules that have a tensor-parallel style."""
+    """The modules that `tp_plan` names."""
+
+    @classmethod
+    def union(cls, plans: Sequence["SplitPlan"]) -> "SplitPlan":
+        return cls(
+            {name: layer for plan in plans for name, layer in plan.layers.items()},
+            {name: sublayer for plan in plans for name, sublayer in plan.sublayers.items()},
+            {name: split for plan in plans for name, split in plan.splits.items()},
+            frozenset(name for plan in plans for name in plan.summed),
+            tuple(name for plan in plans for name in plan.experts),
+            tuple(name for plan in plans for name in plan.styled),
+        )
 
     def rows_of(self, head: str | None, group: Group) -> Cut | None:
         """How the head's vocabulary is sharded."""
@@ -108,6 +123,4 @@ class SplitPlan:
         return replace(spec, boxes=split.boxes(spec.shape), dim=split.dim, partial=summed)
 
     def _is_summed(self, name: str) -> bool:
-        if name in self.splits:
-            return self.splits[name].copies > 1
-        return any(inside(name, module) for module in self.summed)
+        return self.splits[name].copies > 1 if name in self.splits else name in self.summed

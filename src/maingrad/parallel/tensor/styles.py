@@ -1,4 +1,4 @@
-"""Finds a tensor-parallel style for each module: from the model's config, from its names, or the user's."""
+"""The tensor-parallel styles that are known for modules: from the config, by names, or the user's."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -18,7 +18,10 @@ SPLITTING_ROW = "rowwise_split_input"
 EMBEDDING = "embedding_rowwise"
 SUMMED = "replicated_with_grad_allreduce"
 REPLICATED = "replicated"
-STYLES = (*COLUMNS, ROW, GATHERED_COLUMN, SPLITTING_ROW, EMBEDDING, SUMMED, REPLICATED)
+LINEAR = (*COLUMNS, ROW, GATHERED_COLUMN, SPLITTING_ROW)
+STYLES = (*LINEAR, EMBEDDING, SUMMED, REPLICATED)
+# Not for tp_plan: a replicated layer that feeds the heads, and a parameter with a row for each head.
+LATENT, BY_HEADS = "latent", "by_heads"
 
 # The order within a fused weight shows in no name or size, so these are listed by family.
 _FUSED = {
@@ -46,26 +49,32 @@ _USUAL_ATTENTIONS = [("q_proj", "k_proj", "v_proj", last) for last in ("o_proj",
 _USUAL_NETWORKS = [("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj"), ("fc1", "fc2")]
 
 
-def find_styles(model: nn.Module, plan: ModelPlan, entries: Sequence[str]) -> dict[str, str]:
-    """By the name of a module. `entries` are the user's ``pattern=style``, and the last to match wins."""
-    styles = _vocabulary(model, plan)
+def hinted_styles(model: nn.Module) -> dict[str, str]:
+    """By the name of a module. A style that is unknown here is left out."""
+    styles: dict[str, str] = {}
     for name, module in model.named_modules():
         if is_transformers_model(module) and module.base_model is module:
             styles |= _of_family(name, module)
+    return styles
+
+
+def given_styles(model: nn.Module, entries: Sequence[str]) -> dict[str, str]:
+    """`entries` are the user's ``pattern=style``, and the last to match wins."""
+    styles: dict[str, str] = {}
     for entry in entries:
         pattern, _, style = entry.rpartition("=")
-        _check_style(style, f"tp_plan has {entry!r}", "")
+        if style not in STYLES:
+            raise MaingradError(
+                f"tp_plan has {entry!r}, which tp does not know. The styles are {', '.join(STYLES)}"
+            )
         for name in matching(model, "tp_plan", [pattern]):
             styles = {other: kept for other, kept in styles.items() if not inside(other, name)}
             styles[name] = style
-    modules = dict(model.named_modules())
-    for name, style in styles.items():
-        holder = name.rpartition(".")[0]
-        remedy = f" Keep it whole with tp_plan=['{pattern_for(holder)}={REPLICATED}'], or use zero 3, not tp."
-        _check_style(style, f"the model's config gives {name} the style {style!r}", remedy)
-        if name not in modules:
-            raise MaingradError(f"the model's config splits {name}, which is not a linear layer.{remedy}")
     return styles
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def pattern_for(name: str) -> str:
@@ -86,12 +95,7 @@ def _is_plain(module: nn.Module) -> bool:
     return "weight" in own and own <= {"weight", "bias"} and "forward" not in vars(module)
 
 
-def _check_style(style: str, source: str, remedy: str) -> None:
-    if style not in STYLES:
-        raise MaingradError(f"{source}, which tp does not know.{remedy} The styles are {', '.join(STYLES)}")
-
-
-def _vocabulary(model: nn.Module, plan: ModelPlan) -> dict[str, str]:
+def vocabulary_styles(model: nn.Module, plan: ModelPlan) -> dict[str, str]:
     """The token embedding and the head, unless one of them is tied to something that cannot be split."""
     if plan.core is None:
         return {}
@@ -117,16 +121,17 @@ def _of_family(prefix: str, base: Any) -> dict[str, str]:
     given: Mapping[str, str] = (
         _FUSED.get(base.config.model_type) or getattr(base.config, "base_model_tp_plan", None) or {}
     )
-    names = [name for name, _ in (*base.named_modules(), *base.named_parameters())]
+    names = [name for name, _ in base.named_modules()]
+    given = {pattern: style for pattern, style in given.items() if style in (*LINEAR, SUMMED)}
     depths = {pattern: pattern.count(".") for pattern in given}
     found = {
         name: style
         for name in names
         for pattern, style in given.items()
-        # Here a * stands for one part of a name. The embedding goes with the head that it may be tied to.
-        if name.count(".") == depths[pattern] and style != EMBEDDING and fnmatchcase(name, pattern)
+        # Here a * stands for one part of a name.
+        if name.count(".") == depths[pattern] and fnmatchcase(name, pattern)
     }
-    return {f"{prefix}.{name}".lstrip("."): style for name, style in (found or dict(_usual(base))).items()}
+    return {f"{prefix}.{name}".lstrip("."): style for name, style in (dict(_usual(base)) | found).items()}
 
 
 def _is_fused(network: nn.Module, names: Sequence[str]) -> bool:
