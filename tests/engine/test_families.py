@@ -6,8 +6,9 @@ import families
 import pytest
 import sweep
 import torch
+import transformers
+from sweep import COLUMNS
 
-COLUMNS = ("pp", "bf16")
 KNOWN = [family for family in families.NAMED if family in families.names()]
 SAMPLE = sorted(random.Random(0).sample([name for name in families.names() if name not in KNOWN], 4))
 
@@ -75,6 +76,15 @@ def test_85_percent_of_the_families_that_build_are_exact(column, whole_sweep):
     built = len(outcomes) - outcomes.count("unbuilt")
     assert built >= 0.9 * len(outcomes)
     assert outcomes.count("exact") >= 0.85 * built
+
+
+@pytest.mark.slow
+@together("all")
+def test_the_manuals_table_is_current(whole_sweep):
+    page = sweep.PAGE.read_text(encoding="utf-8")
+    if "families of transformers " in page and f"transformers {transformers.__version__}." not in page:
+        pytest.skip("the table is of another version of transformers")
+    assert page.endswith(sweep.table(whole_sweep)), "run tests/support/sweep.py --write"
 
 
 @pytest.mark.parametrize("name", ["loss", "model.layers.0.input_layernorm.weight"])

@@ -308,7 +308,8 @@ def main():
     start = time.monotonic()
     cells = run(names, options.columns, options.device, echo=True, tracebacks=options.tracebacks)
     if options.write:
-        PAGE.write_text(PAGE.read_text().partition(HEADING)[0] + table(cells))
+        prose = PAGE.read_text(encoding="utf-8").partition(HEADING)[0]
+        PAGE.write_text(prose + table(cells), encoding="utf-8")
     for column in options.columns:
         counts = Counter(cell.outcome for cell in cells.values() if cell.column == column)
         print(f"{column}:", ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
