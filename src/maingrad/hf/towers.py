@@ -1,6 +1,7 @@
 """The parts of a multimodal model that text never reaches: towers and projectors."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -9,7 +10,7 @@ from maingrad.hf.model_info import config_of, is_transformers_model
 from maingrad.plan.model import inside
 
 
-def find_towers(model: nn.Module) -> dict[str, list[nn.Parameter]]:
+def _find_towers(model: nn.Module) -> dict[str, list[nn.Parameter]]:
     """The outermost modules and parameters beside the language model and its head, by name."""
     paths = {module: path for path, module in model.named_modules()}
     core: Any = next(filter(is_transformers_model, paths), None)
@@ -30,5 +31,11 @@ def find_towers(model: nn.Module) -> dict[str, list[nn.Parameter]]:
     return {name: parameters for name, parameters in beside(paths[core], core) if parameters}
 
 
+def freeze_towers(model: nn.Module) -> nn.Module:
+    for parameter in chain(*_find_towers(model).values()):
+        parameter.requires_grad_(False)
+    return model
+
+
 def frozen_towers(model: nn.Module) -> tuple[str, ...]:
-    return tuple(name for name, own in find_towers(model).items() if not any(p.requires_grad for p in own))
+    return tuple(name for name, own in _find_towers(model).items() if not any(p.requires_grad for p in own))

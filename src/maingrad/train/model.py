@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatch
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ from maingrad.comm.world import World
 from maingrad.data.tokens import byte_tokenizer
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import config_of, is_peft_model
-from maingrad.hf.towers import find_towers
+from maingrad.hf.towers import freeze_towers
 from maingrad.loading.files import has_weights
 from maingrad.loading.hub import HubName, pin
 from maingrad.loading.meta import empty_weights
@@ -77,12 +76,12 @@ def load_model(arguments: TrainingArguments, *, as_causal_lm: bool = False) -> t
     name, trust = pin(arguments.model_name_or_path), arguments.trust_remote_code
     config = _small_llama(arguments.max_length or 128) if name is None else _load_config(name, trust)
     weights = name if name is not None and not arguments.from_scratch and has_weights(name) else None
-    kind: Any = AutoModelForMultimodalLM if _is_multimodal(config) else AutoModelForCausalLM
+    whole = _is_multimodal(config) and not as_causal_lm
+    kind: Any = AutoModelForMultimodalLM if whole else AutoModelForCausalLM
     with _loading("model", name), empty_weights():
-        build = (AutoModelForCausalLM if as_causal_lm else kind).from_config
-        model = build(config, dtype=torch.float32, trust_remote_code=trust)
-    for parameter in () if as_causal_lm else chain(*find_towers(model).values()):
-        parameter.requires_grad_(False)
+        model = kind.from_config(config, dtype=torch.float32, trust_remote_code=trust)
+    if not as_causal_lm:
+        freeze_towers(model)
     if weights is not None:
         # It lists the tokens at which a chat model stops, which the config may not.
         with suppress(OSError, ValueError):
@@ -163,7 +162,7 @@ def context_length(model: Any) -> int | None:
     config = text_config(model)
     context: int | None = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
-    # Configs with a RoPE for each kind of layer, like Llama 3's, state a context that is already scaled.
+    # Llama 3's type of RoPE, and Gemma 3's for each kind of layer, come with a context that is scaled.
     original = None if "full_attention" in rope else context
     rope = rope.get("full_attention", rope) or {}
     if context is None or rope.get("rope_type") not in ("yarn", "longrope", "linear", "dynamic"):

@@ -4,13 +4,12 @@ import copy
 import math
 import warnings
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 from maingrad.comm.world import join
 from maingrad.data import DataOptions, SampleOrder, StepBatches
 from maingrad.errors import MaingradError
-from maingrad.hf.towers import find_towers
+from maingrad.hf.towers import freeze_towers
 from maingrad.loading.meta import empty_weights
 from maingrad.plan.mesh import Mesh
 from maingrad.planner.command import if_out_of_memory
@@ -87,10 +86,7 @@ def _first_layers(model: Any, layers: int) -> Any:
     if getattr(text, "num_kv_shared_layers", 0):  # they are the last ones
         text.num_kv_shared_layers = max(0, text.num_kv_shared_layers - (depth - layers))
     with empty_weights():
-        cut = type(model)(config)
-    for parameter in chain(*find_towers(cut).values()):
-        parameter.requires_grad_(False)
-    return cut
+        return freeze_towers(type(model)(config))
 
 
 def _batches(arguments: TrainingArguments, setup: ModelSetup, mesh: Mesh, steps: int) -> list[list[Any]]:
