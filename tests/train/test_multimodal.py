@@ -158,12 +158,12 @@ def on_layout(folder, number):
     trainer.train()
 
 
-@families("llava")
+@families()
 def test_every_layout_trains_the_text_model_and_exports_the_towers(family, tmp_path):
     multimodal.save(family, tmp_path)
-    run_each(2, {number: partial(on_layout, tmp_path, number) for number in range(5)})
+    run_each(2, {number: partial(on_layout, tmp_path, number) for number in range(len(LAYOUTS))})
     expected, losses = plain_run(tmp_path)
-    for out in (tmp_path / f"out{number}" for number in range(5)):
+    for out in (tmp_path / f"out{number}" for number in range(len(LAYOUTS))):
         assert column(out, "loss") == pytest.approx(losses, rel=1e-5), out
         assert_whole(out, tmp_path / "model")
         assert_same_logits(load(out), expected)
