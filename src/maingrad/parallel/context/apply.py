@@ -171,10 +171,8 @@ def slice_blocks(
         if stack.is_sliced(name):
             mixes = any(inside(mixer, name) for mixer in stack.mixers)
             _Gathering(model.get_submodule(name), slicer, scope, mixes=mixes)
-    for name, context in stack.gathered.items():
-        # In a block that is gathered from the tp ranks, only the cp ranks' slices are left to gather.
-        within = not stack.gathered.keys().isdisjoint(lineage(name)[1:])
-        Gathered(model.get_submodule(name), slicer, name, context=context, sequence=not within)
+    for name in stack.gathered:
+        Gathered(model.get_submodule(name), slicer, name, stack)
     for name in stack.blocks:
         across = any(inside(attention, name) for attention in stack.across)
         _Block(model.get_submodule(name), slicer, stack.inputs, attends_across=across)

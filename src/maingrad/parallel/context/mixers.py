@@ -1,5 +1,6 @@
 """Modules that mix positions by code of their own, and so must see the whole sequence."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -8,9 +9,9 @@ from torch import nn
 
 from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
-from maingrad.hf.model_info import is_attention
+from maingrad.hf.model_info import is_attention, lineage
 from maingrad.parallel.context.masks import Tiles, is_compact
-from maingrad.parallel.context.plan import HeadShares
+from maingrad.parallel.context.plan import HeadShares, Stack
 from maingrad.parallel.context.slices import KEYWORD, POSITIONS, OnSlices, Slicer, Slices, with_first
 from maingrad.parallel.tensor.apply import across_features, picking
 from maingrad.parallel.tensor.splits import Layer, indices
@@ -27,9 +28,8 @@ class _SeesWhole(OnSlices):
         tokens = hidden.shape[:2] if slices.streams_last and hidden.dim() == 4 else hidden.shape[-3:-1]
         changes = {}
         for name, value in given.items():
-            like_hidden = torch.is_tensor(value) and value.is_floating_point() and value.shape[:-1] == tokens
             shared = name in POSITIONS or any(value is one for one in slices.shared)
-            if value is hidden or (like_hidden and not shared):
+            if value is hidden or (_is_per_token(value, tokens) and not shared):
                 changes[name] = join(value)
         if context:
             changes |= {name: whole for name, whole in slices.positions.items() if name in given}
@@ -50,15 +50,17 @@ class _SeesWhole(OnSlices):
 class Gathered(_SeesWhole):
     """Every rank runs the module on the gathered sequence, and keeps its own slice of the result.
 
-    Within it, all is as under tp alone. `context` and `sequence` say which of the two axes it gathers.
+    Within it, all is as under tp alone. The sequence may stay sharded over the cp ranks.
     """
 
-    def __init__(
-        self, module: nn.Module, slicer: Slicer, name: str, *, context: bool, sequence: bool
-    ) -> None:
+    def __init__(self, module: nn.Module, slicer: Slicer, name: str, stack: Stack) -> None:
         super().__init__(module, slicer)
-        self._name, self._context = name, context or slicer.context.size == 1
+        context = stack.gathered[name]
+        # In a block that is gathered from the tp ranks, only the cp ranks' slices are left to gather.
+        sequence = stack.gathered.keys().isdisjoint(lineage(name)[1:])
         self._groups = slicer.context if context else Group(), slicer.sequence if sequence else Group()
+        self._name, self._is_block = name, name in stack.blocks
+        self._context = context or slicer.context.size == 1
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         slicer, part = self._slicer, self._named(args, kwargs)[self._names[0]]
@@ -80,7 +82,16 @@ class Gathered(_SeesWhole):
             return result
         if sequence.size > 1:
             slicer.reseed(slices, self._name, shared=False)
-        return with_first(partial(_own_slice, cuts), result)
+        result = with_first(partial(_own_slice, cuts), result)
+        if not isinstance(result, tuple) or self._is_block:  # the next block takes its other arguments whole
+            return result
+        tokens = (len(part), cuts.context.length)
+        rest = (cuts.split(one) if _is_per_token(one, tokens) else one for one in result[1:])
+        return result[0], *rest
+
+
+def _is_per_token(value: Any, tokens: Sequence[int]) -> bool:
+    return torch.is_tensor(value) and value.is_floating_point() and value.shape[:-1] == tokens
 
 
 def _own_slice(cuts: Slices, whole: torch.Tensor) -> torch.Tensor:
