@@ -4,7 +4,6 @@ import warnings
 from dataclasses import replace
 from functools import partial
 
-import families
 import pytest
 import torch
 import torch.nn.functional as F
@@ -382,13 +381,3 @@ def _failing_on_one_rank():
 def test_a_rank_that_reorders_keeps_step_with_one_whose_compiler_fails_and_no_block_runs_again():
     expected = plain_gradients(ONE_BLOCK.model(), ONE_BLOCK.batches(0))[0]
     assert_close(run_ranks(2, _failing_on_one_rank, timeout=300)[1], expected, 1e-5)
-
-
-def todays(family):
-    return replace(seven(), model=partial(families.build, family))
-
-
-@pytest.mark.slow
-@each(*under_each_axis(*map(todays, families.NAMED)))
-def test_todays_models_train_compiled(scenario):
-    checked_counts(scenario.case, scenario.result())

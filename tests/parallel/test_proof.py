@@ -142,6 +142,12 @@ def test_only_the_kind_of_block_that_fails_is_kept_whole():
     assert [layers[f"model.layers.{n}.mlp.up_proj"].whole_outside for n in range(3)] == [False, True, False]
 
 
+def test_an_indexer_that_a_few_tokens_cannot_test_stays_whole_and_sees_the_whole_sequence():
+    engine_plan = proved(families.build("deepseek_v32"), **TP, **CP)
+    assert not any("indexer" in name for name in engine_plan.splits.layers)
+    assert not engine_plan.stack.across
+
+
 def steered(*, bare=False, trainable=True):
     model = small()
     steer = nn.Parameter(torch.ones(32)) if bare else nn.Linear(32, 32)

@@ -22,7 +22,7 @@ class Choices:
     twins: Mapping[str, str] = field(default_factory=dict)
     """For each block, the first of its kind, which is proved in its place."""
     idle: Collection[str] = ()
-    """Modules that the proof has not seen run. They take their safest way."""
+    """Modules with no gradient in the proof, such as a tower or an indexer. They take their safest way."""
     summed: Mapping[str, bool] = field(default_factory=dict)
     """For the replicated parameters that the proof has seen, whether each rank's gradient is partial."""
     inputs: Sequence[str] = ()

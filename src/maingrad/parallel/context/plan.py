@@ -151,8 +151,9 @@ class _StackPlanner:
         mixers = [key for key, module in modules.items() if key in with_heads or _looks_across(module)]
         stack.mixers.update(mixers)
         attentions = [key for key in with_heads if is_attention(modules[key])]
-        # Positions of its own may only matter beyond the few tokens of the proof.
+        # Positions of its own, or an indexer's choice of keys, may only matter beyond the proof's few tokens.
         placed = any("arange" in names_used(one) or hasattr(one, "rope_type") for one in modules.values())
+        placed |= any(self.choices.twin(key) in self.choices.idle for key in modules)
         sliceable = mixers == attentions and not (mixers and placed)
         shares = dict(self._head_shares(with_heads[0])) if with_heads and self.strategy.cp > 1 else {}
         way = self._choose("cp", name, [*[_SLICED] * sliceable, *shares])

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from maingrad.errors import MaingradError, first_line
+from maingrad.hf.model_info import lineage
 from maingrad.parallel.context.plan import refuse
 from maingrad.parallel.proof.specimen import Specimen, find_twins, is_pooled
 from maingrad.parallel.proof.trial import Trial, possible_batches
@@ -72,8 +73,11 @@ class _Prover:
             model, plan, Mesh(cp=strategy.cp, tp=strategy.tp), twins, device, dtype
         )
         # Experts that got no token count as seen if one of their fellows did.
-        ran = set(map(pattern_for, trial.ran))
-        idle = {name for name, _ in self._model.named_modules() if pattern_for(name) not in ran} - {plan.head}
+        seen = set(map(pattern_for, trial.seen))
+        owners: dict[bool, set[str]] = defaultdict(set)
+        for name, _ in self._model.named_parameters():
+            owners[pattern_for(name) in seen].update(lineage(name))
+        idle = owners[False] - owners[True] - {plan.head or ""}
         self._known = Choices(
             twins=twins, idle=idle, inputs=sorted(trial.inputs), streams_last=trial.streams_last
         )
@@ -140,8 +144,8 @@ def _first_trial(
     # Some GPU kernels take only 16 bits.
     for each in dict.fromkeys([torch.float32, dtype if device.type == "cuda" else torch.float32]):
         specimen = Specimen(model, plan.head, twins, device, each)
-        # An odd length, so that the last slice is padded.
-        for batches in possible_batches(model, plan, 2 * mesh.size + 7):
+        # A length at which the last slice is padded, on either axis.
+        for batches in possible_batches(model, plan, max(2, 10 // mesh.size) * mesh.size + 1):
             try:
                 return specimen.model, Trial(specimen, plan, batches, mesh)
             except Exception as error:

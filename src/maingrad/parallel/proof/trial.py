@@ -65,8 +65,8 @@ class Trial:
         self._specimen, self._plan, self._batches, self._mesh = specimen, plan, batches, mesh
         like = next(iter(specimen.weights.values()))
         self._device, self._dtype = like.device, like.dtype
-        self.ran: set[str] = set()
-        """The modules that were called."""
+        self.seen: set[str] = set()
+        """The parameters that are known to bear on the output."""
         self.inputs: set[str] = set()
         """The blocks' further arguments that the model computes for each token, outside the blocks."""
         self.streams_last = False
@@ -119,12 +119,17 @@ class Trial:
                 if trained and value.shape[:-1] == tokens:
                     self.inputs.add(name)
 
+        def note_frozen(name: str, module: nn.Module, *_: Any) -> None:
+            self.seen.update(key for key, p in module.named_parameters(name, False) if not p.requires_grad)
+
         for name, module in model.named_modules():
-            module.register_forward_pre_hook(lambda *_, name=name: self.ran.add(name))
+            module.register_forward_pre_hook(partial(note_frozen, name))
         for block in map(model.get_submodule, self._plan.blocks if self._plan.core is not None else ()):
             block.register_forward_pre_hook(note_inputs, with_kwargs=True)
             block.register_forward_hook(lambda *call: made.update({id(t): t for t in tree_leaves(call[2])}))
-        return self._run(model, share=1)
+        results = self._run(model, share=1)
+        self.seen.update(name for name, gradient in results.gradients.items() if gradient.any())
+        return results
 
     def _shard(self, name: str, dim: int, spans: tuple[tuple[int, int], ...]) -> torch.Tensor:
         whole = self._specimen.weights[name]

@@ -35,6 +35,7 @@ def plan_tensor(
         return given.keys().isdisjoint(lineage(name))
 
     vocabulary = {name: s for name, s in style_of.vocabulary_styles(model, plan).items() if is_free(name)}
+    taken = {*vocabulary, *map(parent_of, vocabulary)}
     if vocabulary and choices.choose("tp", next(iter(vocabulary)), (HINTED, WHOLE)) == WHOLE:
         vocabulary = {}
     hints = by_parent({name: style for name, style in style_of.hinted_styles(model).items() if is_free(name)})
@@ -44,9 +45,9 @@ def plan_tensor(
     parts = [plan_sublayer(model, plan, name, own, tp, in_fp32) for name, own in styles.items()]
     _check_pairs(model, fixed)
 
-    taken = {parent_of(name) for name, style in fixed.items() if style in style_of.LINEAR}
+    taken |= {parent_of(name) for name, style in fixed.items() if style in style_of.LINEAR}
     # A block's own layers have no module around them that could gather their sequence.
-    taken |= {*vocabulary, *map(parent_of, vocabulary), *plan.blocks * strategy.sequence_parallel}
+    taken |= set(plan.blocks if strategy.sequence_parallel else ())
     could_split, blocks = bool(given), set(plan.blocks)
     for name, module in model.named_modules() if plan.core is not None else ():
         if (
