@@ -33,7 +33,9 @@ def main() -> None:
     options = parser.parse_args()
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     with maingrad.empty_weights():
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(options.family))
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(options.family)
+        )
     strategy = maingrad.Strategy(tp=options.tp, sequence_parallel=options.tp > 1, cp=options.cp)
     estimate = plan_engine(model, {}, strategy, options.tp * options.cp, torch.bfloat16)
     blocks = Counter()
@@ -44,7 +46,7 @@ def main() -> None:
     choices = prove(model, estimate.plan, strategy, estimate.choices, device, torch.bfloat16)
     seconds, grown = time.perf_counter() - start, peak_bytes(device) - before
     print(
-        f"{options.family} on {device}: {len({*choices.twins.values()})} kind(s) of block in {seconds:.1f} s and "
+        f"{options.family} on {device}: {len({*choices.twins.values()})} kind(s) in {seconds:.1f} s and "
         f"{grown / GIB:.2f} GiB; the largest block has {max(blocks.values()) / GIB:.2f} GiB"
     )
     print("kept whole:", what_stays_whole(choices) or "nothing")

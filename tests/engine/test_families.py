@@ -61,6 +61,12 @@ def test_a_family_of_today_is_exact_on_a_gpu(family, column, on_gpu, host_kernel
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("column", sweep.COMPILED)
+def test_the_families_of_today_are_exact_when_compiled(column):
+    assert [str(cell) for cell in sweep.run(KNOWN, [column]).values() if cell.outcome != "exact"] == []
+
+
+@pytest.mark.slow
 @together("all")
 @pytest.mark.parametrize("column", COLUMNS)
 def test_no_family_is_wrong_or_crashes(column, whole_sweep):

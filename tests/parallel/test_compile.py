@@ -11,7 +11,7 @@ import zoo
 from ranks import run_ranks
 from reference import Case, assert_close, assert_matches, plain_gradients, record, record_all
 from spawns import each, on, run_each
-from splitting import FAMILIES, checkpointed, lm, padded_and_packed, partly_frozen, with_lora
+from splitting import FAMILIES, checkpointed, compile_with, lm, padded_and_packed, partly_frozen, with_lora
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
@@ -37,15 +37,6 @@ def seven(family="llama", **changes):
 
 def packed(step):
     return padded_and_packed(step)[2:]
-
-
-def compile_with(backend, declined=False):
-    """In Inductor's place. The default has its choice of what to save, without the slow C++ compiler."""
-    lookup = torch._dynamo.lookup_backend
-    torch._dynamo.lookup_backend = lambda name: lookup(backend if name == "inductor" else name)
-    warnings.filterwarnings("error", r"maingrad runs without torch\.compile")
-    if declined:
-        warnings.filterwarnings("ignore", r"maingrad runs without torch\.compile: .*gradient checkpointing")
 
 
 def graphs_and_breaks():

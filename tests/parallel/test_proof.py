@@ -8,6 +8,7 @@ from functools import partial
 import families
 import pytest
 import torch
+import transformers
 import zoo
 from reference import assert_ranks_match, record
 from spawns import run_each
@@ -146,6 +147,59 @@ def test_an_indexer_that_a_few_tokens_cannot_test_stays_whole_and_sees_the_whole
     engine_plan = proved(families.build("deepseek_v32"), **TP, **CP)
     assert not any("indexer" in name for name in engine_plan.splits.layers)
     assert not engine_plan.stack.across
+
+
+WIDE = {"hidden_size": 64}
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3", "llama4_text", "gpt_oss"])
+def test_weights_that_share_memory_lead_to_the_same_plan(family, monkeypatch):
+    """At a published model's size they all do."""
+    model = families.build(family, **WIDE)
+    separate = proved(model, **SP)
+    monkeypatch.setattr(specimen, "_SMALL", 2**9)
+    pooled = proved(model, **SP)
+    assert (pooled.choices.made, pooled.splits.summed) == (separate.choices.made, separate.splits.summed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", families.NAMED)
+def test_at_its_published_size_a_family_passes_its_first_trial(family):
+    with maingrad.empty_weights():
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
+    engine_plan = proved(model, **SP, **CP)
+    gathered = {name.rpartition(".")[2] for name in engine_plan.stack.gathered}
+    assert gathered == ({"feed_forward"} if family == "llama4_text" else set())
+    routers = [spec for spec in engine_plan.specs if spec.name.endswith((".gate.weight", ".router.weight"))]
+    assert all(spec.partial == (not gathered) for spec in routers)
+
+
+def test_a_recurrence_is_split_by_heads_though_its_output_layer_comes_first():
+    engine_plan = proved(families.build("qwen3_5_text", **WIDE), **CP)
+    assert "model.layers.0.linear_attn" in engine_plan.stack.by_heads
+
+
+def test_a_running_sum_in_a_helper_keeps_a_module_from_the_slices():
+    class Capacity(Altered):
+        def full(self, x):
+            return (x[..., :1] > 0).cumsum(-2) > 1000
+
+        def forward(self, x):
+            return super().forward(x).masked_fill(self.full(x), 0)
+
+    model = small()
+    model.model.layers[1].mlp = Capacity(model.model.layers[1].mlp, None)
+    assert list(proved(model, **CP).stack.gathered) == ["model.layers.1.mlp"]
+
+
+def test_a_closure_around_the_forward_is_left_out_and_hooks_in_the_blocks_are_named():
+    model = small()
+    forward = model.forward
+    model.forward = lambda *args, **kwargs: forward(*args, **kwargs)
+    model.model.layers[1].mlp.act_fn.register_forward_hook(lambda *_: None)
+    engine_plan = proved(model, **SP)
+    assert engine_plan.choices.proved and not engine_plan.stack.gathered
+    assert specimen.left_out(model, engine_plan.plan.blocks) == ["model.layers.1.mlp.act_fn"]
 
 
 def steered(*, bare=False, trainable=True):

@@ -64,6 +64,12 @@ def nine_heads():
     return small(hidden_size=72, num_attention_heads=9, num_key_value_heads=3)
 
 
+def nine_heads_with_flash_attention():
+    model = nine_heads()
+    model.config._attn_implementation = "flash_attention_2"
+    return model
+
+
 def style_of_a_later_version():
     model = small()
     model.config.base_model_tp_plan = model.config.base_model_tp_plan | {"layers.*.mlp.up_proj": "new"}
@@ -88,6 +94,7 @@ def fused_gate():
 
 
 REFUSALS = [
+    (nine_heads_with_flash_attention, {"cp": 2}, "attn_implementation sdpa, or use 1, 3 or 9"),
     (nine_heads, {"tp": 2}, "model.layers.0.self_attn, which has 9 heads: use 1, 3 or 9"),
     (small, {"tp": 2, "tp_plan": ["*.up_proj=columns"]}, "'*.up_proj=columns', which tp does not know"),
     (small, {"tp": 2, "tp_plan": ["*.upper=colwise"]}, "no module matches '*.upper'"),

@@ -1,5 +1,6 @@
 """What the tests of tensor and context parallel share."""
 
+import warnings
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -91,6 +92,15 @@ def force_varlen(patch):
         attention.varlen, "varlen_attn", lambda *a, **k: (calls.append(1), varlen_by_hand(*a, **k))[1]
     )
     return calls
+
+
+def compile_with(backend, declined=False):
+    """In Inductor's place. The default has its choice of what to save, without the slow C++ compiler."""
+    lookup = torch._dynamo.lookup_backend
+    torch._dynamo.lookup_backend = lambda name: lookup(backend if name == "inductor" else name)
+    warnings.filterwarnings("error", r"maingrad runs without torch\.compile")
+    if declined:
+        warnings.filterwarnings("ignore", r"maingrad runs without torch\.compile: .*gradient checkpointing")
 
 
 def checkpointed(reentrant):

@@ -28,6 +28,7 @@ import zoo
 from paths import ROOT
 from ranks import close_groups, run_ranks
 from reference import errors
+from splitting import compile_with
 
 import maingrad
 from maingrad.verification.plain import Plain
@@ -40,6 +41,7 @@ COLUMNS = {
     "pp": {"pp": 2},
     "bf16": {"precision": "bf16"},
 }
+COMPILED = {f"compiled {column}": COLUMNS[column] | {"compile": True} for column in ("tp", "sp", "cp")}
 FAILURES = ("wrong", "crashed")
 PAGE = ROOT / "docs" / "reference" / "models.md"
 HEADING = "## The table\n"
@@ -170,7 +172,10 @@ def bf16_misses(saved, found, model):
 def _cell(saved, column):
     """Only the first rank compares."""
     model = saved.load()
-    strategy = maingrad.Strategy(**{"precision": "fp32", "compile": False} | COLUMNS[column])
+    strategy = maingrad.Strategy(**{"precision": "fp32", "compile": False} | (COLUMNS | COMPILED)[column])
+    if column in COMPILED:
+        torch._dynamo.reset()
+        compile_with("aot_eager_decomp_partition")
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.0)
     try:
         engine = maingrad.Engine(model, optimizer, strategy, device=saved.device)

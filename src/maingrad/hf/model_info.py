@@ -2,13 +2,18 @@
 
 import copy
 import inspect
+import re
 import sys
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import nn
 
+from maingrad.compat import DropoutBase
 from maingrad.errors import MaingradError
+
+_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)|jitter")
 
 
 def is_transformers_model(module: nn.Module) -> bool:
@@ -28,6 +33,21 @@ def names_used(module: nn.Module) -> tuple[str, ...]:
     return () if code is None else tuple(code.co_names)
 
 
+def names_reached(module: nn.Module) -> set[str]:
+    """The same, with those of the methods that it calls, and of the functions in its source file."""
+    forward = inspect.unwrap(type(module).forward)
+    names: set[str] = set()
+    pending, scope = [getattr(forward, "__code__", None)], getattr(forward, "__globals__", {})
+    while pending:
+        if isinstance(code := pending.pop(), CodeType):
+            pending += code.co_consts
+            for name in set(code.co_names) - names:
+                names.add(name)
+                function = inspect.unwrap(getattr(type(module), name, None) or scope.get(name) or len)
+                pending += [function.__code__] if getattr(function, "__globals__", None) is scope else []
+    return names
+
+
 def is_attention(module: nn.Module) -> bool:
     """Whether it goes through transformers' attention interface."""
     return "ALL_ATTENTION_FUNCTIONS" in names_used(module)
@@ -38,6 +58,18 @@ def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
         return copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
         raise MaingradError(f"{type(model).__name__} must allow copy.deepcopy: {error}") from error
+
+
+def turn_off_dropout(model: nn.Module) -> bool:
+    """In the modules and in their configs. Returns whether there was any."""
+    found = False
+    for module in model.modules():
+        for owner in (module, vars(module).get("config")):
+            for key, value in list(getattr(owner, "__dict__", {}).items()):
+                rate = key == "p" if isinstance(owner, DropoutBase) else _RATE.search(key)
+                if rate and isinstance(value, float) and value:
+                    vars(owner)[key], found = 0.0, True
+    return found
 
 
 def meta_copy(model: nn.Module) -> nn.Module:

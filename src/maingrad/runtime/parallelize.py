@@ -7,7 +7,7 @@ from torch import nn
 
 from maingrad.comm.same_batches import SameBatches
 from maingrad.comm.world import World
-from maingrad.errors import fall_back
+from maingrad.errors import fall_back, listed
 from maingrad.hf.structure import install_host_masks
 from maingrad.loss.head import defer_head
 from maingrad.loss.objective import LossFunction, Objective
@@ -15,6 +15,7 @@ from maingrad.parallel.context.apply import cut_at_entry
 from maingrad.parallel.context.slices import Slicer
 from maingrad.parallel.pipeline.apply import Chunks
 from maingrad.parallel.proof.search import prove
+from maingrad.parallel.proof.specimen import left_out
 from maingrad.parallel.splitting import apply_splits, what_stays_whole
 from maingrad.parallel.tensor.apply import direct_use_check
 from maingrad.parallel.tensor.rng import TensorRng, rewrite_dropout
@@ -45,14 +46,18 @@ def proved_choices(model: nn.Module, estimate: EnginePlan, precision: Precision,
             choices = prove(
                 model, estimate.plan, estimate.strategy, estimate.choices, precision.device, precision.compute
             )
-            if choices.unproved:
-                warnings.warn(
-                    f"maingrad cannot prove its split of this model: {choices.unproved}", stacklevel=1
-                )
-            if failed := what_stays_whole(choices, failures=True):
-                warnings.warn(
-                    f"maingrad keeps whole what would compute something else if split: {failed}", stacklevel=1
-                )
+            remarks = {
+                "cannot prove its split of this model": choices.unproved,
+                "keeps whole what would compute something else if split": what_stays_whole(
+                    choices, failures=True
+                ),
+                "has not proved the hooks or patches, which may see only a shard, on": listed(
+                    left_out(model, estimate.plan.blocks)
+                ),
+            }
+            for remark, subject in remarks.items():
+                if subject:
+                    warnings.warn(f"maingrad {remark}: {subject}", stacklevel=1)
     first: Choices = world.first(choices)
     return first
 

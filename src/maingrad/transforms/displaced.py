@@ -1,17 +1,15 @@
 """Notices when other code has put something else in a wrapper's place."""
 
-import gc
 import warnings
-from types import MethodType, ModuleType
+from collections.abc import Callable
+from functools import partial
+from types import MethodType
 from typing import Any
 
 from torch import nn
 
 from maingrad.errors import MaingradError
-from maingrad.transforms.wrap import is_wrapped
-
-# Enough for a closure, a partial, a global, or an attribute of the module or of the caller.
-_DEPTH = 4
+from maingrad.transforms.wrap import Method, is_wrapped, uncompiled
 
 
 class Installed:
@@ -34,22 +32,43 @@ class Installed:
             # At a change of mode, transformers gives some modules their class's forward anew.
             if found is None or (isinstance(found, MethodType) and found.__func__ is type(module).forward):
                 vars(module)["forward"] = ours
-                continue
-            if not _refers_to(found, ours):
-                what = f"the forward of {name or 'the model'} was replaced after the Engine was built"
-                if self._essential:
-                    raise MaingradError(
-                        f"{what}, and with it the engine's own. Replace it before that, or call the one that "
-                        "was there from the new one"
-                    )
-                warnings.warn(f"{what}, so it runs without the engine's kernels and options", stacklevel=1)
-            entry[2] = found
+            else:
+                entry[2] = vars(module)["forward"] = _Watched(found, ours, partial(self._bypassed, name))
+
+    def _bypassed(self, name: str) -> None:
+        what = f"the forward of {name or 'the model'} was replaced after the Engine was built"
+        if self._essential:
+            raise MaingradError(
+                f"{what}, and with it the engine's own. Replace it before that, or call the one that was "
+                "there from the new one"
+            )
+        warnings.warn(f"{what}, so it runs without the engine's kernels and options", stacklevel=1)
 
 
-def _refers_to(function: Any, target: Any) -> bool:
-    level = [function]
-    for _ in range(_DEPTH):
-        level = [one for one in gc.get_referents(*level) if not isinstance(one, ModuleType | type)]
-        if any(one is target for one in level):
-            return True
-    return False
+class _Watched:
+    """A forward that has taken a wrapper's place, and must call that wrapper."""
+
+    def __init__(self, forward: Method, ours: Any, bypassed: Callable[[], None]) -> None:
+        self.__wrapped__, self._ours, self._bypassed = forward, getattr(ours, "wrapper", ours), bypassed
+        self._checked = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return (self.__wrapped__ if self._checked else self._check)(*args, **kwargs)
+
+    @uncompiled
+    def _check(self, *args: Any, **kwargs: Any) -> Any:
+        ours, kind, entered = self._ours, type(self._ours), []
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            entered.append(True)
+            return kind.__call__(*args, **kwargs)
+
+        ours.__class__ = type(kind.__name__, (kind,), {"__call__": call})
+        try:
+            result = self.__wrapped__(*args, **kwargs)
+        finally:
+            ours.__class__ = kind
+        if not entered:
+            self._bypassed()
+        self._checked = True
+        return result

@@ -117,5 +117,6 @@ def as_function(module: nn.Module) -> None:
         """A function would be copied by reference, and so still run the original module."""
         return {k: v for k, v in original().items() if k != "__getstate__"} | {"forward": wrapper}
 
+    vars(forward)["wrapper"] = wrapper
     vars(module)["forward"] = forward
     Wrapper(module, state, "__getstate__")

@@ -1,30 +1,20 @@
 """The model and the batches that are verified."""
 
-import re
-
 import torch
 from torch import nn
 
-from maingrad.compat import DropoutBase
 from maingrad.errors import MaingradError
-from maingrad.hf.model_info import config_of, copy_of
+from maingrad.hf.model_info import config_of, copy_of, turn_off_dropout
 from maingrad.loading.open import open_weights
 from maingrad.options import AnyPath
 
 _LENGTH = 64
-_RATE = re.compile(r"dropout|pdrop|layerdrop|drop_(path|prob|rate)|jitter")
 
 
 def without_dropout(model: nn.Module) -> tuple[nn.Module, bool]:
     """A copy in training mode, with a config of its own, and whether it had any dropout."""
-    model, found = copy_of(model).train(), False
-    for module in model.modules():
-        for owner in (module, vars(module).get("config")):
-            for key, value in list(getattr(owner, "__dict__", {}).items()):
-                rate = key == "p" if isinstance(owner, DropoutBase) else _RATE.search(key)
-                if rate and isinstance(value, float) and value:
-                    vars(owner)[key], found = 0.0, True
-    return model, found
+    model = copy_of(model).train()
+    return model, turn_off_dropout(model)
 
 
 def materialize(model: nn.Module, weights: AnyPath | None, seed: int, device: torch.device) -> None:

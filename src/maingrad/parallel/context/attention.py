@@ -17,7 +17,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from maingrad.comm.autograd import Cut, all_to_all
-from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_attention
 from maingrad.hf.registry import register
 from maingrad.kernels import attention
@@ -169,13 +168,6 @@ def dealt_runs(cut: Cut) -> list[tuple[int, int]]:
 def _gathering_keys(
     cut: Cut, kernel: _Kernel, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
 ) -> Any:
-    from maingrad.hf.masks import takes_dense_masks
-
-    if not takes_dense_masks(kernel.module.config):
-        raise MaingradError(
-            f"cp={cut.group.size} does not divide the {query.shape[1]} heads, and then needs the "
-            "attn_implementation sdpa or eager"
-        )
     ranks, run = cut.group.size, -(-cut.size // (2 * cut.group.size))
     key, value = cut.replicate(key), cut.replicate(value)
     early, late = F.pad(query, (0, 0, 0, 2 * ranks * run - cut.size)).split(run * ranks, 2)

@@ -10,7 +10,8 @@ from torch import nn
 
 from maingrad.compat import ConvBase, NormBase, own_children
 from maingrad.errors import MaingradError
-from maingrad.hf.model_info import in_tower, is_attention, is_transformers_model, lineage, names_used
+from maingrad.hf.model_info import in_tower, is_attention, is_transformers_model, lineage, names_reached
+from maingrad.parallel.tensor.partition import divisors
 from maingrad.parallel.tensor.plan import by_parent
 from maingrad.parallel.tensor.recurrent import Recurrence
 from maingrad.parallel.tensor.splits import SplitPlan
@@ -152,7 +153,7 @@ class _StackPlanner:
         stack.mixers.update(mixers)
         attentions = [key for key in with_heads if is_attention(modules[key])]
         # Positions of its own, or an indexer's choice of keys, may only matter beyond the proof's few tokens.
-        placed = any("arange" in names_used(one) or hasattr(one, "rope_type") for one in modules.values())
+        placed = any("arange" in names_reached(one) or hasattr(one, "rope_type") for one in modules.values())
         placed |= any(self.choices.twin(key) in self.choices.idle for key in modules)
         sliceable = mixers == attentions and not (mixers and placed)
         shares = dict(self._head_shares(with_heads[0])) if with_heads and self.strategy.cp > 1 else {}
@@ -164,9 +165,15 @@ class _StackPlanner:
             stack.by_heads[with_heads[0]] = shares[way]
         elif self.strategy.cp > 1:
             stack.across += attentions
+            for key in attentions:
+                self._check_kernel(key, modules[key])
         if stack.is_sliced(name):
             sublayers = [key for key in modules if key in self.splits.sublayers]
             covered = all(any(inside(mixer, key) for key in sublayers) for mixer in mixers)
+            # Experts that are not told the routing get their tokens in an order that a gather would break.
+            covered &= all(
+                len(parameters_of(modules[key])) > 1 for key in self.splits.experts if key in modules
+            )
             possible = covered and all(self._can_gather(key, sublayers) for key in sublayers)
             if self._choose("sequence_parallel", name, [_SLICED] * possible) == GATHERED:
                 stack.gathered[name] = False
@@ -174,6 +181,18 @@ class _StackPlanner:
     def _choose(self, axis: str, name: str, ways: Sequence[str]) -> str:
         used = self.strategy.cp > 1 if axis == "cp" else self.strategy.sequence_parallel
         return self.choices.choose(axis, name, (*ways, GATHERED)) if used else _SLICED
+
+    def _check_kernel(self, name: str, attention: Any) -> None:
+        """Gathered keys need a mask for a part of the queries, which flash and flex attention do not take."""
+        heads, sublayer = Heads.of(attention), self.splits.sublayers.get(name)
+        if heads is None or attention.config._attn_implementation in ("sdpa", "eager"):
+            return
+        own = heads.queries // (self.strategy.tp if sublayer is not None and sublayer.settings else 1)
+        if own % self.strategy.cp:
+            raise MaingradError(
+                f"cp={self.strategy.cp} does not divide a rank's {own} heads in {name}: load the model with "
+                f"attn_implementation sdpa, or use {divisors(own)}"
+            )
 
     def _can_gather(self, name: str, sublayers: Sequence[str]) -> bool:
         """It must all-gather its input, and reduce-scatter its output in one row-parallel layer."""
@@ -212,7 +231,7 @@ def _has_heads(module: Any) -> bool:
 
 def _looks_across(module: nn.Module) -> bool:
     """A running sum over tokens may be an expert's capacity, which the proof's few tokens would not reach."""
-    return isinstance(module, _ACROSS_POSITIONS) or "cumsum" in names_used(module)
+    return isinstance(module, _ACROSS_POSITIONS) or "cumsum" in names_reached(module)
 
 
 def _check_trunk(model: nn.Module, stack: Stack, known: Sequence[str]) -> None:

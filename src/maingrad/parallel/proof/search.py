@@ -92,7 +92,9 @@ class _Prover:
                 raise MaingradError(
                     f"split as tp_plan says, the model computes something else: {self._reason}"
                 )
-            refuse(self._strategy, f"even with every block whole, {self._reason}")
+            raise MaingradError(
+                f"the split fails even with every block whole: {self._reason}. Use zero or pp instead"
+            )
         for axis in AXES:
             others = {choice: way for choice, way in current.made.items() if choice[0] != axis}
             if len(others) < len(current.made):

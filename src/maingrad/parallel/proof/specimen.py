@@ -2,15 +2,16 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import nn
 
 from maingrad.compat import hook_tables
-from maingrad.hf.model_info import copy_of, is_transformers_model
+from maingrad.hf.model_info import config_of, copy_of, is_transformers_model, turn_off_dropout
 from maingrad.parallel.context.slices import with_first
 from maingrad.plan.model import ModelPlan
 
@@ -30,15 +31,17 @@ def find_twins(model: nn.Module, plan: ModelPlan, marks: Mapping[str, str]) -> d
         }
         return type(module), marks.get(name), settings, [p.shape for p in module.parameters(recurse=False)]
 
+    # Of a module of the user's own it is not known that its blocks keep their input's shape.
+    if plan.core is None:
+        return {}
+    settings = vars(config_of(model.get_submodule(plan.core))).values()
+    by_layer = [one for one in settings if isinstance(one, list) and len(one) == len(plan.blocks)]
     firsts: dict[str, str] = {}
-    return {
-        block: firsts.setdefault(
-            repr([describe(*entry) for entry in model.get_submodule(block).named_modules(prefix=block)]),
-            block,
-        )
-        # Of a module of the user's own it is not known that its blocks keep their input's shape.
-        for block in (plan.blocks if plan.core is not None else ())
-    }
+    twins = {}
+    for number, block in enumerate(plan.blocks):
+        modules = [describe(*entry) for entry in model.get_submodule(block).named_modules(prefix=block)]
+        twins[block] = firsts.setdefault(repr((modules, [one[number] for one in by_layer])), block)
+    return twins
 
 
 class _Skipped(nn.Module):
@@ -61,8 +64,25 @@ def _keep_output(module: nn.Module, inputs: Any, output: Any) -> None:
     vars(module)["last_output"] = output
 
 
+def _has_closure(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), FunctionType)
+
+
+def left_out(model: nn.Module, blocks: Sequence[str]) -> list[str]:
+    """The modules in the blocks that have code of the user's which a specimen lacks."""
+
+    def is_hooked(module: nn.Module) -> bool:
+        hooks = (hook for table in hook_tables([module]) for hook in table.values())
+        return any(
+            not getattr(hook, "__module__", "").startswith(("transformers.", "torch.")) for hook in hooks
+        )
+
+    modules = (entry for block in blocks for entry in model.get_submodule(block).named_modules(prefix=block))
+    return [name for name, module in modules if _has_closure(module) or is_hooked(module)]
+
+
 class Specimen:
-    """It has none of the user's hooks, which may have effects on more than the model."""
+    """It has none of the user's hooks and closures, which would reach the model itself."""
 
     def __init__(
         self,
@@ -78,6 +98,9 @@ class Specimen:
         }
         memo |= {id(p): nn.Parameter(torch.empty_like(p, device="meta"), False) for p in model.parameters()}
         self.model = copy_of(model, memo)
+        turn_off_dropout(self.model)
+        for module in filter(_has_closure, self.model.modules()):
+            del module.forward
         for block, twin in twins.items():
             if twin == block:
                 self.model.get_submodule(block).register_forward_hook(_keep_output)
@@ -117,13 +140,14 @@ def _random_weights(
     tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     of_vocabulary = {id(p) for module in (*tables, *head) for p in module.parameters()}
 
-    def strides(like: torch.Tensor) -> list[int]:
-        # The rows of a vocabulary overlap, and stacked experts are all one matrix.
+    def strides(name: str, like: torch.Tensor) -> list[int]:
+        # The rows of a vocabulary overlap, and so do stacked experts. Their fused halves are even the same,
+        # or a shard could be no view. In their other matrix they must differ, else routing would not matter.
         rows = 1 if id(like) in of_vocabulary else like.shape[-1]
-        return [*[0] * (like.dim() - 2), rows, 1]
+        return [*[0 if name.endswith("gate_up_proj") else 8] * (like.dim() - 2), rows, 1]
 
     pooled = {name: like for name, like in shapes.items() if is_pooled(like)}
-    spans = [sum(map(int.__mul__, like.shape, strides(like))) for like in pooled.values()]
+    spans = [sum(map(int.__mul__, like.shape, strides(name, like))) for name, like in pooled.items()]
     scale = median([min(like.shape[-2:]) for like in pooled.values()] or [1]) ** -0.5
     period = (torch.randn(_SMALL - 3 if pooled else 1, generator=generator, device="cpu") * scale).to(
         device, dtype
@@ -133,7 +157,7 @@ def _random_weights(
     weights = {}
     for number, (name, like) in enumerate(shapes.items()):
         if name in pooled:
-            weights[name] = pool.as_strided(like.shape, strides(like), 8 * number)
+            weights[name] = pool.as_strided(like.shape, strides(name, like), 8 * number)
             continue
         noise = torch.randn(like.shape, generator=generator, device="cpu", dtype=torch.float32)
         values = noise * max(like.shape[-1], 1) ** -0.5 if like.dim() > 1 else 0.5 + 0.2 * noise

@@ -1,5 +1,6 @@
 """Runs a specimen on a few tokens, whole and split, and compares its outputs and gradients."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -26,9 +27,9 @@ from maingrad.transforms.fuse import fuse
 from maingrad.transforms.rng import generators
 from maingrad.transforms.wrap import Call
 
-# A wrong split is off by tenths. A right one is off by 1e-6 in FP32, and by more in TF32.
-_BOUNDS = {4: 1e-3, 2: 0.1}
-_ROWS, _SAMPLES = 2, 4096
+# A wrong split is off by tenths. A right one is off by 1e-6 in FP32, and by up to 1e-3 in a GPU's TF32.
+_BOUNDS = {("cpu", 4): 1e-3, ("cuda", 4): 1e-2, ("cuda", 2): 0.1}
+_ROWS, _SAMPLES, _OUTPUT_SAMPLES = 2, 2**12, 2**16
 _INPUT = "the input"
 
 Tensors = dict[str, torch.Tensor]
@@ -78,12 +79,14 @@ class Trial:
                 break
         else:
             raise MaingradError("it draws random numbers even in eval mode")
+        if not self._whole.gradients:
+            raise MaingradError("a copy of it runs the original's modules")
         if not all(value.isfinite().all() for value in (self._whole.output, *self._whole.gradients.values())):
             raise MaingradError("its output or its gradient is not finite")
 
     def compare(self, splits: SplitPlan, stack: Stack | None) -> dict[str, bool]:
-        """Raises unless the split agrees. Says of each replicated parameter if its gradient is partial."""
-        mesh, whole, bound = self._mesh, self._whole, _BOUNDS[self._dtype.itemsize]
+        """Raises unless the split agrees. Says which replicated gradients are partial, where it can tell."""
+        mesh, whole, bound = self._mesh, self._whole, _BOUNDS[self._device.type, self._dtype.itemsize]
         threads = Threads(mesh.size)
         outcomes = threads.run(partial(self._run_split, threads, splits, stack, cache(self._shard)))
         for outcome in outcomes:
@@ -99,12 +102,14 @@ class Trial:
                 continue
             found = torch.stack([one.gradients.get(name, expected * 0) for one in outcomes])
             by_tp_rank = found.view(mesh.cp, mesh.tp, -1).sum(0)
-            as_whole = max(_distance(one, expected) for one in by_tp_rank)
-            as_partial = _distance(by_tp_rank.sum(0), expected)
-            summed[name] = name != _INPUT and as_partial < as_whole
-            if not (error := (as_partial if summed[name] else as_whole) / (_norm(expected) + floor)) <= bound:
-                raise MaingradError(f"the gradient of {name} is off by {error:.2g}")
-        return {name: partial for name, partial in summed.items() if _norm(whole.gradients[name])}
+            scale = _norm(expected) + floor
+            as_whole = max(_distance(one, expected) for one in by_tp_rank) / scale
+            as_partial = math.inf if name == _INPUT else _distance(by_tp_rank.sum(0), expected) / scale
+            if not (as_whole <= bound or as_partial <= bound):
+                raise MaingradError(f"the gradient of {name} is off by {min(as_whole, as_partial):.2g}")
+            if max(as_whole, as_partial) > bound:
+                summed[name] = as_partial <= bound
+        return summed
 
     def _run_whole(self, _: int) -> _Results:
         model = self._specimen.copy(lambda name, weight: nn.Parameter(weight))
@@ -167,7 +172,7 @@ class Trial:
         device, generator = self._device, torch.Generator().manual_seed(1)
 
         def keep(name: str, gradient: torch.Tensor) -> None:
-            gradients[name] += gradient.flatten()[:: gradient.numel() // _SAMPLES | 1].float().cpu()
+            gradients[name] += _sample(gradient, _SAMPLES)
 
         def keep_and_free(name: str, parameter: Any) -> None:
             keep(name, parameter.grad.to_dense())
@@ -199,7 +204,7 @@ class Trial:
                 values = tree_leaves(tuple(result.values()) if isinstance(result, Mapping) else result)
                 output = max((one for one in values[:2] if torch.is_tensor(one)), key=torch.Tensor.dim)
                 output.backward((torch.randn(output.shape, generator=generator) * share).to(output))
-                outputs.append(output.detach().flatten().float().cpu())
+                outputs.append(_sample(output, _OUTPUT_SAMPLES))
         return _Results(torch.cat(outputs), dict(gradients))
 
     def _stand_in_for_the_vocabulary(self, model: nn.Module, watched: Any) -> None:
@@ -220,6 +225,11 @@ class Trial:
             if isinstance(layer, nn.Linear) and (layer is head or is_pooled(layer.weight)):
                 columns = torch.arange(layer.out_features, device=self._device) % layer.in_features
                 vars(layer)["forward"] = partial(torch.index_select, dim=-1, index=columns)
+
+
+def _sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """About `count` elements. An odd step reaches all columns."""
+    return tensor.detach().flatten()[:: tensor.numel() // count | 1].to("cpu", torch.float32, copy=True)
 
 
 def _norm(tensor: torch.Tensor) -> float:

@@ -32,7 +32,7 @@ def ways_to_split(model: nn.Module, plan: ModelPlan, name: str, hints: Styles) -
     routes = any("expert" in key for key, _ in module.named_children()) or _ROUTER.fullmatch(_leaf(name))
     if not shapes or routes:
         return ways
-    width = next(iter(shapes.values()))[0]
+    width = shapes[min(shapes, key=lambda member: bool(_OUTPUT.fullmatch(_leaf(member))))][0]
     returning = [member for member, (_, outputs) in shapes.items() if outputs == width]
     row = max(reversed(returning), key=lambda member: bool(_OUTPUT.fullmatch(_leaf(member))), default=None)
     if row is not None and shapes[row][0] * _NARROWEST < width:
