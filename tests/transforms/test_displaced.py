@@ -21,6 +21,18 @@ def change_of_mode(model):
     model.eval().train()
 
 
+def kernels_at_a_change_of_mode(model):
+    """As on a GPU, where transformers finds kernels for some layers."""
+
+    def kernelize(_, mode):
+        norm = model.model.norm
+        norm.forward = MethodType(lambda self, hidden: type(self).forward(self, hidden), norm)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(model.lm_head), "train", kernelize)
+        model.train()
+
+
 def own_forward_again(model):
     for module in model.model.modules():
         module.forward = MethodType(type(module).forward, module)
@@ -39,7 +51,7 @@ def replaced(model):
     layer.old_forward, layer.forward = layer.forward, lambda hidden_states, **_: hidden_states
 
 
-CHANGES = [change_of_mode, own_forward_again, wrapped_by_the_user]
+CHANGES = [change_of_mode, kernels_at_a_change_of_mode, own_forward_again, wrapped_by_the_user]
 
 
 def _before_and_after(folder, layout):

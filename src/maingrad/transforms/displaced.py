@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from maingrad.errors import MaingradError
-from maingrad.transforms.wrap import Method, is_wrapped, uncompiled
+from maingrad.transforms.wrap import Method, Wrapper, is_wrapped, uncompiled
 
 
 class Installed:
@@ -23,13 +23,24 @@ class Installed:
             for name, module in model.named_modules()
             if "forward" in vars(module) and is_wrapped(module)
         ]
+        for module in model.modules():
+            if type(module).train is not nn.Module.train:
+                Wrapper(module, self._change_mode, "train")
+
+    def _change_mode(self, train: Method, /, *args: Any, **kwargs: Any) -> Any:
+        """transformers then gives some modules another forward: their class's, or a kernel from the Hub."""
+        self.restore()
+        try:
+            return train(*args, **kwargs)
+        finally:
+            for _, module, ours in self._entries:
+                vars(module)["forward"] = ours
 
     def restore(self) -> None:
         for entry in self._entries:
             name, module, ours = entry
             if (found := vars(module).get("forward")) is ours:
                 continue
-            # At a change of mode, transformers gives some modules their class's forward anew.
             if found is None or (isinstance(found, MethodType) and found.__func__ is type(module).forward):
                 vars(module)["forward"] = ours
             else:
