@@ -79,8 +79,9 @@ def held(engine, optimizer):
 
 def plan_and_measure(cases):
     found = []
-    for tied, settings in cases:
-        model = zoo.causal_lm(tie_word_embeddings=tied, num_hidden_layers=4)
+    for tied, settings, *heads in cases:
+        shape = {"num_attention_heads": heads[0]} if heads else {}
+        model = zoo.causal_lm(tie_word_embeddings=tied, num_hidden_layers=4, **shape)
         model.model.layers[1].mlp.up_proj.requires_grad_(False)
         optimizer, strategy = (
             zoo.adamw(model),
@@ -108,6 +109,7 @@ LAYOUTS += [
     (True, {"zero": 1, "tp": 2, "offload": True, "recompute": True}),
     (False, {"tp": 4, "sequence_parallel": True, "recompute": 0.5}),
     (False, {"zero": 2, "cp": 4, "recompute": True}),
+    (False, {"cp": 4, "recompute": 0.5}, 2),  # two heads, so the keys are gathered
     (True, {"zero": 1, "tp": 2, "cp": 2, "sequence_parallel": True, "amp_level": "O1"}),
     (True, {"zero": 2, "pp": 2, "pp_schedule": "zero_bubble"}),
     (True, {"zero": 3, "pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2}),

@@ -98,6 +98,10 @@ class RunShape(NamedTuple):
         return self.rows * -(-self.length // self.mesh.cp)
 
     @property
+    def gathers_keys(self) -> bool:
+        return self.shape.queries % self.mesh.cp != 0
+
+    @property
     def stream_tokens(self) -> int:
         """Those between the blocks."""
         return self.rows * -(-self.tokens // self.rows // (self.mesh.tp if self.sequence_parallel else 1))
@@ -160,6 +164,7 @@ def block_activations(run: RunShape) -> int:
     inner = shape.matrices / shape.hidden
     if shape.gated and not run.compiled:
         inner += (inner - 2 * (shape.queries + shape.key_values) * shape.head_width) / 3
+    inner += run.gathers_keys * (run.mesh.cp - 1) * 2 * shape.key_values * shape.head_width
     per_norm = run.itemsize + run.stream_itemsize + (0 if run.compiled else _FP32)
     scores = shape.keeps_scores * shape.queries * run.length * (_FP32 + run.itemsize % _FP32)
     inside = inner * run.itemsize + scores + shape.queries * _FP32

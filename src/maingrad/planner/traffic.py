@@ -86,10 +86,17 @@ def _tensor(stage: Stage, run: RunShape) -> _Calls:
 
 def _context(stage: Stage, run: RunShape) -> _Calls:
     shape, cp = run.shape, run.mesh.cp
-    key_values = cp * len(key_value_heads(shape.queries, shape.key_values, cp)[0])
     head = run.tokens * shape.head_width
-    passes = 2 * stage.blocks + sum(n for part, n in stage.recomputed.items() if part.queries)
-    yield "all_to_all", passes, (shape.queries + 2 * key_values) * head * run.stream_itemsize
+    forwards = stage.blocks + sum(n for part, n in stage.recomputed.items() if part.queries)
+    passes = forwards + stage.blocks
+    if run.gathers_keys:
+        yield "all_gather", 2 * forwards, cp * shape.key_values * head * run.itemsize
+        yield "reduce_scatter", 2 * stage.blocks, cp * shape.key_values * head * _FP32
+        head = run.rows * shape.head_width * 2 * cp * -(-run.tokens // (run.rows * 2 * cp))  # in equal runs
+        yield "all_to_all", passes, shape.queries * head * run.stream_itemsize
+    else:
+        key_values = cp * len(key_value_heads(shape.queries, shape.key_values, cp)[0])
+        yield "all_to_all", passes, (shape.queries + 2 * key_values) * head * run.stream_itemsize
     yield "all_to_all", passes, shape.queries * head * run.itemsize
     for collective in ("all_gather", "reduce_scatter"):
         yield collective, stage.last, cp * run.tokens * shape.hidden * run.stream_itemsize
