@@ -1,7 +1,6 @@
 """Compares the causal families of transformers with plain PyTorch, on each layout and in bf16.
 
 python tests/support/sweep.py --families named gpt2 --columns tp cp
-    python tests/support/sweep.py --write
 python tests/support/sweep.py --write        # all of it, into docs/reference/models.md
 """
 
@@ -114,6 +113,12 @@ class Saved:
         }
         return {"loss": torch.tensor(total / count)} | {name: g / count for name, g in gradients.items()}
 
+    def trains_in_bf16(self):
+        try:
+            return bool(self.plain(self.load(torch.bfloat16)))
+        except RuntimeError:
+            return False
+
     @cached_property
     def exact(self):
         return self.plain(self.load())
@@ -182,6 +187,8 @@ def _cell(saved, column):
         model.eval().train()  # transformers' change of mode may replace a module's forward
         outcome = observe_step(engine, batches(), overlapped=True).outcome()
     except maingrad.MaingradError as error:
+        if column == "bf16" and saved.trains_in_bf16():
+            raise
         return Cell(saved.family, column, "refused", str(error))
     whole = str(engine.describe().get("kept whole") or "")
     if dist.get_rank():

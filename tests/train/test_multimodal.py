@@ -244,3 +244,12 @@ def test_a_model_that_sees_its_targets_or_needs_an_image_is_refused(family, tmp_
     Path(tmp_path, "config.json").write_text(json.dumps({"model_type": family}))
     with pytest.raises(MaingradError, match="not a causal language model"):
         Trainer(None, arguments_for(tmp_path, model_name_or_path=tmp_path), FP32)
+
+
+def test_a_given_model_and_tokenizer_are_exported_with_the_processor(tmp_path):
+    multimodal.save("llava", tmp_path)
+    model, tokenizer = (
+        kind.from_pretrained(tmp_path / "model") for kind in (AutoModelForMultimodalLM, AutoTokenizer)
+    )
+    Trainer(model, arguments_for(tmp_path, model_name_or_path=None), FP32, tokenizer=tokenizer).train()
+    assert all((tmp_path / "out" / name).exists() for name in PROCESSOR)

@@ -248,6 +248,22 @@ def test_compiled_blocks_are_offloaded_and_the_lack_of_graphs_is_explained(host_
     assert_close(engine.full_gradients(), plain_gradients(case.model(), case.batches(0))[0], 1e-5)
 
 
+@pytest.mark.gpu
+def test_an_upload_follows_the_fill_that_deterministic_algorithms_give_its_target(simulated, monkeypatch):
+    empty = torch.empty
+
+    def filled(*args, **kwargs):
+        tensor = empty(*args, **kwargs)
+        return tensor.fill_(255) if tensor.is_cuda and tensor.dtype == torch.uint8 else tensor
+
+    engine = replace(WIDE, device="cuda").engine()
+    monkeypatch.setattr(torch, "empty", filled)
+    engine.accumulate(WIDE.batches(0))
+    assert_close(
+        engine.full_gradients(), plain_gradients(WIDE.model(), WIDE.batches(0), zoo.squared_error)[0], 1e-5
+    )
+
+
 @pytest.fixture
 def copies(simulated, monkeypatch):
     """Of each copy of activations: its stream, the compute that it follows, and what first waits for it."""

@@ -461,3 +461,37 @@ def test_on_a_gpu_it_passes_and_restores_the_deterministic_settings(precision, m
     report = maingrad.verify(tied(), Strategy(precision=precision, recompute=True), device="cuda")
     assert report, str(report)
     assert "CUBLAS_WORKSPACE_CONFIG" not in os.environ and not torch.are_deterministic_algorithms_enabled()
+
+
+class Moody(nn.Module):
+    """It keeps a running mean for eval mode, and with `pair` returns a second result only in training."""
+
+    def __init__(self, pair):
+        super().__init__()
+        self.pair, self.layers = pair, zoo.mlp()
+        self.register_buffer("mean", torch.zeros(3))
+
+    def forward(self, x):
+        output = self.layers(x)
+        if not self.training:
+            return output - self.mean
+        self.mean.lerp_(output.detach().mean(0), 0.5)
+        return (output, output.sum()) if self.pair else output
+
+
+def test_a_models_own_running_statistic_does_not_fail_the_evaluation():
+    steps = [zoo.vector_batches(step) for step in range(2)]
+    report = maingrad.verify(
+        Moody(False), Strategy(precision="fp32"), steps, loss_fn=zoo.squared_error, device="cpu"
+    )
+    assert report and "evaluation" in [check.name for check in report.checks], str(report)
+
+
+def test_a_model_that_plain_pytorch_cannot_evaluate_is_verified_with_a_note():
+    def loss_fn(output, labels):
+        first, _ = output
+        return zoo.squared_error(first, labels)
+
+    steps = [zoo.vector_batches(step) for step in range(2)]
+    report = maingrad.verify(Moody(True), Strategy(precision="fp32"), steps, loss_fn=loss_fn, device="cpu")
+    assert report and any("evaluation was not checked" in note for note in report.notes), str(report)

@@ -16,7 +16,9 @@ def _find_towers(model: nn.Module) -> dict[str, list[nn.Parameter]]:
     core: Any = next(filter(is_transformers_model, paths), None)
     if core is None or config_of(core) is core.config or core.config.is_encoder_decoder:
         return {}
-    text = [paths.get(core.get_decoder()), paths.get(core.get_output_embeddings())]
+    decoder = core.get_decoder()
+    head = core.get_output_embeddings() or getattr(decoder, "get_output_embeddings", lambda: None)()
+    text = [paths.get(decoder), paths.get(head)]
     if None in text or not inside(paths.get(core.get_input_embeddings(), ""), str(text[0])):
         return {}
 
@@ -29,6 +31,10 @@ def _find_towers(model: nn.Module) -> dict[str, list[nn.Parameter]]:
                 yield from beside(f"{path}.{name}".lstrip("."), child)
 
     return {name: parameters for name, parameters in beside(paths[core], core) if parameters}
+
+
+def has_towers(model: object) -> bool:
+    return isinstance(model, nn.Module) and bool(_find_towers(model))
 
 
 def freeze_towers(model: nn.Module) -> nn.Module:

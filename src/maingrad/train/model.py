@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -32,7 +33,7 @@ from maingrad.comm.world import World
 from maingrad.data.tokens import byte_tokenizer
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import config_of, is_peft_model
-from maingrad.hf.towers import freeze_towers
+from maingrad.hf.towers import freeze_towers, has_towers
 from maingrad.loading.files import has_weights
 from maingrad.loading.hub import HubName, pin
 from maingrad.loading.meta import empty_weights
@@ -68,20 +69,21 @@ def pin_names(arguments: TrainingArguments, world: World | None = None) -> Train
     return replace(arguments, model_name_or_path=model, tokenizer_name_or_path=tokenizer)
 
 
-def load_model(arguments: TrainingArguments, *, as_causal_lm: bool = False) -> tuple[Any, str | None]:
+def load_model(arguments: TrainingArguments, *, text_class: bool = False) -> tuple[Any, str | None]:
     """The model on the meta device, by default the small Llama, and where its weights are, if it has any.
 
-    A multimodal model is whole, with its towers frozen, or `as_causal_lm` what AutoModelForCausalLM gives.
+    A multimodal model is whole, with its towers frozen, or with `text_class` what AutoModelForCausalLM gives.
     """
     name, trust = pin(arguments.model_name_or_path), arguments.trust_remote_code
     config = _small_llama(arguments.max_length or 128) if name is None else _load_config(name, trust)
     weights = name if name is not None and not arguments.from_scratch and has_weights(name) else None
-    whole = _is_multimodal(config) and not as_causal_lm
+    whole = _is_multimodal(config) and not text_class
     kind: Any = AutoModelForMultimodalLM if whole else AutoModelForCausalLM
     with _loading("model", name), empty_weights():
         model = kind.from_config(config, dtype=torch.float32, trust_remote_code=trust)
-    if not as_causal_lm:
-        freeze_towers(model)
+    if whole and not has_towers(model):
+        warnings.warn(f"maingrad finds no towers to freeze in {type(model).__name__}", stacklevel=1)
+    freeze_towers(model)
     if weights is not None:
         # It lists the tokens at which a chat model stops, which the config may not.
         with suppress(OSError, ValueError):

@@ -7,15 +7,17 @@ from torch import nn
 from maingrad.checkpoint.adapters import Adapters
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_peft_model
+from maingrad.hf.structure import auxiliary_coefficient, balances
 from maingrad.hf.towers import frozen_towers
+from maingrad.plan.model import inside_any
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.lora import with_lora
 from maingrad.train.model import load_model, load_tokenizer, processor_files, usual_micro_batch
-from maingrad.train.saving import resumes_causal_lm
+from maingrad.train.saving import saved_kind
 
 
 class ModelSetup:
-    """`model_name` is the pinned name of the user's `model`, if the tokenizer is to be found by it."""
+    """`model_name` is the pinned name of the user's `model`, if a tokenizer or processor is found by it."""
 
     def __init__(
         self, arguments: TrainingArguments, model: Any = None, tokenizer: Any = None, model_name: Any = None
@@ -23,8 +25,13 @@ class ModelSetup:
         self._arguments, self._model_name, self.tokenizer = arguments, model_name, tokenizer
         self.usual_micro_batch = usual_micro_batch(arguments, model)
         self.model, self.weights = load_model(arguments) if model is None else self._check_given(model)
-        if model is None and resumes_causal_lm(arguments, self.model):
-            self.model, self.weights = load_model(arguments, as_causal_lm=True)
+        towers = frozen_towers(self.model)
+        text_class, trains_towers = saved_kind(arguments, self.model) if model is None else (False, False)
+        if text_class:
+            self.model, self.weights = load_model(arguments, text_class=True)
+        elif trains_towers:
+            for name, parameter in self.model.named_parameters():
+                parameter.requires_grad |= inside_any(name, towers)
         self.processor = processor_files(arguments.model_name_or_path or model_name, arguments)
         name = self.weights or arguments.model_name_or_path or getattr(self.model, "name_or_path", None)
         loaded = model is not None and name and not any(p.is_meta for p in model.parameters())
@@ -69,6 +76,8 @@ class ModelSetup:
         rows = {"model": f"{self._name}, {origin}, {total:,} parameters{part}"}
         if towers := frozen_towers(self.model):
             rows["frozen"] = ", ".join(name.rpartition(".")[2] for name in towers) + ": exported unchanged"
+        if auxiliary_coefficient(self.model) and not balances(self.model):
+            rows["balancing loss"] = "off, as in transformers; output_router_logits in the config turns it on"
         if hasattr(self.tokenizer, "vocab_size"):
             rows["tokenizer"] = f"{self.tokenizer.name_or_path or 'bytes'}, {len(self.tokenizer):,} tokens"
         if is_peft_model(self.model):

@@ -139,16 +139,16 @@ def find_checkpoints(args: TrainingArguments) -> list[Path]:
     return [path]
 
 
-def resumes_causal_lm(args: TrainingArguments, model: Any) -> bool:
-    """Whether the run to resume has a multimodal model's text class alone, or trains its towers too."""
+def saved_kind(args: TrainingArguments, model: Any) -> tuple[bool, bool]:
+    """Whether the run to resume has a multimodal model's text class alone, and whether it trains towers."""
     towers = frozen_towers(model)
     for path in find_checkpoints(args) if towers else ():
         with suppress(MaingradError), damage(path / INDEX):  # The load reports it.
             saved = Checkpoint(path).values
             trained = (plain_name(name) for group in saved["groups"] for name in group["parameters"])
             text_class = json.loads(saved["model"]["config"])["model_type"] == config_of(model).model_type
-            return text_class or any(inside_any(name, towers) for name in trained)
-    return False
+            return text_class, any(inside_any(name, towers) for name in trained)
+    return False, False
 
 
 class Checkpoints:

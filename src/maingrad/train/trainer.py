@@ -19,6 +19,7 @@ from maingrad.data import SampleOrder, StepBatches, eval_batches
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_peft_model
+from maingrad.hf.towers import has_towers
 from maingrad.loading.hub import pin
 from maingrad.loss.objective import LossFunction
 from maingrad.plan.mesh import Mesh
@@ -101,7 +102,10 @@ class Trainer:
         with self._watch.guard(), quiet_transformers(world):
             self._watch.enter("preparing the model and the data")
             pinned = pin_names(args, world)
-            unnamed = tokenizer is None and not (args.tokenizer_name_or_path or args.model_name_or_path)
+            # The model's own name leads to its tokenizer, and to a multimodal model's processor.
+            unnamed = not args.model_name_or_path and (
+                (tokenizer is None and not args.tokenizer_name_or_path) or has_towers(model)
+            )
             model_name = pin(getattr(model, "name_or_path", None) if unnamed else None, world)
             with world.together():
                 self._replicas = Mesh.of(self.strategy, world.size).dp

@@ -1,7 +1,7 @@
 """Keeps what blocks save for backward in host memory. The copies overlap the neighbouring block's compute."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 from typing import Any
 
@@ -109,14 +109,17 @@ class ActivationOffload:
         self._copy([one for one in following if one.on_device is None])
         self._fetched = weakref.WeakSet(one for one in (*now, *following) if one.on_host)
 
-    def _copy(self, storages: Iterable[_Storage]) -> None:
+    def _copy(self, storages: Collection[_Storage]) -> None:
         """Starts to copy each to the side that lacks it."""
+        for one in storages:
+            if one.on_device is None:
+                one.on_device = torch.empty(one.size, dtype=torch.uint8, device=self._device)
+        # Only now: with deterministic algorithms, `empty` launches a fill on the compute stream.
         self._stream.wait_stream(self._streams.current_stream())
         for one in storages:
             download = not one.on_host
             one.on_host = one.on_host or self._allocate(one.size)
-            if one.on_device is None:
-                one.on_device = torch.empty(one.size, dtype=torch.uint8, device=self._device)
+            assert one.on_device is not None
             self._in_flight.append(one.on_device)
             hosts = [page[span] for page, span in one.on_host]
             with self._streams.stream(self._stream):

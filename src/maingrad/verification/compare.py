@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from maingrad.compat import NormBase
 from maingrad.errors import MaingradError
 from maingrad.optim.results import EvalResult
+from maingrad.state.module_buffers import state_buffers
 from maingrad.strategy import Strategy
 from maingrad.transforms.compile import compiles
 from maingrad.transforms.precision import Precision
@@ -141,8 +141,10 @@ class Comparison:
         for plain in (self._plain, *(self._half or ())[:1]):
             plain.load(weights)
             for name, module in plain.model.named_modules():
-                for key, buffer in module.named_buffers() if isinstance(module, NormBase) else ():
-                    buffer.copy_(model.get_submodule(name).get_buffer(key))
+                for key, buffer in state_buffers(module).items():
+                    theirs = model.get_submodule(name).get_buffer(key)
+                    if (theirs.dtype, theirs.shape) == (buffer.dtype, buffer.shape):
+                        buffer.copy_(theirs)
             outcomes.append(plain.evaluate(batches))
         self._record("targets", _error(found.count, outcomes[0].count))
         self._record("evaluation", _error(found.loss, outcomes[0].loss))

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from maingrad.compat import BatchNormBase, TorchDispatchMode, schema_of, tree_map, tree_map_only
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, first_line
 from maingrad.hf.structure import find_routers, kept_in_fp32
 from maingrad.loss.objective import LossFunction
 from maingrad.state.module_buffers import head_tables
@@ -118,6 +118,18 @@ class Plain:
         return Outcome(total / count if count else math.nan, count, means, parts)
 
     @torch.no_grad()
+    def why_not_evaluated(self, batch: Any) -> str | None:
+        """A model may return something else in eval mode, and a loss may need autograd."""
+        try:
+            with torch.no_grad():
+                self.model.eval()
+                self._loss(batch)
+        except Exception as error:
+            return first_line(error)
+        finally:
+            self.model.train()
+        return None
+
     def evaluate(self, batches: Sequence[Any]) -> Outcome:
         self.model.eval()
         outcome = self.run(batches)
@@ -141,7 +153,8 @@ class Plain:
         inputs = _floats_as(self._dtype, inputs)
         decodes = getattr(getattr(self.model, "config", None), "is_encoder_decoder", False)
         if decodes and isinstance(inputs, dict) and getattr(self.model, "can_generate", bool)():
-            inputs["labels"] = labels  # It makes the decoder's inputs of them, if it is given none.
+            given = any(inputs.get(key) is not None for key in ("decoder_input_ids", "decoder_inputs_embeds"))
+            inputs |= {} if given else {"labels": labels}  # It makes the decoder's inputs of them.
         with torch.autocast(self.device.type, self._dtype if self._autocast else None, self._autocast):
             if isinstance(inputs, dict):
                 output = self.model(**self._keywords | inputs)

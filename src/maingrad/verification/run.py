@@ -26,6 +26,7 @@ from maingrad.verification.watched import ObservedEngine
 STEPS = 3
 LEARNING_RATE = 1e-4
 """A wrong update stands out from the weights' rounding, and a pretrained model does not diverge."""
+_NOT_EVALUATED = "The evaluation was not checked, since plain PyTorch cannot evaluate this model either: {}"
 _NO_DROPOUT = "Dropout was turned off: plain PyTorch would draw other masks."
 
 
@@ -76,7 +77,7 @@ def verify(
     if batches is None:
         batches = random_steps(model, STEPS, usual_micro_batches(engine.dp_size, strategy.pp), seed)
 
-    comparison, results = None, []
+    comparison, results, unevaluated = None, [], None
     before = engine.full_parameters()
     with world.together():
         if world.rank == 0:
@@ -84,11 +85,13 @@ def verify(
             plain = Plain(model, loss_fn)
             comparison = Comparison(plain, as_list(make(model)), strategy, max_grad_norm)
             comparison.start(before)
+            unevaluated = plain.why_not_evaluated(batches[-1][0])
+    unevaluated = world.first(unevaluated)
     with _deterministic(world.device, bitwise=precision.name != "fp32" and not rounds_differently(strategy)):
         for number, step in enumerate(map(list, batches)):
             own = step[engine.dp_rank :: engine.dp_size]
             # After an update where there is one, and before another, which shows what it has left behind.
-            if number == len(batches) - 1:
+            if number == len(batches) - 1 and not unevaluated:
                 results.append(astuple(evaluated := engine.evaluate(own)))
                 with world.together():
                     if comparison is not None:
@@ -118,7 +121,11 @@ def verify(
             *paths,
             comparison.worst("bf16 accumulation"),
             comparison.lost_updates,
-            [*comparison.notes(), *[_NO_DROPOUT] * had_dropout],
+            [
+                *comparison.notes(),
+                *[_NO_DROPOUT] * had_dropout,
+                *[_NOT_EVALUATED.format(unevaluated)] * bool(unevaluated),
+            ],
         )
     first: Report = world.first(report)
     return first
