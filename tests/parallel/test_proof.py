@@ -101,6 +101,7 @@ FAILING = {
     "shifted tokens, sp": (with_model(altered, "shifts tokens", **SP), "sequence in *.mlp under sequence"),
     "a block that mixes": (with_model(rolling_blocks, [1], **CP), "sequence in model.layers.* under cp"),
 }
+RELAY = with_model(families.build, "zaya", **CP)
 
 
 def _with_words(case):
@@ -113,6 +114,7 @@ def _with_words(case):
 @pytest.fixture(scope="module")
 def on_two_ranks():
     scenarios = {name: partial(_with_words, case) for name, (case, _) in FAILING.items()}
+    scenarios["relay"] = partial(record, RELAY)
     scenarios["sound"] = partial(_with_words, lm().using(**SP))
     return run_each(2, scenarios | {"BatchNorm": partial(record, with_model(batch_norm_in_a_block, **CP))})
 
@@ -132,6 +134,10 @@ def test_the_table_and_one_warning_name_what_is_kept_whole(name, on_two_ranks):
 def test_a_sound_split_is_called_proved_and_nothing_is_kept_whole(on_two_ranks):
     _, table, said = on_two_ranks["sound"][0]
     assert table["split"].startswith("proved") and "kept whole" not in table and not said
+
+
+def test_state_that_a_block_hands_to_another_of_its_kind_stays_sliced(on_two_ranks):
+    assert_ranks_match(RELAY, on_two_ranks["relay"])
 
 
 def test_batch_norm_in_a_block_sees_the_whole_sequence(on_two_ranks):

@@ -67,6 +67,8 @@ _EXCEPTIONS = {
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
     },
+    # With four layers, one lambda has a gradient that nearly cancels, and rounding alone is 1e-5 of it.
+    "diffllama": {"num_hidden_layers": 2},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 32, "ffn_hidden_size": 48, "moe_top_k": 2, "moe_loss_weight": 0.0},

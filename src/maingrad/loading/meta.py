@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from maingrad.compat import make_subclass, tree_leaves
+from maingrad.compat import make_subclass, never_compile_alone, tree_leaves
 
 _FILLS = (torch.empty, torch.zeros, torch.ones)
 _LARGE = 2**20
@@ -25,6 +25,7 @@ class _LazyFills(TorchFunctionMode):
         super().__init__()
         self.made: list[weakref.ref[torch.Tensor]] = []
 
+    @never_compile_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _FILLS and kwargs.keys() <= {"dtype", "device"}:

@@ -79,7 +79,9 @@ def what_stays_whole(choices: Choices, specs: Sequence[ParamSpec] = (), *, failu
     found: dict[str, dict[str, None]] = defaultdict(dict)
     for (axis, name), way in choices.made.items():
         expected = way == choices.offered[axis, name][0]
-        if (axis, way) in _WHAT and not (failures and expected) and name not in choices.idle:
+        # A block's choice under tp is about its own layers alone, which their sizes bring up if they matter.
+        silent = (failures and expected) or name in choices.idle or (axis == "tp" and name in choices.twins)
+        if (axis, way) in _WHAT and not silent:
             found[_WHAT[axis, way]][pattern_for(name)] = None
     sizes: Counter[str] = Counter()
     for spec in specs:

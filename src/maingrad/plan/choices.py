@@ -25,8 +25,8 @@ class Choices:
     """Modules with no gradient in the proof, such as a tower or an indexer. They take their safest way."""
     summed: Mapping[str, bool] = field(default_factory=dict)
     """For the replicated parameters that the proof has seen, whether each rank's gradient is partial."""
-    inputs: Sequence[str] = ()
-    """The blocks' arguments, beside the hidden state, that have a value for each token."""
+    inputs: Mapping[str, bool] = field(default_factory=dict)
+    """The blocks' further arguments that have a value for each token, and whether a block has made it."""
     streams_last: bool = False
     """Whether blocks with n residual streams have them after the tokens: (rows, tokens, n, width)."""
     proved: bool = False

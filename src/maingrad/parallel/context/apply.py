@@ -4,7 +4,7 @@ So the model's own code makes the positions and the masks, and its output is tha
 blocks, gradients are whole on every tensor-parallel rank, and partial on the context-parallel ranks.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -90,10 +90,11 @@ class _Block(OnSlices):
     outside_graph = True
 
     def __init__(
-        self, module: nn.Module, slicer: Slicer, inputs: Sequence[str], *, attends_across: bool
+        self, module: nn.Module, slicer: Slicer, inputs: Mapping[str, bool], *, attends_across: bool
     ) -> None:
         super().__init__(module, slicer)
         self._sliced, self._attends_across = [self._names[0], *inputs], attends_across
+        self._to_slice = [name for name, from_a_block in inputs.items() if not from_a_block]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         slicer, given = self._slicer, self._named(args, kwargs)
@@ -105,9 +106,7 @@ class _Block(OnSlices):
             name: tree_map_only(torch.Tensor, partial(_positions, slices.context, POSITIONS[name]), value)
             for name, value in whole.items()
         }
-        changes |= {
-            name: slices.split(given[name]) for name in self._sliced[1:] if given.get(name) is not None
-        }
+        changes |= {name: slices.split(given[name]) for name in self._to_slice if given.get(name) is not None}
         shared = [v for name, v in given.items() if torch.is_tensor(v) and name not in self._sliced]
         slices = replace(slices, positions=whole, shared=shared, seed=torch.default_generator.initial_seed())
         slicer.reseed(slices, shared=False)

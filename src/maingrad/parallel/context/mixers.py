@@ -59,7 +59,7 @@ class Gathered(_SeesWhole):
         # In a block that is gathered from the tp ranks, only the cp ranks' slices are left to gather.
         sequence = stack.gathered.keys().isdisjoint(lineage(name)[1:])
         self._groups = slicer.context if context else Group(), slicer.sequence if sequence else Group()
-        self._name, self._is_block = name, name in stack.blocks
+        self._name = name
         self._context = context or slicer.context.size == 1
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -83,7 +83,7 @@ class Gathered(_SeesWhole):
         if sequence.size > 1:
             slicer.reseed(slices, self._name, shared=False)
         result = with_first(partial(_own_slice, cuts), result)
-        if not isinstance(result, tuple) or self._is_block:  # the next block takes its other arguments whole
+        if not isinstance(result, tuple):
             return result
         tokens = (len(part), cuts.context.length)
         rest = (cuts.split(one) if _is_per_token(one, tokens) else one for one in result[1:])

@@ -45,8 +45,8 @@ class Stack:
     last: str
     """The final norm, or else the last block."""
     sequence_parallel: bool
-    inputs: Sequence[str]
-    """The blocks' further arguments that have a value for each token."""
+    inputs: Mapping[str, bool]
+    """As in `Choices`."""
     streams_last: bool
     compact_masks: bool = False
     across: list[str] = field(default_factory=list)

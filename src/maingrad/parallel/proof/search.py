@@ -69,18 +69,19 @@ class _Prover:
         dtype: torch.dtype,
     ) -> None:
         self._plan, self._strategy, self._reason = plan, strategy, ""
-        self._model, trial = _first_trial(
-            model, plan, Mesh(cp=strategy.cp, tp=strategy.tp), twins, device, dtype
-        )
+        mesh = Mesh(cp=strategy.cp, tp=strategy.tp)
+        self._model, trial = _first_trial(model, plan, mesh, twins, device, dtype)
+        if trial.relays:  # then what a block hands to another of its own kind must be tried too
+            seconds = {twin: block for block, twin in reversed(list(twins.items())) if block != twin}
+            with_seconds = {**twins, **{block: block for block in seconds.values()}}
+            self._model, trial = _first_trial(model, plan, mesh, with_seconds, device, dtype)
         # Experts that got no token count as seen if one of their fellows did.
         seen = set(map(pattern_for, trial.seen))
         owners: dict[bool, set[str]] = defaultdict(set)
         for name, _ in self._model.named_parameters():
             owners[pattern_for(name) in seen].update(lineage(name))
         idle = owners[False] - owners[True] - {plan.head or ""}
-        self._known = Choices(
-            twins=twins, idle=idle, inputs=sorted(trial.inputs), streams_last=trial.streams_last
-        )
+        self._known = Choices(twins=twins, idle=idle, inputs=trial.inputs, streams_last=trial.streams_last)
         self._trial = trial
 
     def best(self) -> Choices:

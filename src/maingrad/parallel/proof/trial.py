@@ -68,8 +68,10 @@ class Trial:
         self._device, self._dtype = like.device, like.dtype
         self.seen: set[str] = set()
         """The parameters that are known to bear on the output."""
-        self.inputs: set[str] = set()
-        """The blocks' further arguments that the model computes for each token, outside the blocks."""
+        self.inputs: dict[str, bool] = {}
+        """As in `Choices`."""
+        self.relays = False
+        """Whether a block returns more for each token than its hidden state, which the next may take."""
         self.streams_last = False
         for training in (True, False):
             self._training = training
@@ -120,9 +122,13 @@ class Trial:
             (_, hidden), *rest = (dict(zip(parameters_of(module), args, strict=False)) | kwargs).items()
             self.streams_last |= hidden.dim() == 4 and hidden.shape[:2] == tokens
             for name, value in rest:
-                trained = torch.is_tensor(value) and value.requires_grad and id(value) not in made
-                if trained and value.shape[:-1] == tokens:
-                    self.inputs.add(name)
+                if torch.is_tensor(value) and value.requires_grad and value.shape[:-1] == tokens:
+                    self.inputs[name] = id(value) in made
+
+        def note_outputs(module: nn.Module, args: Any, output: Any) -> None:
+            others = [one for one in tree_leaves(output)[1:] if torch.is_tensor(one)]
+            made.update({id(one): one for one in tree_leaves(output)})
+            self.relays |= any(one.shape[:-1] == tokens for one in others)
 
         def note_frozen(name: str, module: nn.Module, *_: Any) -> None:
             self.seen.update(key for key, p in module.named_parameters(name, False) if not p.requires_grad)
@@ -131,7 +137,7 @@ class Trial:
             module.register_forward_pre_hook(partial(note_frozen, name))
         for block in map(model.get_submodule, self._plan.blocks if self._plan.core is not None else ()):
             block.register_forward_pre_hook(note_inputs, with_kwargs=True)
-            block.register_forward_hook(lambda *call: made.update({id(t): t for t in tree_leaves(call[2])}))
+            block.register_forward_hook(note_outputs)
         results = self._run(model, share=1)
         self.seen.update(name for name, gradient in results.gradients.items() if gradient.any())
         return results
