@@ -152,6 +152,12 @@ def test_tp_halves_the_weights_of_the_published_models(family):
     assert sum(spec.local_numel(0) for spec in specs) < 0.52 * sum(math.prod(spec.shape) for spec in specs)
 
 
+def test_an_adapters_factors_are_no_sublayers_of_their_own():
+    pytest.importorskip("peft")
+    model = with_lora()
+    assert not any("lora" in name for name in planned(lambda: model, tp=2).splits.sublayers)
+
+
 def test_dora_is_refused():
     pytest.importorskip("peft")
     model = with_lora(use_dora=True)

@@ -15,7 +15,7 @@ from maingrad.parallel.tensor.styles import parent_of, pattern_for
 from maingrad.parallel.tensor.sublayer import NoSuchSplit, plan_sublayer
 from maingrad.parallel.tensor.ways import Styles, ways_to_split
 from maingrad.plan.choices import HINTED, WHOLE, Choices
-from maingrad.plan.model import ModelPlan, inside, inside_any
+from maingrad.plan.model import ModelPlan, inside
 from maingrad.strategy import Strategy
 
 
@@ -48,14 +48,11 @@ def plan_tensor(
     taken |= {parent_of(name) for name, style in fixed.items() if style in style_of.LINEAR}
     # A block's own layers have no module around them that could gather their sequence.
     taken |= set(plan.blocks if strategy.sequence_parallel else ())
-    could_split, blocks = bool(given), set(plan.blocks)
-    for name, module in model.named_modules() if plan.core is not None else ():
-        if (
-            name in taken
-            or not is_free(name)
-            or hasattr(module, "base_layer")
-            or inside_any(name, plan.towers)
-        ):
+    # An adapter's own layers are split with its base, if at all.
+    adapters = [name for name, module in model.named_modules() if hasattr(module, "base_layer")]
+    could_split, blocks, left_alone = bool(given), set(plan.blocks), {*adapters, *plan.towers}
+    for name, _ in model.named_modules() if plan.core is not None else ():
+        if name in taken or not is_free(name) or not left_alone.isdisjoint(lineage(name)):
             continue
         if hints[name] or not blocks.isdisjoint(lineage(name)):
             ways = dict(_possible(model, plan, name, hints[name], tp, in_fp32))
