@@ -276,6 +276,12 @@ def test_blocks_of_one_kind_are_proved_once():
     assert list(twins.values()) == ["model.layers.0", "model.layers.1"] * 3
 
 
+def test_a_configs_list_of_all_layers_does_not_make_each_a_kind():
+    model = small(num_hidden_layers=4)
+    model.config.moe_layers = [0, 1, 2, 3]
+    assert set(proved(model, **TP).choices.twins.values()) == {"model.layers.0"}
+
+
 class LargestStorage(TorchDispatchMode):
     def __init__(self, sizes):
         super().__init__()

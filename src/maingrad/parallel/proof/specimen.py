@@ -36,6 +36,7 @@ def find_twins(model: nn.Module, plan: ModelPlan, marks: Mapping[str, str]) -> d
         return {}
     settings = vars(config_of(model.get_submodule(plan.core))).values()
     by_layer = [one for one in settings if isinstance(one, list) and len(one) == len(plan.blocks)]
+    by_layer = [one for one in by_layer if one != list(range(len(one)))]  # a list of all layers is no setting
     firsts: dict[str, str] = {}
     twins = {}
     for number, block in enumerate(plan.blocks):
