@@ -551,3 +551,12 @@ def test_the_ranks_share_the_default_store(rank_0):
 @one_spawn
 def test_a_loaders_workers_are_shut_down_before_it_is_exhausted(rank_0):
     assert rank_0["workers"] == [0]
+
+
+def test_a_tensor_of_any_length_is_compiled_once():
+    graphs = []
+    doubled = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph)
+    for length in (3, 5):
+        compat.expect_any_length(rows := torch.ones(length))
+        doubled(rows)
+    assert len(graphs) == 1

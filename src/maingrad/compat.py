@@ -167,6 +167,11 @@ force_stride_order = inductor_prims.force_stride_order
 VARLEN_OPERATOR = "_varlen_attn"
 
 
+def expect_any_length(tensor: torch.Tensor) -> None:
+    """Has torch.compile make its first graph for any size of the first dimension, where it would make two."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+
+
 def lookup_backend(name: Any) -> Any:
     """Resolved at each call, so that tests and the simulated device can replace Inductor."""
     return torch._dynamo.lookup_backend(name)

@@ -45,6 +45,7 @@ class Strategy:
         (), "how tp splits modules, as pattern=style, on top of the model's own plan"
     )
     cp: int = option(1, "context-parallel size", _SIZE)
+    ep: int = option(1, "expert-parallel size: how many of the dp x cp ranks share a layer's experts", _SIZE)
     pp: int = option(1, "pipeline stages", _SIZE)
     pp_schedule: Literal["gpipe", "1f1b", "interleaved", "zero_bubble"] = option("1f1b", "pipeline schedule")
     pp_chunks: int = option(1, "model chunks per pipeline rank", _SIZE)

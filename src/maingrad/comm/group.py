@@ -168,11 +168,14 @@ class Group:
     def receive(self, tensor: torch.Tensor, peer: int) -> Work:
         return Work(self._post({}, {peer: tensor}))
 
-    def all_to_all(self, sent: torch.Tensor, arrived: torch.Tensor) -> Work:
-        """Rank r gets ``sent[r]``, and what it sends here goes into ``arrived[r]``."""
+    def all_to_all(self, sent: torch.Tensor, arrived: torch.Tensor, rows: Any = (None, None)) -> Work:
+        """Rank r gets ``sent[r]``, and what it sends here goes into ``arrived[r]``.
+
+        With `rows`, the parts are runs of rows: how many go to each rank, and how many come from each.
+        """
         if not self._starts("all_to_all", sent):
             return Work([], lambda: arrived.copy_(sent))
-        return Work([dist.all_to_all_single(arrived, sent, group=self._group, async_op=True)])
+        return Work([dist.all_to_all_single(arrived, sent, rows[1], rows[0], self._group, async_op=True)])
 
     def maximum(self, values: torch.Tensor) -> torch.Tensor:
         """The elementwise maximum of small CPU tensors."""

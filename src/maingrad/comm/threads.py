@@ -93,6 +93,6 @@ class ThreadGroup(Group):
         torch.cat(self._from_all(whole[bounds[self.rank] : bounds[self.rank + 1]]), out=whole)
         return Work()
 
-    def all_to_all(self, sent: torch.Tensor, arrived: torch.Tensor) -> Work:
+    def all_to_all(self, sent: torch.Tensor, arrived: torch.Tensor, rows: object = None) -> Work:
         torch.stack([theirs[self.rank] for theirs in self._from_all(sent)], out=arrived)
         return Work()

@@ -78,7 +78,7 @@ class World:
         if purpose.startswith("to "):
             group.connect_neighbours(device)
         else:
-            group.connect(device, all_to_all=purpose == "activations")
+            group.connect(device, all_to_all=purpose.startswith("activations"))
         return group
 
     def first(self, value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from maingrad.hf.experts import find_experts
 from maingrad.hf.model_info import config_of, is_peft_model, is_transformers_model
 from maingrad.hf.towers import frozen_towers
 from maingrad.loss.objective import Annotate
@@ -30,6 +31,7 @@ def plan_model(model: nn.Module, block_patterns: Sequence[str] = ()) -> ModelPla
     head = _find_head(modules, core)
     plan = ModelPlan(
         blocks=tuple(blocks),
+        experts=find_experts(model),
         towers=towers,
         # The fused loss runs in backward, when ZeRO 3 may have released a block's weights.
         head=None if head is None or any(inside(head, block) for block in blocks) else head,

@@ -81,7 +81,7 @@ def matrix(weight: torch.Tensor, transposed: bool, dtype: torch.dtype) -> torch.
     return weight.to(dtype) if transposed else weight.to(dtype).t()
 
 
-def _save(ctx: Any, reference: Reference, *tensors: torch.Tensor) -> None:
+def save(ctx: Any, reference: Reference, *tensors: torch.Tensor) -> None:
     handle = reference if isinstance(reference, torch.Tensor) else None
     ctx.sink = reference if handle is None else None
     ctx.save_for_backward(handle, *tensors)
@@ -109,7 +109,7 @@ class _Linear(torch.autograd.Function):
         ctx.how, ctx.fp32_input = how, rows.dtype != how.dtype
         rows, bias = rows.to(how.dtype), None if bias is None else bias.to(how.dtype)
         # Under autocast the weight is cast again in backward: a saved copy would outlive ZeRO 3's release.
-        _save(ctx, reference, weight, *([rows] if ctx.needs_input_grad[1] else []))
+        save(ctx, reference, weight, *([rows] if ctx.needs_input_grad[1] else []))
         return how.run(rows, matrix(weight, how.transposed, how.dtype), bias, how.fp32_output)
 
     @staticmethod
@@ -139,7 +139,7 @@ class _Embedding(torch.autograd.Function):
     def forward(
         ctx: Any, ids: torch.Tensor, weight: torch.Tensor, reference: Reference, padding: int
     ) -> torch.Tensor:
-        _save(ctx, reference, ids)
+        save(ctx, reference, ids)
         ctx.padding, ctx.shape = padding, weight.shape
         return F.embedding(ids, weight)
 
@@ -176,17 +176,18 @@ def _add_rows(sink: Sink, ids: torch.Tensor, rows: torch.Tensor) -> None:
     sink.write(lambda target: target.index_add_(0, ids, rows))
 
 
-def _sink_op(name: str, add: Any) -> Any:
-    """The opaque op through which compiled code calls ``add(sink, first, second)``."""
+def sink_op(name: str, add: Any, operands: int = 2) -> Any:
+    """The opaque op through which compiled code calls ``add(sink, *tensors)``."""
 
-    def run(handle: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    def run(handle: torch.Tensor, *tensors: torch.Tensor) -> torch.Tensor:
         if (sink := Sink.of(handle)).open:
-            add(sink, *sink.keep(first, second))
+            add(sink, *sink.keep(*tensors))
         return torch.zeros_like(handle)
 
-    op = torch.library.custom_op(f"maingrad::{name}", run, mutates_args=())
-    op.register_fake(lambda handle, *operands: torch.empty_like(handle))
+    schema = f"(Tensor handle, {', '.join(f'Tensor operand{at}' for at in range(operands))}) -> Tensor"
+    op = torch.library.custom_op(f"maingrad::{name}", run, mutates_args=(), schema=schema)
+    op.register_fake(lambda handle, *tensors: torch.empty_like(handle))
     return op
 
 
-add_outer_op, _add_rows_op = _sink_op("add_outer", add_outer), _sink_op("add_rows", _add_rows)
+add_outer_op, _add_rows_op = sink_op("add_outer", add_outer), sink_op("add_rows", _add_rows)

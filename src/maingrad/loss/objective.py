@@ -35,6 +35,10 @@ class MicroBatch:
     """The largest label, if the labels came on the CPU."""
     digest: int = 0
     """A checksum of the batch, where a replica has several ranks that must get the same one."""
+    given: Any = None
+    """The batch as the user gave it."""
+    stand_in: bool = False
+    """Whether it counts for nothing, and runs only so that this replica's experts serve the others."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +80,8 @@ class Objective:
         if self.annotate is not None and not args:
             kwargs = self.annotate(kwargs, labels if self.loss_fn is None else None)
         args, kwargs, labels = tree_map_only(torch.Tensor, self._move, (args, kwargs, labels))
-        return MicroBatch(args, kwargs, labels, count, highest, digest)
+        given = dict(batch) if isinstance(batch, Mapping) else batch
+        return MicroBatch(args, kwargs, labels, count, highest, digest, given)
 
     def loss(self, output: Any, batch: MicroBatch, total: torch.Tensor) -> Loss:
         """`total` is the float64 sum that the fused loss adds to."""

@@ -27,6 +27,8 @@ class Membership(NamedTuple):
     """Whether the optimizer needs the whole tensor: one that we do not know may use rows or norms."""
     fused: bool
     """Whether the fused AdamW updates it."""
+    by_matrix: bool = False
+    """Whether each matrix of a stack is updated by itself, as in Muon."""
 
 
 def as_list(value: Any) -> list[Any]:
@@ -65,7 +67,8 @@ def memberships(
                 )
             if (name := names[id(parameter)]) in found:
                 raise MaingradError(f"{name} is given to the optimizers twice: list each parameter once")
-            found[name] = Membership(number, kind not in _ELEMENTWISE, FusedAdamW.fits(optimizer))
+            fused = FusedAdamW.fits(optimizer)
+            found[name] = Membership(number, kind not in _ELEMENTWISE, fused, by_matrix=kind is optim.Muon)
     found = {name: membership for name, membership in found.items() if named[name].requires_grad}
     if not found:
         raise MaingradError("nothing to train: every parameter of the optimizer has requires_grad=False")

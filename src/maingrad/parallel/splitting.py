@@ -86,7 +86,7 @@ def what_stays_whole(choices: Choices, specs: Sequence[ParamSpec] = (), *, failu
     sizes: Counter[str] = Counter()
     for spec in specs:
         if spec.block is not None:
-            sizes["" if spec.boxes else pattern_for(parent_of(spec.name))] += math.prod(spec.shape)
+            sizes["" if spec.tp_parts > 1 else pattern_for(parent_of(spec.name))] += math.prod(spec.shape)
     for name, size in sizes.items():
         if name and size > _LARGE * sizes.total() and not inside_any(name, list(found[_WHAT["tp", WHOLE]])):
             found[_WHAT["tp", WHOLE]][name] = None

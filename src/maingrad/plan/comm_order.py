@@ -60,9 +60,8 @@ def comm_order(buckets: Sequence[BucketLayout], policy: ShardPolicy, kind: Pass,
     def reduces_now(bucket: BucketLayout) -> bool:
         # A bucket that several chunks use has no last backward of its own: the step flushes it.
         final = kind.last and len(bucket.like.chunks) == 1
-        return (
-            bucket.like.trainable and kind is not Pass.INPUT_GRADIENTS and (policy.shard_gradients or final)
-        )
+        sharded = policy.of_spec(bucket.like).shard_gradients
+        return bucket.like.trainable and kind is not Pass.INPUT_GRADIENTS and (sharded or final)
 
     if kind.catches_up:
         gathered = []

@@ -69,12 +69,12 @@ def plan_layout(
 ) -> list[BucketLayout]:
     """The buckets for this rank's parts of the parameters, in forward order, with those of other stages."""
     limit = bucket_mb * _PER_MIB if bucket_mb else _default_limit(specs)
-    kinds: dict[Hashable, list[Slot]] = defaultdict(list)
+    kinds: dict[tuple[Hashable, ...], list[Slot]] = defaultdict(list)
     stretch = 0
     for position, spec in enumerate(specs):
         # What lies before the blocks and what lies after them are in use at different times.
         stretch += position > 0 and spec.block != specs[position - 1].block
-        transient = policy.shard_weights and not spec.resident
+        transient = policy.of_spec(spec).shard_weights and not spec.resident
         unit = (stretch if spec.block is None else -1, spec.block) if transient else None
         whole = spec.indivisible and spec.ranks.shards > 1
         kind = (unit, whole, spec.dtype, spec.trainable, spec.chunks, spec.ranks)
@@ -82,7 +82,7 @@ def plan_layout(
 
     loads: dict[tuple[int, int], list[int]] = {}
     buckets = []
-    for members in kinds.values():
+    for (place, *_), members in kinds.items():
         like = members[0].spec
         shards = like.ranks.shards
         units = list(_units(members, 2 * limit))
@@ -93,7 +93,7 @@ def plan_layout(
                 placed, bounds = _place_with_owners(slots, load)
             else:
                 placed, bounds = _place_evenly(slots, shards)
-            buckets.append(BucketLayout(placed, bounds, policy.shard_weights and not like.resident))
+            buckets.append(BucketLayout(placed, bounds, transient=place is not None))
     return sorted(buckets, key=lambda bucket: bucket.position)
 
 

@@ -28,6 +28,8 @@ class Mesh:
     dp: int = 1
     cp: int = 1
     tp: int = 1
+    ep: int = 1
+    """It has no ranks of its own: this many neighbours along dp x cp share a layer's experts."""
 
     @classmethod
     def of(cls, strategy: Strategy, world_size: int) -> "Mesh":
@@ -37,7 +39,19 @@ class Mesh:
                 f"tp={strategy.tp} x cp={strategy.cp} x pp={strategy.pp} needs a multiple of {replica} "
                 f"ranks, but the job has {world_size}: start {replica} ranks, or lower these sizes"
             )
-        return cls(strategy.pp, world_size // replica, strategy.cp, strategy.tp)
+        dp = world_size // replica
+        if dp * strategy.cp % strategy.ep:
+            needed = replica * math.lcm(strategy.cp, strategy.ep) // strategy.cp
+            raise MaingradError(
+                f"ep={strategy.ep} does not divide the {dp * strategy.cp} rank(s) of dp x cp: start a "
+                f"multiple of {needed} ranks, or use ep={math.gcd(strategy.ep, dp * strategy.cp)}"
+            )
+        return cls(strategy.pp, dp, strategy.cp, strategy.tp, strategy.ep)
+
+    @property
+    def lockstep(self) -> bool:
+        """Whether replicas need each other's experts, and so must run the same passes."""
+        return self.cp % self.ep > 0
 
     @property
     def size(self) -> int:
@@ -53,6 +67,9 @@ class Mesh:
         ranks = np.arange(self.size).reshape(self.pp, self.dp, self.cp, self.tp)
         return groups_along(ranks, [Place._fields.index(axis) for axis in axes])
 
+    def expert_groups(self) -> Partition:
+        return groups_along(np.arange(self.size).reshape(-1, self.ep, self.tp), [1])
+
     def stages(self, spec: ParamSpec) -> set[int]:
         return {chunk % self.pp for chunk in spec.chunks}
 
@@ -60,15 +77,16 @@ class Mesh:
         """Gives each spec its groups of ranks. ZeRO shards over `shards` neighbours along dp x cp."""
 
         @cache
-        def groups(stages: tuple[int, ...], parts: int, partial: bool) -> RankGroups:
-            # Axes: stage, ZeRO group, shard, part under tp, and copy of that part.
-            ranks = np.arange(self.size).reshape(self.pp, -1, shards, parts, self.tp // parts)[list(stages)]
+        def groups(stages: tuple[int, ...], ep: int, parts: int, partial: bool) -> RankGroups:
+            # Axes: stage, ZeRO group, shard, part under ep, part under tp, and copy of that part.
+            shape = self.pp, -1, shards // math.gcd(shards, ep), ep, parts, self.tp // parts
+            ranks = np.arange(self.size).reshape(shape)[list(stages)]
             repeating = frozenset([] if partial else ranks[..., 1:].flatten().tolist())
-            return RankGroups(groups_along(ranks, [2]), groups_along(ranks, [0, 1, 4]), repeating)
+            return RankGroups(groups_along(ranks, [2]), groups_along(ranks, [0, 1, 5]), repeating)
 
         return [
             replace(
-                spec, ranks=groups(tuple(sorted(self.stages(spec))), len({*spec.boxes}) or 1, spec.partial)
+                spec, ranks=groups(tuple(sorted(self.stages(spec))), spec.ep, spec.tp_parts, spec.partial)
             )
             for spec in specs
         ]

@@ -11,6 +11,27 @@ from maingrad.errors import MaingradError
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A module with the stacked weights of a layer's experts: `first` and ``down_proj``, perhaps biased."""
+
+    count: int
+    first: str
+    transposed: bool
+    """Whether an expert's matrices are (in, out)."""
+    interleaved: bool
+    """Whether the gate's outputs alternate with the others, and are not the first half."""
+    caller: str
+    shared: str | None
+    """The caller's MLP for all tokens."""
+    dense_top_k: int | None
+    """The experts for each token, if the module is given a copy of every token for every expert."""
+
+    @property
+    def parameters(self) -> tuple[str, ...]:
+        return self.first, f"{self.first}_bias", "down_proj", "down_proj_bias"
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     """Modules are given by their names in ``named_modules()``."""
 
@@ -20,6 +41,7 @@ class ModelPlan:
     """The linear layer that makes a language model's logits."""
     transposed: frozenset[str] = frozenset()
     """Linear layers that store their weight as (in, out)."""
+    experts: Mapping[str, Experts] = field(default_factory=dict)
     towers: tuple[str, ...] = ()
     """A multimodal model's frozen towers and projectors. They hold no blocks, since text never calls them."""
     core: str | None = None

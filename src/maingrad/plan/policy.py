@@ -1,10 +1,12 @@
 """ShardPolicy: which state is sharded, and where it lives. The only place that knows the ZeRO stages."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 import torch
 
 from maingrad.errors import MaingradError
+from maingrad.plan.spec import ParamSpec
 from maingrad.strategy import Strategy
 
 
@@ -36,6 +38,18 @@ class ShardPolicy:
             offload_state=strategy.offload,
             offload_weights=strategy.offload_weights,
             compact_masters=strategy.compact_masters,
+        )
+
+    def of_spec(self, spec: ParamSpec) -> "ShardPolicy":
+        """Under ep, fewer ranks have the same experts to share."""
+        if spec.ep == 1:
+            return self
+        shards = self.shards // math.gcd(self.shards, spec.ep)
+        return replace(
+            self,
+            shards=shards,
+            shard_gradients=self.shard_gradients and shards > 1,
+            shard_weights=self.shard_weights and (shards > 1 or self.offload_weights),
         )
 
 

@@ -65,6 +65,8 @@ class ParamSpec:
     A fused q/k/v projection has three boxes for each rank.
     """
     dim: int = 0
+    ep: int = 1
+    """Over how many of the data-parallel ranks `boxes` split it too, along its first dimension."""
     partial: bool = False
     """Whether the tensor-parallel ranks that have the same part each compute only a term of its gradient."""
     chunks: tuple[int, ...] = (0,)
@@ -74,6 +76,10 @@ class ParamSpec:
     @property
     def trainable(self) -> bool:
         return self.group is not None
+
+    @property
+    def tp_parts(self) -> int:
+        return len({*self.boxes}) // self.ep or 1
 
     def boxes_of(self, rank: int) -> tuple[Box, ...]:
         return self.boxes[rank % len(self.boxes)] if self.boxes else (whole_box(self.shape),)

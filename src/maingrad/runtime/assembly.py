@@ -58,6 +58,7 @@ def assemble(
         overlap=strategy.overlap,
         block_members=block_members,
         replicas=replicas,
+        lockstep=mesh is not None and mesh.lockstep,
         placed=placed,
     )
     updaters = [Updater(optimizer, store) for optimizer in optimizers]

@@ -9,6 +9,7 @@ from torch import nn
 from maingrad.hf.structure import plan_model
 from maingrad.optim.groups import Membership
 from maingrad.parallel.context.plan import Stack
+from maingrad.parallel.expert.plan import plan_expert_parallel
 from maingrad.parallel.pipeline.plan import plan_stages
 from maingrad.parallel.splitting import inseparable, plan_splits
 from maingrad.parallel.tensor.splits import SplitPlan
@@ -75,6 +76,7 @@ def plan_engine(
     splits, stack = plan_splits(model, plan, strategy, in_fp32, choices)
     check_activations(model, plan.blocks, strategy, inseparable(model, splits, stack))
     specs = [splits.apply_to(spec) for spec in specs]
+    specs = plan_expert_parallel(model, plan, mesh, specs, groups)
     stages, specs = plan_stages(model, plan, strategy, specs)
     specs = mesh.with_ranks(specs, policy.shards)
     return EnginePlan(strategy, mesh, policy, plan, in_fp32, specs, stages, splits, stack, choices)

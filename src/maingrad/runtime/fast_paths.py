@@ -42,7 +42,7 @@ def why_no_graphs(
         return "compile is off"
     if engine_plan.strategy.offload_activations:
         return "a graph's memory and host addresses are fixed, and offload_activations reuses both"
-    if mesh.size > mesh.dp or policy.shard_gradients or policy.shard_weights:
+    if mesh.size * mesh.ep > mesh.dp or policy.shard_gradients or policy.shard_weights:
         return "on this layout every micro-batch communicates"
     return why_no_graph(model) if loss_fn is None else "a graph would freeze the Python in loss_fn"
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -49,14 +49,14 @@ class ModelRunner(Wrapper):
         if self.head is not None:
             self.head.deferring = lambda: self.driving and self.objective.loss_fn is None
         super().__init__(self.module)
-        self._installed = Installed(self.module, essential=self.objective.digests)
+        self._installed = Installed(self.module, essential=self.objective.digests or self.same.lockstep)
 
     def train(self, batches: Sequence[MicroBatch], *, last: bool) -> None:
         executor, sums = self.executor, self._stepper.sums
         self._installed.restore()
         self._refresh_scale()
         if self.graphs is None:
-            self._run(batches, sums, train=True, last=last, longest=self._longest(batches))
+            self._run_in_step(batches, sums, train=True, last=last)
             return
         # No collective can start within a graph, so the backward that the reduction overlaps is not replayed.
         alone = batches[:-1] if last and self._store.comms.overlaps else batches
@@ -75,8 +75,8 @@ class ModelRunner(Wrapper):
         self._installed.restore()
         remaining = iter(batches)
         # The empty window at the end is compared too: another rank may have more.
-        while longest := self._longest(window := list(islice(remaining, self.pipeline.window))):
-            self._run(window, sums, train=False, last=False, longest=longest)
+        while self._run_in_step(list(islice(remaining, self.pipeline.window)), sums, train=False, last=False):
+            pass
 
     def backward(self, loss: Loss, *, last: bool) -> None:
         """Of a loss that the user's loop computed."""
@@ -99,8 +99,20 @@ class ModelRunner(Wrapper):
         finally:
             self.executor.forwards = forwards
 
-    def _longest(self, batches: Sequence[MicroBatch]) -> int:
-        return self.same.longest([batch.digest for batch in batches])
+    def _run_in_step(self, batches: Sequence[MicroBatch], sums: LossSums, *, train: bool, last: bool) -> bool:
+        """Returns whether this replica, or one in lockstep with it, had a micro-batch."""
+        self._store.comms.align()
+        fewest, most = self.same.counts([batch.digest for batch in batches])
+        stand_ins = []
+        if self.same.lockstep and fewest < most:
+            lent = None if fewest else self.same.lend(batches[0].given if batches else None)
+            spare = batches[-1] if batches else self.objective.prepare(lent)
+            stand_ins = [replace(spare, stand_in=True)] * (most - len(batches))
+        if most or train:
+            self._run([*batches, *stand_ins], sums, train=train, last=last, longest=most)
+        for key in self.executor.forwards:  # so that stand-ins shift no dropout mask
+            self.executor.forwards[key] -= len(stand_ins) * (key[0] == train)
+        return most > 0
 
     def _run(
         self, batches: Sequence[MicroBatch], sums: LossSums, *, train: bool, last: bool, longest: int = 0
@@ -117,11 +129,18 @@ class ModelRunner(Wrapper):
         """None for a pipeline chunk that ends before the loss."""
         with self._driving(), self.pipeline.turn(action):
             output = self.module(*batch.args, **batch.kwargs)
+            sums = LossSums(sums.loss.device, contributes=False) if batch.stand_in else sums
             loss = self.objective.loss(output, batch, sums.loss)
-            if torch.is_grad_enabled() and not loss.root.requires_grad and loss.count:
-                raise MaingradError("the loss has no gradient: it is detached, or all that it uses is frozen")
+            root = loss.root
+            if torch.is_grad_enabled() and not root.requires_grad:
+                if loss.count:
+                    raise MaingradError(
+                        "the loss has no gradient: it is detached, or all that it uses is frozen"
+                    )
+                if self.same.lockstep:  # other replicas' tokens need this one's backward
+                    root = root + 0 * sum(one.sum() for one in tree_leaves(output) if torch.is_tensor(one))
             sums.add(loss.root, loss.count)
-            return _as_root(loss.root)
+            return _as_root(root * 0 if batch.stand_in else root)
         return None  # `turn` has ended the forward early
 
     def _backward(self, root: torch.Tensor, action: Action) -> None:

@@ -13,6 +13,7 @@ from maingrad.loss.head import defer_head
 from maingrad.loss.objective import LossFunction, Objective
 from maingrad.parallel.context.apply import cut_at_entry
 from maingrad.parallel.context.slices import Slicer
+from maingrad.parallel.expert.apply import fuse_experts, wrap_layers
 from maingrad.parallel.pipeline.apply import Chunks
 from maingrad.parallel.proof.search import prove
 from maingrad.parallel.proof.specimen import left_out
@@ -73,10 +74,12 @@ def parallelize(
     plan, mesh, strategy, store = engine_plan.plan, engine_plan.mesh, engine_plan.strategy, executor.store
     splits, stack, device = engine_plan.splits, engine_plan.stack, precision.device
     tp, cp = (store.world.group(mesh.along(axis), "activations") for axis in ("tp", "cp"))
+    ep = store.world.group(mesh.expert_groups(), "activations of experts")
     rng = TensorRng(device, tp.rank, store.comms.in_pass, compiled=compiles(strategy, device))
 
     sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
     fused = fuse(model, plan, sinks, emulate=precision.emulate)
+    fuse_experts(model, plan, sinks, ep, emulate=precision.emulate)
     slicer = apply_splits(model, splits, stack, fused, (tp, cp), rng)
     head = defer_head(plan, fused, engine_plan.in_fp32, splits.rows_of(plan.head, tp))
     apply_precision(model, precision, engine_plan.in_fp32, plan.head)
@@ -105,15 +108,19 @@ def _wrap_blocks(
     plan, strategy, device = engine_plan.plan, engine_plan.strategy, store.world.device
     compiler = None
     if compiles(strategy, device):
-        compiler = Compiler(communicates=strategy.tp * strategy.cp > 1, graph_pass=rewrite_dropout)
+        compiler = Compiler(
+            communicates=strategy.tp * strategy.cp * strategy.ep > 1, graph_pass=rewrite_dropout
+        )
         if reason := why_uncompiled(model, plan):
             fall_back("torch.compile", reason)
-    recomputed = list(map(model.get_submodule, recomputed_modules(model, plan.blocks, strategy)))
+    names = recomputed_modules(model, plan.blocks, strategy)
+    recomputed = list(map(model.get_submodule, names))
+    # A recomputed part of a block has a graph of its own, which backward can run again.
+    parts = {*recomputed, *wrap_layers(model, plan, names)}
     weights = [bucket.weight for bucket in store.buckets]
     offload = ActivationOffload(device, weights) if strategy.offload_activations else None
     for block, module in enumerate([model.get_submodule(name) for name in plan.blocks]):
-        # A recomputed part of a block has a graph of its own, which backward can run again.
-        for part in reversed([one for one in module.modules() if one is module or one in recomputed]):
+        for part in reversed([one for one in module.modules() if one is module or one in parts]):
             if compiler is not None:
                 Compiled(part, compiler)
             if part in recomputed:

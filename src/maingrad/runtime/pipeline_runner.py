@@ -100,6 +100,7 @@ class Pipeline(OneStage):
         self._stage = mesh.place(world.rank).pp
         self._hosts = world.group(mesh.along("pp"), "host")
         self._devices = world.group(mesh.along("pp"), "pipeline")
+        self._partners = world.group(mesh.expert_groups(), "host")
         for group, device in ((self._hosts, torch.device("cpu")), (self._devices, world.device)):
             group.connect_neighbours(device, ring=self._pipe.chunks_per_stage > 1)
         self._p2p = PointToPoint(self._hosts, self._devices, overlap=overlap)
@@ -136,6 +137,8 @@ class Pipeline(OneStage):
                 continue
             if real:
                 self._await_input(step)
+                # Ranks that share experts run a pass together or not at all.
+                self._stopped = bool(self._partners.maximum(torch.tensor([self._stopped], device="cpu")))
             if real and not self._stopped and not step.kind.catches_up:
                 yield step
             else:

@@ -30,7 +30,8 @@ def describe(store: Store, stepper: Stepper, engine_plan: EnginePlan, precision:
         f"{axis} {size}" for axis in ("tp", "cp", "pp") if (size := getattr(mesh, axis)) > 1
     ]
     compact = " (compact)" * any(bucket.masters.compact for bucket in trained)
-    options = [f"zero {strategy.zero}"] * bool(strategy.zero) + ["recompute"] * bool(strategy.recompute)
+    options = [f"ep {mesh.ep}"] * (mesh.ep > 1)
+    options += [f"zero {strategy.zero}"] * bool(strategy.zero) + ["recompute"] * bool(strategy.recompute)
     options += changed(strategy, "recompute_modules", "offload_activations")
     optimizers = [type(u.optimizer).__name__ + (" (fused)" if u.fused else "") for u in stepper.updaters]
     return {

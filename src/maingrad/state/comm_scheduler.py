@@ -7,6 +7,7 @@ import torch
 
 from maingrad.comm.group import Group, Work
 from maingrad.comm.phases import Phases
+from maingrad.errors import MaingradError
 from maingrad.plan.comm_order import Op, Pass, comm_order, flush_order
 from maingrad.plan.policy import ShardPolicy
 from maingrad.state.bucket import Bucket
@@ -14,6 +15,11 @@ from maingrad.state.bucket import Bucket
 # From ZeRO 2 on, each reduce-scatter in flight keeps a whole bucket of gradients allocated.
 _SCATTERS_IN_FLIGHT = 2
 _ARGUMENTS = 2**32
+_OUT_OF_STEP = (
+    "under ep, replicas need each other's experts, so all must call the model, backward and accumulate "
+    "equally often. Where their numbers of micro-batches differ, give the whole list to engine.train_step "
+    "or engine.accumulate; to generate, pass synced_gpus=True"
+)
 
 
 class CommScheduler:
@@ -26,9 +32,16 @@ class CommScheduler:
     """
 
     def __init__(
-        self, buckets: Sequence[Bucket], policy: ShardPolicy, peers: Group, phases: Phases, *, overlap: bool
+        self,
+        buckets: Sequence[Bucket],
+        policy: ShardPolicy,
+        peers: Group,
+        phases: Phases,
+        *,
+        overlap: bool,
+        lockstep: bool = False,
     ) -> None:
-        """`peers` are the ranks that must agree on each pass."""
+        """`peers` are the ranks that must agree on each pass. In `lockstep` each must want it itself."""
         self.kind = Pass.NOTHING
         """The pass that this rank is running for itself."""
         self.wanted: set[int] = set()
@@ -39,7 +52,8 @@ class CommScheduler:
         self.pinned = [i for i, b in enumerate(buckets) if b.layout.transient and b.layout.like.block is None]
         """Transient buckets outside the blocks. They are gathered at a step's first pass, and stay."""
         self._buckets, self._policy, self._peers, self._overlap = buckets, policy, peers, overlap
-        self._meets = policy.shard_gradients or policy.shard_weights
+        self._lockstep = lockstep
+        self._meets = policy.shard_gradients or policy.shard_weights or lockstep
         self._orders: dict[tuple[Pass, int], list[Op]] = {}
         self._remaining: deque[Op] = deque()
         self._final = False
@@ -54,7 +68,7 @@ class CommScheduler:
         return self.kind is not Pass.NOTHING
 
     def begin(self, kind: Pass, chunk: int = 0) -> None:
-        communicates = self._policy.shard_weights or self._order(kind, chunk)
+        communicates = self._policy.shard_weights or self._lockstep or self._order(kind, chunk)
         self._load(self._meet(kind, chunk) if communicates else kind, chunk)
         self.kind = kind
 
@@ -94,6 +108,11 @@ class CommScheduler:
         """Joins the other ranks' collectives until none wants another pass."""
         self._meet(Pass.NOTHING, 0)
 
+    def align(self) -> None:
+        """In lockstep, raises unless every replica is about to run a list of micro-batches."""
+        if self._lockstep:
+            self._meet(Pass.NOTHING, 1)
+
     def seal(self) -> None:
         """Starts the step's reductions that no last backward has started."""
         for index in flush_order([bucket.layout for bucket in self._buckets]):
@@ -128,7 +147,11 @@ class CommScheduler:
 
     def _meet(self, kind: Pass, argument: int) -> Pass:
         while self._meets:
-            wish = int(self._peers.maximum(torch.tensor([kind * _ARGUMENTS + argument], device="cpu")))
+            ordinary = kind.ordinary * _ARGUMENTS + argument
+            wishes = torch.tensor([kind * _ARGUMENTS + argument, ordinary, -ordinary], device="cpu")
+            wish, highest, negated = self._peers.maximum(wishes).tolist()
+            if self._lockstep and highest != -negated:
+                raise MaingradError(_OUT_OF_STEP)
             agreed, other = Pass(wish // _ARGUMENTS), wish % _ARGUMENTS
             if other == argument and agreed in (kind, kind.ordinary):
                 return agreed

@@ -49,7 +49,7 @@ def make_buckets(
     return [
         Bucket(
             layout,
-            policy,
+            policy.of_spec(layout.like),
             peers[layout.like.ranks],
             world.device,
             exact=all(slot.spec.name in exact for slot in layout.slots),
@@ -75,6 +75,7 @@ class Store:
         block_members: Sequence[Iterable[int]],
         replicas: Group | None,
         placed: Sequence[PlacedParameter],
+        lockstep: bool = False,
     ) -> None:
         """`replicas` are the ranks with the same buckets, which may differ in their passes and so agree on
         each. It is None where all ranks run one program. `placed` is empty, or has one for each parameter.
@@ -93,7 +94,9 @@ class Store:
         for bucket in buckets:
             if bucket.trainable:
                 bucket.allocate_gradients()
-        self.comms = CommScheduler(buckets, policy, replicas or Group(), world.phases, overlap=overlap)
+        self.comms = CommScheduler(
+            buckets, policy, replicas or Group(), world.phases, overlap=overlap, lockstep=lockstep
+        )
         self.gradients = Gradients(buckets, specs, parameters, placed, self.comms)
         self.weights = Weights(buckets, parameters, placed, self.comms, block_members, replicas)
         self.publish_all()

@@ -111,7 +111,7 @@ class Compiled(Wrapper):
                 # Its collectives may have begun, and a second run would mismatch the other ranks' order.
                 raise MaingradError(
                     f"torch.compile cannot trace {type(self.module).__name__}: {first_line(error)}. "
-                    "Under tp and cp a block cannot start again uncompiled: use compile=False"
+                    "Under tp, cp and ep a block cannot start again uncompiled: use compile=False"
                 ) from error
             # A mistake in the model or the batch raises its own error here.
             result = self.__wrapped__(*args, **kwargs)

@@ -16,10 +16,9 @@ from maingrad.plan.model import ModelPlan
 from maingrad.transforms.wrap import Wrapper
 
 
-class Fused(Wrapper):
-    def __init__(self, module: nn.Module, sink: Sink | None) -> None:
-        super().__init__(module)
-        self.weight, self.sink = own_parameters(module)["weight"], sink
+class FusedWeight:
+    def __init__(self, weight: torch.Tensor, sink: Sink | None) -> None:
+        self.weight, self.sink = weight, sink
 
     def sink_of(self, weight: torch.Tensor) -> Sink | None:
         """``torch.func.functional_call`` and parametrisations put another tensor in the weight's place."""
@@ -32,14 +31,24 @@ class Fused(Wrapper):
         return sink.handle if torch.compiler.is_compiling() else sink
 
 
+def is_emulated(weight: torch.Tensor, emulate: bool) -> bool:
+    """An FP32 weight's GEMM is in 16 bits only under autocast."""
+    return torch.is_autocast_enabled("cpu") if emulate and weight.dtype == torch.float32 else emulate
+
+
+class Fused(Wrapper, FusedWeight):
+    def __init__(self, module: nn.Module, sink: Sink | None) -> None:
+        Wrapper.__init__(self, module)
+        FusedWeight.__init__(self, own_parameters(module)["weight"], sink)
+
+
 class FusedLinear(Fused):
     def __init__(self, module: nn.Module, sink: Sink | None, *, transposed: bool, emulate: bool) -> None:
         super().__init__(module, sink)
         self.transposed, self.emulate = transposed, emulate
 
     def emulates(self) -> bool:
-        in_fp32 = self.emulate and self.module.weight.dtype == torch.float32
-        return torch.is_autocast_enabled("cpu") if in_fp32 else self.emulate
+        return is_emulated(self.module.weight, self.emulate)
 
     def __call__(self, input: torch.Tensor) -> torch.Tensor:
         weight, bias = self.module.weight, self.module.bias

@@ -12,6 +12,7 @@ from torch import nn
 Method = Callable[..., Any]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 _Function = TypeVar("_Function", bound=Method)
+_Wrapper = TypeVar("_Wrapper", bound="Wrapper")
 
 
 class Wrapper:
@@ -99,6 +100,12 @@ def uncompiled(function: _Function) -> _Function:
 
 def is_wrapped(module: nn.Module) -> bool:
     return any(isinstance(value, Wrapper) for value in vars(module).values())
+
+
+def wrapper_of(module: nn.Module, kind: type[_Wrapper]) -> _Wrapper | None:
+    """Among the wrappers of its forward."""
+    found = inspect.unwrap(module.forward, stop=lambda forward: isinstance(forward, kind))
+    return found if isinstance(found, kind) else None
 
 
 def as_function(module: nn.Module) -> None:

@@ -170,10 +170,6 @@ class _StackPlanner:
         if stack.is_sliced(name):
             sublayers = [key for key in modules if key in self.splits.sublayers]
             covered = all(any(inside(mixer, key) for key in sublayers) for mixer in mixers)
-            # Experts that are not told the routing get their tokens in an order that a gather would break.
-            covered &= all(
-                len(parameters_of(modules[key])) > 1 for key in self.splits.experts if key in modules
-            )
             possible = covered and all(self._can_gather(key, sublayers) for key in sublayers)
             if self._choose("sequence_parallel", name, [_SLICED] * possible) == GATHERED:
                 stack.gathered[name] = False

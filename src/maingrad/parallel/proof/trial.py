@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from maingrad.comm.group import Group
 from maingrad.comm.threads import ThreadGroup, Threads
 from maingrad.compat import tree_leaves
 from maingrad.errors import MaingradError
 from maingrad.parallel.context.apply import cut_at_entry
 from maingrad.parallel.context.plan import Stack, parameters_of
+from maingrad.parallel.expert.apply import fuse_experts, wrap_layers
 from maingrad.parallel.proof.specimen import Specimen, is_pooled
 from maingrad.parallel.splitting import apply_splits
 from maingrad.parallel.tensor.rng import TensorRng
@@ -167,8 +169,10 @@ class Trial:
 
         model = self._specimen.copy(weight_of)
         fused = fuse(model, self._plan, {}, emulate=False)
+        fuse_experts(model, self._plan, {}, Group(), emulate=False)
         rng = TensorRng(device, tp.rank, active=lambda: False, compiled=False)
         slicer = apply_splits(model, splits, stack, fused, (tp, cp), rng, tile=max(mesh.size, 4))
+        wrap_layers(model, self._plan)
         cut_at_entry(model, stack, slicer)
         return self._run(model, share=1 / mesh.cp)
 

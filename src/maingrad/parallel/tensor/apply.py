@@ -252,8 +252,8 @@ def _refuse_direct_use(divided: Mapping[int, str], group: Group, loss: torch.Ten
         seen.add(node)
         if name := divided.get(id(getattr(node, "variable", None))):
             raise MaingradError(
-                f"the loss uses {name} directly, but tp divides it, or its work, among the ranks. Call its "
-                "module instead; for a penalty on weights, use the optimizer's weight_decay"
+                f"the loss uses {name} directly, but tp or ep divides it, or its work, among the ranks. "
+                "Call its module instead; for a penalty on weights, use the optimizer's weight_decay"
             )
         children = [child for child, _ in node.next_functions]
         # A compiled block that takes the group's handle runs its collectives inside.

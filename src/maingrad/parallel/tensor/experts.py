@@ -9,30 +9,29 @@ from torch import nn
 from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
 from maingrad.compat import tree_map_only
+from maingrad.parallel.expert.local import FusedExperts
 from maingrad.parallel.tensor.splits import Split, SplitPlan
-from maingrad.transforms.wrap import Wrapper, shadowed, uncompiled
+from maingrad.plan.model import Experts
+from maingrad.transforms.wrap import Wrapper, wrapper_of
 
 # The grouped GEMM refuses rows that are not aligned to 16 bytes.
 _GRAIN = 8
-_LAST_BIAS = "down_proj_bias"
 
 
-def plan_experts(name: str, module: nn.Module, ranks: int) -> SplitPlan | None:
-    """None unless the module has transformers' stacked weights, wide enough to be split."""
-    own = dict(module.named_parameters(recurse=False))
-    first = "gate_up_proj" if "gate_up_proj" in own else "up_proj"
+def plan_experts(name: str, module: nn.Module, form: Experts | None, ranks: int) -> SplitPlan | None:
+    """None unless the module has stacked experts that the engine runs itself, wide enough to be split."""
     # An adapter on a stacked weight has the whole one's shape.
-    if first not in own or "down_proj" not in own or own[first].dim() != 3 or name.endswith("base_layer"):
+    if form is None or name.endswith("base_layer") or "forward" in vars(module):
         return None
-    transposed = getattr(module, "is_transposed", own[first].shape[2] == 2 * own["down_proj"].shape[1])
-    outputs, inputs = (2, 1) if transposed else (1, 2)
+    own, first = dict(module.named_parameters(recurse=False)), form.first
+    outputs, inputs = (2, 1) if form.transposed else (1, 2)
     width = own["down_proj"].shape[inputs]
     grain = 1 if width % _GRAIN else _GRAIN
     if width < grain * ranks:
         return None
     spans = list(pairwise(width // grain * rank // ranks * grain for rank in range(ranks + 1)))
     halves = own[first].shape[outputs] // width
-    if getattr(module, "is_concatenated", True):
+    if not form.interleaved:
         parts = tuple(tuple((a + half * width, b + half * width) for half in range(halves)) for a, b in spans)
     else:
         parts = tuple(((a * halves, b * halves),) for a, b in spans)
@@ -55,11 +54,12 @@ class SplitExperts(Wrapper):
         """With `sliced`, under sequence parallel, the tokens come from all ranks and return to them."""
         super().__init__(module)
         self._group, self._sliced = group, sliced
-        self._has_bias = getattr(module, _LAST_BIAS, None) is not None
+        if (experts := wrapper_of(module, FusedExperts)) is not None:
+            experts.adds_last_bias = group.rank == 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         args, kwargs = tree_map_only(torch.Tensor, self._replicated, (args, kwargs))
-        terms = (self._with_one_bias if self._has_bias else self.__wrapped__)(*args, **kwargs)
+        terms = self.__wrapped__(*args, **kwargs)
         return self._cut(terms.shape[0]).sum(terms)
 
     def _replicated(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -69,8 +69,3 @@ class SplitExperts(Wrapper):
 
     def _cut(self, tokens: int) -> Cut:
         return Cut.evenly(self._group, 0, tokens) if self._sliced else Cut(self._group)
-
-    @uncompiled
-    def _with_one_bias(self, *args: Any, **kwargs: Any) -> Any:
-        with shadowed(self.module, {_LAST_BIAS: getattr(self.module, _LAST_BIAS) * (self._group.rank == 0)}):
-            return self.__wrapped__(*args, **kwargs)

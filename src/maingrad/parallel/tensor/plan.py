@@ -82,7 +82,7 @@ def by_parent(styles: Mapping[str, str]) -> dict[str, Styles]:
 def _possible(
     model: nn.Module, plan: ModelPlan, name: str, hints: Styles, tp: int, in_fp32: Sequence[str]
 ) -> Iterator[tuple[str, SplitPlan]]:
-    if experts := plan_experts(name, model.get_submodule(name), tp):
+    if experts := plan_experts(name, model.get_submodule(name), plan.experts.get(name), tp):
         yield "by width", experts
     for way, styles in ways_to_split(model, plan, name, hints).items():
         try:
