@@ -13,6 +13,10 @@ KNOWN = [family for family in families.NAMED if family in families.names()]
 SAMPLE = sorted(random.Random(0).sample([name for name in families.names() if name not in KNOWN], 4))
 
 
+def expected(family, column):
+    return "dense" if column.endswith("ep") and family == "qwen3_5_text" else "exact"
+
+
 def together(name):
     return pytest.mark.xdist_group(f"families: {name}")
 
@@ -37,7 +41,7 @@ def whole_sweep():
 @pytest.mark.parametrize("column", COLUMNS)
 @pytest.mark.parametrize("family", KNOWN)
 def test_a_family_of_today_is_exact(family, column, on_cpu):
-    assert on_cpu[family, column].outcome == "exact", str(on_cpu[family, column])
+    assert on_cpu[family, column].outcome == expected(family, column), str(on_cpu[family, column])
 
 
 @together("cpu")
@@ -47,7 +51,7 @@ def test_a_sampled_family_is_exact_or_refused(family, column, on_cpu):
     cell = on_cpu[family, column]
     if cell.outcome == "unbuilt":
         pytest.skip(cell.detail)
-    assert cell.outcome in ("exact", "refused"), str(cell)
+    assert cell.outcome in ("exact", "refused", "dense"), str(cell)
 
 
 @pytest.mark.gpu
@@ -57,13 +61,14 @@ def test_a_sampled_family_is_exact_or_refused(family, column, on_cpu):
 def test_a_family_of_today_is_exact_on_a_gpu(family, column, on_gpu, host_kernels):
     if not on_gpu:
         on_gpu.update(sweep.run(KNOWN, COLUMNS, "cuda:0"))
-    assert on_gpu[family, column].outcome == "exact", str(on_gpu[family, column])
+    assert on_gpu[family, column].outcome == expected(family, column), str(on_gpu[family, column])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("column", sweep.COMPILED)
 def test_the_families_of_today_are_exact_when_compiled(column):
-    assert [str(cell) for cell in sweep.run(KNOWN, [column]).values() if cell.outcome != "exact"] == []
+    cells = sweep.run(KNOWN, [column])
+    assert [str(cell) for key, cell in cells.items() if cell.outcome != expected(*key)] == []
 
 
 @pytest.mark.slow
@@ -81,7 +86,7 @@ def test_85_percent_of_the_families_that_build_are_exact(column, whole_sweep):
     outcomes = [whole_sweep[family, column].outcome for family in families.names()]
     built = len(outcomes) - outcomes.count("unbuilt")
     assert built >= 0.9 * len(outcomes)
-    assert outcomes.count("exact") >= 0.85 * built
+    assert outcomes.count("exact") >= 0.85 * (built - outcomes.count("dense"))
 
 
 @pytest.mark.slow

@@ -127,13 +127,20 @@ def draw(seed):
     strategy["offload_activations"] = seed % 4 == 1
     patterns = [["*.mlp"], ["*Attention", "*Norm"], ["*.0", "*.mlp"]][seed // 3 % 3]
     strategy["recompute_modules"] = patterns if seed % 3 == 2 and strategy["recompute"] is not True else None
+    # From a generator of its own, so that the other fields of a seed do not depend on it.
+    mixing = random.Random(f"experts {seed}")
+    sizes_of_ep = [n for n in (2, 3, 4) if peers % n == 0]
+    strategy["ep"] = mixing.choice(sizes_of_ep) if sizes_of_ep and mixing.random() < 0.4 else 1
     assert strategy.keys() == {option.name for option in fields(Strategy)}, "draw the new field too"
     frozen = sometimes(0.2, ("embed", "wte"), (".0.",), ("mlp", "norm"), otherwise=())
     chosen = {name: value for name, value in strategy.items() if value is not None}
     family = chance.choice(FAMILIES + MORE_FAMILIES)
+    if strategy["ep"] > 1:
+        family = "mixtral"
+        config["num_local_experts"] = 6 if strategy["ep"] == 3 else 4
     if family == "mixtral" and precision != "fp32":
         # A last bit can send a token to another expert, and no bound on rounding covers that jump.
-        config["num_experts_per_tok"] = 4
+        config["num_experts_per_tok"] = config.get("num_local_experts", 4)
     return Draw(seed, world, family, config, frozen, chosen)
 
 
@@ -197,7 +204,7 @@ def test_a_draw_on_a_gpu(scenario):
 def test_most_of_the_usual_draws_run_and_they_cover_every_axis():
     accepted = [one.strategy for one in map(draw, range(24)) if refusal(one) is None]
     assert len(accepted) >= 18
-    for name in ("tp", "cp", "pp"):
+    for name in ("tp", "cp", "pp", "ep"):
         assert sum(strategy[name] > 1 for strategy in accepted) >= 3
     assert {strategy["zero"] for strategy in accepted} == {0, 1, 2, 3}
 

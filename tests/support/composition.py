@@ -28,6 +28,7 @@ OPTIONS = {
     "sequence_parallel": {"tp": 2, "sequence_parallel": True},
     "cp": {"cp": 2},
     "pp": {"pp": 2},
+    "ep": {"ep": 2},
     "recompute": {"recompute": True},
     "recompute_modules": {"recompute_modules": ["*Attention"]},
     "offload_activations": {"offload_activations": True},
@@ -81,7 +82,13 @@ def page():
 
     def cell(model, optimizer, settings):
         reason = refusal(model, optimizer, settings, WORLD)
-        return "yes" if reason is None else f"no ({reasons.setdefault(reason, len(reasons) + 1)})"
+        return (
+            "yes"
+            if reason is None
+            else "-"
+            if "finds no experts" in reason
+            else f"no ({reasons.setdefault(reason, len(reasons) + 1)})"
+        )
 
     def table(rows):
         lines = [
@@ -92,12 +99,12 @@ def page():
         return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
     with maingrad.empty_weights():
-        llama = zoo.causal_lm(num_hidden_layers=4)
+        mixtral = zoo.causal_lm("mixtral", num_hidden_layers=4, output_router_logits=False)
 
     def pair(first, second):
         if first is second or any(first[key] != second[key] for key in first.keys() & second.keys()):
             return "-"
-        return cell(llama, zoo.adamw, {"zero": int("zero_group" in first)} | first | second)
+        return cell(mixtral, zoo.adamw, {"zero": int("zero_group" in first)} | first | second)
 
     options = {
         name: [pair(own, other) for other in OPTIONS.values()]
@@ -116,14 +123,14 @@ a combination that the engine accepts; a "no" is refused before any weight is lo
 
 ## Options with options
 
-On a Llama, with sizes of 2. A dash marks an option with itself, or with another value of itself.
+On a Mixtral, with sizes of 2. A dash marks an option with itself, or with another value of itself.
 
 {table(options)}
 
 ## Models and optimizers with options
 
-Families go by their `model_type`. The last five rows are on a Llama. A family's plan for tp comes from its
-config, here that of {VERSION}
+Families go by their `model_type`. The last five rows are on a Llama, and a dash is for a model without
+experts. A family's plan for tp comes from its config, here that of {VERSION}
 
 {table(models)}
 
@@ -134,7 +141,8 @@ config, here that of {VERSION}
 ## Sizes
 
 The number of ranks is a multiple of `tp` x `cp` x `pp`. `tp` divides the attention heads, and the
-model has at least `pp` x `pp_chunks` blocks. `zero_group` divides the data-parallel size times `cp`.
+model has at least `pp` x `pp_chunks` blocks. `zero_group` and `ep` divide the data-parallel size times `cp`,
+and `ep` also the number of experts.
 """
 
 

@@ -140,7 +140,7 @@ def plain_gradients(model, batches, loss_fn=None):
 def assert_matches(case, records):
     """Returns the worst gradient error."""
     half = case.strategy.get("precision", "fp32") != "fp32"
-    rounds_differently = half and case.strategy.get("tp", 1) * case.strategy.get("cp", 1) > 1
+    rounds_differently = half and any(case.strategy.get(axis, 1) > 1 for axis in ("tp", "cp", "ep"))
     plain = case.model()
     optimizers = case.optimizer(plain)
     assert_close(records[0].before, {name: value.detach() for name, value in plain.named_parameters()}, 0)

@@ -8,6 +8,7 @@ import argparse
 import faulthandler
 import json
 import math
+import re
 import sys
 import tempfile
 import textwrap
@@ -38,15 +39,17 @@ COLUMNS = {
     "sp": {"tp": 2, "sequence_parallel": True},
     "cp": {"cp": 2},
     "pp": {"pp": 2},
+    "ep": {"ep": 2},
     "bf16": {"precision": "bf16"},
 }
-COMPILED = {f"compiled {column}": COLUMNS[column] | {"compile": True} for column in ("tp", "sp", "cp")}
+COMPILED = {f"compiled {column}": COLUMNS[column] | {"compile": True} for column in ("tp", "sp", "cp", "ep")}
 FAILURES = ("wrong", "crashed")
 PAGE = ROOT / "docs" / "reference" / "models.md"
 HEADING = "## The table\n"
 """The page is generated from here on."""
-_TITLES = {"tp": "tp", "sp": "sequence parallel", "cp": "cp", "pp": "pp", "bf16": "bf16"}
-_SECONDS = 60
+_TITLES = {"tp": "tp", "sp": "sequence parallel", "cp": "cp", "pp": "pp", "ep": "ep", "bf16": "bf16"}
+_EXPERTS = re.compile("Experts|CDMoE")
+_SECONDS = 120
 """After which a cell counts as hung."""
 # The bounds of docs/reference/verify.md.
 _FP32, _FLOAT64_MARGIN, _BF16_MARGIN = 1e-5, 3, 1.5
@@ -56,7 +59,7 @@ class Cell(NamedTuple):
     family: str
     column: str
     outcome: str
-    """exact, refused, wrong, crashed; or unbuilt, if plain PyTorch cannot train the small model."""
+    """exact, refused, wrong, crashed; dense under ep; or unbuilt, if plain PyTorch cannot train the model."""
     detail: str = ""
     kept_whole: str = ""
 
@@ -178,6 +181,8 @@ def _cell(saved, column):
     """Only the first rank compares."""
     model = saved.load()
     strategy = maingrad.Strategy(**{"precision": "fp32", "compile": False} | (COLUMNS | COMPILED)[column])
+    if strategy.ep > 1 and not any(_EXPERTS.search(type(one).__name__) for one in model.modules()):
+        return Cell(saved.family, column, "dense")
     if column in COMPILED:
         torch._dynamo.reset()
         compile_with("aot_eager_decomp_partition")
@@ -185,7 +190,7 @@ def _cell(saved, column):
     try:
         engine = maingrad.Engine(model, optimizer, strategy, device=saved.device)
         model.eval().train()  # transformers' change of mode may replace a module's forward
-        outcome = observe_step(engine, batches(), overlapped=True).outcome()
+        outcome = observe_step(engine, batches()[engine.dp_rank :: engine.dp_size], overlapped=True).outcome()
     except maingrad.MaingradError as error:
         if column == "bf16" and saved.trains_in_bf16():
             raise
