@@ -116,4 +116,4 @@ def _empty_outers(left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor) -
 
 _outers.register_fake(_empty_outers)
 _grouped_product.register_fake(lambda rows, matrices, *_: rows.new_empty(rows.shape[0], matrices.shape[2]))
-_add_outers_op = sink_op("add_outers", _add_outers, operands=3)
+_add_outers_op = sink_op("add_grouped_outers", _add_outers, operands=3)
