@@ -342,7 +342,7 @@ def test_a_refusal_names_its_cause(model, optimizer, ep, world, message):
 @pytest.mark.parametrize("seed", range(8))
 def test_a_tokens_rows_are_summed_in_fp32_both_ways(seed):
     generator = torch.Generator().manual_seed(seed)
-    count, k, kept = 5, 64, (0, 1, 100, 320)[seed % 4]
+    (count, k), kept = ((5, 64), (160, 2))[seed // 4], (0, 1, 100, 320)[seed % 4]
     order = sorted_slots(torch.randint(9, (count, k), generator=generator))[:kept]
     rows = torch.rand(kept, 8, generator=generator).bfloat16()
     expected = torch.zeros(count, 8).index_add_(0, order // k, rows.float()).bfloat16()

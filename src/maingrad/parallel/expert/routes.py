@@ -54,7 +54,9 @@ class _ToTokens(torch.autograd.Function):
         filled, places = places >= 0, places.clamp(min=0)
         if torch.compiler.is_compiling():  # which fuses the gather, the sum, and whatever made the rows
             return rows[places].where(filled[..., None], 0).sum(1, dtype=torch.float32).to(rows.dtype)
-        return F.embedding_bag(places, rows.detach(), per_sample_weights=filled.to(rows.dtype), mode="sum")
+        terms = rows.detach().float() if rows.is_cpu else rows.detach()  # a CPU's bf16 kernel rounds ties up
+        sums = F.embedding_bag(places, terms, per_sample_weights=filled.to(terms.dtype), mode="sum")
+        return sums.to(rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

@@ -24,7 +24,7 @@ from maingrad.parallel.splitting import apply_splits
 from maingrad.parallel.tensor.rng import TensorRng
 from maingrad.parallel.tensor.splits import SplitPlan
 from maingrad.plan.mesh import Mesh
-from maingrad.plan.model import ModelPlan
+from maingrad.plan.model import ModelPlan, inside_any
 from maingrad.transforms.fuse import fuse
 from maingrad.transforms.rng import generators
 from maingrad.transforms.wrap import Call
@@ -32,6 +32,7 @@ from maingrad.transforms.wrap import Call
 # A wrong split is off by tenths. A right one is off by 1e-6 in FP32, and by up to 1e-3 in a GPU's TF32.
 _BOUNDS = {("cpu", 4): 1e-3, ("cuda", 4): 1e-2, ("cuda", 2): 0.1}
 _ROWS, _SAMPLES, _OUTPUT_SAMPLES = 2, 2**12, 2**16
+_PROBED_ROWS = 7
 _INPUT = "the input"
 
 Tensors = dict[str, torch.Tensor]
@@ -193,7 +194,16 @@ class Trial:
             probe.register_hook(partial(keep, _INPUT))
             return tensor + probe
 
+        def watch_rows(name: str, table: nn.Module, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+            """A few rows of zeros take the gradient of a table that may be huge."""
+            probe = output.new_zeros(_PROBED_ROWS, output.shape[-1], requires_grad=True)
+            probe.register_hook(partial(keep, f"{name}.weight"))
+            return output + probe[inputs[0] % _PROBED_ROWS]
+
         self._stand_in_for_the_vocabulary(model, watched)
+        for name, module in model.named_modules():
+            if type(module) is nn.Embedding and inside_any(name, self._plan.blocks):
+                module.register_forward_hook(partial(watch_rows, name))
         for name, parameter in model.named_parameters():
             if parameter.dim() > 2 and is_pooled(parameter):
                 parameter.requires_grad_(False)
