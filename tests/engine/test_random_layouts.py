@@ -130,17 +130,19 @@ def draw(seed):
     # From a generator of its own, so that the other fields of a seed do not depend on it.
     mixing = random.Random(f"experts {seed}")
     sizes_of_ep = [n for n in (2, 3, 4) if peers % n == 0]
-    strategy["ep"] = mixing.choice(sizes_of_ep) if sizes_of_ep and mixing.random() < 0.4 else 1
+    share = 0.6 if left > 1 else 0.2
+    strategy["ep"] = mixing.choice(sizes_of_ep) if sizes_of_ep and mixing.random() < share else 1
     assert strategy.keys() == {option.name for option in fields(Strategy)}, "draw the new field too"
     frozen = sometimes(0.2, ("embed", "wte"), (".0.",), ("mlp", "norm"), otherwise=())
     chosen = {name: value for name, value in strategy.items() if value is not None}
     family = chance.choice(FAMILIES + MORE_FAMILIES)
+    experts = 6 if strategy["ep"] == 3 else 4
     if strategy["ep"] > 1:
-        family = "mixtral"
-        config["num_local_experts"] = 6 if strategy["ep"] == 3 else 4
-    if family == "mixtral" and precision != "fp32":
+        family = mixing.choice(["mixtral", "qwen2_moe"])
+        config["num_local_experts" if family == "mixtral" else "num_experts"] = experts
+    if family in ("mixtral", "qwen2_moe") and precision != "fp32":
         # A last bit can send a token to another expert, and no bound on rounding covers that jump.
-        config["num_experts_per_tok"] = config.get("num_local_experts", 4)
+        config["num_experts_per_tok"] = experts
     return Draw(seed, world, family, config, frozen, chosen)
 
 

@@ -26,6 +26,11 @@ _FAMILIES = {
     "gemma2": {"head_dim": 8, "sliding_window": 4, "final_logit_softcapping": 2.0, "attn": "eager"},
     "gemma3_text": {"head_dim": 8, "sliding_window": 4},
     "granite": {"logits_scaling": 4.0, "embedding_multiplier": 3.0},
+    "qwen2_moe": {
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 24,
+    },
     "mixtral": {"num_local_experts": 4, "router_aux_loss_coef": 0.1, "output_router_logits": True},
 }
 
