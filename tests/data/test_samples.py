@@ -478,6 +478,13 @@ def test_the_cache_is_keyed_by_file_tokenizer_and_options_but_not_by_length(load
     assert len(encodes) == 5
 
 
+def test_the_trained_stop_tokens_are_reported_from_the_cache_too(load, encodes):
+    tokenizer = with_template(template(TURN))
+    for _ in range(2):
+        assert load(CHAT, tokenizer).stop_tokens == tokenizer.convert_tokens_to_ids(["<eot>"])
+    assert len(encodes) == 1
+
+
 def test_overwrite_cache_tokenises_again(load, tmp_path, encodes):
     first = load(CHAT)
     for path in (tmp_path / "cache").iterdir():

@@ -64,6 +64,8 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
         self.formats: dict[str, int] = sum((Counter(footer["formats"]) for footer in footers), Counter())
         self.notes = list(dict.fromkeys(notes + [note for footer in footers for note in footer["notes"]]))
         self.chat_template = template if any(footer["chats"] for footer in footers) else None
+        # The ids that end the trained answers and texts: generation must stop at each.
+        self.stop_tokens: list[int] = sorted({token for footer in footers for token in footer["stop_tokens"]})
         self.fingerprint = digest([footer["digest"] for footer in (*footers, index.footer)] + [packed])
         self._paths = [entry.path for entry in entries]
         self._index = index

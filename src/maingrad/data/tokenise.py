@@ -91,7 +91,7 @@ def _build(
     readers: list[Reader], encoder: Encoder, options: DataOptions, file: BinaryIO, report: Report
 ) -> dict[str, Any]:
     formats: Counter[str] = Counter()
-    contents, notes = hashlib.sha256(), set()
+    contents, notes, stops = hashlib.sha256(), set(), set()
     length = targets = highest = documents = 0
     with tempfile.TemporaryFile(dir=os.path.dirname(file.name)) as table:
         for encoded, done in _encoded(_chunks(readers, options, formats), encoder, options):
@@ -109,6 +109,7 @@ def _build(
             table.write(np.asarray(rows, np.int64).tobytes())
             documents += len(rows)
             notes |= encoded.notes
+            stops |= encoded.stop_tokens
             report(done)
         table_start = file.tell()
         table.seek(0)
@@ -120,6 +121,7 @@ def _build(
         "chats": formats.pop("chats", 0),
         "formats": dict(formats),
         "notes": [note for reader in readers for note in reader.notes] + sorted(notes),
+        "stop_tokens": sorted(stops),
         "digest": contents.hexdigest(),
     }
 

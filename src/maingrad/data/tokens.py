@@ -44,6 +44,7 @@ class Encoded:
     tokens: Tokens
     parts: list[tuple[int, bool, bool]]
     notes: set[str]
+    stop_tokens: set[int]
 
 
 class Encoder:
@@ -53,6 +54,7 @@ class Encoder:
         self._answers_only = options.assistant_only_loss
         self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        self._stops: set[int] = set()
 
     @cached_property
     def _template(self) -> Template:
@@ -60,7 +62,7 @@ class Encoder:
         return Template(self.tokenizer, self.chat_template)
 
     def encode(self, items: Sequence[Item]) -> Encoded:
-        arrays, parts = [np.empty(0, np.int32)], []
+        arrays, parts, self._stops = [np.empty(0, np.int32)], [], set()
         for place, item in items:
             try:
                 arrays.append(self._encode(item))
@@ -73,7 +75,7 @@ class Encoder:
                     (len(arrays[-1]), not isinstance(item, Text) or item.last, isinstance(item, Text))
                 )
         chats = any(isinstance(item, Chat) for _, item in items)
-        return Encoded(np.concatenate(arrays), parts, self._template.notes if chats else set())
+        return Encoded(np.concatenate(arrays), parts, self._template.notes if chats else set(), self._stops)
 
     def _encode(self, item: Example) -> Tokens:
         match item:
@@ -114,6 +116,7 @@ class Encoder:
         """A document gets one BOS, if the tokenizer adds one, and one EOS."""
         if not piece.before and piece.last and not piece.text.strip():
             return _with_mask([], True)
+        self._stops.update(self._eos)
         ids = self._ids(piece.text, piece.before)
         ids = ids if piece.before else self._with_bos(ids)
         return _with_mask(ids + self._eos if piece.last and ids[-1:] != self._eos else ids, True)
@@ -122,6 +125,7 @@ class Encoder:
         completion = without_end(item.completion, [str(self.tokenizer.eos_token)] * len(self._eos))
         if not completion.strip():
             return _with_mask([], True)
+        self._stops.update(self._eos)
         # The prompt is tokenised alone, as it will be at inference.
         prompt = self._with_bos(self._ids(item.prompt))
         answer = self._ids(completion, item.prompt[-64:]) + self._eos
@@ -138,6 +142,7 @@ class Encoder:
         trained = np.zeros(len(ids), bool)
         for start, end in ranges:
             trained[start:end] = True
+            self._stops |= {ids[end - 1]} & self.tokenizer.added_tokens_decoder.keys()
         return _with_mask(ids, trained)
 
     def _with_ranges(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
