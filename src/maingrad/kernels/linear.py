@@ -60,6 +60,13 @@ def look_up(ids: torch.Tensor, weight: torch.Tensor, reference: Reference, paddi
     return result
 
 
+@in_graph
+def upcast(weight: torch.Tensor, reference: Reference) -> torch.Tensor:
+    """``weight.float()``, whose own backward would round the gradient to the weight's dtype."""
+    result: torch.Tensor = apply(_Upcast, weight, reference)
+    return result
+
+
 def product_dtype(weight: torch.Tensor) -> torch.dtype:
     device = weight.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
@@ -157,6 +164,22 @@ class _Embedding(torch.autograd.Function):
         return None, rows.new_zeros(ctx.shape).index_add(0, ids, rows), None, None
 
 
+class _Upcast(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: torch.Tensor, reference: Reference) -> torch.Tensor:
+        save(ctx, reference)
+        return weight.float()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if (handle := ctx.saved_tensors[0]) is not None:
+            return None, _add_whole_op(handle, upstream)
+        if ctx.sink is not None and ctx.sink.open:
+            _add_whole(ctx.sink, upstream)
+            return None, None
+        return upstream, None
+
+
 def add_outer(sink: Sink, left: torch.Tensor, right: torch.Tensor, following: Sequence[Sink] = ()) -> None:
     """The weight-gradient GEMM: adds ``left.t() @ right``, whose last rows go to the `following` sinks."""
 
@@ -176,6 +199,10 @@ def _add_rows(sink: Sink, ids: torch.Tensor, rows: torch.Tensor) -> None:
     sink.write(lambda target: target.index_add_(0, ids, rows))
 
 
+def _add_whole(sink: Sink, gradient: torch.Tensor) -> None:
+    sink.write(lambda target: target.add_(gradient), lambda target: target.copy_(gradient))
+
+
 def sink_op(name: str, add: Any, operands: int = 2) -> Any:
     """The opaque op through which compiled code calls ``add(sink, *tensors)``."""
 
@@ -191,3 +218,4 @@ def sink_op(name: str, add: Any, operands: int = 2) -> Any:
 
 
 add_outer_op, _add_rows_op = sink_op("add_outer", add_outer), sink_op("add_rows", _add_rows)
+_add_whole_op = sink_op("add_whole", _add_whole, operands=1)

@@ -1,7 +1,7 @@
 """16-bit GEMMs, and their accumulation into FP32."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ def add_product(
             torch.addmm(part, left[span], right, beta=beta, out_dtype=torch.float32, out=part)
     else:
         rows, upcast = max(_HOST_ELEMENTS // max(left.shape[1], 1), 512), right.float()
-        with _exact_bf16_instructions() if is_native(left.device, left.dtype) else nullcontext():
+        with exact_instructions(left):
             for part, factor in zip(target.split(rows), left.split(rows), strict=True):
                 part.addmm_(factor.float(), upcast, beta=beta)
 
@@ -93,6 +93,12 @@ def aligned(tensor: torch.Tensor, *dims: int) -> torch.Tensor:
 def _padding(tensor: torch.Tensor, dim: int) -> int:
     size = tensor.shape[dim]
     return -size % _ALIGNMENT if tensor.is_cuda and tensor.dtype in HALF_TYPES and size > _NARROW else 0
+
+
+def exact_instructions(operand: torch.Tensor) -> AbstractContextManager[None]:
+    """For FP32 GEMMs of factors that were upcast from the dtype of this one."""
+    native = operand.is_cpu and operand.dtype == torch.bfloat16 and is_native(operand.device, operand.dtype)
+    return _exact_bf16_instructions() if native else nullcontext()
 
 
 @contextmanager

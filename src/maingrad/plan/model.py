@@ -25,6 +25,10 @@ class Experts:
     """The caller's MLP for all tokens."""
     dense_top_k: int | None
     """The experts for each token, if the module is given a copy of every token for every expert."""
+    router: str | None
+    """The caller's module that scores the experts."""
+    adapters: Mapping[str, str]
+    """By stacked weight, the PEFT wrapper around the module that has LoRA adapters for it."""
 
     @property
     def parameters(self) -> tuple[str, ...]:

@@ -9,13 +9,14 @@ from torch import nn
 
 from maingrad.hf.structure import why_no_graph
 from maingrad.kernels.attention import has_varlen
+from maingrad.kernels.grouped import why_no_triton_gemm
 from maingrad.kernels.triton_support import why_no_triton
 from maingrad.optim.updater import Updater
 from maingrad.plan.model import ModelPlan
 from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.runtime.model_runner import ModelRunner
 from maingrad.transforms.compile import Compiler, compiles
-from maingrad.transforms.fuse import Fused, FusedLinear
+from maingrad.transforms.fuse import FusedLinear, FusedWeight
 
 NO_GPU = "no GPU"
 
@@ -50,7 +51,7 @@ def why_no_graphs(
 class FastPaths(NamedTuple):
     runner: ModelRunner
     engine_plan: EnginePlan
-    layers: Sequence[Fused]
+    layers: Sequence[FusedWeight]
     compiler: Compiler | None
     no_graphs: str | None
 
@@ -73,6 +74,7 @@ def describe_paths(paths: FastPaths, updaters: Sequence[Updater]) -> dict[str, s
         not_compiled = why_uncompiled(runner.module, engine_plan.plan) or compiler.failure
     reasons = {
         "fused gradient GEMMs": _unless(trained, "no plain linear layer is trained"),
+        **_expert_paths(runner.module, engine_plan.plan, layers, no_gpu or why_no_triton_gemm(device)),
         "chunked loss": no_loss,
         "fused AdamW": no_adamw,
         "Triton loss": no_triton or no_loss,
@@ -90,6 +92,23 @@ def describe_paths(paths: FastPaths, updaters: Sequence[Updater]) -> dict[str, s
     if names:
         rows["not in use"] = "; ".join(f"{', '.join(some)} ({reason})" for reason, some in names.items())
     return rows
+
+
+def _expert_paths(
+    model: nn.Module, plan: ModelPlan, layers: Sequence[FusedWeight], no_triton: str | None
+) -> dict[str, str | None]:
+    """Nothing for a model without stacked experts."""
+    fused = {id(layer.weight) for layer in layers}
+    paths: dict[str, str | None] = {}
+    for name, module in model.named_modules():
+        kind, known = type(module).__name__, name in plan.experts
+        weights = set(map(id, module.parameters())) if known or "Experts" in kind else set()
+        if known and weights & fused:
+            paths |= {"grouped GEMMs": None, "Triton grouped GEMMs": no_triton}
+        elif weights and not weights & fused:
+            cause = "its forward was replaced" if known else "its form is unknown"
+            paths[f"grouped GEMMs for {kind}"] = f"{cause}, so autograd rounds its gradients"
+    return paths
 
 
 def _unless(condition: bool, reason: str) -> str | None:

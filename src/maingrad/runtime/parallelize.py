@@ -8,6 +8,7 @@ from torch import nn
 from maingrad.comm.same_batches import SameBatches
 from maingrad.comm.world import World
 from maingrad.errors import fall_back, listed
+from maingrad.hf.eager_masks import install_eager_masks
 from maingrad.hf.structure import install_host_masks
 from maingrad.loss.head import defer_head
 from maingrad.loss.objective import LossFunction, Objective
@@ -79,7 +80,7 @@ def parallelize(
 
     sinks = {id(sink.parameter): sink for sink in store.gradients.sinks.values()}
     fused = fuse(model, plan, sinks, emulate=precision.emulate)
-    fuse_experts(model, plan, sinks, ep, emulate=precision.emulate)
+    layers = [*fused.values(), *fuse_experts(model, plan, sinks, ep, emulate=precision.emulate)]
     slicer = apply_splits(model, splits, stack, fused, (tp, cp), rng)
     head = defer_head(plan, fused, engine_plan.in_fp32, splits.rows_of(plan.head, tp))
     apply_precision(model, precision, engine_plan.in_fp32, plan.head)
@@ -89,6 +90,7 @@ def parallelize(
     cut_at_entry(model, stack, slicer)
     guard_state_dict(model, store)
     annotate = install_host_masks(model, plan)
+    install_eager_masks(model, plan, device, mesh.cp)
 
     check_loss = direct_use_check(model, engine_plan.specs, tp)
     objective = Objective(plan, loss_fn, device, cp, check_loss, annotate, digests=mesh.size > mesh.dp)
@@ -98,7 +100,7 @@ def parallelize(
     graphs = None if no_graphs else Graphs(model, store, executor.stepper)
     same = SameBatches(mesh, store.world)
     runner = ModelRunner(model, executor, objective, precision, same, head, pipeline, graphs)
-    return runner, FastPaths(runner, engine_plan, list(fused.values()), compiler, no_graphs)
+    return runner, FastPaths(runner, engine_plan, layers, compiler, no_graphs)
 
 
 def _wrap_blocks(

@@ -1,6 +1,6 @@
 """Swaps in the linear and embedding kernels that accumulate the weight gradient in FP32."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from maingrad.compat import never_compile_alone, own_parameters
 from maingrad.errors import MaingradError
-from maingrad.kernels.linear import Reference, look_up, project
+from maingrad.kernels.linear import Reference, look_up, project, upcast
 from maingrad.kernels.sink import Sink
 from maingrad.plan.model import ModelPlan
 from maingrad.transforms.wrap import Wrapper
@@ -29,6 +29,9 @@ class FusedWeight:
         if sink is None or sink.hooked:
             return None
         return sink.handle if torch.compiler.is_compiling() else sink
+
+    def in_fp32(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight if weight.dtype == torch.float32 else upcast(weight, self.reference(weight))
 
 
 def is_emulated(weight: torch.Tensor, emulate: bool) -> bool:
@@ -86,6 +89,47 @@ class _LookUp(TorchFunctionMode):
             padding = kwargs["padding_idx"]
             return self._owner.look_up(args[0], padding and padding % self._owner.module.num_embeddings)
         return func(*args, **(kwargs or {}))
+
+
+class FusedRouter(Wrapper):
+    """Runs a router's own forward, and replaces only ``F.linear`` with a weight, and its cast to FP32."""
+
+    def __init__(self, module: nn.Module, weights: Sequence[FusedWeight], *, emulate: bool) -> None:
+        super().__init__(module)
+        self.weights, self.emulate = weights, emulate
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with _Scoring(self):
+            return self.__wrapped__(*args, **kwargs)
+
+
+class _Scoring(TorchFunctionMode):
+    def __init__(self, owner: FusedRouter) -> None:
+        super().__init__()
+        self._owner = owner
+
+    @never_compile_alone
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        casts = func in (torch.Tensor.type, torch.Tensor.to) and len(args) == 2 and args[1] is torch.float32
+        for fused in () if kwargs else self._owner.weights:
+            weight = fused.weight
+            if func is F.linear and args[1] is weight:
+                bias, emulate = args[2] if len(args) > 2 else None, is_emulated(weight, self._owner.emulate)
+                return project(args[0], weight, bias, fused.reference(weight), False, emulate)
+            if (casts or func is torch.Tensor.float) and args[0] is weight:
+                return fused.in_fp32(weight)
+        return func(*args, **(kwargs or {}))
+
+
+def fuse_router(module: nn.Module, sinks: Mapping[int, Sink], *, emulate: bool) -> list[FusedWeight]:
+    """Returns the trained matrices. A plain linear layer is fused already."""
+    weights = [FusedWeight(p, sinks[id(p)]) for p in module.parameters() if p.dim() == 2 and id(p) in sinks]
+    if not weights or "forward" in vars(module):
+        return []
+    FusedRouter(module, weights, emulate=emulate)
+    return weights
 
 
 def can_fuse_embedding(module: nn.Module) -> bool:

@@ -238,6 +238,8 @@ def _run_triton(kernel, *args, grid, warmup, **kwargs):
 
 def _changes(kernel, at, args, kwargs, known={}):  # noqa: B006
     """Whether the kernel's first program, run on ones, changes this argument."""
+    if "overwrite" in kwargs:  # the grouped weight gradient, whose strides would leave such small operands
+        return not kwargs["overwrite"]
     key = kernel, at, tuple(item for item in kwargs.items() if isinstance(item[1], bool))
     if key not in known:
         ones = tree_map_only(Tensor, lambda t: torch.ones(min(t.numel(), 2**16), dtype=t.dtype), args)

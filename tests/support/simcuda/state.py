@@ -24,7 +24,7 @@ class Settings:
     strict: bool
     """Making an NCCL communicator waits for all collectives in flight, as it may on a GPU."""
     host_kernels: bool
-    """The host's AdamW and cross-entropy stand in for Triton's, as one launch each: ten times faster."""
+    """The host's kernels stand in for Triton's, as one launch each: ten times faster."""
     inductor: bool
     """Inductor also builds each compiled graph for sm_90."""
 

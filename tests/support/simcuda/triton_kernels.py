@@ -3,6 +3,7 @@
 import functools
 import importlib
 
+import torch
 import triton.language as tl
 from torch.utils import _pytree
 from triton.runtime import interpreter
@@ -13,7 +14,13 @@ from simcuda.launching import launch, plainly, tensors_in
 from simcuda.state import settings
 
 # Under `settings.host_kernels`: the launchers in `maingrad.kernels.triton_X` for which `X` has a twin.
-_TWINS = {"adamw": ["adamw"], "cross_entropy": ["statistics", "differentiate"]}
+_TWINS = {
+    "adamw": ["adamw"],
+    "cross_entropy": ["statistics", "differentiate"],
+    "grouped": ["multiply", "write_outers"],
+}
+# These write only their first operand. Another stream may be reading the others.
+_ONE_OUTPUT = ("_multiply", "_write_outers")
 
 
 class _InPlace(interpreter.GridExecutor):
@@ -41,11 +48,11 @@ def _interpret(kernel, grid, *args, **kwargs):
 
 
 def _launch(name, function, args, kwargs):
-    """Which operands a kernel writes is not known, so it counts as writing them all."""
+    """Where it is not known which operands a kernel writes, it counts as writing them all."""
     tensors = tensors_in((args, kwargs))
     if not all(tensor.is_cuda for tensor in tensors):
         raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
-    return launch(f"triton {name}", function, args, kwargs, tensors)
+    return launch(f"triton {name}", function, args, kwargs, tensors[:1] if name in _ONE_OUTPUT else tensors)
 
 
 @plainly
@@ -69,7 +76,26 @@ def _with_twin(launcher, host, name):
     return call
 
 
+def _teach_bf16(builder):
+    """The interpreter multiplies the bits of bf16 as if they were integers, and its cast truncates."""
+    dot, cast = builder.create_dot, builder.cast_impl
+
+    def rounded(self, source, kind):
+        if (source.dtype.scalar, kind.scalar) != (tl.float32, tl.bfloat16):
+            return cast(self, source, kind)
+        bits = torch.tensor(source.data, device="cpu").bfloat16().view(torch.uint16)
+        return interpreter.TensorHandle(bits.numpy(), tl.bfloat16)
+
+    def multiplied(self, left, right, *rest):
+        if left.dtype.scalar == tl.bfloat16:
+            left, right = cast(self, left, tl.float32), cast(self, right, tl.float32)
+        return dot(self, left, right, *rest)
+
+    builder.create_dot, builder.cast_impl = multiplied, rounded
+
+
 def install():
+    _teach_bf16(interpreter.InterpreterBuilder)
     _pytree.register_dataclass(Remainder)  # so that `launch` finds its tensors
     JITFunction.run = _run
     JITFunction.__call__ = lambda kernel, *args, **kwargs: _rewritten(kernel.fn)(*args, **kwargs)

@@ -8,22 +8,30 @@ from maingrad.comm.group import Group
 from maingrad.kernels.sink import Sink
 from maingrad.parallel.expert.dispatch import Dispatch
 from maingrad.parallel.expert.local import DenseRouting, FusedExperts
+from maingrad.parallel.expert.lora import Adapter
 from maingrad.parallel.expert.shared import SharedExpert
 from maingrad.plan.model import ModelPlan, inside
+from maingrad.transforms.fuse import FusedWeight, fuse_router
 from maingrad.transforms.wrap import wrapper_of
 
 
 def fuse_experts(
     model: nn.Module, plan: ModelPlan, sinks: Mapping[int, Sink], group: Group, *, emulate: bool
-) -> None:
+) -> list[FusedWeight]:
     """`group` is expert parallel's. A forward that the user has replaced is left as it is."""
+    fused = []
     for name, form in plan.experts.items():
+        if form.router:
+            fused += fuse_router(model.get_submodule(form.router), sinks, emulate=emulate)
         if "forward" not in vars(module := model.get_submodule(name)):
             each = form.count // group.size
             own = range(group.rank * each, (group.rank + 1) * each)
-            experts = FusedExperts(module, form, sinks, own, emulate=emulate)
+            adapters = {key: Adapter(model.get_submodule(path), sinks) for key, path in form.adapters.items()}
+            experts = FusedExperts(module, form, sinks, own, adapters, emulate=emulate)
+            fused += experts.weights.values()
             if group.size > 1:
                 Dispatch(experts, group)
+    return fused
 
 
 def wrap_layers(model: nn.Module, plan: ModelPlan, recomputed: Collection[str] = ()) -> list[nn.Module]:

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from maingrad.kernels.grouped import project_groups
+from maingrad.kernels.linear import product_dtype
 from maingrad.kernels.sink import Sink
+from maingrad.parallel.expert.lora import Adapter
 from maingrad.parallel.expert.routes import sorted_slots, to_rows, to_tokens
 from maingrad.plan.model import Experts
 from maingrad.transforms.fuse import FusedWeight, is_emulated
@@ -16,15 +18,22 @@ from maingrad.transforms.wrap import Wrapper
 
 class FusedExperts(Wrapper):
     def __init__(
-        self, module: nn.Module, form: Experts, sinks: Mapping[int, Sink], own: range, *, emulate: bool
+        self,
+        module: nn.Module,
+        form: Experts,
+        sinks: Mapping[int, Sink],
+        own: range,
+        adapters: Mapping[str, Adapter],
+        *,
+        emulate: bool,
     ) -> None:
         """`own` are the numbers of this rank's experts. `sinks` is keyed by parameter id."""
         super().__init__(module)
-        self.form, self.own, self._emulate = form, own, emulate
+        self.form, self.own, self._adapters, self._emulate = form, own, adapters, emulate
         self.adds_last_bias = True
         """False on all but one of the ranks whose results are summed."""
         weights = {key: module.get_parameter(key) for key in (form.first, "down_proj")}
-        self._weights = {key: FusedWeight(weight, sinks.get(id(weight))) for key, weight in weights.items()}
+        self.weights = {key: FusedWeight(weight, sinks.get(id(weight))) for key, weight in weights.items()}
 
     def __call__(
         self,
@@ -49,8 +58,14 @@ class FusedExperts(Wrapper):
     def _project(self, key: str, rows: torch.Tensor, ends: torch.Tensor, *, biased: bool) -> torch.Tensor:
         weight = getattr(self.module, key)
         bias = getattr(self.module, f"{key}_bias", None) if biased else None
-        reference, emulate = self._weights[key].reference(weight), is_emulated(weight, self._emulate)
-        return project_groups(rows, weight, bias, ends, reference, self.form.transposed, emulate)
+        reference, emulate = self.weights[key].reference(weight), is_emulated(weight, self._emulate)
+        rows, transposed = rows.to(product_dtype(weight)), self.form.transposed
+        result = project_groups(rows, weight, bias, ends, reference, transposed, emulate)
+        if key in self._adapters:
+            for first, second, scale in self._adapters[key].factors(self.own, transposed):
+                narrow = project_groups(rows, first, None, ends, None, False, emulate) * scale
+                result = result + project_groups(narrow, second, None, ends, None, False, emulate)
+        return result
 
     def _activate(self, inner: torch.Tensor) -> Any:
         if self.form.first == "up_proj":
