@@ -67,6 +67,8 @@ def memberships(
                 )
             if (name := names[id(parameter)]) in found:
                 raise MaingradError(f"{name} is given to the optimizers twice: list each parameter once")
+            if kind is optim.Muon and parameter.dim() not in (2, 3):
+                raise MaingradError(f"Muon updates matrices and stacks of them: give {name} to AdamW")
             fused = FusedAdamW.fits(optimizer)
             found[name] = Membership(number, kind not in _ELEMENTWISE, fused, by_matrix=kind is optim.Muon)
     found = {name: membership for name, membership in found.items() if named[name].requires_grad}

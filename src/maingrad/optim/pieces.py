@@ -93,7 +93,8 @@ def _carried(key: str, value: Any, piece: Piece, group: dict[str, Any], rank: in
             raise MaingradError(f"the optimizer's {key} for {piece.spec.name} is on the meta device")
         return torch.full_like(master, group["initial_accumulator_value"])
     dtype = torch.float32 if value.is_floating_point() else value.dtype
-    if key == "step" or value.shape != piece.spec.shape or piece.spec.indivisible:
+    whole = piece.spec.indivisible and not piece.spec.boxes
+    if key == "step" or value.shape != piece.spec.shape or whole:
         on_host = value.dim() == 0 and value.is_cpu and not (group.get("fused") or group.get("capturable"))
         return value.to("cpu" if on_host else master.device, dtype)
     part = torch.empty(master.numel(), dtype=dtype, device=master.device)

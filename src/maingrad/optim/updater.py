@@ -10,6 +10,7 @@ from maingrad.compat import HAS_STEPPED, STEP_IS_WRAPPED
 from maingrad.errors import MaingradError
 from maingrad.kernels.triton_support import runs_triton
 from maingrad.optim.adamw import FusedAdamW
+from maingrad.optim.muon import step_stacks
 from maingrad.optim.pieces import point_at_masters
 from maingrad.optim.threads import host_threads
 from maingrad.state.store import Store
@@ -72,6 +73,8 @@ class Updater:
             bucket, master = piece.bucket, piece.master
             bucket.masters.adopt_edits(piece.where)
             master.grad = bucket.grad_shard[piece.where].div_(divisor).to(master.device).view(master.shape)
+        if type(self.optimizer) is torch.optim.Muon:
+            step_stacks(self.optimizer)
         self._own_step()
         for piece in pieces:
             bucket, piece.master.grad = piece.bucket, None
