@@ -2,18 +2,22 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from maingrad.checkpoint.adapters import plain_name
 from maingrad.errors import MaingradError
+from maingrad.hf.experts import find_experts
 from maingrad.hf.model_info import is_peft_model
 from maingrad.hf.structure import find_routers
 from maingrad.hf.towers import frozen_towers
 from maingrad.plan.model import inside_any
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.loggers import require_package
+from maingrad.train.resumed import saved_optimizers
 
 
 def with_lora(model: Any, arguments: TrainingArguments) -> Any:
@@ -42,16 +46,18 @@ def with_lora(model: Any, arguments: TrainingArguments) -> Any:
         task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     # An adapter cannot wrap a router that is a linear layer with several outputs, as Llama 4's is.
     routers = [name for name in find_routers(model) or () if _is_more_than_linear(model.get_submodule(name))]
+    layers: dict[str, Any] = {"target_modules": targets or "all-linear"}
+    if not targets and (mixture := _mixture_defaults(model, arguments, towers)):
+        layers, routers = mixture
     left_alone = "|".join(map(re.escape, (*towers, *routers)))
-    alpha: Any = arguments.lora_alpha or 2 * rank
     config = LoraConfig(
         r=rank,
-        lora_alpha=alpha,
+        lora_alpha=_alpha(arguments),
         lora_dropout=arguments.lora_dropout,
-        target_modules=targets or "all-linear",
         exclude_modules=rf"({left_alone})(\..*)?" if left_alone else None,
         task_type=task,
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        **layers,
     )
     try:
         with torch.random.fork_rng(devices=[]):
@@ -61,6 +67,59 @@ def with_lora(model: Any, arguments: TrainingArguments) -> Any:
     except ValueError as error:
         raise MaingradError(f"cannot add LoRA adapters: {error}") from error
     return wrapped
+
+
+def _alpha(arguments: Any) -> Any:
+    return arguments.lora_alpha or 2 * arguments.lora_rank
+
+
+def _mixture_defaults(
+    model: Any, arguments: Any, towers: Sequence[str]
+) -> tuple[dict[str, Any], list[str]] | None:
+    """For a mixture of experts, PEFT's settings that name the layers, and the routers.
+
+    PEFT's "all-linear" takes the experts and the routers of some families, and of others neither. It stays
+    only for a resumed run that began with it.
+    """
+    modules = {name: one for name, one in model.named_modules() if not inside_any(name, towers)}
+    if not any(name.endswith(".experts") for name in modules):
+        return None
+    gates = {name.removesuffix("experts") + "gate" for name in modules if name.endswith(".experts")}
+    routers = [name for name in modules if name.endswith(".router") or name in gates]
+    experts = {name: form for name, form in find_experts(model).items() if name in modules}
+    saved = list(map(plain_name, saved_optimizers(arguments)))
+    lacks_experts = saved and experts and not any(inside_any(name, list(experts)) for name in saved)
+    if lacks_experts or any(inside_any(name, routers) for name in saved):
+        return None
+    if experts and arguments.lora_dropout:
+        raise MaingradError(
+            "PEFT has no dropout for the adapters of stacked experts: leave lora_dropout out, or name other "
+            "layers, as in lora_target_modules=q_proj,v_proj"
+        )
+    linear = [name for name in _hidden_linear_layers(model) if not inside_any(name, (*towers, *routers))]
+    patterns = {re.sub(r"\.\d+", r".\\d+", re.escape(name)) for name in linear}
+    # Gate and up in one matrix get a rank for each, as PEFT gives them.
+    doubled = {
+        rf"{name.rpartition('.')[2]}\.gate_up_proj" for name, one in experts.items() if one.first != "up_proj"
+    }
+    return {
+        "target_modules": "|".join(sorted(patterns)),
+        "target_parameters": [
+            f"{name}.{key}" for name, one in experts.items() for key in (one.first, "down_proj")
+        ],
+        "rank_pattern": dict.fromkeys(doubled, 2 * arguments.lora_rank),
+        "alpha_pattern": dict.fromkeys(doubled, 2 * _alpha(arguments)),
+    }, routers
+
+
+def _hidden_linear_layers(model: Any) -> list[str]:
+    """The plain ones, but not the head, nor Mamba's out_proj, whose weight a fused kernel reads directly."""
+    body = set(getattr(model, "base_model", model).modules())
+    body -= {getattr(one, "out_proj", None) for one in body if "Mamba" in type(one).__name__}
+    body -= {model.get_output_embeddings()} if hasattr(model, "get_output_embeddings") else set()
+    return [
+        name for name, one in model.named_modules() if type(one).forward is nn.Linear.forward and one in body
+    ]
 
 
 def _is_more_than_linear(module: nn.Module) -> bool:

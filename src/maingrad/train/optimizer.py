@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from maingrad.errors import MaingradError
+from maingrad.hf.experts import find_experts
 from maingrad.hf.model_info import is_peft_model
 from maingrad.optim.groups import as_list, check_optimizers
 from maingrad.train.arguments import OptimizerOptions, ScheduleOptions, TrainingArguments
+from maingrad.train.resumed import saved_optimizers
 
 # warmup_stable_decay holds the peak for this share of the steps after the warm-up.
 _STABLE = 0.8
@@ -37,7 +39,9 @@ def build_optimizers(model: nn.Module, arguments: TrainingArguments, usual_rate:
     """AdamW, preceded by Muon for the hidden matrices if the arguments ask for it."""
     rate = usual_rate if arguments.learning_rate is None else arguments.learning_rate
     not_hidden = _embeddings_and_head(model) if arguments.optim == "muon" else None
+    stacked = _stacked_experts(model, arguments) if arguments.optim == "muon" else set()
     hidden: list[nn.Parameter] = []
+    stacks: list[nn.Parameter] = []
     decayed: list[nn.Parameter] = []
     undecayed: list[nn.Parameter] = []
     for name, parameter in model.named_parameters():
@@ -48,24 +52,39 @@ def build_optimizers(model: nn.Module, arguments: TrainingArguments, usual_rate:
             continue
         if parameter.ndim < 2 or norm or leaf.endswith("bias"):
             undecayed.append(parameter)
+        elif name in stacked:
+            stacks.append(parameter)
         elif not_hidden is not None and parameter.ndim == 2 and id(parameter) not in not_hidden:
             hidden.append(parameter)
         else:
             decayed.append(parameter)
-    if not (hidden or decayed or undecayed):
+    if not (hidden or stacks or decayed or undecayed):
         raise MaingradError("the model has no parameter that requires a gradient")
-    if not_hidden is not None and not hidden:
+    if not_hidden is not None and not (hidden or stacks):
         raise MaingradError("optim=muon finds no hidden matrix in this model: use adamw")
 
     optimizers: list[Optimizer] = []
     decay = arguments.weight_decay
-    if hidden:
+    if hidden or stacks:
         # Scaled so that one rate and one decay suit both optimizers.
-        optimizers.append(torch.optim.Muon(hidden, rate, weight_decay=decay, adjust_lr_fn="match_rms_adamw"))
+        muon = torch.optim.Muon(
+            [{"params": hidden}], rate, weight_decay=decay, adjust_lr_fn="match_rms_adamw"
+        )
+        if stacks:  # which its constructor refuses
+            muon.add_param_group({"params": stacks})
+        optimizers.append(muon)
     if groups := [{"params": p, "weight_decay": d} for p, d in ((decayed, decay), (undecayed, 0.0)) if p]:
         betas = (arguments.adam_beta1, arguments.adam_beta2)
         optimizers.append(torch.optim.AdamW(groups, rate, betas, arguments.adam_epsilon))
     return optimizers
+
+
+def _stacked_experts(model: nn.Module, arguments: TrainingArguments) -> set[str]:
+    """The names of their weights, but for those that a resumed run has under AdamW."""
+    experts = find_experts(model)
+    saved = saved_optimizers(arguments) if experts else {}
+    names = (f"{name}.{key}" for name, form in experts.items() for key in (form.first, "down_proj"))
+    return {name for name in names if saved.get(name) != "AdamW"}
 
 
 def _embeddings_and_head(model: nn.Module) -> set[int]:
