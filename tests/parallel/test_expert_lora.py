@@ -91,7 +91,9 @@ def test_adapted_experts_compile_under_ep(scenario):
 def test_adapted_blocks_share_one_graph_that_is_captured(host_kernels):
     torch._dynamo.reset()
     counters.clear()
-    check(1, replace(lora(), batches=moe(lengths=(8,) * 4).batches, device="cuda").using(compile=True))
+    # Behind a frozen embedding the first block has no input gradient, and so a graph of its own.
+    case = lora(change=lambda model: model.get_input_embeddings().requires_grad_())
+    check(1, replace(case, batches=moe(lengths=(8,) * 4).batches, device="cuda").using(compile=True))
     assert (counters["stats"]["unique_graphs"], dict(counters["graph_break"])) == (1, {})
 
 
