@@ -9,6 +9,7 @@ from functools import partial
 from itertools import accumulate
 from unittest.mock import patch
 
+import families
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ import zoo
 from ranks import run_ranks
 from runs import metrics, tiny_run
 from torch.testing._internal.distributed.fake_pg import FakeStore
-from transformers import LlamaConfig
+from transformers import LlamaConfig, Qwen3MoeConfig
 
 from maingrad import Engine, Strategy, empty_weights
 from maingrad.cli import main
@@ -27,7 +28,7 @@ from maingrad.planner.estimate import Estimator, Workload, payloads
 from maingrad.planner.hardware import GIB, Hardware
 from maingrad.planner.memory import block_activations, state_memory
 from maingrad.planner.search import Search
-from maingrad.planner.traffic import activation_flows, state_flows
+from maingrad.planner.traffic import all_flows
 from maingrad.state.offload import host_zeros
 from maingrad.transforms import offload
 from maingrad.transforms.precision import Precision
@@ -48,10 +49,8 @@ def planned(model, optimizer, strategy, world, rank, micro_batches):
     estimator = estimator_for(model, optimizer, strategy, workload)
     run = estimator.run(strategy, ROWS)
     place = run.mesh.place(rank)
-    shard = (place.dp * run.mesh.cp + place.cp) % run.policy.shards
-    stage = estimator.stages(strategy, run, place.tp, shard)[place.pp]
-    memory = state_memory(stage, run.policy)
-    traffic = payloads(state_flows(stage, run) + activation_flows(stage, run))
+    stage = estimator.stages(strategy, run, place.tp, place.dp * run.mesh.cp + place.cp)[place.pp]
+    memory, traffic = state_memory(stage), payloads(all_flows(stage, run))
     return (memory.weights, memory.gradients, memory.optimizer, memory.host), traffic
 
 
@@ -77,12 +76,24 @@ def held(engine, optimizer):
     return (weights, gradients, 0, state) if engine.strategy.offload else (weights, gradients, state, 0)
 
 
+def llama(tied, heads=4):
+    model = zoo.causal_lm(tie_word_embeddings=tied, num_hidden_layers=4, num_attention_heads=heads)
+    model.model.layers[1].mlp.up_proj.requires_grad_(False)
+    return model
+
+
+def mixture(family, chosen=3, experts=4):
+    """With 3 of 4 experts, every token goes to both ranks of an ep of 2, whatever the router says."""
+    sizes = {"num_experts_per_tok": chosen, "num_hidden_layers": 2}
+    if family == "deepseek_v3":  # a dense block, and one with a shared expert
+        return families.build(family, **sizes, n_group=1)
+    return families.build(family, **sizes, num_experts=experts)
+
+
 def plan_and_measure(cases):
     found = []
-    for tied, settings, *heads in cases:
-        shape = {"num_attention_heads": heads[0]} if heads else {}
-        model = zoo.causal_lm(tie_word_embeddings=tied, num_hidden_layers=4, **shape)
-        model.model.layers[1].mlp.up_proj.requires_grad_(False)
+    for kind, settings, *sizes in cases:
+        model = (mixture if isinstance(kind, str) else llama)(kind, *sizes)
         optimizer, strategy = (
             zoo.adamw(model),
             Strategy(**{"precision": "bf16", "bucket_mb": 0.02} | settings),
@@ -116,11 +127,23 @@ LAYOUTS += [
     (False, {"tp": 2, "pp": 2, "sequence_parallel": True}),
     (False, {"tp": 2, "cp": 2, "sequence_parallel": True, "recompute_modules": ["*.mlp", "*.1.self_attn"]}),
 ]
+LAYOUTS += [("qwen3_moe", {"ep": 2, "zero": zero}) for zero in range(4)]
+LAYOUTS += [
+    ("qwen3_moe", {"ep": 4, "zero": 3, "recompute": True}, 4),
+    ("qwen3_moe", {"ep": 2, "zero": 3, "zero_group": 2, "offload": True, "offload_weights": True}),
+    ("qwen3_moe", {"tp": 2, "recompute": 0.5}),
+    ("qwen3_moe", {"ep": 2, "tp": 2, "recompute_modules": ["*.mlp"]}),
+    ("qwen3_moe", {"ep": 2, "tp": 2, "sequence_parallel": True, "zero": 1, "recompute": 0.5}),
+    ("qwen3_moe", {"ep": 2, "cp": 2, "zero": 2, "amp_level": "O1"}),
+    ("qwen3_moe", {"ep": 2, "pp": 2, "zero": 1, "precision": "fp32"}),
+    ("deepseek_v3", {"ep": 2, "zero": 3}),
+]
+ROUTED = [("qwen3_moe", {"ep": 4}, 4, 32), ("qwen3_moe", {"ep": 2}, 1, 4)]
 
 
 @pytest.fixture(scope="module")
 def four_ranks():
-    return run_ranks(4, plan_and_measure, LAYOUTS, timeout=600)
+    return run_ranks(4, plan_and_measure, LAYOUTS + ROUTED, timeout=600)
 
 
 @pytest.mark.xdist_group("planned state")
@@ -128,6 +151,14 @@ def four_ranks():
 def test_state_and_traffic_equal_what_each_of_four_ranks_measures(four_ranks, case):
     plans, measured = zip(*(found[LAYOUTS.index(case)] for found in four_ranks), strict=True)
     assert plans == measured
+
+
+@pytest.mark.xdist_group("planned state")
+@pytest.mark.parametrize("case", ROUTED, ids=str)
+def test_where_the_router_decides_the_all_to_all_is_within_5_percent_of_the_ranks_mean(four_ranks, case):
+    plans, measured = zip(*(found[len(LAYOUTS) + ROUTED.index(case)] for found in four_ranks), strict=True)
+    sizes = [traffic["all_to_all"] for _, traffic in measured]
+    assert len(set(sizes)) > 1 and plans[0][1]["all_to_all"] == pytest.approx(sum(sizes) / 4, rel=0.05)
 
 
 def one_rank_of_1024():
@@ -146,9 +177,10 @@ def test_state_of_one_rank_of_a_large_job_on_the_fake_group():
     assert state == measured and min(state[:3]) > 0
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt_neox"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "gpt_neox", "mixtral", "qwen3_moe"])
 def test_a_blocks_activations_are_within_a_tenth_of_what_autograd_keeps(family):
-    model = zoo.causal_lm(family, hidden_size=128, intermediate_size=448, num_hidden_layers=2)
+    sizes = {"num_experts": 32, "moe_intermediate_size": 48} if family == "qwen3_moe" else {}
+    model = zoo.causal_lm(family, hidden_size=128, intermediate_size=448, num_hidden_layers=2, **sizes)
     optimizer, strategy = zoo.adamw(model), Strategy(precision="fp32")
     estimate = block_activations(
         estimator_for(model, optimizer, strategy, Workload(1, 64, 2)).run(strategy, 2)
@@ -207,9 +239,9 @@ def test_a_pipelines_peak_is_within_a_tenth_of_what_the_fuller_of_two_cpu_ranks_
     assert first[0] == pytest.approx(max(first[1], second[1]), rel=0.1)
 
 
-def measured_activations(settings):
+def measured_activations(settings, family="llama", **sizes):
     """The plan, and the most bytes that a second step allocates, and those of the first's host pages."""
-    model = zoo.causal_lm(hidden_size=64, intermediate_size=224, num_hidden_layers=8)
+    model = zoo.causal_lm(family, hidden_size=64, intermediate_size=224, num_hidden_layers=8, **sizes)
     optimizer, strategy = zoo.adamw(model), Strategy(precision="fp32", **settings)
     memory = estimator_for(model, optimizer, strategy, Workload(1, 256, 1)).estimate(strategy, 1).memory
     batches = zoo.token_batches(0, lengths=(256,), rows=1)
@@ -232,6 +264,12 @@ def test_the_activations_peak_and_host_bytes_are_within_a_tenth_of_what_a_step_a
     assert (memory.activations + memory.buffers, memory.host) == pytest.approx((peak, host), rel=0.1)
 
 
+@pytest.mark.parametrize("settings", [{}, {"recompute_modules": ["*.mlp"]}, {"recompute": True}], ids=str)
+def test_a_mixtures_peak_is_within_a_tenth_of_what_a_step_allocates(settings):
+    memory, peak, _ = measured_activations(settings, "qwen3_moe", num_experts=16, moe_intermediate_size=24)
+    assert memory.activations + memory.buffers == pytest.approx(peak, rel=0.1)
+
+
 @pytest.fixture
 def plan(tmp_path, capsys):
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -251,7 +289,10 @@ def test_layouts_fit_are_sorted_and_keep_what_was_given(plan):
     found = plan("--world_size 16 --memory_gb 16 --json --precision fp16 --cp 1")
     layouts = found["layouts"]
     assert len(layouts) == 10 and (found["max_length"], found["global_batch_size"]) == (1024, 128)
-    assert [one["step_seconds"] for one in layouts] == sorted(one["step_seconds"] for one in layouts)
+    for at, one in enumerate(layouts):
+        fastest = min(layouts[at:], key=lambda other: other["step_seconds"])
+        nearly = one["step_seconds"] <= 1.05 * fastest["step_seconds"]
+        assert one is fastest or (nearly and one["sent_bytes"] < fastest["sent_bytes"] / 2)
     for one in layouts:
         strategy, memory = Strategy(**one["strategy"]), one["memory_bytes"]
         assert memory.pop("total") == sum(memory.values()) - memory["host"] < 16 * GIB
@@ -305,6 +346,89 @@ def test_a_slower_network_gives_a_pipeline(plan):
     assert best(plan, f"{nodes} 400")["strategy"]["pp"] == 1 < best(plan, f"{nodes} 0.5")["strategy"]["pp"]
 
 
+@pytest.fixture
+def plan_qwen(plan, tmp_path):
+    """Plans for Qwen3-30B-A3B with this many blocks, and samples of 4,096 tokens."""
+
+    def run(blocks, flags, status=0):
+        Qwen3MoeConfig(num_hidden_layers=blocks, head_dim=128).save_pretrained(tmp_path / "config")
+        return plan(f"--max_length 4096 {flags}", status)
+
+    return run
+
+
+PLAIN = "--tp 1 --cp 1 --pp 1 --no_offload --no_offload_activations --memory_gb 999 --json --top 1"
+
+
+def test_the_published_run_of_qwen3_30b_on_8_h100s_is_priced_within_2_percent(plan_qwen):
+    flags = (
+        "--world_size 8 --ep 8 --zero 3 --recompute --global_batch_size 512 --per_device_train_batch_size 4"
+    )
+    found = plan_qwen(48, f"{PLAIN} {flags}")
+    assert found["parameters"] == 30_532_122_624
+    assert 512 * 4096 / 8 / found["layouts"][0]["step_seconds"] == pytest.approx(12_040, rel=0.02)
+
+
+def test_small_micro_batches_cost_more_time_for_each_token_of_an_expert_than_of_a_dense_model(
+    plan, plan_qwen
+):
+    def loss_of_speed(run):
+        flags = f"{PLAIN} --max_length 512 --global_batch_size 32 --per_device_train_batch_size"
+        small, large = (run(f"{flags} {rows}")["layouts"][0]["step_seconds"] for rows in (1, 32))
+        return small / large
+
+    assert 1 < 2 * loss_of_speed(plan) < loss_of_speed(partial(plan_qwen, 8))
+
+
+def test_an_all_to_all_takes_the_network_only_for_the_ranks_in_other_nodes(plan_qwen):
+    def cost_of_a_slower_network(ep):
+        flags = f"{PLAIN} --world_size 16 --ep {ep} --zero 0 --global_batch_size 1024"
+        fast, slow = (plan_qwen(2, f"{flags} --network_gb_per_s {speed}")["layouts"][0] for speed in (40, 20))
+        return slow["step_seconds"] - fast["step_seconds"], slow["payload_bytes"]["all_to_all"]
+
+    across, payload = cost_of_a_slower_network(16)
+    assert across == pytest.approx(payload / 2 * (1 / 20e9 - 1 / 40e9), rel=0.1)
+    assert cost_of_a_slower_network(2)[0] < across / 4
+
+
+def test_the_search_splits_the_experts_within_a_node(plan_qwen):
+    flags = "--world_size 8 --ranks_per_node 4 --tp 1 --cp 1 --pp 1 --zero 1 --memory_gb 24 --json --top 1"
+    assert plan_qwen(4, flags)["layouts"][0]["strategy"]["ep"] == 4
+
+
+@pytest.mark.parametrize(("samples", "stages"), [(1024, 2), (64, 1)], ids=["a tie", "a clear gain"])
+def test_much_less_traffic_goes_before_a_gain_of_a_few_percent_but_no_more(plan, samples, stages):
+    flags = f"--world_size 2 --tp 1 --zero 2 --global_batch_size {samples} --per_device_train_batch_size 16"
+    sharded, pipelined = (best(plan, f"{flags} --pp {size}") for size in (1, 2))
+    assert sharded["step_seconds"] < pipelined["step_seconds"]
+    assert sharded["sent_bytes"] > 10 * pipelined["sent_bytes"]
+    assert best(plan, flags)["strategy"]["pp"] == stages
+
+
+@pytest.mark.parametrize(
+    ("flags", "axis", "reason"),
+    [
+        ("--world_size 2", "ep", "the model has no stacked experts"),
+        ("--world_size 2", "cp", "leaves each 1,024 tokens"),
+        ("--world_size 3", "tp", "which has 32 heads"),
+        ("--world_size 2 --ranks_per_node 1", "tp", "--ranks_per_node"),
+        ("--world_size 2", "tp", "x the first one's time, and sends"),
+        ("--world_size 2 --max_length 2048 --zero 0 --no_offload --memory_gb 30", "cp", "fits in memory"),
+    ],
+)
+def test_the_plan_says_why_an_axis_is_absent(plan, flags, axis, reason):
+    assert reason in re.search(rf"^No {axis}: (.*)", plan(f"--top 1 {flags}"), re.M)[1]
+
+
+def test_an_axis_that_is_listed_or_given_is_not_called_absent(plan):
+    found = plan("--world_size 2 --cp 1 --json")
+    assert found["absent"].keys() == {"ep"}
+
+
+def test_an_ep_that_does_not_divide_the_experts_is_refused(plan_qwen):
+    assert "ep=3 does not divide the 128 experts" in plan_qwen(2, "--world_size 3 --ep 3", 2)
+
+
 def test_the_table_ends_with_the_flags_to_paste(plan):
     assert re.search(r"^1  .*--global_batch_size 8 --max_length 1024$", plan("--top 1"), re.M)
 
@@ -320,6 +444,8 @@ def test_the_flags_to_paste_have_the_adapters_that_the_figures_assume(plan):
         ("--memory_gb 1", "no layout fits on 1 rank(s) with 0.92 GiB to use on each. The smallest, --"),
         ("--world_size 6 --tp 3", "which has 32 heads"),
         ("--world_size 6 --pp 4", "needs a multiple of 4"),
+        ("--world_size 2 --ep 2", "ep=2 finds no experts"),
+        ("--world_size 2 --ep 4", "ep=4 does not divide"),
         ("--world_size 4 --pp 0", "pp must be a whole number"),
         ("--world_size 2 --zero 0 --zero_group 2", "would have no effect"),
         ("--world_size 4 --zero_group 3", "zero_group=3 does not divide"),

@@ -4,9 +4,11 @@ import time
 from dataclasses import replace
 from types import SimpleNamespace
 
+import families
 import pytest
 import torch
 from runs import column, tiny_config, tiny_run, train
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from maingrad.train.throughput import FlopCounter, Utilisation, peak_flops
@@ -58,6 +60,25 @@ def test_mfu_counts_no_attention_that_packing_or_a_window_rules_out():
     # Beyond the window, each token meets 4 keys in 2 layers of width 16: 12 FLOPs for each, and its weights.
     weights = 6 * (2 * (4 * 16 * 16 + 3 * 16 * 32) + 16 * 256)
     assert flops(row(21), sliding_window=4) - flops(row(20), sliding_window=4) == weights + 12 * 4 * 2 * 16
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        *((family, {}) for family in ("qwen3_moe", "gpt_oss", "jetmoe", "dbrx", "aria_text")),
+        ("qwen2_moe", {"mlp_only_layers": [1]}),
+        ("hunyuan_v1_moe", {"moe_topk": [2] * 4}),
+    ],
+    ids=str,
+)
+def test_a_mixtures_flops_are_those_that_torch_counts_for_a_loop_over_the_chosen_experts(family, config):
+    model = families.build(family, **config, attn="eager")
+    model.config._experts_implementation = "eager"
+    ids, ours = torch.arange(4)[None], FlopCounter(model, causal=False)
+    ours.add([{"input_ids": ids}])
+    with FlopCounterMode(display=False) as theirs:
+        model(ids, use_cache=False).logits.sum().backward()
+    assert ours.take() == pytest.approx(theirs.get_total_flops(), rel=0.02)
 
 
 def test_attention_is_counted_for_a_plain_module_whose_config_has_the_usual_names():

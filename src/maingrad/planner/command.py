@@ -36,6 +36,8 @@ class Plan:
     layouts: list[Estimate]
     assumed: dict[str, Any]
     """The options beside the layout that were given, and without which the figures would not hold."""
+    absent: dict[str, str]
+    """For each axis that none of the layouts has, why not."""
 
 
 def plan(arguments: TrainingArguments, given: Mapping[str, Any], world_size: int, count: int) -> Plan:
@@ -45,9 +47,10 @@ def plan(arguments: TrainingArguments, given: Mapping[str, Any], world_size: int
     batch = arguments.given("global_batch_size", "gradient_accumulation_steps")
     samples = _samples(arguments, world_size) if batch else None
     estimator = make_estimator(arguments, given, world_size, samples, device, hardware)
-    layouts = Search(estimator, _fixed(arguments, given, device)).best(count)
-    assumed = arguments.given(*ADAPTER_OPTIONS, "optim")
-    return Plan(estimator, layouts, {name: getattr(arguments, name) for name in assumed})
+    search = Search(estimator, _fixed(arguments, given, device))
+    layouts = search.best(count)
+    assumed = {name: getattr(arguments, name) for name in arguments.given(*ADAPTER_OPTIONS, "optim")}
+    return Plan(estimator, layouts, assumed, search.absent(layouts) if world_size > 1 else {})
 
 
 def choose_layout(

@@ -8,7 +8,7 @@ from maingrad.planner.command import Plan
 from maingrad.planner.estimate import Estimate, as_flags, payloads
 from maingrad.planner.hardware import GIB
 
-_COLUMNS = "# dp tp cp pp zero weights gradients optimizer activations buffers total host sent idle step"
+_COLUMNS = "# dp tp cp ep pp zero weights gradients optimizer activations buffers total host sent idle step"
 
 
 def as_json(plan: Plan, model: str) -> str:
@@ -30,7 +30,11 @@ def as_json(plan: Plan, model: str) -> str:
     ]
     about: dict[str, Any] = {"model": model, "parameters": estimator.parameters}
     about |= {"world_size": estimator.workload.world_size, "precision": estimator.precision.name}
-    about |= _batch(plan) | {"hardware": asdict(estimator.hardware), "layouts": layouts}
+    about |= _batch(plan) | {
+        "hardware": asdict(estimator.hardware),
+        "layouts": layouts,
+        "absent": plan.absent,
+    }
     return json.dumps(about, indent=2)
 
 
@@ -41,7 +45,7 @@ def as_text(plan: Plan, model: str) -> str:
     for number, one in enumerate(plan.layouts, 1):
         mesh, (*parts, host) = one.run.mesh, one.memory
         sizes = [_figure(size / GIB) for size in (*parts, one.memory.total, host, one.sent)]
-        axes = map(str, (number, mesh.dp, mesh.tp, mesh.cp, mesh.pp, one.strategy.zero))
+        axes = map(str, (number, mesh.dp, mesh.tp, mesh.cp, mesh.ep, mesh.pp, one.strategy.zero))
         rows.append([*axes, *sizes, f"{one.idle:.0%}", _figure(one.seconds)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     figures = {name: f"{value:g}" for name, value in asdict(hardware).items()}
@@ -58,6 +62,8 @@ def as_text(plan: Plan, model: str) -> str:
             "Step is an estimate in seconds, from the hardware figures above. The flags for maingrad train:",
             "",
             *(f"{number:>{widths[0]}}  {_flags(plan, one)}" for number, one in enumerate(plan.layouts, 1)),
+            *[""] * bool(plan.absent),
+            *(f"No {axis}: {reason}" for axis, reason in plan.absent.items()),
         ]
     )
 

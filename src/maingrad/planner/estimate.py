@@ -18,7 +18,7 @@ from maingrad.planner.hardware import Hardware
 from maingrad.planner.memory import Memory, RunShape, Stage, state_memory, with_activations
 from maingrad.planner.stage_costs import RoughModel, exact_stage
 from maingrad.planner.timing import step_seconds
-from maingrad.planner.traffic import Flow, activation_flows, state_flows
+from maingrad.planner.traffic import Flow, all_flows
 from maingrad.runtime.engine_plan import EnginePlan, plan_engine
 from maingrad.strategy import Strategy
 from maingrad.transforms.compile import compiles
@@ -115,23 +115,23 @@ class Estimator:
             -(-self.workload.samples // (rows * mesh.dp)),
         )
 
-    def check_sequence(self, strategy: Strategy) -> None:
-        """Raises if the model refuses this split of the sequence. It is cheaper than `estimate`."""
+    def check_splits(self, strategy: Strategy) -> None:
+        """Raises if the model refuses its tp, cp or ep. It is cheaper than `estimate`."""
         self._engine_plan(replace(strategy, pp=1, pp_schedule="1f1b", pp_chunks=1, pp_cuts=(), pp_shared=()))
 
-    def stages(self, strategy: Strategy, run: RunShape, tp_rank: int = 0, shard: int = 0) -> list[Stage]:
+    def stages(self, strategy: Strategy, run: RunShape, tp_rank: int = 0, peer: int = 0) -> list[Stage]:
         engine_plan = self._engine_plan(strategy).with_policy(strategy, run.policy)
         layouts, rows = engine_plan.layouts(tp_rank), self._timeline(Pipe.of(strategy), run.micro_batches)
         parts = self.rough_model(strategy).recomputed(strategy.recompute, strategy.recompute_modules)
-        return [exact_stage(engine_plan, layouts, row, stage, shard, parts) for stage, row in enumerate(rows)]
+        return [exact_stage(engine_plan, layouts, row, stage, peer, parts) for stage, row in enumerate(rows)]
 
     def estimate(self, strategy: Strategy, rows: int) -> Estimate:
         """Raises what the engine would, if it cannot run this layout."""
         run = self.run(strategy, rows)
         stages = self.stages(strategy, run)
         idle = idle_fraction(self._timeline(Pipe.of(strategy), run.micro_batches))
-        memories = [with_activations(state_memory(stage, run.policy), stage, run) for stage in stages]
-        flows = (state_flows(stage, run) + activation_flows(stage, run) for stage in stages)
+        memories = [with_activations(state_memory(stage), stage, run) for stage in stages]
+        flows = (all_flows(stage, run) for stage in stages)
         return Estimate(
             strategy,
             run,

@@ -1,5 +1,6 @@
 """The memory of one rank. State follows exactly from its buckets; activations are a model of a decoder."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,6 +12,35 @@ _FP32 = 4
 _COMPACT_BITS = 17
 # One bucket accumulates gradients while two more are being reduce-scattered.
 _COLLECTORS = 3
+
+
+class Mixture(NamedTuple):
+    """The routed experts of a `Shape`. The router is taken to choose all of them equally often."""
+
+    chosen: int = 0
+    """For each token, of all `experts`."""
+    experts: int = 1
+    layers: float = 0
+    """A mean block of a model with dense layers has less than one."""
+    split: float = 0
+    """The layers whose experts tp splits."""
+    width: int = 0
+    """Of the tokens that the experts take."""
+    copies: int = 0
+    """The rows of that width that a layer keeps of each token."""
+    matrices: float = 0
+    """The experts' part of the shape's."""
+    shared: float = 0
+    """The same for the shared experts."""
+
+    @property
+    def kept(self) -> float:
+        return self.layers * self.copies * self.width
+
+    def ranks_reached(self, ep: int) -> float:
+        """How many of the ep ranks have at least one of a token's experts, on average."""
+        elsewhere = math.comb(self.experts - self.experts // ep, self.chosen)
+        return ep * (1 - elsewhere / math.comb(self.experts, self.chosen))
 
 
 @dataclass(frozen=True)
@@ -26,7 +56,9 @@ class Shape:
     """The weights that a token is multiplied with."""
     gated: bool
     norms: int
-    regions: int
+    head_norms: bool
+    """Whether queries and keys have norms of their own, as Qwen3's do."""
+    regions: float
     """The parts that tp splits, each ending in an all-reduce."""
     vocabulary: int
     splits_vocabulary: bool
@@ -36,6 +68,7 @@ class Shape:
     """Whether attention is the eager kind, which keeps length x length scores."""
     trained: float
     """The share of the weights."""
+    mixture: Mixture
 
 
 class BucketGroup(NamedTuple):
@@ -53,6 +86,9 @@ class BucketGroup(NamedTuple):
     gathers: int
     scatters: int
     """Reduce-scatters per step, as `gathers` is all-gathers."""
+    policy: ShardPolicy
+    ep: int
+    """1, unless they hold experts that ep splits."""
     buckets: int = 1
 
 
@@ -130,10 +166,11 @@ class Memory(NamedTuple):
         return self.weights + self.gradients + self.optimizer + self.activations + self.buffers
 
 
-def state_memory(stage: Stage, policy: ShardPolicy) -> Memory:
+def state_memory(stage: Stage) -> Memory:
     weights = gradients = optimizer = host = 0
     buffers, collectors = 2 * stage.gathered, []  # the block that runs, and the one that is prefetched
     for group in stage.groups:
+        policy = group.policy
         if not group.transient:
             weights += group.buckets * group.size * group.itemsize
         elif policy.offload_weights:
@@ -165,9 +202,11 @@ def block_activations(run: RunShape) -> int:
     if shape.gated and not run.compiled:
         inner += (inner - 2 * (shape.queries + shape.key_values) * shape.head_width) / 3
     inner += run.gathers_keys * (run.mesh.cp - 1) * 2 * shape.key_values * shape.head_width
+    inner += shape.mixture.kept
     per_norm = run.itemsize + run.stream_itemsize + (0 if run.compiled else _FP32)
     scores = shape.keeps_scores * shape.queries * run.length * (_FP32 + run.itemsize % _FP32)
-    inside = inner * run.itemsize + scores + shape.queries * _FP32
+    normed = shape.head_norms * (shape.queries + shape.key_values) * shape.head_width
+    inside = (inner + normed) * run.itemsize + scores + (shape.queries + normed * (not run.compiled)) * _FP32
     return int(run.tokens * inside + run.stream_tokens * shape.norms * shape.hidden * per_norm)
 
 
@@ -192,7 +231,9 @@ def with_activations(state: Memory, stage: Stage, run: RunShape) -> Memory:
         kept, host = larger * (1 + (stage.in_flight > 1)), kept - larger
     # Deferred weight-gradient GEMMs keep both of their operands, even if those were recomputed or offloaded.
     repeated = sum(n * part.matrices / shape.matrices for part, n in stage.recomputed.items())
-    operands = run.tokens * (shape.matrices / shape.hidden + 4 * shape.hidden) * run.itemsize
+    operands = (
+        run.tokens * (shape.matrices / shape.hidden + 4 * shape.hidden + shape.mixture.kept) * run.itemsize
+    )
     waiting = stage.deferred * (stage.blocks if stage.offloads else repeated)
     kept += max(waiting - 1, 0) * operands  # one is among the temporaries
     whole = run.rows * run.length * shape.hidden * run.itemsize

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import accumulate
@@ -17,13 +17,14 @@ from maingrad.kernels.cross_entropy import chunk_rows
 from maingrad.parallel.tensor.partition import key_value_heads
 from maingrad.plan.comm_order import Op, Pass, comm_order
 from maingrad.plan.layout import BucketLayout, aligned
-from maingrad.plan.model import inside
+from maingrad.plan.model import inside, inside_any
 from maingrad.plan.schedule import Pipe, Timed, peak_activations
 from maingrad.plan.spec import ParamSpec
-from maingrad.planner.memory import BucketGroup, RunShape, Shape, Stage
+from maingrad.planner.memory import BucketGroup, Mixture, RunShape, Shape, Stage
 from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.strategy import Strategy
 from maingrad.train.model import text_config
+from maingrad.train.throughput import active_shares, routing_sizes
 from maingrad.transforms.recompute import recomputed_modules
 
 
@@ -36,8 +37,8 @@ def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) ->
             f"plan knows the activations of transformer decoders, and {type(model).__name__} has no "
             "hidden_size and num_attention_heads in its config, no repeated blocks or no head"
         )
-    matrices = _matrices(model, (spec for spec in specs if spec.block is not None))
-    # Per-head norms, such as Qwen3's, are left out.
+    in_blocks, depth = [spec for spec in specs if spec.block is not None], len(plan.blocks)
+    shares = active_shares(model)
     norms = sum(
         "norm" in type(module).__name__.lower() for module in model.get_submodule(plan.blocks[0]).children()
     )
@@ -52,24 +53,48 @@ def shape_of(model: nn.Module, engine_plan: EnginePlan, device: torch.device) ->
         queries=heads // ranks,
         key_values=len(key_value_heads(heads, kv_heads, ranks)[0]),
         head_width=getattr(config, "head_dim", None) or hidden // heads,
-        matrices=int(matrices / len(plan.blocks)),
+        matrices=int(_matrices(in_blocks, shares) / depth),
         gated=any("gate" in spec.name or ".w3." in spec.name for spec in specs),
         norms=max(norms, 1),
-        regions=len(regions),
+        head_norms=any(".q_norm." in spec.name for spec in in_blocks),
+        regions=sum(inside_any(name, plan.blocks) for name in splits.sublayers) / depth,
         vocabulary=vocabulary,
         splits_vocabulary=head is not None,
         logit_rows=chunk_rows(device, vocabulary),
         keeps_scores=config._attn_implementation == "eager",
         trained=sum(size for size, trained in sizes if trained) / sum(size for size, _ in sizes),
+        mixture=_mixture(model, engine_plan, in_blocks, shares, depth),
     )
 
 
-def _matrices(model: nn.Module, specs: Iterable[ParamSpec]) -> float:
-    per_token = getattr(text_config(model), "num_experts_per_tok", None)
-    return sum(
-        spec.local_numel(0) * (per_token / spec.shape[0] if per_token and len(spec.shape) == 3 else 1)
-        for spec in specs
-        if len(spec.shape) > 1
+def _matrices(specs: Iterable[ParamSpec], shares: Mapping[str, float]) -> float:
+    return sum(spec.local_numel(0) * shares.get(spec.name, 1) for spec in specs if len(spec.shape) > 1)
+
+
+def _mixture(
+    model: nn.Module,
+    engine_plan: EnginePlan,
+    specs: Sequence[ParamSpec],
+    shares: Mapping[str, float],
+    blocks: int = 1,
+) -> Mixture:
+    """For a mean of the `blocks` that the `specs` make up."""
+    routed = {spec.name: spec for spec in specs if spec.name in shares}
+    if not routed:
+        return Mixture()
+    mixture = Mixture(*routing_sizes(model), matrices=_matrices(routed.values(), shares) / blocks)
+    forms = {name: form for name, form in engine_plan.plan.experts.items() if f"{name}.down_proj" in routed}
+    if not forms:
+        return mixture
+    name, form = next(iter(forms.items()))
+    shared = [one.shared for one in forms.values() if one.shared]
+    return mixture._replace(
+        layers=len(forms) / blocks,
+        split=len(forms.keys() & engine_plan.splits.experts) / blocks,
+        width=routed[f"{name}.down_proj"].shape[2 if form.transposed else 1],
+        # An expert's input and output. Llama 4 also copies every token for every expert.
+        copies=2 * mixture.chosen + bool(form.dense_top_k) * form.count,
+        shared=_matrices((spec for spec in specs if inside_any(spec.name, shared)), shares) / blocks,
     )
 
 
@@ -78,10 +103,10 @@ def exact_stage(
     layouts: Sequence[BucketLayout],
     passes: Sequence[Timed],
     stage: int,
-    shard: int,
+    peer: int,
     recomputed: Sequence[tuple[int, Shape]],
 ) -> Stage:
-    """What the rank holds that has this `shard` of the `layouts`, and runs these `passes` in a step."""
+    """What the rank holds that is number `peer` along dp x cp, and runs these `passes` in a step."""
     mesh, policy, pipe = engine_plan.mesh, engine_plan.policy, engine_plan.stages.pipe
     own = [layout for layout in layouts if stage in mesh.stages(layout.like)]
     ops: Counter[Op] = Counter()
@@ -91,7 +116,8 @@ def exact_stage(
     groups: Counter[BucketGroup] = Counter()
     gathered: Counter[int] = Counter()
     for index, layout in enumerate(own):
-        like, span = layout.like, layout.shard(shard)
+        like = layout.like
+        span = layout.shard(peer // like.ep % like.ranks.shards)
         pieces = [(slot.spec.indivisible, *slot.within(span)[1]) for slot in layout.slots]
         group = BucketGroup(
             size=layout.size,
@@ -106,6 +132,8 @@ def exact_stage(
             # A collective that is in no pass's communication order runs once per step.
             gathers=ops[Op(index, gather=True)] or int(like.trainable or layout.transient),
             scatters=ops[Op(index, gather=False)] or int(like.trainable),
+            policy=policy.of_spec(like),
+            ep=like.ep,
         )
         groups[group] += 1
         if layout.transient and like.block is not None:
@@ -137,6 +165,9 @@ class RoughModel:
         """`engine_plan` has the tp of those layouts."""
         self._model, self._plan, first = model, engine_plan, engine_plan.plan.blocks[:1]
         self.shape, self.depth = shape_of(model, engine_plan, device), len(engine_plan.plan.blocks)
+        self._shares = active_shares(model)
+        self.most_ep = math.gcd(*(form.count for form in engine_plan.plan.experts.values()))
+        """Every ep must divide it. It is 0 without stacked experts."""
         self.recomputed = cache(self._recomputed)
         children = [name for name, _ in model.get_submodule(*first).named_children()]
         sizes = {f"*.{name}": self._part(f"{first[0]}.{name}").matrices for name in children}
@@ -145,10 +176,13 @@ class RoughModel:
         self._itemsize = min(spec.dtype.itemsize for spec in engine_plan.specs)
         self._parts: Counter[tuple[str, bool]] = Counter()
         self._tied = False
+        stacked = {
+            f"{name}.{key}" for name, form in engine_plan.plan.experts.items() for key in form.parameters
+        }
         for spec in engine_plan.specs:
             headed = [inside(name, engine_plan.plan.head or "") for name in (spec.name, *spec.aliases)]
             part = "blocks" if spec.block is not None else "last" if headed[0] else "first"
-            self._parts[part, spec.trainable] += spec.local_numel(0)
+            self._parts["experts" if spec.name in stacked else part, spec.trainable] += spec.local_numel(0)
             self._tied |= any(headed[1:])
 
     def _recomputed(self, share: float, patterns: Sequence[str]) -> list[tuple[int, Shape]]:
@@ -168,8 +202,8 @@ class RoughModel:
         attends = any("Attention" in type(inner).__name__ for inner in module.modules())
         heads = {} if attends else {"queries": 0, "key_values": 0}
         regions = sum(inside(region, name) for region in plan.splits.sublayers)
-        matrices = int(_matrices(self._model, specs))
-        return replace(self.shape, matrices=matrices, norms=0, regions=regions, **heads)  # type: ignore[arg-type]
+        matrices, mixture = _matrices(specs, self._shares), _mixture(self._model, plan, specs, self._shares)
+        return replace(self.shape, matrices=int(matrices), norms=0, regions=regions, mixture=mixture, **heads)  # type: ignore[arg-type]
 
     def ends(self, run: RunShape, pipe: Pipe) -> list[Stage]:
         """The first stage, which keeps most activations, and the last, without recomputation."""
@@ -189,21 +223,23 @@ class RoughModel:
     def _stage(
         self, run: RunShape, blocks: float, chunks: int, in_flight: float, *, first: bool, last: bool
     ) -> Stage:
-        policy, count = run.policy, run.micro_batches
-        holders, groups, gathered = run.mesh.dp * run.mesh.cp // policy.shards, [], 0
+        count, groups, gathered = run.micro_batches, [], 0
         for (part, trained), size in self._parts.items():
             if (part == "first" and not (first or (last and self._tied))) or (part == "last" and not last):
                 continue
-            in_block, buckets = part == "blocks", 1
+            in_block, buckets = part in ("blocks", "experts"), 1
+            ep = run.mesh.ep if part == "experts" else 1
+            policy = run.policy.of_spec(ParamSpec(part, (), ep=ep))
+            holders = run.mesh.dp * run.mesh.cp // ep // policy.shards
             if in_block:
                 buckets = round(blocks)
-                size = int(size * blocks / self.depth / buckets)
+                size = int(size * blocks / self.depth / buckets / ep)
                 gathered += size * self._itemsize * policy.shard_weights
             shard = size // policy.shards
             gathers = 2 * count if policy.shard_weights and in_block else int(trained or policy.shard_weights)
             scatters = trained * (count if policy.shard_gradients else 1)
             kind = (self._itemsize, trained, policy.shard_weights, in_block, holders)
-            groups.append(BucketGroup(size, shard, 2 * shard, *kind, gathers, scatters, buckets))
+            groups.append(BucketGroup(size, shard, 2 * shard, *kind, gathers, scatters, policy, ep, buckets))
         return Stage(groups, blocks, {}, chunks, first, last, in_flight, gathered)
 
 

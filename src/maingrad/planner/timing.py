@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from maingrad.planner.hardware import Hardware
 from maingrad.planner.memory import RunShape, Stage, stage_activations
-from maingrad.planner.traffic import Flow, activation_flows, state_flows
+from maingrad.planner.traffic import Flow, activation_flows, expert_flows, state_flows
 
 # A pass reads each 16-bit weight twice, and reads and writes its FP32 gradient.
 _BYTES_PER_WEIGHT = 12
@@ -15,14 +15,18 @@ _BYTES_PER_UPDATE = 34
 _CONTENTION = 0.15
 # The first gather of a pass and its last reduction overlap nothing.
 _OVERLAPPED = 0.8
-# A send between stages first waits for its metadata, which goes through the hosts.
+# A send between stages first waits for its metadata, which goes through the hosts, as ep's counts do.
 _HOPS_OF_A_MESSAGE = 10
+# A grouped GEMM pads each expert's tokens to tiles of 128: by half a tile, on average.
+_PADDED_ROWS = 64
+# How often a pass reads or writes a token for each of its experts, to sort, multiply and sum the rows. It is
+# fitted to NeMo Automodel's published 12,040 tokens/s a GPU for Qwen3-30B-A3B on 8 H100s.
+_ROW_MOVES = 4
 
 
 def step_seconds(
     stages: Sequence[Stage], run: RunShape, idle: float, hardware: Hardware, overlap: bool
 ) -> float:
-    in_every_pass = {"all_gather": run.policy.shard_weights, "reduce_scatter": run.policy.shard_gradients}
     busy = once = 0.0
     for stage in stages:
         compute = _compute(stage, run, hardware)
@@ -30,9 +34,10 @@ def step_seconds(
             copies = stage_activations(stage, run) / (hardware.host_link_gb_per_s * 1e9)
             compute = max(compute / 3, copies) + max(compute * 2 / 3, copies) + _CONTENTION * copies
         waits = sum(_seconds(flow, hardware) for flow in activation_flows(stage, run))
+        waits += _expert_waits(stage, run, hardware)
         per_pass = per_step = 0.0
         for flow in state_flows(stage, run):
-            if in_every_pass.get(flow.collective):
+            if flow.in_every_pass:
                 per_pass += _seconds(flow, hardware)
             else:
                 per_step += _seconds(flow, hardware)
@@ -56,7 +61,33 @@ def _compute(stage: Stage, run: RunShape, hardware: Hardware) -> float:
     for part, count in stage.recomputed.items():
         flops += 2 * (part.matrices + attention * bool(part.queries)) * count
     reading = weights * _BYTES_PER_WEIGHT / (hardware.memory_gb_per_s * 1e9)
-    return run.tokens * flops / (hardware.tflops * 1e12) + reading
+    return run.tokens * flops / (hardware.tflops * 1e12) + reading + _expert_overhead(stage, run, hardware)
+
+
+def _expert_overhead(stage: Stage, run: RunShape, hardware: Hardware) -> float:
+    """What routed experts cost a micro-batch beyond dense layers of the same FLOPs."""
+    if not (mixture := run.shape.mixture).chosen:
+        return 0
+    # A rank has 1/ep of the experts, and each of them gets this share of the tokens of ep ranks.
+    share = mixture.chosen / mixture.experts * run.mesh.ep
+    products = (2 + run.shape.trained) * stage.blocks * mixture.matrices
+    passes = 3 * stage.blocks * mixture.layers
+    for part, count in stage.recomputed.items():
+        products, passes = products + count * part.mixture.matrices, passes + count * part.mixture.layers
+    padding = 2 * products * _PADDED_ROWS / share
+    weights = stage.blocks * mixture.matrices * (1 / share - 1) * _BYTES_PER_WEIGHT
+    rows = passes * _ROW_MOVES * run.tokens * mixture.chosen * mixture.width * run.itemsize
+    return padding / (hardware.tflops * 1e12) + (weights + rows) / (hardware.memory_gb_per_s * 1e9)
+
+
+def _expert_waits(stage: Stage, run: RunShape, hardware: Hardware) -> float:
+    """Of a step. The host waits for the counts, and only shared experts run behind the dispatch."""
+    if not (flows := expert_flows(stage, run)):
+        return 0
+    counts, dispatch, combine = (_seconds(flow, hardware) for flow in flows)
+    host = flows[0].calls * _HOPS_OF_A_MESSAGE * hardware.latency_us * 1e-6
+    flops = (4 + 2 * run.shape.trained) * stage.blocks * run.shape.mixture.shared * run.tokens
+    return host + counts + _exposed(dispatch, run.micro_batches * flops / (hardware.tflops * 1e12)) + combine
 
 
 def _exposed(seconds: float, compute: float) -> float:
@@ -66,9 +97,10 @@ def _exposed(seconds: float, compute: float) -> float:
 def _seconds(flow: Flow, hardware: Hardware) -> float:
     speed = hardware.node_gb_per_s
     if flow.ranks * flow.stride > hardware.ranks_per_node:
-        # Rings leave a node by the network cards of all the ranks that the group has there.
-        ring = flow.collective not in ("send", "all_to_all")
-        cards = max(hardware.ranks_per_node // flow.stride, 1) if ring else 1
-        speed = min(speed, cards * hardware.network_gb_per_s)
+        # Rings leave a node by the network cards of all the ranks that the group has there. Of an
+        # all-to-all, only the parts for other nodes take the rank's card.
+        here = max(hardware.ranks_per_node // flow.stride, 1)
+        gains = {"send": 1, "all_to_all": (flow.ranks - 1) / max(flow.ranks - here, 1)}
+        speed = min(speed, gains.get(flow.collective, here) * hardware.network_gb_per_s)
     hops = _HOPS_OF_A_MESSAGE if flow.collective == "send" else math.log2(flow.ranks)
     return flow.sent / (speed * 1e9) + flow.calls * hops * hardware.latency_us * 1e-6

@@ -9,6 +9,7 @@ from maingrad.planner.memory import RunShape, Stage
 _FP32 = 4
 # The loss, the count and the squared norm, in float64.
 _LOSS_SUMS = 3 * 8
+_INT64 = 8
 
 
 class Flow(NamedTuple):
@@ -19,6 +20,8 @@ class Flow(NamedTuple):
     ranks: int
     stride: int
     """The distance between neighbouring ranks of the group."""
+    in_every_pass: bool = False
+    """Whether all micro-batches' compute can hide a collective on state, and not only one's."""
 
     @property
     def sent(self) -> float:
@@ -30,15 +33,17 @@ class Flow(NamedTuple):
 
 def state_flows(stage: Stage, run: RunShape) -> list[Flow]:
     """The collectives on weights and gradients."""
-    shards, tp = run.policy.shards, run.mesh.tp
     flows = [Flow("all_reduce", _LOSS_SUMS, 1, run.mesh.size, 1)]
     for group in stage.groups:
         gathers, scatters = group.buckets * group.gathers, group.buckets * group.scatters
-        sums = group.buckets * (group.trainable and group.shard > 0)
+        sums, policy = group.buckets * (group.trainable and group.shard > 0), group.policy
+        shards, stride = sharing = policy.shards, run.mesh.tp * group.ep
         flows += [
-            Flow("all_gather", gathers * group.size * group.itemsize, gathers, shards, tp),
-            Flow("reduce_scatter", scatters * group.size * _FP32, scatters, shards, tp),
-            Flow("all_reduce", sums * group.shard * _FP32, sums, group.holders, tp * shards),
+            Flow(
+                "all_gather", gathers * group.size * group.itemsize, gathers, *sharing, policy.shard_weights
+            ),
+            Flow("reduce_scatter", scatters * group.size * _FP32, scatters, *sharing, policy.shard_gradients),
+            Flow("all_reduce", sums * group.shard * _FP32, sums, group.holders, stride * shards),
         ]
     return [flow for flow in flows if flow.ranks > 1 and flow.calls]
 
@@ -60,6 +65,32 @@ def activation_flows(stage: Stage, run: RunShape) -> list[Flow]:
     ]
 
 
+def expert_flows(stage: Stage, run: RunShape) -> list[Flow]:
+    """Expert parallel's all-to-alls: of the counts, of the tokens with their routing, and of the results."""
+    mixture, ep = run.shape.mixture, run.mesh.ep
+    if ep == 1:
+        return []
+    backwards = run.micro_batches * stage.blocks * mixture.layers
+    forwards = backwards + run.micro_batches * sum(n * p.mixture.layers for p, n in stage.recomputed.items())
+    tokens = run.stream_tokens * (run.mesh.tp if run.sequence_parallel and mixture.split else 1)
+    rows, row = (
+        (forwards + backwards) * tokens * mixture.ranks_reached(ep),
+        mixture.width * run.stream_itemsize,
+    )
+    return [
+        Flow("all_to_all", size, calls, ep, run.mesh.tp)
+        for size, calls in (
+            (forwards * ep * 2 * _INT64, forwards),
+            (rows * (row + 2 * mixture.chosen * _FP32), 2 * (forwards + backwards)),
+            (rows * row, forwards + backwards),
+        )
+    ]
+
+
+def all_flows(stage: Stage, run: RunShape) -> list[Flow]:
+    return state_flows(stage, run) + activation_flows(stage, run) + expert_flows(stage, run)
+
+
 _Calls = Iterator[tuple[str, float, float]]
 """For one micro-batch: a collective, how often it is called, and the bytes of one call."""
 
@@ -69,13 +100,19 @@ def _tensor(stage: Stage, run: RunShape) -> _Calls:
     shape, tp = run.shape, run.mesh.tp
     regions = shape.regions * stage.blocks
     recomputed = sum(n * part.regions for part, n in stage.recomputed.items())
+    layers, width, chosen = stage.blocks * shape.mixture.split, shape.mixture.width, shape.mixture.chosen
+    forwards = layers + sum(n * part.mixture.split for part, n in stage.recomputed.items())
+    tokens, summed = run.tokens, "all_reduce"
     if run.sequence_parallel:
-        elements = tp * run.stream_tokens * shape.hidden
+        tokens, summed = tp * run.stream_tokens, "reduce_scatter"
+        elements = tokens * shape.hidden
         yield "all_gather", regions + recomputed + stage.first + stage.last, elements * run.stream_itemsize
         yield "all_gather", 2 * regions, elements * run.itemsize
-        yield "reduce_scatter", 2 * regions + recomputed, elements * _FP32
-    else:
-        yield "all_reduce", 2 * regions + recomputed, run.tokens * shape.hidden * _FP32
+        yield "all_gather", forwards + layers, tokens * width * run.stream_itemsize
+        yield "all_gather", 2 * forwards, tokens * chosen * (_INT64 + run.itemsize) / 2  # the routing
+    yield summed, 2 * regions + recomputed, tokens * shape.hidden * _FP32
+    yield summed, 2 * layers, tokens * width * _FP32  # a recomputation stops before the experts' sum
+    yield summed, layers, tokens * chosen * _FP32
     if shape.splits_vocabulary:
         chunks = stage.last * -(-run.tokens // shape.logit_rows)
         # Every chunk runs the code before the blocks, and with it the embedding's all-reduce.

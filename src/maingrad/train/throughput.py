@@ -4,6 +4,7 @@ import resource
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,32 @@ _GPU_MATRIX, _CPU_MATRIX = 4096, 512
 _CPU_SECONDS = 0.1
 
 
+def _size(config: Any, *names: str) -> int:
+    """Of a list for the layers, as Hunyuan's config has, the first."""
+    given = (getattr(config, name, None) for name in names)
+    values = (value[0] if isinstance(value, list) and value else value for value in given)
+    return next((value for value in values if isinstance(value, int) and value), 0)
+
+
+def routing_sizes(model: nn.Module) -> tuple[int, int]:
+    """The experts that a layer sends a token to, and all that it has. Both are 0 in a dense model."""
+    config = layer_config(model)
+    config = getattr(config, "ffn_config", config)
+    chosen = _size(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_top_k")
+    count = _size(config, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    return (chosen, count) if chosen and count else (0, 0)
+
+
+def active_shares(model: nn.Module) -> dict[str, float]:
+    """For each parameter of routed experts, the share of it that one token is multiplied with."""
+    chosen, count = routing_sizes(model)
+    return {
+        name: chosen / count
+        for name, weight in model.named_parameters()
+        if count and (".experts." in name or (weight.ndim == 3 and len(weight) == count))
+    }
+
+
 class FlopCounter:
     """Model FLOPs: the GEMMs of forward and backward, with causal attention counted as half.
 
@@ -39,19 +66,13 @@ class FlopCounter:
     """
 
     def __init__(self, model: nn.Module, *, causal: bool) -> None:
-        config, towers = layer_config(model), frozen_towers(model)
-
-        def size(*names: str) -> int:
-            values = (getattr(config, name, None) for name in names)
-            return next((value for value in values if isinstance(value, int) and value), 0)
-
-        experts = size("num_local_experts", "num_experts", "n_routed_experts")
-        active = size("num_experts_per_tok") / experts if experts else 1
+        config, towers, shares = layer_config(model), frozen_towers(model), active_shares(model)
+        size = partial(_size, config)
         self._per_token = sum(
             # A frozen weight needs the gradient of its input, but not its own.
-            (6 if weight.requires_grad else 4) * weight.numel() * (active if ".experts" in path else 1)
+            (6 if weight.requires_grad else 4) * weight.numel() * shares.get(name, 1)
             for path, module in model.named_modules()
-            for weight in module.parameters(recurse=False)
+            for name, weight in module.named_parameters(path, recurse=False)
             if weight.ndim > 1 and not isinstance(module, nn.Embedding) and not inside_any(path, towers)
         )
         width = size("head_dim") * size("num_attention_heads") or size("hidden_size")
