@@ -1,14 +1,19 @@
 """`maingrad verify` on the command line."""
 
+import io
 import json
 import re
 import subprocess
 import sys
+import tempfile
+from contextlib import redirect_stdout
 from unittest.mock import patch
 
+import families
 import pytest
 import torch
 from runs import tiny_run
+from spawns import each, on
 
 from maingrad.cli import main
 from maingrad.optim.stepper import Stepper
@@ -31,6 +36,29 @@ def test_a_cut_down_pretrained_model_with_lora_passes_on_the_users_data(given, f
     report = json.loads(capsys.readouterr().out)
     assert report["passed"] and "pretrained, cut down to 2" in report["summary"]["model"]
     assert len(report["fused"]) == 2 * 7 * 2 and all("lora" in name for name in report["fused"])
+
+
+def verify_with_ep(precisions):
+    found = []
+    with tempfile.TemporaryDirectory() as folder, patch("maingrad.comm.world.leave"):
+        families.config("qwen3_moe", num_hidden_layers=2).save_pretrained(folder)
+        for precision in precisions:
+            flags = f"--from_scratch --device cpu --steps 2 --max_length 16 --json --precision {precision}"
+            with redirect_stdout(io.StringIO()) as printed:
+                found.append(
+                    (main(["verify", "--model", folder, "--ep", "2", *flags.split()]), printed.getvalue())
+                )
+    return found
+
+
+@each(on(2, "fp32", "bf16", run_all=verify_with_ep), name=str)
+def test_ep_passes_and_in_16_bits_has_the_bound_of_tp(scenario):
+    (status, printed), (other, _) = scenario.result()
+    report = json.loads(printed)
+    assert (status, other, report["passed"]) == (0, 0, True) and "ep 2" in report["summary"]["layout"]
+    checks = {check["name"]: check for check in report["checks"]}
+    bound = 1e-5 if scenario.case == "fp32" else 1.5 * checks["one process"]["error"]
+    assert checks["gradients"]["bound"] == bound
 
 
 def test_an_error_that_is_not_finite_fails_and_is_null_in_json(flags, capsys):

@@ -17,6 +17,7 @@ from maingrad import MaingradError, Strategy
 from maingrad.comm.group import Group, Work
 from maingrad.kernels import linear
 from maingrad.optim.stepper import Stepper
+from maingrad.parallel.expert.dispatch import _AllToAll
 from maingrad.plan.mesh import Mesh
 from maingrad.runtime.model_runner import ModelRunner
 from maingrad.verification.plain import Plain
@@ -164,6 +165,37 @@ def loss_off_by_a_percent():
     return patch.multiple(ObservedEngine, observe=faulty, evaluate=lambda *given: off(evaluate(*given)))
 
 
+def dropped_token():
+    """The last that a rank sends to the experts arrives as zeros."""
+    start = _AllToAll.start
+
+    def faulty(self, tokens, *routing):
+        kept = torch.arange(len(tokens)) < len(tokens) - len(routing)
+        return start(self, tokens * kept[:, None], *routing)
+
+    return patch.object(_AllToAll, "start", faulty)
+
+
+def routing_gradient_that_does_not_return():
+    launch = _AllToAll.launch
+
+    def faulty(self, tensors, *, back):
+        return launch(self, [tensors[0], *(one * (not back) for one in tensors[1:])], back=back)
+
+    return patch.object(_AllToAll, "launch", faulty)
+
+
+def different_experts_summed():
+    """As if the ranks held copies of the same ones."""
+    with_ranks = Mesh.with_ranks
+
+    def faulty(mesh, specs, shards):
+        placed = with_ranks(mesh, specs, shards)
+        return [dataclasses.replace(spec, ranks=placed[0].ranks) for spec in placed]
+
+    return patch.object(Mesh, "with_ranks", faulty)
+
+
 experts = partial(zoo.causal_lm, "mixtral", num_hidden_layers=2)
 
 # Each case is a model, a layout, a fault or None, and the check that must catch it.
@@ -184,6 +216,10 @@ PLANTED += [
     (tied, {"precision": "bf16", "tp": 2}, wrappers_lost_in_train, "gradients"),
     (tied, {"precision": "bf16", "tp": 2}, wrappers_lost_in_eval, "gradients"),
     (experts, {"precision": "bf16", "tp": 2}, loss_off_by_a_percent, "loss"),
+    (experts, {"precision": "fp32", "ep": 2}, different_experts_summed, "gradients"),
+    (experts, {"precision": "bf16", "ep": 2}, different_experts_summed, "gradients"),
+    (experts, {"precision": "fp32", "ep": 2}, dropped_token, "loss"),
+    (experts, {"precision": "bf16", "ep": 2}, routing_gradient_that_does_not_return, "gradients"),
 ]
 ILL_CONDITIONED = [
     (ill_conditioned, {"precision": "fp32", "tp": 2}, None, None),

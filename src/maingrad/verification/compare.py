@@ -44,7 +44,7 @@ Errors = dict[str, float]
 
 def rounds_differently(strategy: Strategy) -> bool:
     """Whether ranks sum parts of an activation, or of its gradient, that one process gets from one GEMM."""
-    return strategy.tp * strategy.cp > 1
+    return strategy.tp * strategy.cp * strategy.ep > 1
 
 
 class Comparison:
