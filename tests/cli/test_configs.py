@@ -331,6 +331,37 @@ def test_a_deepspeed_file_is_translated_and_auto_follows_the_flags(load):
     assert 'optimizer.params.eps: "auto"' in notes
 
 
+AUTO_EP = {"enabled": True, "autoep_size": 4, "preset_model": "mixtral", "expert_tensor_parallel_size": 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "ep"),
+    [
+        (
+            {"use_expert_parallel": True, "expert_parallel_degree": 4, "expert_tensor_parallel_degree": 1},
+            "",
+            4,
+        ),
+        ({"use_expert_parallel": True, "expert_parallel_degree": 4}, "--use_expert_parallel false", 1),
+        ({"use_expert_parallel": True, "expert_parallel_degree": 4}, "--ep 2", 2),
+        ({"use_expert_parallel": True}, "--ep 2", 2),
+        ({"expert_parallel_degree": 4}, "", 4),
+        ({"expert_parallel": AUTO_EP}, "", 4),
+        ({"expert_parallel": AUTO_EP | {"enabled": False}}, "", 1),
+    ],
+    ids=str,
+)
+def test_other_trainers_expert_parallel_becomes_ep(load, content, flags, ep):
+    assert (
+        load(content, flags, kind="--deepspeed" if "expert_parallel" in content else "--config")[1].ep == ep
+    )
+
+
+def test_expert_parallel_without_a_size_is_refused(load):
+    with pytest.raises(MaingradError, match="use_expert_parallel=true: it needs a size"):
+        load({"use_expert_parallel": True, "expert_parallel_degree": -1})
+
+
 def test_other_trainers_offload_of_activations_is_translated(load):
     deepspeed = {"activation_checkpointing": {"cpu_checkpointing": True, "profile": False}}
     assert load(deepspeed, kind="--deepspeed")[1].offload_activations
@@ -400,8 +431,7 @@ def test_each_trainers_file_gives_its_strategy(load, name):
     assert load(content, kind="--deepspeed" if name.startswith("deepspeed") else "--config")[1] == expected
 
 
-FIX_DEEPSEEK = "--use_expert_parallel false --expert_parallel_degree 1 --using_fake_gate false "
-FIX_DEEPSEEK += "--autotuner_benchmark false --src_length 4097"
+FIX_DEEPSEEK = "--using_fake_gate false --autotuner_benchmark false --src_length 4097"
 
 
 @pytest.mark.parametrize(
@@ -421,7 +451,8 @@ FIX_DEEPSEEK += "--autotuner_benchmark false --src_length 4097"
         (
             "paddlenlp/deepseek_v3_sft_argument",
             FIX_DEEPSEEK,
-            {"precision": "bf16", "zero": 1, "zero_group": 8, "pp": 8, "recompute": True, "offload": True},
+            {"precision": "bf16", "zero": 1, "zero_group": 8, "pp": 8, "ep": 8}
+            | {"recompute": True, "offload": True},
         ),
     ],
 )
@@ -431,7 +462,7 @@ def test_published_configs(file, flags, expected):
     assert strategy == Strategy(**expected)
     assert arguments.from_scratch == ("70b" in file)
     if flags == FIX_DEEPSEEK:
-        with pytest.raises(MaingradError, match=r"(?s)5 settings.*expert_parallel.*using_fake_gate"):
+        with pytest.raises(MaingradError, match=r"(?s)3 settings.*using_fake_gate"):
             resolve(*words)
 
 
@@ -441,7 +472,7 @@ def train_on_each(files, tiny):
     for file in files:
         words = ["--deepspeed" if file.parent.name == "deepspeed" else "--config", file]
         words += ["--tokenizer", tiny.model_name_or_path, *small.split(), f"{tiny.output_dir}/{file.stem}"]
-        words += [*FIX_DEEPSEEK.split(), "--pp", 2, "--zero_group", 1] * ("deepseek" in file.name)
+        words += [*FIX_DEEPSEEK.split(), "--pp", 2, "--zero_group", 1, "--ep", 1] * ("deepseek" in file.name)
         runs.train(*resolve(*words)[:2])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from maingrad.cli.config.files import ConfigValue, Value
-from maingrad.cli.config.foreign_keys import ALWAYS_FP32, COMMUNICATION, RECOMPUTE
+from maingrad.cli.config.foreign_keys import ALWAYS_FP32, COMMUNICATION, RECOMPUTE, SPLIT_EXPERTS
 from maingrad.cli.config.translation import FILE, FLAG, OFF, Settings, Translation
 
 _ZERO = "zero_optimization"
@@ -38,6 +38,12 @@ _IGNORED = {
     ),
     "one optimizer serves every stage": """zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
         optimizer.params.torch_adam""",
+    SPLIT_EXPERTS: "expert_parallel.expert_tensor_parallel_size",
+    "the experts are found, and run, by themselves": _under(
+        "expert_parallel",
+        """preset_model moe_layer_pattern expert_pattern router_pattern expert_w1 expert_w2 expert_w3
+        use_grouped_mm""",
+    ),
     _METRICS: "steps_per_print wall_clock_breakdown memory_breakdown dump_state",
     "overflows are counted in a row, and always checked for": """fp16.consecutive_hysteresis
         bf16.check_grad_overflow""",
@@ -87,6 +93,7 @@ _RENAMED = {
 _SCALER = _under("fp16", "loss_scale initial_scale_power min_loss_scale loss_scale_window hysteresis")
 _OTHERS = f"""{_SCALER} fp16.enabled bf16.enabled torch_autocast.enabled optimizer.type
     optimizer.params.lr optimizer.params.betas optimizer.params.adam_w_mode
+    expert_parallel.enabled expert_parallel.autoep_size
     scheduler.type {_under("scheduler.params", "warmup_max_lr total_num_steps cos_min_ratio")}
     {_under(_ZERO, "offload_optimizer.device offload_param.device cpu_offload mics_shard_size")}"""
 _KNOWN = " ".join(
@@ -107,6 +114,7 @@ def translate(config: dict[str, Value], file: str, settings: Settings) -> list[s
         keys.rename(key, name, hint)
     _precision(keys, auto=any(entries.get(f"{name}.enabled") == ("auto", file) for name in _PRECISIONS))
     _zero(keys)
+    _experts(keys)
     _optimizer(keys, entries)
     _scheduler(keys)
     for logger in ("tensorboard", "wandb"):
@@ -201,6 +209,13 @@ def _zero(keys: Translation) -> None:
             keys.set_if(on, key, why, offload=True, offload_weights=True)
     if (size := keys.take(key := f"{_ZERO}.mics_shard_size", int)) is not None:
         keys.set_if(size > 0 and settings.get("zero"), key, zero_group=size)
+
+
+def _experts(keys: Translation) -> None:
+    if (on := keys.take("expert_parallel.enabled", bool)) is not None:
+        keys.ignore("expert_parallel.enabled", "ep sets the size" if on else OFF)
+    if (size := keys.take(key := "expert_parallel.autoep_size", int)) is not None:
+        keys.set_if(on and size > 1, key, ep=size)
 
 
 def _optimizer(keys: Translation, entries: dict[str, ConfigValue]) -> None:

@@ -5,6 +5,7 @@ FUSED = "kernels are fused and chosen by themselves"
 COMMUNICATION = "it tunes communication or memory, never the result"
 CHECKPOINTS = "every checkpoint is asynchronous, written once and loads on any layout"
 RECOMPUTE = "whole blocks are recomputed, with the same result"
+SPLIT_EXPERTS = "tp splits each expert too"
 
 IGNORED = {
     ALWAYS_FP32: "amp_master_grad average_tokens_across_devices",
@@ -29,6 +30,7 @@ IGNORED = {
     "the first rank logs to output_dir, with time, memory and tokens": """log_on_each_node logging_dir
         logging_first_step skip_memory_metrics skip_profile_timer metrics_output_path count_trained_tokens
         log_level include_num_input_tokens_seen include_tokens_per_second prediction_loss_only""",
+    SPLIT_EXPERTS: "expert_tensor_parallel_degree",
     "the model is always exported": "do_export",
     "there is no test pass, which would not change the model": "do_predict",
     "evaluation has the precision of training": "bf16_full_eval fp16_full_eval",
@@ -39,10 +41,6 @@ IGNORED = {
 _OFF = "false 0 -1 no none"
 # For each unsupported feature: the keys that ask for it, and the values that leave it off.
 UNSUPPORTED = {
-    "there is no expert parallelism. Turn it off; --zero 3 shards the experts too": (
-        "use_expert_parallel expert_parallel_degree expert_tensor_parallel_degree",
-        "false 0 -1 1",
-    ),
     "experts have no capacity limit. Leave it out": (
         "expert_max_capacity expert_min_capacity",
         "1 4.29497e+09",
@@ -130,7 +128,8 @@ TRANSLATED = """bf16 fp16 fp16_opt_level scale_loss sharding sharding_degree sha
     virtual_pp_degree sep_parallel_degree context_parallel_degree offload_optim tensorwise_offload_optimizer
     gradient_checkpointing to_static torch_compile no_cuda use_cpu continue_training lora use_peft lr_end
     input_dir split data_cache dataset_name_or_path zero_padding src_length do_train do_eval
-    evaluation_strategy eval_strategy save_strategy logging_strategy activation_offloading"""
+    evaluation_strategy eval_strategy save_strategy logging_strategy activation_offloading
+    use_expert_parallel expert_parallel_degree"""
 
 KEYS = frozenset(
     " ".join(

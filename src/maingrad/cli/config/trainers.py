@@ -18,6 +18,7 @@ _DEGREES = {
     "pipeline_parallel_degree": "pp",
     "sep_parallel_degree": "cp",
     "context_parallel_degree": "cp",
+    "expert_parallel_degree": "ep",
 }
 _EVALUATION = """eval_steps per_device_eval_batch_size metric_for_best_model greater_is_better
     load_best_model_at_end early_stopping_patience early_stopping_threshold"""
@@ -70,10 +71,17 @@ def _precision(keys: Translation, paddle: bool) -> None:
 
 
 def _layout(keys: Translation) -> None:
+    experts = keys.take("use_expert_parallel", bool)
+    if experts is False and keys.has("expert_parallel_degree"):
+        keys.ignore("expert_parallel_degree", "use_expert_parallel is off")
     for key, name in _DEGREES.items():
         if (degree := keys.take(key, int)) is not None:
             # PaddleNLP writes "not set" as -1.
             keys.set_if(degree > 1, key, **{name: degree})
+    if experts and keys.settings.get("ep") is None:
+        keys.refuse("use_expert_parallel", "it needs a size. Give --ep, such as the number of replicas")
+    elif experts is not None:
+        keys.ignore("use_expert_parallel", "ep sets the size" if experts else OFF)
     if keys.settings.get("tp", 1) == 1 and keys.settings.get("sequence_parallel"):
         keys.discard("tp is 1", "sequence_parallel")
     if (chunks := keys.take("virtual_pp_degree", int)) is not None:
