@@ -3,7 +3,9 @@
 A contender makes a `step(batches)`, whose result has a `loss` that the caller may read or leave.
 """
 
+from collections import defaultdict
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,9 +14,11 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed import fsdp
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.utils import logging
 
 import maingrad
 
@@ -25,7 +29,7 @@ CLIP = 1.0
 class Ours:
     def __init__(self, workload, model, **changes):
         strategy = maingrad.Strategy(**workload.strategy | changes)
-        optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
+        optimizer = self.optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
         self.engine = maingrad.Engine(model, optimizer, strategy, max_grad_norm=CLIP, device=workload.device)
 
     def __call__(self, batches):
@@ -44,10 +48,23 @@ def _loss(logits, ids):
     return F.cross_entropy(logits.flatten(0, 1).float(), F.pad(ids[:, 1:], (0, 1), value=-100).flatten())
 
 
+def _clip(groups):
+    """torch's own clipping cannot add up the norms of DTensors on different meshes."""
+    if len(groups) == 1:
+        torch.nn.utils.clip_grad_norm_(*groups, CLIP)
+        return
+    norms = [torch.nn.utils.get_total_norm([p.grad for p in group]) for group in groups]
+    total = torch.stack([norm.full_tensor() if isinstance(norm, DTensor) else norm for norm in norms]).norm()
+    for group in groups:
+        torch.nn.utils.clip_grads_with_norm_(group, CLIP, total)
+
+
 def _loop(workload, model, *, forward=None, around=lambda last: nullcontext(), accumulate=None):
     """The plain PyTorch loop, with fused AdamW, and on a GPU a compiled loss."""
-    device = workload.device
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)
+    device, by_mesh = workload.device, defaultdict(list)
+    for parameter in model.parameters():
+        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    optimizer = torch.optim.AdamW([{"params": group} for group in by_mesh.values()], fused=True, **ADAMW)
     criterion = torch.compile(_loss) if device == "cuda" else _loss
     forward = forward or (lambda batch: criterion(model(**batch).logits, batch["input_ids"]))
 
@@ -62,7 +79,7 @@ def _loop(workload, model, *, forward=None, around=lambda last: nullcontext(), a
                 loss = forward(batch) / len(batches)
                 loss.backward()
             total += loss.detach()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        _clip(list(by_mesh.values()))
         optimizer.step()
         # Gradients that a CUDA graph made would be overwritten by its next replay, so those are kept.
         optimizer.zero_grad(set_to_none=not accumulate)
@@ -156,6 +173,38 @@ def fsdp2(workload, model):
     return _loop(workload, model, around=around)
 
 
+def fsdp2_whole(workload, model):
+    return fsdp2(replace(workload, strategy=workload.strategy | {"zero": 0}), model)
+
+
+def _distributed(model, **config):
+    """transformers splits a model only while it loads one."""
+    weights = model.state_dict()
+    logging.disable_progress_bar()
+    return model.from_pretrained(
+        None, config=model.config, state_dict=weights, distributed_config=config
+    ).train()
+
+
+def transformers_ep(workload, model):
+    """Tokens travel by all-to-all, and FSDP2 shards the other weights."""
+    return _loop(workload, _distributed(model, ep_size=workload.ranks, fsdp_size=workload.ranks))
+
+
+def transformers_ep_all_reduce(workload, model):
+    """Every rank takes all ranks' tokens through its own experts, and tensor parallel splits the rest."""
+    model = _distributed(
+        model, ep_size=workload.ranks, tp_size=workload.ranks, ep_implementation="all_reduce"
+    )
+
+    def forward(batch):
+        ids = torch.cat([batch["input_ids"]] * workload.ranks)
+        dist.all_gather(list(ids.chunk(workload.ranks)), batch["input_ids"])
+        return _loss(model(input_ids=ids).logits, ids)
+
+    return _loop(workload, model, forward=forward)
+
+
 CONTENDERS = {
     "maingrad": Ours,
     "maingrad-fp32": partial(Ours, precision="fp32"),
@@ -163,6 +212,9 @@ CONTENDERS = {
     "autocast": autocast,
     "autocast-graphs": autocast_graphs,
     "fsdp2": fsdp2,
+    "fsdp2-whole": fsdp2_whole,
+    "transformers-ep": transformers_ep,
+    "transformers-ep-all-reduce": transformers_ep_all_reduce,
     "ddp": ddp,
     "plain-bf16": plain_bf16,
 }

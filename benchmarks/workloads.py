@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 import torch
 import transformers
 
+from maingrad.train.throughput import active_shares
+
 
 def llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocabulary: int) -> dict:
     return {
@@ -17,6 +19,18 @@ def llama(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocab
         "vocab_size": vocabulary,
         "max_position_embeddings": 8192,
         "tie_word_embeddings": True,
+    }
+
+
+def with_experts(config: dict, count: int, per_token: int, inner: int) -> dict:
+    """As a Qwen3-MoE."""
+    return config | {
+        "model_type": "qwen3_moe",
+        "num_experts": count,
+        "num_experts_per_tok": per_token,
+        "moe_intermediate_size": inner,
+        "norm_topk_prob": True,
+        "tie_word_embeddings": False,
     }
 
 
@@ -59,8 +73,9 @@ class Workload:
         return [{"input_ids": rows, "position_ids": at} for rows, at in zip(ids, positions, strict=True)]
 
     def flops_per_token(self, model: torch.nn.Module) -> float:
-        """Six for each weight in a matrix product, and causal attention. Recomputation does not count."""
-        matrices = sum(p.numel() for p in model.parameters() if p.dim() > 1)
+        """Six for each weight that a token meets, and causal attention. Recomputation does not count."""
+        shares = active_shares(model)
+        matrices = sum(p.numel() * shares.get(name, 1) for name, p in model.named_parameters() if p.dim() > 1)
         config = model.config
         matrices -= 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.numel()
         width = config.num_attention_heads * config.head_dim if "head_dim" in config else config.hidden_size
@@ -71,6 +86,8 @@ ON_A_GPU = ("autocast", "autocast-graphs", "fsdp2", "plain-bf16", "maingrad-comp
 LLAMA_1B, SMOL = llama(2048, 8192, 16, 32, 8, 128256), llama(576, 1536, 30, 9, 3, 49152)
 LLAMA_8B = llama(4096, 14336, 32, 32, 8, 128256) | {"tie_word_embeddings": False}
 QWEN3 = llama(1024, 3072, 28, 16, 8, 151936) | {"model_type": "qwen3", "head_dim": 128}
+# A twelfth of the blocks, for 43 GiB of state, and of the vocabulary, so that the head keeps its share.
+QWEN3_MOE = with_experts(llama(2048, 6144, 4, 32, 4, 12672), 128, 8, 768) | {"head_dim": 128}
 GPT2 = {"model_type": "gpt2", "vocab_size": 50257}
 ON_A_CPU = Workload(
     "Llama, 30M parameters", llama(512, 1408, 8, 8, 4, 12288), 2, 128, (), micro_batches=2, device="cpu"
@@ -98,6 +115,9 @@ WORKLOADS = {
     "L": Workload("Llama-3.2-1B's shape", LLAMA_1B | {"max_position_embeddings": 2**17}, 1, 32768, (), 1),
     "Q": Workload("Qwen3-0.6B's shape", QWEN3, 4, 2048, ON_A_GPU),
     "G": Workload("GPT-2, with its stock dropout", GPT2, 4, 1024, ON_A_GPU),
+    "M": Workload(
+        "a twelfth of Qwen3-30B-A3B's shape", QWEN3_MOE, 4, 2048, ("fsdp2", "autocast", "plain-bf16")
+    ),
     "dp": replace(ON_A_CPU, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),
     "zero3": replace(ON_A_CPU, peers=("fsdp2",), ranks=2, strategy={"precision": "fp32", "zero": 3}),
     "dp-short": replace(SHORT, peers=("ddp",), ranks=2, strategy={"precision": "fp32"}),

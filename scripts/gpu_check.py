@@ -28,7 +28,7 @@ import gpu_check_wheels as wheels
 from gpu_check_workers import Job, Workers
 
 ROOT = Path(__file__).resolve().parents[1]
-MINUTES = {"correctness": 6, "speed": 8, "offload": 8, "activations": 5, "profiles": 8}
+MINUTES = {"correctness": 6, "speed": 8, "experts": 5, "offload": 8, "activations": 5, "profiles": 8}
 TASKS = "gpu_check_tasks"
 # Of its part's time, so that a peer or a test that hangs leaves some for the others.
 LONGEST_RUN = 0.45
@@ -41,6 +41,7 @@ RUNS = """
     A:plain-bf16 B:plain-bf16 C:plain-bf16 B:fsdp2 trainer A:maingrad-compact B:maingrad-compact
     A:autocast B:autocast-graphs C:autocast C:fsdp2 A:autocast-graphs Q:maingrad Q:fsdp2 G:maingrad G:autocast
 """
+EXPERTS = "M:maingrad M:fsdp2 M:autocast M:plain-bf16"
 OFFLOADED = "D:maingrad D:fsdp2"
 ACTIVATIONS = "offload nothing recompute both mlp"
 PROFILED = "A:maingrad B:maingrad C:maingrad A:fsdp2 B:autocast C:autocast"
@@ -74,9 +75,8 @@ def jobs_of(part, minutes, folder, *, toy):
         return [job(case, "activations", case, toy) for case in ACTIVATIONS.split()]
     if part == "profiles":
         return [run(name, 1, str(folder / f"{name.replace(':', '-')}.json.gz")) for name in PROFILED.split()]
-    return (
-        [run(name, 6) for name in RUNS.split()] if part == "speed" else [run(n, 3) for n in OFFLOADED.split()]
-    )
+    names, steps = {"speed": (RUNS, 6), "experts": (EXPERTS, 6), "offload": (OFFLOADED, 3)}[part]
+    return [run(name, steps) for name in names.split()]
 
 
 def checkout():

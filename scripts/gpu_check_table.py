@@ -10,8 +10,9 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).resolve().parents[1] / "benchmarks"))
 from results import EXACT_PEERS, OURS, best_peer, faults, speeds, table
 
-LEADS = {"A": 1.12, "B": 1.5, "C": 1.6, "D": 1.3}
+LEADS = {"A": 1.12, "B": 1.5, "C": 1.6, "D": 1.3, "M": 1.3}
 """The aims for maingrad's speed, over the fastest exact peer's."""
+TIMED = ("speed", "experts", "offload")
 PEAK, FIRST_STEP, TRAINER = 0.9, 30, 1.03
 
 
@@ -48,7 +49,7 @@ def _value(data, name):
 def _workloads(data):
     """For each workload: the contenders' measurements, and why the others have none."""
     found = {}
-    for part in ("speed", "offload"):
+    for part in TIMED:
         for name, result in data["parts"].get(part, {}).items():
             if ":" in name:
                 key, contender = name.split(":")
@@ -159,7 +160,7 @@ def targets(data):
             lambda figure, lead=lead: figure >= lead,
             f", without {' and '.join(absent)}" if absent else "",
         )
-        if key == "D":
+        if key in ("D", "M"):
             continue
         yield row(f"{key}: faster than plain bf16", ratio(right, "maingrad", "plain-bf16"), lambda x: x > 1)
         peaks = {name: results[name]["peak"] for name in right}
@@ -202,7 +203,7 @@ def markdown(data):
         sections.append(
             f"**Simulated**: {done} jobs of a rehearsal ran to their end. They say nothing of speed."
         )
-    elif parts.keys() & {"speed", "offload"}:
+    elif parts.keys() & TIMED:
         sections += speed_tables(data)
     if (cases := _activations(data)) and not data["setting"]["simulated"]:
         sizes = ("kept", "peak", "planned peak", "host")

@@ -145,6 +145,7 @@ def _workload(key, toy):
         return workload
     sys.modules["simcuda"].settings.host_kernels = True  # `train` and the tests run Triton's slow interpreter
     smaller = {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 16}
+    smaller |= {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
     config = workload.config | _TOY | {name: smaller[name] for name in smaller if name in workload.config}
     return replace(workload, title=f"a toy of {workload.title}", config=config, length=32, micro_batches=2)
 
@@ -192,12 +193,15 @@ def real_shapes():
     for key, workload in WORKLOADS.items():
         if workload.device == "cuda":
             with torch.device("meta"):
-                model = contenders._without_masks(workload, workload.model())
+                model = contenders._without_masks(workload, workload.model().bfloat16())
             ids = workload.batches(0, 0)[0]["input_ids"]
             assert ids.min() >= 0 and ids.max() < model.config.vocab_size
             assert workload.length <= model.config.max_position_embeddings
             assert len(contenders._blocks(model)) == model.config.num_hidden_layers
             contenders._loss(model(input_ids=ids.to("meta")).logits, ids.to("meta"))
             parameters[key] = sum(parameter.numel() for parameter in model.parameters())
-            assert 5 < workload.flops_per_token(model) / parameters[key] < 10
+            experts = sum(p.numel() for name, p in model.named_parameters() if ".experts." in name)
+            idle = experts and experts * (1 - model.config.num_experts_per_tok / model.config.num_experts)
+            short = replace(workload, length=min(workload.length, 4096))  # where the weights dominate
+            assert 5 < short.flops_per_token(model) / (parameters[key] - idle) < 10
     return parameters

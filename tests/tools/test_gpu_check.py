@@ -146,6 +146,15 @@ def test_the_table_has_ratios_to_the_best_right_peer_and_no_speed_for_wrong_loss
     assert tables.failures(speed_results()) == ["B:maingrad has wrong losses: 9.0000, 8.1000"]
 
 
+@pytest.mark.parametrize(("seconds", "verdict"), [(0.5, "1.4 | met"), (0.56, "1.25 | **missed**")])
+def test_the_experts_are_held_to_1_3_times_the_best_peer_with_fp32_gradients(seconds, verdict):
+    times = {"maingrad": seconds, "fsdp2": 0.7, "autocast": 2, "plain-bf16": 0.1}
+    jobs = {f"M:{name}": measured(took) for name, took in times.items()}
+    assert list(jobs) == [job.name for job in gpu_check.jobs_of("experts", 1, None, toy=False)]
+    text = tables.markdown(speed_results() | {"parts": {"experts": jobs}})
+    assert f"| M: speed of at least 1.3 x the best exact peer's (fsdp2) | {verdict} |" in text
+
+
 def test_a_rehearsal_makes_no_speed_table():
     text = tables.markdown(speed_results(simulated=True))
     assert "**Simulated**" in text and "Tokens/s" not in text and "Verdict" not in text
