@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +14,13 @@ from maingrad.checkpoint.state import EngineState
 from maingrad.comm.world import World, join
 from maingrad.compat import NormBase
 from maingrad.errors import MaingradError, check_type
+from maingrad.hf.model_info import is_peft_model
+from maingrad.hf.routers import without_router_logits
 from maingrad.loading.hub import pin
 from maingrad.loading.open import given_dtypes, open_weights
 from maingrad.loss.objective import LossFunction, checked_loss
 from maingrad.optim.groups import as_list, check_clipping, check_optimizers, check_schedulers, memberships
+from maingrad.optim.loads import Balancing, Loads
 from maingrad.optim.results import EvalResult, StepResult, mean_loss
 from maingrad.optim.stepper import LossSums
 from maingrad.options import AnyPath
@@ -47,6 +51,8 @@ class Engine:
         device: ``"cpu"``, ``"cuda"`` or ``"cuda:N"``; by default this rank's GPU if there is one.
         weights: a Hugging Face name or folder from which each rank reads its own part of the weights.
         timeout: the seconds that a collective may take.
+        router_aux_loss_coef: the weight of the experts' balancing loss; by default as in transformers.
+        router_bias_update_rate: how far a step moves each router's bias towards even loads.
 
     All ranks call the engine's methods in the same order.
     """
@@ -64,6 +70,8 @@ class Engine:
         device: str | torch.device | None = None,
         weights: AnyPath | None = None,
         timeout: float | None = None,
+        router_aux_loss_coef: float | None = None,
+        router_bias_update_rate: float = 0.0,
     ) -> None:
         strategy = Strategy() if strategy is None else strategy
         optimizers, schedulers = as_list(optimizer), as_list(scheduler)
@@ -82,22 +90,27 @@ class Engine:
             check_schedulers(schedulers, optimizers)
             precision = self._precision = Precision.of(strategy, world.device)
         same = {"precision": precision.name, "max_grad_norm": max_grad_norm, "seed": seed}
-        replicas.agree(world, replicas.facts(model, optimizers, strategy, **same))
+        balancing = self._balancing = Balancing(router_aux_loss_coef, router_bias_update_rate)
+        replicas.agree(world, replicas.facts(model, optimizers, strategy, **same, **vars(balancing)))
         groups = memberships(optimizers, dict(model.named_parameters()))
         plan = partial(plan_engine, model, groups, strategy, world.size, precision.weights)
         engine_plan = plan()
+        balancing.check(engine_plan.plan)
 
         # Fill the buckets, and change the model.
         export_info, mesh = ExportInfo.of(model), engine_plan.mesh
         upcast_kept_buffers(model, precision.weights)
+        loads = Loads(model, engine_plan.plan, balancing, world.device)
         replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
         self._weights = pin(weights, world)
         with world.together():
             source = open_weights(model, self._weights, seed)
         if mesh.tp * mesh.cp > 1:  # only now, because the proof needs the values of the buffers
-            engine_plan = plan(proved_choices(model, engine_plan, precision, world))
-        self._engine_plan = engine_plan
-        export_info.dtypes = given_dtypes(model, source)
+            with without_router_logits(model):
+                choices = proved_choices(model, engine_plan, precision, world)
+            engine_plan = plan(choices)
+        engine_plan = self._engine_plan = replace(engine_plan, specs=loads.with_biases(engine_plan.specs))
+        export_info.dtypes = given_dtypes(model, source) | dict.fromkeys(loads.parameters, torch.float32)
         executor = self._executor = assemble(
             engine_plan.specs,
             list(model.parameters()),
@@ -113,10 +126,11 @@ class Engine:
             schedulers=schedulers,
             scales_loss=precision.name == "fp16",
             mesh=mesh,
+            loads=loads if engine_plan.plan.routers or engine_plan.plan.auxiliary_coefficient else None,
         )
         self._store, self._stepper = executor.store, executor.stepper
         move_buffers(model, world.device)
-        self._runner, self._paths = parallelize(model, engine_plan, precision, executor, loss_fn)
+        self._runner, self._paths = parallelize(model, engine_plan, precision, executor, loss_fn, loads)
         self._objective, self._pipeline = self._runner.objective, self._runner.pipeline
         self._structure = Structure(model)
         self._failed = False
@@ -272,12 +286,14 @@ class Engine:
         Of a PEFT model it writes the adapters, or with `merge_adapters` the model with them merged in.
         """
         self._check_model()
+        self._balancing.check_export(adapters_alone=is_peft_model(self.model) and not merge_adapters)
         self._pipeline.share_buffers()
         self._state.export(directory, dtype, merge_adapters=merge_adapters)
 
     def describe(self) -> dict[str, str]:
         """For people: the layout, the dtypes that are really in use, and which fast paths are on."""
         rows = describe(self._store, self._stepper, self._engine_plan, self._precision)
+        rows |= self._balancing.describe(self._engine_plan.plan, own_loss=self._objective.loss_fn is not None)
         return rows | describe_paths(self._paths, self._stepper.updaters)
 
     @contextmanager

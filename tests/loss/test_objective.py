@@ -38,12 +38,6 @@ def test_shift_labels_are_not_shifted_again():
     assert (loss.root, loss.count) == (pytest.approx(EXPECTED), 3)
 
 
-def test_the_auxiliary_loss_counts_once_for_each_target():
-    output = {"logits": LOGITS, "aux_loss": torch.tensor(2.0)}
-    loss = loss_of(output, {"labels": LABELS}, auxiliary_coefficient=0.25)
-    assert loss.root == pytest.approx(EXPECTED + 0.25 * 2.0 * 3)
-
-
 def test_a_loss_fn_gets_the_labels_as_they_were_given():
     loss = loss_of(LOGITS, (LOGITS, LABELS), lambda output, labels: (labels.sum(), torch.tensor(8)))
     assert (loss.root, loss.count) == (LABELS.sum(), 8)

@@ -103,7 +103,6 @@ REFUSALS = [
     (small, {"tp": 2, "tp_plan": ["*.down_proj=replicated"]}, "is colwise, but no rowwise layer"),
     (small, {"tp": 2, "optimizer": torch.optim.Adafactor}, "may need the whole matrix"),
     (small, {"tp_plan": ["*.mlp=replicated"]}, "it needs tp of 2 or more"),
-    (partial(small, "mixtral"), {"cp": 2}, "balancing loss"),
     (
         fused_gate,
         {"tp": 2, "tp_plan": ["*.up_proj=colwise", "*.down_proj=rowwise"]},

@@ -13,8 +13,10 @@ import pytest
 import torch
 import zoo
 from ranks import close_groups, run_ranks
+from routers import balancing_loss, router_calls
 
 import maingrad
+from maingrad.hf.model_info import config_of
 from maingrad.verification.watched import observe_step
 
 NUMERIC_OPTIONS = ("precision", "amp_level", "keep_fp32", "compile", "initial_loss_scale", "blocks")
@@ -34,6 +36,8 @@ class Case:
     random: bool = False
     """With dropout only the engine on one rank can be the reference."""
     device: str = "cpu"
+    balancing: dict = field(default_factory=dict)
+    """The Engine's options for the routers."""
 
     def using(self, **strategy):
         return replace(self, strategy=self.strategy | strategy)
@@ -41,7 +45,9 @@ class Case:
     def engine(self, **arguments):
         model = self.model()
         strategy = maingrad.Strategy(**{"precision": "fp32", "compile": False} | self.strategy)
-        arguments = {"loss_fn": self.loss_fn, "max_grad_norm": self.max_grad_norm} | arguments
+        arguments = (
+            {"loss_fn": self.loss_fn, "max_grad_norm": self.max_grad_norm} | self.balancing | arguments
+        )
         return maingrad.Engine(model, self.optimizer(model), strategy, device=self.device, **arguments)
 
     def share(self, engine, step):
@@ -114,27 +120,38 @@ def _load(model, weights):
 
 def plain_gradients(model, batches, loss_fn=None):
     """Plain PyTorch. Leaves the mean gradient in ``.grad``, and returns it, the mean loss and the count."""
+    return plain_step(model, batches, loss_fn)[:3]
+
+
+def plain_step(model, batches, loss_fn=None, coefficient=None):
+    """Also returns the balancing loss, which is in the gradient and not in the mean loss."""
     model.zero_grad()
-    total = count = 0
+    total = count = balancing = weighted = 0
     for batch in batches:
-        if not isinstance(batch, dict):
-            loss, targets = (loss_fn or zoo.next_token_loss)(model(batch[0]), batch[1])
-        elif loss_fn is None and hasattr(model, "config"):  # transformers' own loss, with any auxiliary one
-            extra = (
-                {"output_router_logits": True} if getattr(model.config, "output_router_logits", False) else {}
-            )
-            targets = int((batch["labels"][:, 1:] != -100).sum())
-            loss = model(**batch, use_cache=False, **extra).loss * targets if targets else 0
-        else:
-            inputs = {key: value for key, value in batch.items() if key != "labels"}
-            loss, targets = (loss_fn or zoo.next_token_loss)(model(**inputs), batch["labels"])
+        with router_calls(model) as calls:
+            loss, targets = _plain_loss(model, batch, loss_fn)
+        if calls and targets and (coefficient or (coefficient is None and loss_fn is None)):
+            weight, value = balancing_loss(model, batch, calls, coefficient)
+            balancing, weighted = balancing + value * targets, weighted + weight * value * targets
         total, count = total + loss, count + targets
-    (total / count).backward()
+    ((total + weighted) / count).backward()
     gradients = {
         name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
         for name, parameter in model.named_parameters()
     }
-    return gradients, float(total.detach() / count), count
+    return gradients, float(total.detach() / count), count, float(torch.as_tensor(balancing).detach() / count)
+
+
+def _plain_loss(model, batch, loss_fn):
+    if not isinstance(batch, dict):
+        return (loss_fn or zoo.next_token_loss)(model(batch[0]), batch[1])
+    if loss_fn is None and hasattr(model, "config"):  # transformers' own loss
+        asks = getattr(config_of(model), "output_router_logits", False)
+        batch = batch | {"output_router_logits": False} if asks or "output_router_logits" in batch else batch
+        targets = int((batch["labels"][:, 1:] != -100).sum())
+        return model(**batch, use_cache=False).loss * targets if targets else 0, targets
+    inputs = {key: value for key, value in batch.items() if key != "labels"}
+    return (loss_fn or zoo.next_token_loss)(model(**inputs), batch["labels"])
 
 
 def assert_matches(case, records):
@@ -153,7 +170,8 @@ def assert_matches(case, records):
     for step, seen in enumerate(records):
         context, batches = f"at step {step} of {case}", case.batches(step)
         _load(plain, seen.before)
-        exact, loss, count = plain_gradients(plain, batches, case.loss_fn)
+        coefficient = case.balancing.get("router_aux_loss_coef")
+        exact, loss, count, aux_loss = plain_step(plain, batches, case.loss_fn, coefficient)
         expected, bound = exact, 1e-5
         if alone is not None:
             _load(alone.model, seen.before)
@@ -161,10 +179,11 @@ def assert_matches(case, records):
             if rounds_differently:
                 bound = 1.5 * max(errors(single, exact).values())
             else:
-                expected, loss, bound = single, result.loss, 1e-6
+                expected, loss, aux_loss, bound = single, result.loss, result.aux_loss, 1e-6
         worst = max(worst, assert_close(seen.gradients, expected, bound, context))
         assert (seen.result.count, seen.result.skipped) == (count, False), context
         assert seen.result.loss == pytest.approx(loss, rel=bound), context
+        assert seen.result.aux_loss == pytest.approx(aux_loss, rel=bound), context
 
         used = [
             (name, parameter) for name, parameter in plain.named_parameters() if parameter.grad is not None

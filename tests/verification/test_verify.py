@@ -10,6 +10,7 @@ import pytest
 import torch
 import zoo
 from ranks import run_ranks
+from reference import assert_close
 from torch import nn
 
 import maingrad
@@ -364,7 +365,10 @@ def test_the_reference_adds_the_balancing_loss_that_transformers_does(family, se
         pytest.skip(f"this transformers has no balancing loss for {family}")
     own = model(**batch, output_router_logits=True, use_cache=False)
     assert own.aux_loss > 1
-    assert Plain(model, None).run([batch]).loss == pytest.approx(own.loss.item(), rel=1e-6)
+    own.loss.backward()
+    expected = {name: p.grad.clone() for name, p in model.named_parameters()}
+    model.zero_grad()
+    assert_close(Plain(model, None).run([batch]).gradients, expected, 1e-5)
 
 
 def test_a_mixture_of_experts_that_was_cut_down_to_its_dense_layers():

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from maingrad.hf.experts import find_experts
-from maingrad.hf.model_info import config_of, is_peft_model, is_transformers_model
+from maingrad.hf.model_info import is_peft_model, is_transformers_model
+from maingrad.hf.routers import SWITCH, describe_routers, own_coefficient
 from maingrad.hf.towers import frozen_towers
 from maingrad.loss.objective import Annotate
 from maingrad.plan.model import ModelPlan, inside, inside_any, matching, outermost
@@ -32,6 +33,7 @@ def plan_model(model: nn.Module, block_patterns: Sequence[str] = ()) -> ModelPla
     plan = ModelPlan(
         blocks=tuple(blocks),
         experts=find_experts(model),
+        routers=describe_routers(model),
         towers=towers,
         # The fused loss runs in backward, when ZeRO 3 may have released a block's weights.
         head=None if head is None or any(inside(head, block) for block in blocks) else head,
@@ -124,34 +126,24 @@ def find_routers(model: nn.Module) -> dict[str, int] | None:
     return routers if declared else None
 
 
-def auxiliary_coefficient(model: Any) -> float:
-    """The weight of a mixture of experts' balancing loss, by any of the names that families give it."""
-    if find_routers(model) == {}:  # only dense layers, on which transformers' balancing loss would fail
-        return 0.0
-    names = ("router_aux_loss_coef", "aux_loss_coef")
-    found = (getattr(owner, name, None) for owner in (model, config_of(model)) for name in names)
-    return float(next((value for value in found if value is not None), 0.0))
-
-
-def balances(model: Any) -> bool:
-    """Whether transformers adds that loss to a batch that does not ask for it."""
-    return bool(auxiliary_coefficient(model) and getattr(config_of(model), "output_router_logits", False))
-
-
 def _with_transformers(plan: ModelPlan, name: str, core: Any) -> ModelPlan:
     config = core.config.get_text_config()
     defaults: dict[str, Any] = {}
     if getattr(config, "use_cache", False) and (core.can_generate() or config is core.config):
         # With a cache, attention crosses the boundaries of packed documents.
         defaults["use_cache"] = False
-    if balances(core):  # some families read only the keyword
-        defaults["output_router_logits"] = True
     # A user's own head may sit on a base model.
     causal = not core.config.is_encoder_decoder and (
         core.can_generate() or (name and core.base_model is core)
     )
     plan = replace(plan, shifts_labels=core.config.is_encoder_decoder and core.can_generate())
-    plan = replace(plan, core=name, call_defaults=defaults, auxiliary_coefficient=auxiliary_coefficient(core))
+    plan = replace(
+        plan,
+        core=name,
+        call_defaults=defaults,
+        auxiliary_coefficient=own_coefficient(core, has_routers=bool(plan.routers)),
+        outputs_router_logits=bool(getattr(config, SWITCH, False)),
+    )
     return plan if causal else replace(plan, not_causal=type(core).__name__)
 
 

@@ -94,9 +94,6 @@ class Objective:
                 )
             return self.once(checked_loss(*result))
         root = self._cross_entropy(_logits(output), batch, total)
-        auxiliary = output.get("aux_loss") if isinstance(output, Mapping) else None
-        if self.plan.auxiliary_coefficient and isinstance(auxiliary, torch.Tensor):
-            root = root + self.plan.auxiliary_coefficient * batch.count * auxiliary.float()
         return Loss(root, 0 if self.context.rank else batch.count)
 
     def once(self, loss: Loss) -> Loss:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,6 +18,10 @@ class StepResult:
     """The number of targets: an int, unless the counts were fractions."""
     skipped: bool
     """Whether nothing was updated, because a gradient was not finite or there were no targets."""
+    aux_loss: float = 0.0
+    """The balancing loss before its weight, as a mean over the targets; 0 if the engine adds none."""
+    _imbalance: float = field(default=0.0, repr=False, compare=False)
+    """The busiest expert's load over its layer's mean; 0 without experts."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import torch
 
 from maingrad.errors import DivergenceError
 from maingrad.kernels.norm import sum_of_squares
+from maingrad.optim.loads import Loads
 from maingrad.optim.results import HostCopy, StepResult, lazy_result, mean_loss
 from maingrad.optim.rewind import can_rewind, rewindable
 from maingrad.optim.scaler import LossScaler
@@ -20,12 +21,12 @@ from maingrad.state.store import Store
 class LossSums:
     """This rank's sum of losses and of counts. Adding causes no device sync."""
 
-    def __init__(self, device: torch.device, *, contributes: bool) -> None:
+    def __init__(self, device: torch.device, *, contributes: bool, loads: Loads | None = None) -> None:
         """`contributes` is false on a rank that duplicates another's loss, as under tensor parallel."""
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)
         self.loss = self._sums[0]
         self._count, self.contributes = 0.0, contributes
-        self.empty = True
+        self.loads, self.empty = loads, True
 
     def add(self, loss: torch.Tensor | None, count: float | torch.Tensor) -> None:
         self.empty = False
@@ -38,13 +39,15 @@ class LossSums:
 
     def clear(self) -> None:
         self._sums.zero_()
+        if self.loads is not None:
+            self.loads.sums.zero_()
         self._count, self.empty = 0.0, True
 
     def over_all_ranks(self, store: Store, *more: torch.Tensor) -> torch.Tensor:
-        """Loss, count and any further float64 scalars, in one all-reduce."""
+        """Loss, count and any further float64 values, in one all-reduce."""
         own = self._sums.clone() if self.contributes else torch.zeros_like(self._sums)
         own[1] += self._count * self.contributes
-        sums = torch.cat([own, *(value.reshape(1) for value in more)])
+        sums = torch.cat([own, *(value.reshape(-1) for value in more)])
         store.world.group(store.world.everyone).all_reduce(sums).wait()
         return sums
 
@@ -80,18 +83,19 @@ class Stepper:
             store.rest()
             used = store.gradients.finish(store.world.host)
             store.weights.await_all()  # a gather that is still in flight reads the shards
-            sums = self.sums.over_all_ranks(store, self._sum_of_squares())
+            loads = [] if self.sums.loads is None else [self.sums.loads.sums]
+            sums = self.sums.over_all_ranks(store, self._sum_of_squares(), *loads)
         with store.world.phases("update"):
-            return self._update(used, *sums)
+            return self._update(used, sums)
 
-    def _update(
-        self, used: Sequence[bool], loss: torch.Tensor, count: torch.Tensor, squares: torch.Tensor
-    ) -> StepResult:
+    def _update(self, used: Sequence[bool], sums: torch.Tensor) -> StepResult:
+        (loss, count, squares), loads = sums[:3], self.sums.loads
         self.settle()  # this step's backward is already queued, so the wait does not idle the GPU
         norm = squares.sqrt() / (count * self.scaler.scale)
         divisor = self.divisor = self._divisor(count, norm)
-        reading = HostCopy(torch.stack([loss, count, norm, divisor.double()]))
         self.before_update()
+        balance = [] if loads is None else loads.finish(sums[3:], divisor.isfinite(), self.store)
+        reading = HostCopy(torch.stack([loss, count, norm, divisor.double(), *balance]))
         for updater in self.updaters:
             updater.launch(used, divisor)
         late = self._skip_may_be_found_late()
@@ -132,11 +136,13 @@ class Stepper:
         )
 
     def _read(self, reading: HostCopy) -> StepResult:
-        total, targets, grad_norm, divisor = reading.values()
+        total, targets, grad_norm, divisor, *balance = reading.values()
+        aux_loss, imbalance = balance or (0.0, 0.0)
         skipped, mean = math.isnan(divisor), mean_loss(total, targets)
         if targets:
             self.scaler.update(overflow=skipped)
-        return StepResult(mean.loss, grad_norm if targets else 0.0, mean.count, skipped)
+        grad_norm, aux_loss = (grad_norm, aux_loss / targets) if targets else (0.0, 0.0)
+        return StepResult(mean.loss, grad_norm, mean.count, skipped, aux_loss, imbalance)
 
     def _correct(self, reading: HostCopy, rewind: Callable[[], None]) -> StepResult:
         result = self._read(reading)

@@ -36,6 +36,22 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Router:
+    """A module that scores a layer's experts for each token. It may also return the indices that it chose."""
+
+    experts: int
+    top_k: int
+    scores_last: bool
+    """Whether the scores are the last of its results, though the first is no index."""
+    probabilities: bool
+    """Whether they are the softmax of the logits."""
+    product_keys: bool
+    """Whether they are two sets of keys, with an expert for each pair."""
+    bias: str | None
+    """The buffer or parameter that is added to the scores only to choose."""
+
+
+@dataclass(frozen=True)
 class ModelPlan:
     """Modules are given by their names in ``named_modules()``."""
 
@@ -46,6 +62,7 @@ class ModelPlan:
     transposed: frozenset[str] = frozenset()
     """Linear layers that store their weight as (in, out)."""
     experts: Mapping[str, Experts] = field(default_factory=dict)
+    routers: Mapping[str, Router] = field(default_factory=dict)
     towers: tuple[str, ...] = ()
     """A multimodal model's frozen towers and projectors. They hold no blocks, since text never calls them."""
     core: str | None = None
@@ -53,11 +70,18 @@ class ModelPlan:
     call_defaults: Mapping[str, Any] = field(default_factory=dict)
     """Keywords for `core` in training, such as ``use_cache=False``."""
     auxiliary_coefficient: float = 0.0
-    """The weight of the output's ``aux_loss``."""
+    """The weight that the model's class gives its balancing loss, once that is switched on."""
+    outputs_router_logits: bool = False
+    """The config's switch."""
     shifts_labels: bool = False
     """Whether it has a decoder whose inputs it makes of the labels, as T5 and Whisper do."""
     not_causal: str | None = None
     """The name of the model's class, if it is known not to predict the next token."""
+
+    @property
+    def balances_itself(self) -> bool:
+        """Whether it has a balancing loss that only its own code can compute, from all routers' logits."""
+        return self.shifts_labels if self.routers else bool(self.auxiliary_coefficient)
 
 
 def matching(model: nn.Module, option: str, patterns: Sequence[str]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
@@ -16,8 +16,6 @@ class Stages:
     pipe: Pipe = field(default_factory=Pipe)
     cuts: tuple[int, ...] = ()
     """The first block of each chunk but the first."""
-    collected: Mapping[str, int] = field(default_factory=dict)
-    """Modules within blocks whose output the model collects by a hook, and which element of that output."""
     partial_outputs: tuple[str, ...] = ()
     """Keywords of the model's forward that would collect from within the blocks what is not handed on."""
 

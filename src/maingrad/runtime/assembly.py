@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from maingrad.comm.world import World
+from maingrad.optim.loads import Loads
 from maingrad.optim.scaler import LossScaler
 from maingrad.optim.stepper import LossSums, Stepper
 from maingrad.optim.updater import Updater
@@ -39,6 +40,7 @@ def assemble(
     scales_loss: bool = False,
     mesh: Mesh | None = None,
     placed: Sequence[PlacedParameter] = (),
+    loads: Loads | None = None,
 ) -> Executor:
     """Moves the parameters into buckets, and points the optimizers at the masters.
 
@@ -63,7 +65,7 @@ def assemble(
     )
     updaters = [Updater(optimizer, store) for optimizer in optimizers]
     scaler = LossScaler.of(strategy, dynamic=scales_loss)
-    sums = LossSums(world.device, contributes=place.tp == 0)
+    sums = LossSums(world.device, contributes=place.tp == 0, loads=loads)
     stepper = Stepper(store, updaters, schedulers, scaler, sums, max_grad_norm, strategy.max_skipped_steps)
     return Executor(store, stepper, seed, (place.dp, 1 if mesh is None else mesh.dp))
 

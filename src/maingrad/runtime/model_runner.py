@@ -15,6 +15,7 @@ from maingrad.errors import MaingradError
 from maingrad.loss.head import DeferringHead
 from maingrad.loss.objective import Loss, MicroBatch, Objective
 from maingrad.optim.stepper import LossSums
+from maingrad.parallel.expert.balance import Balancer
 from maingrad.plan.comm_order import Pass
 from maingrad.plan.schedule import Action
 from maingrad.runtime.cuda_graphs import Graphs
@@ -36,6 +37,7 @@ class ModelRunner(Wrapper):
     same: SameBatches
     head: DeferringHead | None
     pipeline: OneStage
+    balancer: Balancer
     graphs: Graphs | None
     driving: bool = False
     """Whether the engine, and not the user's loop, is calling the model."""
@@ -86,7 +88,8 @@ class ModelRunner(Wrapper):
         loss, action = self.objective.once(loss), Action(Pass.LAST_BACKWARD if last else Pass.BACKWARD, 0)
         self._installed.restore()  # for what is recomputed
         self._refresh_scale()
-        root = _as_root(loss.root)
+        with torch.enable_grad():
+            root = _as_root(self.balancer.for_own_loop(loss.root, loss.count))
         with self.executor.backward_pass(root, action):
             self._backward(root, action)
         self._stepper.sums.add(loss.root, loss.count)
@@ -127,8 +130,13 @@ class ModelRunner(Wrapper):
 
     def _forward(self, batch: MicroBatch, sums: LossSums, action: Action) -> torch.Tensor | None:
         """None for a pipeline chunk that ends before the loss."""
-        with self._driving(), self.pipeline.turn(action):
+        with (
+            self._driving(),
+            self.balancer.driving(batch.labels, counts=not batch.stand_in) as routing,
+            self.pipeline.turn(action, routing),
+        ):
             output = self.module(*batch.args, **batch.kwargs)
+            routing.offer(output)
             sums = LossSums(sums.loss.device, contributes=False) if batch.stand_in else sums
             loss = self.objective.loss(output, batch, sums.loss)
             root = loss.root
@@ -140,6 +148,7 @@ class ModelRunner(Wrapper):
                 if self.same.lockstep:  # other replicas' tokens need this one's backward
                     root = root + 0 * sum(one.sum() for one in tree_leaves(output) if torch.is_tensor(one))
             sums.add(loss.root, loss.count)
+            root = routing.added_to(root, 0 if batch.stand_in else loss.count, output)
             return _as_root(root * 0 if batch.stand_in else root)
         return None  # `turn` has ended the forward early
 
@@ -168,7 +177,7 @@ class ModelRunner(Wrapper):
             self.pipeline.allow_own_loop()
             self._store.check()
             self._installed.restore()
-            with self.executor.forward_pass():
+            with self.executor.forward_pass(), self.balancer.in_own_loop(self.executor.first_node):
                 return self._guard_backward(self(*args, **kwargs))
         args, kwargs = self.precision.cast_inputs(args, kwargs)
         with self.precision.emulating(), self.precision.autocasting():

@@ -12,9 +12,11 @@ from maingrad.hf.eager_masks import install_eager_masks
 from maingrad.hf.structure import install_host_masks
 from maingrad.loss.head import defer_head
 from maingrad.loss.objective import LossFunction, Objective
+from maingrad.optim.loads import Loads
 from maingrad.parallel.context.apply import cut_at_entry
 from maingrad.parallel.context.slices import Slicer
 from maingrad.parallel.expert.apply import fuse_experts, wrap_layers
+from maingrad.parallel.expert.balance import Balancer, Notes, note_routers
 from maingrad.parallel.pipeline.apply import Chunks
 from maingrad.parallel.proof.search import prove
 from maingrad.parallel.proof.specimen import left_out
@@ -70,6 +72,7 @@ def parallelize(
     precision: Precision,
     executor: Executor,
     loss_fn: LossFunction | None,
+    loads: Loads,
 ) -> tuple[ModelRunner, FastPaths]:
     """Changes the model's modules, from the inside out."""
     plan, mesh, strategy, store = engine_plan.plan, engine_plan.mesh, engine_plan.strategy, executor.store
@@ -84,13 +87,15 @@ def parallelize(
     slicer = apply_splits(model, splits, stack, fused, (tp, cp), rng)
     head = defer_head(plan, fused, engine_plan.in_fp32, splits.rows_of(plan.head, tp))
     apply_precision(model, precision, engine_plan.in_fp32, plan.head)
+    notes = note_routers(model, plan, splits.summed)
     stages = engine_plan.stages
     pipeline = Pipeline(model, plan, stages, mesh, store, strategy.overlap) if mesh.pp > 1 else OneStage()
-    compiler = _wrap_blocks(model, engine_plan, store, pipeline.chunks, slicer)
+    compiler = _wrap_blocks(model, engine_plan, store, pipeline.chunks, slicer, notes)
     cut_at_entry(model, stack, slicer)
     guard_state_dict(model, store)
     annotate = install_host_masks(model, plan)
     install_eager_masks(model, plan, device, mesh.cp)
+    balancer = Balancer(model, plan, strategy, notes, loads, (tp, cp), own_loss=loss_fn is not None)
 
     check_loss = direct_use_check(model, engine_plan.specs, tp)
     objective = Objective(plan, loss_fn, device, cp, check_loss, annotate, digests=mesh.size > mesh.dp)
@@ -99,12 +104,17 @@ def parallelize(
         fall_back("CUDA graphs", str(no_graphs))
     graphs = None if no_graphs else Graphs(model, store, executor.stepper)
     same = SameBatches(mesh, store.world)
-    runner = ModelRunner(model, executor, objective, precision, same, head, pipeline, graphs)
+    runner = ModelRunner(model, executor, objective, precision, same, head, pipeline, balancer, graphs)
     return runner, FastPaths(runner, engine_plan, layers, compiler, no_graphs)
 
 
 def _wrap_blocks(
-    model: nn.Module, engine_plan: EnginePlan, store: Store, chunks: Chunks | None, slicer: Slicer
+    model: nn.Module,
+    engine_plan: EnginePlan,
+    store: Store,
+    chunks: Chunks | None,
+    slicer: Slicer,
+    notes: Notes,
 ) -> Compiler | None:
     """Returns the blocks' compiler, if the strategy asks for one."""
     plan, strategy, device = engine_plan.plan, engine_plan.strategy, store.world.device
@@ -126,7 +136,7 @@ def _wrap_blocks(
             if compiler is not None:
                 Compiled(part, compiler)
             if part in recomputed:
-                Recomputed(part, slicer)
+                Recomputed(part, slicer, notes)
         if offload is not None:
             Wrapper(module, partial(offload.call, module))
         with_weights(module, partial(store.weights.block, block))

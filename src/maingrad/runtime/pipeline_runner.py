@@ -15,6 +15,7 @@ from maingrad.comm.group import Work
 from maingrad.comm.p2p import PointToPoint
 from maingrad.errors import MaingradError
 from maingrad.loss.objective import MicroBatch
+from maingrad.parallel.expert.balance import Routing
 from maingrad.parallel.pipeline.apply import CALLED_DIRECTLY, Chunks, Form, Handover
 from maingrad.plan.mesh import Mesh
 from maingrad.plan.model import ModelPlan, inside
@@ -44,8 +45,11 @@ class OneStage:
         steps = plan_schedule(len(batches), train=train, last=last)
         return (step for step in steps if isinstance(step, Action))
 
-    def turn(self, action: Action) -> AbstractContextManager[None]:
-        """Around the model's part in a pass. Only the chunk that has the loss gets to the body's end."""
+    def turn(self, action: Action, routing: Routing | None = None) -> AbstractContextManager[None]:
+        """Around the model's part in a pass. Only the chunk that has the loss gets to the body's end.
+
+        A forward has a `routing`, whose sums go from each chunk to the next.
+        """
         return nullcontext()
 
     def root(self, action: Action) -> torch.Tensor:
@@ -156,16 +160,19 @@ class Pipeline(OneStage):
         self._finish()
 
     @contextmanager
-    def turn(self, action: Action) -> Iterator[None]:
+    def turn(self, action: Action, routing: Routing | None = None) -> Iterator[None]:
         flight = self._flights[action.micro_batch, action.chunk]
         try:
-            if action.kind.backward:
+            if routing is None:
                 yield
                 return
-            with self.chunks.turn(action.chunk, flight.given, self._attach(flight)) as turn:
+            routing.arrived = received = self._attach(flight)
+            with self.chunks.turn(action.chunk, flight.given, received) as turn:
                 yield
             if turn.handover is not None:
-                self._detach(flight, turn.handover, turn.outgoing)
+                self._detach(
+                    flight, turn.handover, turn.outgoing + ([routing.sums()] if routing.wanted else [])
+                )
         except MaingradError as error:
             self._failure, self._stopped = error, True
 

@@ -163,6 +163,14 @@ class EvaluationOptions:
 class RunOptions:
     output_dir: str = option("out", "a new or empty folder for the model and metrics.jsonl", NAME, path=True)
     max_grad_norm: float = option(1.0, "clip the global gradient norm to this; 0 for none", NOT_NEGATIVE)
+    router_aux_loss_coef: float | None = option(
+        None,
+        "the weight of the experts' balancing loss; 0 for none (default: as in transformers)",
+        NOT_NEGATIVE,
+    )
+    router_bias_update_rate: float = option(
+        0.0, "each step moves the routers' bias this far towards even loads, as in DeepSeek-V3", NOT_NEGATIVE
+    )
     logging_steps: int | Literal["epoch"] = option(1, "log this often, and at the end", COUNT)
     report_to: Sequence[Literal["tensorboard", "wandb"]] = option(
         (), "also send the metrics there", synonyms={"none": None}

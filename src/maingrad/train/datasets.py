@@ -26,7 +26,8 @@ from maingrad.data.cache import Cache
 from maingrad.data.collate import IGNORED
 from maingrad.data.formats import BadRecord, positions_of
 from maingrad.errors import MaingradError
-from maingrad.hf.structure import balances
+from maingrad.hf.structure import plan_model
+from maingrad.optim.loads import Balancing
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.model import context_length, sample_length, text_config, without_adapters
 
@@ -184,8 +185,10 @@ class DataPreparer:
         )
         # The user's own samples are not cut to max_length.
         cut = isinstance(parts[0], TokenSamples)
-        # A router's balancing loss is the one thing in a causal model that would see the padding.
-        masked = balances(self.model) or not self.causal
+        # The balancing of experts is the one thing in a causal model that would see the padding.
+        rate = self.arguments.router_bias_update_rate
+        weight = Balancing(self.arguments.router_aux_loss_coef).weight(plan_model(self.model), own_loss=False)
+        masked = bool(weight or rate) or not self.causal
         own_pad = getattr(config, "pad_token_id", None)
         return Collator(
             pad_token_id=pad_token_id if own_pad is None else max(own_pad, 0),

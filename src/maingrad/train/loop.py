@@ -5,7 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 
 import torch
 
@@ -120,7 +120,8 @@ class Loop:
             rate = previous.learning_rate  # the schedule was rewound after `rate` was read
 
         def read() -> Step:
-            outcome = {name: getattr(result, name) for name in ("loss", "grad_norm", "count", "skipped")}
+            outcome = asdict(result)
+            outcome["expert_imbalance"] = outcome.pop("_imbalance")
             run.meter.add_times(phases())
             since, self._counted_until = max(start, self._counted_until), time.perf_counter()
             return Step(**outcome, learning_rate=rate, loss_scale=scale, seconds=self._counted_until - since)

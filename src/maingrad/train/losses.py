@@ -31,7 +31,12 @@ class TaskLoss:
 
     def for_engine(self) -> LossFunction | None:
         """None selects the engine's fused next-token loss, which has no whole logits for a metric."""
-        return None if self.loss_fn is _next_token and self.compute_metrics is None else self
+        return None if self.predicts_tokens and self.compute_metrics is None else self
+
+    @property
+    def predicts_tokens(self) -> bool:
+        """Whether it is the engine's default loss, even if it runs as a `loss_fn`."""
+        return self.loss_fn is _next_token
 
     def __call__(self, output: Any, labels: Any) -> tuple[torch.Tensor, Any]:
         loss, count = self.loss_fn(output, labels)

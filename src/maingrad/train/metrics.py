@@ -19,6 +19,8 @@ class Step:
     learning_rate: float
     loss_scale: float
     seconds: float
+    aux_loss: float = 0.0
+    expert_imbalance: float = 0.0
 
 
 @dataclass
@@ -29,6 +31,8 @@ class Sums:
     targets: float = 0
     grad_norm: float = NOT_FINITE
     skipped: int = 0
+    aux_loss: float = 0.0
+    expert_imbalance: float = 0.0
 
 
 class Meter:
@@ -48,7 +52,9 @@ class Meter:
         self.sums.skipped += step.skipped
         if math.isfinite(step.loss):
             self.sums.loss += step.loss * step.count
+            self.sums.aux_loss += step.aux_loss * step.count if math.isfinite(step.aux_loss) else 0.0
             self.sums.targets += step.count
+        self.sums.expert_imbalance = max(self.sums.expert_imbalance, step.expert_imbalance)
         if math.isfinite(step.grad_norm):
             self.sums.grad_norm = step.grad_norm
 
@@ -61,6 +67,8 @@ class Meter:
         steps, sums = self._steps, self.sums
         record = {
             "loss": sums.loss / sums.targets if sums.targets else NOT_FINITE,
+            **({"aux_loss": sums.aux_loss / sums.targets} if sums.aux_loss else {}),
+            **({"expert_imbalance": sums.expert_imbalance} if sums.expert_imbalance else {}),
             "grad_norm": sums.grad_norm,
             "learning_rate": steps[-1].learning_rate,
             "loss_scale": steps[-1].loss_scale,

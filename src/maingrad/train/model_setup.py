@@ -7,7 +7,6 @@ from torch import nn
 from maingrad.checkpoint.adapters import Adapters
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_peft_model
-from maingrad.hf.structure import auxiliary_coefficient, balances
 from maingrad.hf.towers import frozen_towers
 from maingrad.plan.model import inside_any
 from maingrad.train.arguments import TrainingArguments
@@ -76,8 +75,6 @@ class ModelSetup:
         rows = {"model": f"{self._name}, {origin}, {total:,} parameters{part}"}
         if towers := frozen_towers(self.model):
             rows["frozen"] = ", ".join(name.rpartition(".")[2] for name in towers) + ": exported unchanged"
-        if auxiliary_coefficient(self.model) and not balances(self.model):
-            rows["balancing loss"] = "off, as in transformers; output_router_logits in the config turns it on"
         if hasattr(self.tokenizer, "vocab_size"):
             rows["tokenizer"] = f"{self.tokenizer.name_or_path or 'bytes'}, {len(self.tokenizer):,} tokens"
         if is_peft_model(self.model):

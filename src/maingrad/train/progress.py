@@ -71,6 +71,8 @@ class Display:
                 f"{step}  loss {_measured(record['loss'])}  grad_norm {_measured(record['grad_norm'])}"
                 f"  lr {record['learning_rate']:.2e}  {record['tokens_per_second']:,.0f} tokens/s"
                 f"  {self._time_left()} left"
+                + (f"  aux_loss {record['aux_loss']:.4f}" if "aux_loss" in record else "")
+                + (f"  imbalance {record['expert_imbalance']:.2f}" if "expert_imbalance" in record else "")
                 + (f"  ({record['skipped']} skipped)" if record["skipped"] else "")
             )
         scores = {name: value for name, value in record.items() if name.startswith("eval_")}

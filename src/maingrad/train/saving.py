@@ -66,7 +66,8 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
                 f"its trainer state has version {saved['version']}, and this release reads up to "
                 f"{_VERSION}. Upgrade maingrad"
             )
-        reached, sums = _typed(TrainerState, saved["state"]), _typed(Sums, saved["unlogged"])
+        unlogged = {"aux_loss": 0.0, "expert_imbalance": 0.0} | saved["unlogged"]  # older runs lack these
+        reached, sums = _typed(TrainerState, saved["state"]), _typed(Sums, unlogged)
         order = {name: saved["order"][name] for name in run.order.state_dict()}
         best_by = saved["best_by"]["metric"], saved["best_by"]["greater_is_better"]
         data, options, callbacks = saved["data"], dict(saved["options"]), dict(saved["callbacks"])

@@ -19,9 +19,11 @@ from maingrad.data import SampleOrder, StepBatches, eval_batches
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_peft_model
+from maingrad.hf.structure import plan_model
 from maingrad.hf.towers import has_towers
 from maingrad.loading.hub import pin
 from maingrad.loss.objective import LossFunction
+from maingrad.optim.loads import Balancing
 from maingrad.plan.mesh import Mesh
 from maingrad.runtime.replicas import agree
 from maingrad.strategy import Strategy
@@ -114,6 +116,7 @@ class Trainer:
                     check_cache_folder(args)
                 self._setup = setup = ModelSetup(pinned, model, tokenizer, model_name)
                 self._loss = choose_loss(setup.model, loss_fn, compute_metrics)
+                self._balancing = self._choose_balancing()
                 self._preparer = DataPreparer(
                     pinned,
                     setup.model,
@@ -129,6 +132,7 @@ class Trainer:
                 self._data = data = self._preparer.prepare(train_dataset, eval_dataset, pad_token_id)
                 args.require(EvaluationOptions, data.evaluation is not None, "eval_data or eval_fraction")
                 setup.add_adapters()
+                self._balancing.check_export(adapters_alone=is_peft_model(setup.model) and not setup.merges)
                 self.optimizers = choose_optimizers(setup.model, args, optimizer, pretrained=setup.pretrained)
                 self._schedule = Schedule(self.optimizers, args, lambda: self.state.max_steps, scheduler)
             self._compare_ranks()
@@ -136,6 +140,14 @@ class Trainer:
         self.tokenizer, self.schedulers = setup.tokenizer, self._schedule.schedulers
         self._flops = FlopCounter(self.model, causal=self._loss.causal)
         self._rows = setup.describe() | data.rows
+
+    def _choose_balancing(self) -> Balancing:
+        balancing = Balancing(self.args.router_aux_loss_coef, self.args.router_bias_update_rate)
+        balancing.check(plan := plan_model(self._setup.model))
+        # With `compute_metrics` the default loss is a loss_fn, and must still get the balancing loss.
+        hidden = plan.routers and self._loss.predicts_tokens and self._loss.for_engine() is not None
+        weight = balancing.weight(plan, own_loss=False)
+        return replace(balancing, router_aux_loss_coef=weight) if hidden and weight else balancing
 
     def _compare_ranks(self) -> None:
         data = self._data
@@ -167,6 +179,7 @@ class Trainer:
                 device=self.args.device,
                 weights=self._setup.weights,
                 timeout=self.args.timeout,
+                **asdict(self._balancing),
             )
 
     @property

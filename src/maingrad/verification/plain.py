@@ -1,7 +1,9 @@
 """The reference: plain PyTorch on a copy of the model. It must use no kernel, hook or loss of the engine."""
 
 import copy
+import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from torch import nn
 
 from maingrad.compat import BatchNormBase, TorchDispatchMode, schema_of, tree_map, tree_map_only
 from maingrad.errors import MaingradError, first_line
+from maingrad.hf.model_info import config_of
 from maingrad.hf.structure import find_routers, kept_in_fp32
 from maingrad.loss.objective import LossFunction
 from maingrad.state.module_buffers import head_tables
@@ -47,11 +50,12 @@ class Plain:
         self.parameters = dict(model.named_parameters())
         self.device = next(model.parameters()).device
         configs = _text_configs(model)
+        self._core = configs[0][0] if configs else model
         self._auxiliary = _balancing_weight(*configs[0]) if configs else 0.0
         for _, config in configs:
             config.use_cache = False  # with a cache, attention crosses packed documents
         # Older JetMoe reads only the keyword.
-        asks = self._auxiliary and getattr(getattr(model, "config", None), "output_router_logits", False)
+        asks = self._auxiliary and getattr(configs[0][1], "output_router_logits", False)
         self._keywords = {"output_router_logits": True} if asks else {}
 
     def in_float64(self) -> "Plain":
@@ -99,9 +103,9 @@ class Plain:
         parts = []
         for batch in batches:
             with self._arithmetic():
-                loss, targets = self._loss(batch)
+                loss, targets, balancing = self._loss(batch)
                 if loss.requires_grad:
-                    (loss * scale).backward()
+                    ((loss + balancing) * scale).backward()
             parts.append((float(loss.detach()), float(targets)))
             found = {name: p.grad.to_dense() for name, p in trained.items() if p.grad is not None}
             self.model.zero_grad()
@@ -143,7 +147,8 @@ class Plain:
             return _GemmInFP32()  # type: ignore[no-untyped-call]
         return nullcontext()
 
-    def _loss(self, batch: Any) -> tuple[torch.Tensor, Any]:
+    def _loss(self, batch: Any) -> tuple[torch.Tensor, Any, torch.Tensor | float]:
+        """The sum of losses, the count, and what the balancing loss adds to that sum for the gradient."""
         batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), _as_dicts(batch))
         if isinstance(batch, dict):
             inputs, labels = batch, batch.pop("labels", None)
@@ -161,7 +166,7 @@ class Plain:
             else:
                 output = self.model(*inputs) if isinstance(inputs, tuple) else self.model(inputs)
         if self.loss_fn is not None:
-            return self.loss_fn(output, labels)
+            return *self.loss_fn(output, labels), 0.0
 
         logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
         logits = logits[0] if isinstance(logits, tuple | list) else logits
@@ -169,8 +174,9 @@ class Plain:
         loss = F.cross_entropy(logits.float().flatten(0, 1), targets.long().flatten(), reduction="sum")
         count = int(targets.ne(-100).sum())
         if self._auxiliary and isinstance(output, Mapping) and torch.is_tensor(output.get("aux_loss")):
-            loss = loss + self._auxiliary * count * output["aux_loss"].float()
-        return loss, count
+            named, given = inputs if isinstance(inputs, dict) else {}, labels if shifted is None else shifted
+            return loss, count, self._auxiliary * count * _balancing_loss(self._core, output, named, given)
+        return loss, count, 0.0
 
 
 class _GemmInFP32(TorchDispatchMode):
@@ -214,6 +220,24 @@ def _balancing_weight(model: nn.Module, config: Any) -> float:
             if getattr(owner, name, None) is not None:
                 return float(getattr(owner, name))
     return 0.0
+
+
+def _balancing_loss(model: Any, output: Any, inputs: Any, labels: torch.Tensor) -> Any:
+    """The family's own. For packed rows, which can have no mask, its function is called again with one."""
+    function = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+    positions, mask = (inputs.get(key) for key in ("position_ids", "attention_mask"))
+    if function is None or positions is None or positions.dim() > 2 or (mask is not None and mask.dim() == 2):
+        return output["aux_loss"].float()
+    mask = torch.ones_like(labels)
+    for row, places in enumerate(positions.expand_as(labels)):
+        last = max((places.diff() != 1).nonzero().flatten().tolist(), default=-1) + 1
+        if last and labels[row, last:].eq(-100).all():
+            mask[row, last:] = 0
+    owner = model if hasattr(model, "num_experts") else config_of(model)
+    keys = [math.isqrt(owner.num_experts)] * ("num_keys" in inspect.signature(function).parameters)
+    return function(
+        output["router_logits"], owner.num_experts, *keys, owner.num_experts_per_tok, mask
+    ).float()
 
 
 def _as_dicts(batch: Any) -> Any:

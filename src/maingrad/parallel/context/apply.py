@@ -59,9 +59,12 @@ class _Trunk(OnSlices):
                 return None
             raise MaingradError("cp and sequence_parallel cannot train with a cache: pass use_cache=False")
         if option := next(filter(asked, _PER_TOKEN_OUTPUTS), None):
+            balancing = ". For the balancing loss, give the Engine router_aux_loss_coef" * (
+                "router" in option
+            )
             raise MaingradError(
                 f"{option} would give only this rank's slice of the sequence: leave it out, or use tp, zero "
-                "or pp instead of cp and sequence_parallel"
+                f"or pp instead of cp and sequence_parallel{balancing}"
             )
         if given.get("input_ids") is not None:
             length = given["input_ids"].shape[-1]

@@ -102,8 +102,10 @@ def _find_stack(model: nn.Module, plan: ModelPlan, strategy: Strategy, choices: 
         refuse(strategy, f"it needs a transformers model with one list of blocks, which {kind} is not")
     if len(blocks) != len(own_children(model.get_submodule(listed := lists.pop()))):
         refuse(strategy, "Strategy(blocks=...) leaves out some of the model's layers")
-    if "output_router_logits" in plan.call_defaults:
-        refuse(strategy, "the config's output_router_logits asks for a balancing loss over all its tokens")
+    if plan.outputs_router_logits and plan.balances_itself:
+        refuse(
+            strategy, "output_router_logits asks for a balancing loss, and the model's routers are not known"
+        )
     owners = (path for path in lineage(listed) if is_transformers_model(model.get_submodule(path)))
     trunk = next((path for path in owners if "input_ids" in parameters_of(model.get_submodule(path))), None)
     if trunk is None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from maingrad.compat import forward_hooks, version_of
+from maingrad.compat import version_of
 from maingrad.errors import MaingradError
 from maingrad.parallel.pipeline.dependencies import (
     Origin,
@@ -29,7 +29,7 @@ from maingrad.plan.stages import Stages
 from maingrad.state.guards import guarded_class
 from maingrad.state.module_buffers import state_buffers
 from maingrad.state.store import Store
-from maingrad.transforms.wrap import Method, Wrapper
+from maingrad.transforms.wrap import Method
 
 CALLED_DIRECTLY = (
     "under pp each rank has only a part of the model, so the model cannot be called, nor engine.backward: "
@@ -65,7 +65,6 @@ class _Effects(NamedTuple):
     """All that the code around a block can see of its call."""
 
     output: Any
-    collected: list[tuple[str, Any]]
     attributes: list[tuple[str, str, torch.Tensor]]
     stored: list[tuple[Any, Any, Any]]
     """What it has put into the containers among its arguments: the container's path, a key and a value."""
@@ -105,9 +104,6 @@ class Chunks:
         self.around = [module for module in model.modules() if id(module) not in inner]
         """The modules outside the blocks."""
         self._parameters: dict[int, dict[int, Origin]] = {}
-        self._collected: list[tuple[str, Any]] = []
-        for name in stages.collected:
-            _Collected(self._modules[name], name, self)
         for position, parameter in enumerate(store.parameters):
             if position not in store.homes:
                 parameter.__class__ = guarded_class(self._guard(store.specs[position]))
@@ -154,10 +150,6 @@ class Chunks:
                 raise _Stop
             return self._record(turn, block, forward, args, kwargs)
 
-    def collect(self, name: str, output: Any) -> None:
-        if self._turn is not None and self._turn.chunk < self._stages.pipe.chunks - 1:
-            self._collected.append((name, output))
-
     def _start(self, turn: ChunkForward, block: int, arguments: list[torch.Tensor]) -> None:
         given, dependencies = turn.given, turn.dependencies
         assert given is not None
@@ -200,7 +192,6 @@ class Chunks:
         before = {(name, key): value for name, key, value in self._attributes(block)}
         versions = {id(tensor): (tensor, version_of(tensor)) for tensor in tensors_in((args, kwargs))}
         containers = [(path, own, entries(own)) for path, own in containers_in((args, kwargs))]
-        self._collected.clear()
         output = forward(*args, **kwargs)
         stored = [
             (path, key, item)
@@ -209,8 +200,7 @@ class Chunks:
             if key not in earlier or earlier[key] is not item
         ]
         attributes = [entry for entry in self._attributes(block) if before.get(entry[:2]) is not entry[2]]
-        effects = _Effects(output, self._collected[:], attributes, stored)
-        self._collected.clear()
+        effects = _Effects(output, attributes, stored)
         written = [
             t for t in tensors_in((args, kwargs)) if versions.get(id(t), (t, None))[1] != version_of(t)
         ]
@@ -232,9 +222,6 @@ class Chunks:
         """Tensors of fewer dimensions than the main output, such as a loss, are sent to the last stage."""
         main = max((tensor.dim() for tensor in tensors_in(effects.output)[:1]), default=0)
         small = [t for t in tensors_in((effects.output, effects.attributes)) if t.dim() < main]
-        for name, output in effects.collected:
-            small += tensors_in(output[self._stages.collected[name]] if isinstance(output, tuple) else output)
-
         stream = io.BytesIO()
         try:
             _Pickler(stream, small, carried).dump(effects)
@@ -259,9 +246,6 @@ class Chunks:
                 containers[path][key : key + 1] = [item]
             else:
                 containers[path][key] = item
-        for name, output in effects.collected:
-            for hook in forward_hooks(self._modules[name]).values():
-                hook(self._modules[name], (), output)
         return effects.output
 
     def _checkpointed(self, block: int) -> MaingradError:
@@ -294,19 +278,6 @@ class Chunks:
                 )
 
         return check
-
-
-class _Collected(Wrapper):
-    def __init__(self, module: nn.Module, name: str, chunks: Chunks) -> None:
-        super().__init__(module)
-        self._name = name
-        self._collect = torch.compiler.disable(chunks.collect)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        output = self.__wrapped__(*args, **kwargs)
-        if forward_hooks(self.module):
-            self._collect(self._name, output)
-        return output
 
 
 class _Pickler(pickle.Pickler):

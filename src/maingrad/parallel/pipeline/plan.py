@@ -28,12 +28,7 @@ def plan_stages(
     _check(model, plan, strategy, pipe)
     places = dict(_places(model, plan))
     cuts = tuple(strategy.pp_cuts) or balanced_cuts(_costs(model, plan, places), pipe.chunks)
-    routers = {
-        name: index
-        for name, index in (find_routers(model) or {}).items()
-        if any(inside(name, block) and name != block for block in plan.blocks)
-    }
-    stages = Stages(pipe, cuts, routers, (_ATTENTIONS,) * (plan.core is not None))
+    stages = Stages(pipe, cuts, (_ATTENTIONS,) * (plan.core is not None))
     shared = matching(model, "pp_shared", strategy.pp_shared)
     for name in shared:
         if any(inside(name, block) or inside(block, name) for block in plan.blocks):
@@ -75,6 +70,8 @@ def _check(model: nn.Module, plan: ModelPlan, strategy: Strategy, pipe: Pipe) ->
             )
     if plan.core is not None and getattr(model.get_submodule(plan.core).config, _ATTENTIONS, False):
         raise MaingradError(PARTIAL_OUTPUTS.format(f"config.{_ATTENTIONS}"))
+    if plan.outputs_router_logits and plan.balances_itself and find_routers(model):
+        raise MaingradError(PARTIAL_OUTPUTS.format("config.output_router_logits"))
     if any(getattr(module, "gradient_checkpointing", False) is True for module in model.modules()):
         raise MaingradError(
             "the model's own gradient checkpointing cannot cross pipeline stages: call "

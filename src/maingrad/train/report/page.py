@@ -55,6 +55,7 @@ def _overview(runs: Sequence[Run]) -> str:
         "First loss": ("loss", lambda values: values[0]),
         "Last loss": ("loss", lambda values: values[-1]),
         "Lowest eval loss": ("eval_loss", min),
+        "Last expert imbalance": ("expert_imbalance", lambda values: values[-1]),
         "Median tokens/s": ("tokens_per_second", median),
         "Median MFU, %": ("mfu", lambda values: 100 * median(values)),
         "Peak memory, GiB": ("peak_memory_gib", max),
@@ -80,6 +81,8 @@ def _charts(runs: Sequence[Run]) -> Iterable[str]:
     evaluated = lines("eval_loss", " (evaluation)")
     yield line_chart("Loss" + " (dashed: evaluation)" * bool(evaluated), lines("loss") + evaluated)
     yield line_chart("Gradient norm, before clipping", lines("grad_norm"), log=True)
+    yield line_chart("Balancing loss, before its weight", lines("aux_loss"))
+    yield line_chart("Busiest expert's load over the mean, worst layer", lines("expert_imbalance"))
     yield line_chart("Learning rate", lines("learning_rate"), from_zero=True)
     yield line_chart("Loss scale", lines("loss_scale"), log=True)
     yield line_chart("Throughput, tokens a second", lines("tokens_per_second"), from_zero=True)
