@@ -232,3 +232,23 @@ def test_a_models_own_code_is_of_the_same_commit(commits, tmp_path):
     with Hub({"acme/model": versions}) as hub:
         assert run_ranks(1, with_code, hub.url, tmp_path) == [0]
     assert hub.seen("acme/model") == requests("acme/model", versions[0], machines=1)
+
+
+def test_a_revision_is_read_into_the_cache_folder_and_found_there_offline(commits, tmp_path):
+    files, heads = commits
+    with Hub({"acme/old": files}) as hub:
+        (_, (second, _)), cache = [hub.commit("acme/old", "main") for _ in files], tmp_path / "own"
+        hub.look_ups.clear()
+        options = {"model_name_or_path": "acme/old", "model_revision": second, "cache_dir": cache}
+        for offline in (False, True):
+            with machine(hub.url, tmp_path / "disk", offline):
+                head, facts = from_trainer(replace(tiny_run(tmp_path), **options))
+            assert torch.equal(head, heads[1]) and facts[1] == 8
+    assert list(cache.rglob("*.safetensors")) and not (tmp_path / "disk" / "hub").exists()
+    assert not list(cache.rglob("refs/main"))
+
+
+def test_a_folder_has_no_revision(tmp_path):
+    assert "needs a model on the Hub" in refusal(
+        Trainer, None, replace(tiny_run(tmp_path), model_revision="v1")
+    )

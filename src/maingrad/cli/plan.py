@@ -9,7 +9,15 @@ from maingrad.planner.hardware import Hardware
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import ADAPTER_OPTIONS, TrainingArguments
 
-_MODEL = ("model_name_or_path", "trust_remote_code", *ADAPTER_OPTIONS, "optim")
+_MODEL = (
+    "model_name_or_path",
+    "model_revision",
+    "cache_dir",
+    "config_overrides",
+    "trust_remote_code",
+    *ADAPTER_OPTIONS,
+    "optim",
+)
 _STEP = ("max_length", "global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
 _HELP = {
     "model_name_or_path": "a Hugging Face name or folder; only its config is read (default: a small Llama)",

@@ -22,6 +22,9 @@ _AT_ONCE = 8
 class HubName(str):
     """A repository's name, pinned to a commit. It is used like the plain name, and never looked up again."""
 
+    revision = "main"
+    cache: str | None = None
+    """The cache's folder, if it is not the usual one."""
     commit: str | None = None
     files: tuple[str, ...] = ()
     unreachable: str | None = None
@@ -38,7 +41,7 @@ class HubName(str):
             missing = [file for file in files if folder is None or not (folder / file).exists()]
             if missing:
                 # snapshot_download would list the files again, which not every mirror of the Hub can do.
-                fetch = partial(hf_hub_download, str(self), revision=self.commit)
+                fetch = partial(hf_hub_download, str(self), revision=self.commit, cache_dir=self.cache)
                 try:
                     with ThreadPoolExecutor(_AT_ONCE) as pool:
                         list(pool.map(fetch, missing))
@@ -48,10 +51,12 @@ class HubName(str):
             if (folder := _cached_snapshot(self, self.commit)) is None:
                 return Path(os.devnull)  # No file was wanted, and none will be found in this.
             # An offline run starts from this ref, which a download by commit does not write.
-            if _cached_snapshot(self, "main") != folder:
+            if _cached_snapshot(self, self.revision) != folder:
                 with suppress(OSError):  # The cache may be read-only.
-                    (refs := folder.parents[1] / "refs").mkdir(exist_ok=True)
-                    (refs / "main").write_text(self.commit)
+                    (ref := folder.parents[1] / "refs" / self.revision).parent.mkdir(
+                        parents=True, exist_ok=True
+                    )
+                    ref.write_text(self.commit)
         return folder
 
     def lacks(self, files: Collection[str]) -> bool:
@@ -59,7 +64,7 @@ class HubName(str):
         from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
 
         def known_absent(file: str) -> bool:
-            return try_to_load_from_cache(str(self), file, revision=self.commit) is _CACHED_NO_EXIST
+            return try_to_load_from_cache(str(self), file, self.cache, self.commit) is _CACHED_NO_EXIST
 
         if self.unreachable:
             return all(map(known_absent, files))
@@ -69,7 +74,7 @@ class HubName(str):
             # The library records a file as absent when it fails to download it.
             with suppress(Exception), self._lock():
                 if not known_absent(file):
-                    hf_hub_download(str(self), file, revision=self.commit)
+                    hf_hub_download(str(self), file, revision=self.commit, cache_dir=self.cache)
         return True
 
     def _lock(self) -> FileLock:
@@ -83,14 +88,14 @@ class HubName(str):
         )
 
 
-def pin(place: Place, world: World | None = None) -> Place:
+def pin(place: Place, world: World | None = None, revision: str = "main", cache: str | None = None) -> Place:
     """A `HubName` for a name on the Hub, and anything else unchanged. Errors are raised when it is used.
 
     With a `world`, all ranks call it, and rank 0 does the look-up for all.
     """
     found = place
     if _needs_look_up(place) and (world is None or world.rank == 0):
-        found = cast(Place, _look_up(str(place)))
+        found = cast(Place, _look_up(str(place), revision, cache))
     first = world.first(found if isinstance(found, HubName) else None) if world else None
     return cast(Place, first) if first is not None and first == str(place) else found
 
@@ -103,29 +108,32 @@ def _needs_look_up(place: object) -> bool:
     return bool(name) and not is_path
 
 
-def _look_up(name: str) -> HubName:
+def _look_up(name: str, revision: str, cache: str | None) -> HubName:
     from huggingface_hub import model_info
 
     found = HubName(name)
+    found.revision, found.cache = revision, cache
     try:
-        info = model_info(name)
+        info = model_info(name, revision=None if revision == "main" else revision)
         found.commit, found.files = info.sha, tuple(file.rfilename for file in info.siblings or ())
     except Exception as error:
         found.unreachable = _reason(error)
-        if folder := _cached_snapshot(name, "main"):
+        if folder := _cached_snapshot(found, revision):
             paths = filter(Path.is_file, sorted(folder.rglob("*")))
             found.files = tuple(path.relative_to(folder).as_posix() for path in paths)
             found.commit = folder.name if found.files else None
     return found
 
 
-def _cached_snapshot(name: str, revision: str) -> Path | None:
+def _cached_snapshot(name: HubName, revision: str) -> Path | None:
     """The revision's folder in the cache, however few of its files are there. It makes no request."""
     from huggingface_hub import snapshot_download
 
     with suppress(OSError, ValueError):
         return Path(
-            snapshot_download(str(name), revision=revision, ignore_patterns="*", local_files_only=True)
+            snapshot_download(
+                str(name), revision=revision, cache_dir=name.cache, ignore_patterns="*", local_files_only=True
+            )
         )
     return None
 

@@ -14,7 +14,9 @@ from maingrad.loading.files import open_stored
 from maingrad.loading.scratch import ScratchWeights
 from maingrad.options import AnyPath
 
-_COMPARED_AT_ONCE = 2**22
+STORED_VOCABULARY = "maingrad_stored_vocabulary"
+"""The attribute of a model whose embeddings have grown, with the rows that its checkpoint has."""
+_READ_AT_ONCE = 2**22
 
 
 class PretrainedWeights:
@@ -38,6 +40,8 @@ class PretrainedWeights:
             keys = {key: inner.name(key) for key in state}
             available = from_checkpoint(inner.model, set(keys.values()), stored)
 
+        self._grown_from = getattr(inner.model, STORED_VOCABULARY, None)
+        self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         copies: dict[int, list[Readable]] = defaultdict(list)
         for key, value in state.items():
             if keys[key] in available:
@@ -66,9 +70,19 @@ class PretrainedWeights:
             warnings.warn(f"The model does not use {listed(unused)} of {self._where}.", stacklevel=2)
 
     def read(self, name: str, index: tuple[slice, ...]) -> torch.Tensor:
-        if name in self._parameters:
-            return self._parameters[name].read(index)
-        return self._rest.read(name, index)
+        if name not in self._parameters:
+            return self._rest.read(name, index)
+        found, shape = self._parameters[name], self._shapes[name]
+        if found.shape == shape:
+            return found.read(index)
+        rows, stored = range(shape[0])[index[0] if index else slice(None)], found.shape[0]
+        if rows.stop <= stored:
+            return found.read(index)
+        # Of whole rows, so that the mean has the same bits whichever part is asked for.
+        mean = sum(found.read(part).double().sum(0) for part in _runs(found)) / stored
+        new = torch.as_tensor(mean)[index[1:]].float()
+        old = found.read((slice(min(rows.start, stored), stored), *index[1:])).float()
+        return torch.cat([old, new.expand(len(rows) - len(old), *new.shape)])
 
     def dtypes(self) -> dict[str, torch.dtype]:
         """The dtype in which each parameter that the checkpoint has is stored."""
@@ -86,7 +100,8 @@ class PretrainedWeights:
                     f"{self._where} is quantised: it stores {part.key} as {part.format}. "
                     "Train from the model's 16-bit or 32-bit weights."
                 )
-        if found.shape != tuple(value.shape):
+        grown = found.shape == (self._grown_from, *value.shape[1:]) and found.shape < tuple(value.shape)
+        if found.shape != tuple(value.shape) and not grown:
             raise MaingradError(
                 f"{name} has the shape {list(value.shape)} in the model but {list(found.shape)} in "
                 f"{self._where}. Build the model from the checkpoint's own config."
@@ -107,11 +122,17 @@ class PretrainedWeights:
 
     def _check_tied(self, first: Readable, other: Readable) -> None:
         """from_pretrained unties weights that are stored with different values; here it is too late."""
-        rows = max(1, _COMPARED_AT_ONCE // max(1, math.prod(first.shape[1:])))
-        for start in range(0, first.shape[0] if first.shape else 1, rows):
-            index = (slice(start, start + rows),) if first.shape else ()
+        for index in _runs(first):
             if not torch.equal(first.read(index).float(), other.read(index).float()):
                 raise MaingradError(
                     f"The model ties {first.key} and {other.key}, but {self._where} has different values for "
                     "them. Build the model untied (tie_word_embeddings=False)."
                 )
+
+
+def _runs(tensor: Readable) -> list[tuple[slice, ...]]:
+    """Indices that cover it, a few rows at a time."""
+    rows = max(1, _READ_AT_ONCE // max(1, math.prod(tensor.shape[1:])))
+    return (
+        [(slice(start, start + rows),) for start in range(0, tensor.shape[0], rows)] if tensor.shape else [()]
+    )

@@ -1,7 +1,8 @@
 """What to train, on what and for how long. It imports no torch, so the command line can read it."""
 
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +10,7 @@ from maingrad.data.options import DataOptions
 from maingrad.errors import MaingradError
 from maingrad.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, changed, option, require
 
-ADAPTER_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules")
+ADAPTER_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save")
 RIVALS = (
     ("max_steps", "num_train_epochs"),
     ("warmup_steps", "warmup_ratio"),
@@ -36,8 +37,19 @@ class ModelOptions:
         aliases=("tokenizer", "tokenizer_name"),
         path=True,
     )
+    model_revision: str = option("main", "the branch, tag or commit of a model on the Hub", NAME)
+    cache_dir: str | None = option(
+        None, "where models from the Hub are kept (default: Hugging Face's cache)", NAME, path=True
+    )
+    config_overrides: Sequence[str] = option(
+        (), "fields of the model's config, as name=value", ("name=value", lambda value: "=" in value[1:])
+    )
     from_scratch: bool = option(False, "take only the model's config, not its weights")
     trust_remote_code: bool = option(False, "run the Python code that comes with the model")
+    add_special_tokens: Sequence[str] = option((), "special tokens to add; the embeddings grow to fit", NAME)
+    add_tokens: Sequence[str] = option((), "ordinary tokens to add", NAME)
+    eos_token: str | None = option(None, "the token that ends a text, added if it is new", NAME)
+    pad_token: str | None = option(None, "the exported tokenizer's padding token, added if it is new", NAME)
     lora_rank: int | None = option(
         None, "freeze the model and train LoRA adapters of this rank", COUNT, aliases=("lora_r",)
     )
@@ -47,6 +59,9 @@ class ModelOptions:
     lora_dropout: float = option(0.0, "dropout on the adapters' input", FRACTION)
     lora_target_modules: Sequence[str] = option(
         (), "names of the layers to adapt (default: every linear layer but the head)", NAME
+    )
+    lora_modules_to_save: Sequence[str] = option(
+        (), "names of modules to train whole beside the adapters, such as embed_tokens", NAME
     )
     merge_lora: bool = option(False, "export the model with its adapters merged in, not the adapters alone")
 
@@ -211,12 +226,15 @@ class TrainingArguments(
     """The options of a run, under Hugging Face's and PaddleNLP's names. Every field is also a flag."""
 
     def __post_init__(self) -> None:
+        if isinstance(fields := self.config_overrides, Mapping):
+            pairs = [f"{name}={json.dumps(value, default=str)}" for name, value in fields.items()]
+            object.__setattr__(self, "config_overrides", pairs)
         super().__post_init__()
         for first, second in RIVALS:
             if self.given(first) and self.given(second):
                 raise MaingradError(f"{first} and {second} set the same thing: give only one")
         decay = self.lr_scheduler_type
-        self.require("lora_alpha lora_dropout lora_target_modules", bool(self.lora_rank), "lora_rank")
+        self.require(" ".join(ADAPTER_OPTIONS), bool(self.lora_rank), "lora_rank")
         self.require("power", decay == "polynomial", "lr_scheduler_type=polynomial")
         self.require("num_cycles", decay == "cosine_with_restarts", "lr_scheduler_type=cosine_with_restarts")
         self.require("min_learning_rate", decay != "constant", "an lr_scheduler_type that decays")

@@ -18,6 +18,7 @@ from maingrad.plan.model import inside_any
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.loggers import require_package
 from maingrad.train.resumed import saved_optimizers
+from maingrad.train.vocabulary import embedding_names
 
 
 def with_lora(model: Any, arguments: TrainingArguments) -> Any:
@@ -56,6 +57,8 @@ def with_lora(model: Any, arguments: TrainingArguments) -> Any:
         lora_dropout=arguments.lora_dropout,
         exclude_modules=rf"({left_alone})(\..*)?" if left_alone else None,
         task_type=task,
+        revision=arguments.model_revision if arguments.given("model_revision") else None,
+        **_trained_whole(model, arguments),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         **layers,
     )
@@ -124,6 +127,19 @@ def _hidden_linear_layers(model: Any) -> list[str]:
 
 def _is_more_than_linear(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and type(module).forward is not nn.Linear.forward
+
+
+def _trained_whole(model: Any, arguments: TrainingArguments) -> dict[str, Any]:
+    """LoraConfig's settings for the modules that get a trained copy. Tied embeddings stay tied."""
+    names = list(arguments.lora_modules_to_save)
+    paths = [f".{path}" for path, _ in model.named_modules()]
+    if absent := [name for name in names if not any(path.endswith(f".{name}") for path in paths)]:
+        raise MaingradError(f"lora_modules_to_save: the model has no module {absent[0]}")
+    ends = embedding_names(model) if names else []
+    tied = len(ends) == 2 and model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    if not tied or set(names).isdisjoint(ends):
+        return {"modules_to_save": names or None}
+    return {"modules_to_save": list(dict.fromkeys(names + ends)), "ensure_weight_tying": True}
 
 
 def _initialise_adapters(model: nn.Module) -> None:

@@ -33,6 +33,7 @@ from maingrad.comm.world import World
 from maingrad.data.tokens import byte_tokenizer
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import config_of, is_peft_model
+from maingrad.hf.overrides import with_overrides
 from maingrad.hf.towers import freeze_towers, has_towers
 from maingrad.loading.files import has_weights
 from maingrad.loading.hub import HubName, pin
@@ -64,8 +65,10 @@ def quiet_transformers(world: World) -> Iterator[None]:
 
 def pin_names(arguments: TrainingArguments, world: World | None = None) -> TrainingArguments:
     """With the model and the tokenizer fixed at one commit each. With a `world` it is collective."""
-    model, tokenizer = pin(arguments.model_name_or_path, world), arguments.tokenizer_name_or_path
-    tokenizer = pin(model if tokenizer == model else tokenizer, world)
+    model = pin(arguments.model_name_or_path, world, arguments.model_revision, arguments.cache_dir)
+    arguments.require("model_revision", isinstance(model, HubName), "a model on the Hub")
+    tokenizer = arguments.tokenizer_name_or_path
+    tokenizer = pin(model if tokenizer == model else tokenizer, world, cache=arguments.cache_dir)
     return replace(arguments, model_name_or_path=model, tokenizer_name_or_path=tokenizer)
 
 
@@ -76,6 +79,9 @@ def load_model(arguments: TrainingArguments, *, text_class: bool = False) -> tup
     """
     name, trust = pin(arguments.model_name_or_path), arguments.trust_remote_code
     config = _small_llama(arguments.max_length or 128) if name is None else _load_config(name, trust)
+    if arguments.config_overrides:
+        with _loading("config_overrides into", name or "the small Llama"):
+            config = with_overrides(config, arguments.config_overrides)
     weights = name if name is not None and not arguments.from_scratch and has_weights(name) else None
     whole = _is_multimodal(config) and not text_class
     kind: Any = AutoModelForMultimodalLM if whole else AutoModelForCausalLM
@@ -136,6 +142,10 @@ def save_companions(folder: AnyPath, model: Any, tokenizer: Any, processor: Mapp
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     core = without_adapters(model)
+    if core is not model and getattr(core, "generation_config", None):  # it has the trained stop tokens
+        core.generation_config.to_json_file(
+            Path(folder, "generation_config.json"), keys_to_pop=["compile_config"]
+        )
     for part in (core, getattr(core, "config", None)):
         if type(part).__module__.startswith("transformers_modules."):
             custom_object_save(part, folder)

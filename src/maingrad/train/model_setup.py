@@ -1,14 +1,17 @@
 """A run's model and tokenizer: the user's, or else those that the arguments name. No weight is read."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from maingrad.checkpoint.adapters import Adapters
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, listed
 from maingrad.hf.model_info import is_peft_model
 from maingrad.hf.towers import frozen_towers
+from maingrad.loading.pretrained import STORED_VOCABULARY
 from maingrad.plan.model import inside_any
+from maingrad.train import vocabulary
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.lora import with_lora
 from maingrad.train.model import load_model, load_tokenizer, processor_files, usual_micro_batch
@@ -36,8 +39,14 @@ class ModelSetup:
         loaded = model is not None and name and not any(p.is_meta for p in model.parameters())
         self.pretrained = bool(self.weights or loaded)
         self._name = name or ("small Llama" if model is None else type(model).__name__)
-        # Adapters alone would be useless on a base that is initialised from the seed and never stored.
-        self.merges = arguments.merge_lora or bool(arguments.lora_rank and model is None and not self.weights)
+        self._new_tokens: list[str] = []
+        if arguments.given(*vocabulary.OPTIONS):
+            self._new_tokens = vocabulary.extend_vocabulary(self.model, self.load_tokenizer(), arguments)
+        # Adapters alone would be useless on a base that is never stored: one from the seed, or a changed one.
+        unstored = (model is None and not self.weights) or hasattr(self.model, STORED_VOCABULARY)
+        self.merges = arguments.merge_lora or bool(
+            arguments.lora_rank and (unstored or arguments.config_overrides)
+        )
 
     def _check_given(self, model: Any) -> tuple[Any, str | None]:
         arguments = self._arguments
@@ -49,6 +58,7 @@ class ModelSetup:
         empty = any(parameter.is_meta for parameter in model.parameters())
         remedy = "no model, or one on the meta device, but this one has its weights"
         arguments.require("model_name_or_path from_scratch", empty, remedy)
+        arguments.require("config_overrides", False, "no model. Change the config of the one that you pass")
         return model, None if arguments.from_scratch else arguments.model_name_or_path
 
     def load_tokenizer(self) -> Any:
@@ -61,7 +71,11 @@ class ModelSetup:
 
     def add_adapters(self) -> None:
         """If the arguments ask for LoRA. Refuses now a merge that would fail at the export."""
-        self.model = with_lora(self.model, self._arguments)
+        arguments = self._arguments
+        if self._new_tokens and arguments.lora_rank:  # whose rows would otherwise stay as they began
+            whole = (*arguments.lora_modules_to_save, *vocabulary.embedding_names(self.model))
+            arguments = replace(arguments, lora_modules_to_save=tuple(dict.fromkeys(whole)))
+        self.model = with_lora(self.model, arguments)
         self._arguments.require("merge_lora", is_peft_model(self.model), "lora_rank")
         if self.merges:
             Adapters(self.model).check_mergeable()
@@ -77,6 +91,8 @@ class ModelSetup:
             rows["frozen"] = ", ".join(name.rpartition(".")[2] for name in towers) + ": exported unchanged"
         if hasattr(self.tokenizer, "vocab_size"):
             rows["tokenizer"] = f"{self.tokenizer.name_or_path or 'bytes'}, {len(self.tokenizer):,} tokens"
+        if self._new_tokens:
+            rows["new tokens"] = listed(self._new_tokens)
         if is_peft_model(self.model):
             rows["export"] = "the model, with its adapters merged in" if self.merges else "the adapters"
         return rows
