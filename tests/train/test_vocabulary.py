@@ -7,7 +7,7 @@ import pytest
 import torch
 from ranks import close_groups, run_ranks
 from runs import FP32, tiny_run, train
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from maingrad import MaingradError, Strategy, Trainer
 
@@ -145,3 +145,13 @@ def test_a_size_that_is_derived_follows_the_override():
 def test_a_wrong_override_is_refused(override, message, tmp_path):
     with pytest.raises(MaingradError, match=message):
         Trainer(args=replace(tiny_run(tmp_path), config_overrides=[override]))
+
+
+def test_adapters_come_with_the_stop_token_and_a_word_on_its_use(tmp_path, capsys):
+    arguments = replace(chat_run(tmp_path), max_steps=1)
+    train(replace(arguments, output_dir=tmp_path / "base", data=tmp_path / "data.jsonl"))
+    options = {"model_name_or_path": tmp_path / "base", "lora_rank": 2} | dict.fromkeys(NEW, ())
+    train(replace(arguments, **options))
+    end = AutoTokenizer.from_pretrained(tmp_path / "out").convert_tokens_to_ids("<|end|>")
+    assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id[0] == end
+    assert "ignores that beside adapters" in " ".join(capsys.readouterr().out.split())

@@ -44,6 +44,7 @@ class Data:
     fingerprint: str | None
     """Of the training samples' contents, if they came from text."""
     rows: dict[str, str]
+    stop_tokens: Sequence[int]
 
 
 def check_cache_folder(arguments: TrainingArguments) -> None:
@@ -98,7 +99,9 @@ class DataPreparer:
         )
         fingerprint = whole.fingerprint if isinstance(whole, TokenSamples) else None
         parts = [whole] if evaluation is None else [whole, evaluation]
-        return Data(train, evaluation, self.collate or self._collator(parts, pad_token_id), fingerprint, rows)
+        collate = self.collate or self._collator(parts, pad_token_id)
+        stop_tokens = whole.stop_tokens if isinstance(whole, TokenSamples) else ()
+        return Data(train, evaluation, collate, fingerprint, rows, stop_tokens)
 
     def samples(self, dataset: Any) -> Samples:
         """A user's data set, tokenised if it holds records of text."""

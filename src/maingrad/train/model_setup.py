@@ -1,5 +1,6 @@
 """A run's model and tokenizer: the user's, or else those that the arguments name. No weight is read."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -79,6 +80,15 @@ class ModelSetup:
         self._arguments.require("merge_lora", is_peft_model(self.model), "lora_rank")
         if self.merges:
             Adapters(self.model).check_mergeable()
+
+    def stop_at(self, tokens: Sequence[int]) -> dict[str, str]:
+        """Has the export stop at the tokens that end the trained answers. Returns a row if that is news."""
+        if not (new := vocabulary.stop_at(self.model, tokens)):
+            return {}
+        row = f"{listed(self.tokenizer.convert_ids_to_tokens(new))}, added to the export's eos_token_id"
+        if is_peft_model(self.model) and not self.merges:
+            row += ". transformers ignores that beside adapters: pass it to generate, or use merge_lora"
+        return {"stop token": row}
 
     def describe(self) -> dict[str, str]:
         """Rows of the opening table. Call it before the engine shards the model."""

@@ -139,7 +139,7 @@ class Trainer:
         self.model: nn.Module = setup.model
         self.tokenizer, self.schedulers = setup.tokenizer, self._schedule.schedulers
         self._flops = FlopCounter(self.model, causal=self._loss.causal)
-        self._rows = setup.describe() | data.rows
+        self._rows = setup.describe() | data.rows | setup.stop_at(data.stop_tokens)
 
     def _choose_balancing(self) -> Balancing:
         balancing = Balancing(self.args.router_aux_loss_coef, self.args.router_bias_update_rate)
