@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from mixtures import moe
-from reference import assert_close, check, record_all
+from reference import assert_close, assert_ranks_match, check, record_all
 from spawns import each, on
 from splitting import compile_with
 from torch._dynamo.utils import counters
@@ -68,12 +68,28 @@ EP = lora("deepseek_v3").using(ep=2)
         EP.using(zero=3, recompute=True),
         lora().using(zero=3, precision="bf16"),
         lora().using(pp=2, pp_schedule="zero_bubble"),
-        lora().using(tp=2),
     ),
     on(4, EP.using(zero=2, offload=True), EP.using(cp=2), EP.using(tp=2), marks=[pytest.mark.slow]),
 )
 def test_adapted_experts_match_plain_peft(scenario):
     scenario.check()
+
+
+def _with_shapes(cases):
+    shapes = [{name: p.shape for name, p in case.engine().model.named_parameters()} for case in cases]
+    return list(zip(shapes, record_all(cases), strict=True))
+
+
+TP = [lora(change=two_adapters), lora("gpt_oss").using(sequence_parallel=True), lora("llama4_text")]
+
+
+@each(on(2, *(case.using(tp=2) for case in TP), run_all=_with_shapes))
+def test_tp_splits_adapted_experts_and_one_factor_of_each_adapter(scenario):
+    shapes, records = zip(*scenario.result(), strict=True)
+    assert_ranks_match(scenario.case, records)
+    split = [name for name, whole in records[0][0].before.items() if whole.shape != shapes[0][name]]
+    ours = [name for name in split if ".0." in name and ".experts." in name and not name.endswith("bias")]
+    assert len([name for name in ours if "second" not in name]) == 4
 
 
 def _compiled(cases):

@@ -12,7 +12,7 @@ from ranks import run_ranks
 from runs import FP32, column, tiny_run, train
 from transformers import AutoModelForCausalLM
 
-from maingrad import MaingradError, Trainer, TrainingArguments
+from maingrad import Trainer, TrainingArguments
 from maingrad.cli import main
 from maingrad.hf.experts import find_experts
 from maingrad.train import lora, optimizer
@@ -65,12 +65,11 @@ def test_default_lora_leaves_the_router_of_experts_in_an_unknown_form():
     assert adapted and not any("router" in name for name in adapted)
 
 
-def test_dropout_on_the_experts_adapters_is_refused_with_a_setting_that_works():
-    arguments = TrainingArguments(lora_rank=2, lora_dropout=0.1)
-    with pytest.raises(MaingradError, match="lora_target_modules=q_proj,v_proj"):
-        with_lora(moe("gpt_oss").model(), arguments)
-    model = with_lora(moe("gpt_oss").model(), replace(arguments, lora_target_modules=["q_proj", "v_proj"]))
-    assert set(ranks_by_layer(model)) == {"self_attn.q_proj", "self_attn.v_proj"}
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_moe"])
+def test_with_dropout_the_experts_are_left_out_with_a_warning(family):
+    with pytest.warns(UserWarning, match="the experts are not adapted"):
+        model = with_lora(moe(family).model(), TrainingArguments(lora_rank=2, lora_dropout=0.1))
+    assert set(ranks_by_layer(model)) == {f"self_attn.{one}_proj" for one in "qkvo"}
 
 
 def _train_and_merge(runs):

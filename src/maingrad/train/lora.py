@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -92,13 +93,15 @@ def _mixture_defaults(
     experts = {name: form for name, form in find_experts(model).items() if name in modules}
     saved = list(map(plain_name, saved_optimizers(arguments)))
     lacks_experts = saved and experts and not any(inside_any(name, list(experts)) for name in saved)
-    if lacks_experts or any(inside_any(name, routers) for name in saved):
+    if (lacks_experts and not arguments.lora_dropout) or any(inside_any(name, routers) for name in saved):
         return None
     if experts and arguments.lora_dropout:
-        raise MaingradError(
-            "PEFT has no dropout for the adapters of stacked experts: leave lora_dropout out, or name other "
-            "layers, as in lora_target_modules=q_proj,v_proj"
+        warnings.warn(
+            "PEFT has no dropout for the adapters of stacked experts, so the experts are not adapted. "
+            "To adapt them too, leave lora_dropout out",
+            stacklevel=1,
         )
+        experts = {}
     linear = [name for name in _hidden_linear_layers(model) if not inside_any(name, (*towers, *routers))]
     patterns = {re.sub(r"\.\d+", r".\\d+", re.escape(name)) for name in linear}
     # Gate and up in one matrix get a rank for each, as PEFT gives them.

@@ -11,6 +11,11 @@ from maingrad.transforms.fuse import FusedWeight
 from maingrad.transforms.wrap import Wrapper
 
 
+def dim_of_a(wrapper: nn.Module) -> int:
+    """The stack's dimension that A spans. PEFT means the inputs', but takes Llama 4's for (out, in) too."""
+    return 2 if getattr(wrapper, "_did_swap_in_out_features", False) else 1
+
+
 class Adapter(Wrapper):
     """Makes PEFT's wrapper of a stacked weight pass its call on. `FusedExperts` applies the `factors`."""
 
@@ -43,8 +48,7 @@ class Adapter(Wrapper):
             b = self._weights["lora_B", name].in_fp32(layer.lora_B[name].weight)
             a = a.unflatten(0, (layer.num_experts, -1))
             b = b.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1)
-            # A spans a stack's last dimension if PEFT takes it for (out, in), which Llama 4's is not.
-            reads_input = getattr(layer, "_did_swap_in_out_features", False) != transposed
+            reads_input = dim_of_a(layer) == (1 if transposed else 2)
             first, second = (
                 stack[own.start : own.stop].clone(memory_format=torch.contiguous_format)
                 for stack in ((a, b) if reads_input else (b.mT, a.mT))

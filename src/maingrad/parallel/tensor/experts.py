@@ -10,6 +10,7 @@ from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
 from maingrad.compat import tree_map_only
 from maingrad.parallel.expert.local import FusedExperts
+from maingrad.parallel.expert.lora import dim_of_a
 from maingrad.parallel.tensor.splits import Split, SplitPlan
 from maingrad.plan.model import Experts
 from maingrad.transforms.wrap import Wrapper, wrapper_of
@@ -18,10 +19,11 @@ from maingrad.transforms.wrap import Wrapper, wrapper_of
 _GRAIN = 8
 
 
-def plan_experts(name: str, module: nn.Module, form: Experts | None, ranks: int) -> SplitPlan | None:
+def plan_experts(name: str, model: nn.Module, form: Experts | None, ranks: int) -> SplitPlan | None:
     """None unless the module has stacked experts that the engine runs itself, wide enough to be split."""
-    # An adapter on a stacked weight has the whole one's shape.
-    if form is None or name.endswith("base_layer") or "forward" in vars(module):
+    module = model.get_submodule(name)
+    # Any other adapter, such as one on a bias, has the whole parameter's shape.
+    if form is None or name.count(".base_layer") > len(form.adapters) or "forward" in vars(module):
         return None
     own, first = dict(module.named_parameters(recurse=False)), form.first
     outputs, inputs = (2, 1) if form.transposed else (1, 2)
@@ -40,11 +42,15 @@ def plan_experts(name: str, module: nn.Module, form: Experts | None, ranks: int)
         f"{first}_bias": Split(1, parts),
         "down_proj": Split(inputs, tuple((span,) for span in spans)),
     }
-    return SplitPlan(
-        splits={f"{name}.{key}": split for key, split in splits.items()},
-        summed=frozenset(f"{name}.{key}" for key in own),
-        experts=(name,),
-    )
+    named = {f"{name}.{key}": split for key, split in splits.items()}
+    for key, path in form.adapters.items():
+        wrapper, (dim, shares) = model.get_submodule(path), (splits[key].dim, splits[key].parts)
+        side, along = ("lora_A", 1) if dim == dim_of_a(wrapper) else ("lora_B", 0)
+        factors = wrapper.get_submodule(side).named_parameters(f"{path}.{side}")
+        named |= {factor: Split(along, shares) for factor, _ in factors}
+    outermost = min([name, *form.adapters.values()], key=len)
+    summed = frozenset(key for key, _ in model.get_submodule(outermost).named_parameters(outermost))
+    return SplitPlan(splits=named, summed=summed, experts=(name,))
 
 
 class SplitExperts(Wrapper):

@@ -52,7 +52,8 @@ def plan_tensor(
     adapters = [name for name, module in model.named_modules() if hasattr(module, "base_layer")]
     could_split, blocks, left_alone = bool(given), set(plan.blocks), {*adapters, *plan.towers}
     for name, _ in model.named_modules() if plan.core is not None else ():
-        if name in taken or not is_free(name) or not left_alone.isdisjoint(lineage(name)):
+        barred = set(plan.towers) if name in plan.experts else left_alone
+        if name in taken or not is_free(name) or not barred.isdisjoint(lineage(name)):
             continue
         if hints[name] or not blocks.isdisjoint(lineage(name)):
             ways = dict(_possible(model, plan, name, hints[name], tp, in_fp32))
@@ -82,7 +83,7 @@ def by_parent(styles: Mapping[str, str]) -> dict[str, Styles]:
 def _possible(
     model: nn.Module, plan: ModelPlan, name: str, hints: Styles, tp: int, in_fp32: Sequence[str]
 ) -> Iterator[tuple[str, SplitPlan]]:
-    if experts := plan_experts(name, model.get_submodule(name), plan.experts.get(name), tp):
+    if experts := plan_experts(name, model, plan.experts.get(name), tp):
         yield "by width", experts
     for way, styles in ways_to_split(model, plan, name, hints).items():
         try:
