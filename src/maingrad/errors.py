@@ -9,6 +9,9 @@ from typing import Any
 class MaingradError(Exception):
     """An error that the user can fix. The message names the cause."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class DivergenceError(MaingradError):
     """Too many steps in a row were skipped because the gradients were not finite."""
@@ -34,6 +37,11 @@ def fall_back(path: str, reason: object) -> None:
 
 def first_line(reason: object) -> str:
     return next((line.strip() for line in str(reason).splitlines() if line.strip()), type(reason).__name__)
+
+
+def printable(text: str) -> str:
+    """Escapes what a terminal would act on or hide. A message may quote a name that holds anything."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def listed(names: Iterable[str]) -> str:

@@ -18,6 +18,7 @@ from maingrad.cli import launch, main, train
 from maingrad.cli.flags import Parser, from_flags
 from maingrad.cli.launch import rank_environment
 from maingrad.train.arguments import TrainingArguments
+from maingrad.train.progress import Display
 
 MAINGRAD = [sys.executable, "-m", "maingrad"]
 
@@ -220,6 +221,16 @@ def test_preview_on_an_ascii_terminal_shows_escapes(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
     assert main(["train", "--data", str(tmp_path / "a.txt"), "--preview"]) == 0
     assert rb"af\xe9" in written.getvalue()
+
+
+@pytest.mark.parametrize("config", ['{"a\\u001b[2J": 1}', '{"save_safetensors": true}'])
+def test_escape_codes_in_names_and_config_keys_are_shown_as_text(tmp_path, monkeypatch, capsys, config):
+    monkeypatch.chdir(tmp_path)
+    Path("a\x1b[2J.json").write_text(config)
+    main(["train", "--config", "a\x1b[2J.json", "--data", "b\x1b[2J.txt"])
+    Display().table({"data": "c\x1b[2J.txt"})
+    shown = "".join(capsys.readouterr())
+    assert r"a\x1b[2J" in shown and r"c\x1b[2J" in shown and "\x1b" not in shown
 
 
 def test_a_mistake_that_two_ranks_meet_is_printed_once(tmp_path):

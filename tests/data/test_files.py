@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import pyarrow
 import pyarrow.feather
@@ -68,12 +69,23 @@ def test_every_record_survives_however_the_file_was_saved(read, encoding, newlin
     assert read("a.txt", text.replace("\n", newline).encode(encoding)) == [{"text": text}]
 
 
-@pytest.mark.parametrize(("suffix", "module"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma), ("", gzip)])
+zstd = SimpleNamespace(compress=lambda data: pyarrow.compress(data, "zstd", asbytes=True))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "module"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma), (".zst", zstd), ("", gzip)]
+)
 def test_compressed_files(read, suffix, module):
     for name, text in FILES.items():
         assert read(name + suffix, module.compress(text.encode())) == ROWS
     with pytest.raises(MaingradError, match="damaged or cut short"):
         read("a.csv" + suffix, module.compress(FILES["a.csv"].encode())[:-12])
+
+
+def test_every_frame_of_a_zstd_file_is_read(read):
+    skippable = b"\x50\x2a\x4d\x18\x04\0\0\0size"
+    frames = [skippable + zstd.compress(json.dumps(row).encode() + b"\n") for row in ROWS]
+    assert read("a.jsonl.zst", b"".join(frames)) == ROWS
 
 
 LEGACY = {
@@ -158,6 +170,14 @@ def test_title_rows_above_a_text_column_are_skipped_with_a_note(read, caplog, ti
 def test_a_cell_that_says_text_does_not_make_its_row_the_header(read, title, kinds):
     rows = [{"sentence": f"word{at}", "kind": kind} for at, kind in enumerate(kinds)]
     assert read("a.csv", title + table(rows)) == rows
+
+
+@pytest.mark.parametrize(
+    "start", ["sentence,kind\n\n", "sentence,kind\nhi,audio\n\n", "sentence 2024,kind\n"]
+)
+def test_a_category_named_text_is_no_header_though_its_row_stands_out(read, start):
+    rows = read("a.csv", start + "hello,text\nthere,image\n")
+    assert [row["kind"] for row in rows[-2:]] == ["text", "image"]
 
 
 def test_commas_in_a_table_of_one_column_are_text(read):
@@ -332,6 +352,102 @@ def test_a_huge_parquet_row_is_refused(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b" * (2 << 20)]}), tmp_path / "a.parquet")
     with pytest.raises(MaingradError, match="row 2: the record is larger than 1 MB"):
         list(read_records(tmp_path, DataOptions(max_record_mb=1)))
+
+
+@pytest.mark.parametrize("name", ["a.pq", "a.parquet.gzip", "a.parquet.gz", "a.snappy.parquet", "a.feather"])
+def test_a_folders_columnar_files_are_read_under_their_other_suffixes(tmp_path, name):
+    write = pyarrow.feather.write_feather if "feather" in name else pyarrow.parquet.write_table
+    write(pyarrow.Table.from_pylist(ROWS), tmp_path / name)
+    assert [record.fields for record in read_records(tmp_path)] == ROWS
+
+
+def test_parquet_is_known_by_its_first_bytes(tmp_path):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), tmp_path / "part-0000")
+    assert [record.fields for record in read_records(tmp_path / "part-0000")] == ROWS
+
+
+def test_a_timestamp_that_python_cannot_hold_spoils_only_its_own_cell(tmp_path):
+    times = pyarrow.array([0, 2**62], pyarrow.timestamp("us"))
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a", "b"], "at": times}), tmp_path / "a.parquet")
+    first, second = (record.fields for record in read_records(tmp_path))
+    assert (first["text"], first["at"].year, second["text"]) == ("a", 1970, "b")
+    assert isinstance(second["at"], OverflowError)
+
+
+def test_a_parquet_map_is_an_object(tmp_path):
+    maps = pyarrow.array(
+        [[[("city", "Oslo")]]], pyarrow.list_(pyarrow.map_(pyarrow.string(), pyarrow.string()))
+    )
+    pyarrow.parquet.write_table(pyarrow.table({"arguments": maps}), tmp_path / "a.parquet")
+    assert [record.fields for record in read_records(tmp_path)] == [{"arguments": [{"city": "Oslo"}]}]
+
+
+@pytest.mark.parametrize("dictionary", [True, False])
+def test_a_small_parquet_file_of_huge_cells_takes_memory_for_a_few(tmp_path, dictionary):
+    size = 2 << 20
+    cells = pyarrow.table({"text": pyarrow.chunked_array([["a" * size]] * 64)})
+    pyarrow.parquet.write_table(cells, tmp_path / "a.parquet", compression="zstd", use_dictionary=dictionary)
+    before = pyarrow.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        held = [pyarrow.total_allocated_bytes() - before for _ in read_records(tmp_path)]
+        assert len(held) == 64 and max(held) + tracemalloc.get_traced_memory()[1] < 24 * size
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.csv", "a.parquet", "a.json.gz"])
+def test_a_git_lfs_pointer_is_named(read, name):
+    with pytest.raises(MaingradError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        read(name, f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n")
+
+
+def no_rows():
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"]}).slice(0, 0), file)
+    return file.getvalue()
+
+
+EMPTY = {
+    "b.txt": b" \r\n",
+    "b.json": b"[]",
+    "b.csv": b"text,id\n",
+    "b.jsonl.gz": gzip.compress(b""),
+    "b.parquet": no_rows(),
+    "b.arrow": b"",
+}
+
+
+@pytest.mark.parametrize("name", EMPTY)
+def test_an_empty_file_among_others_is_passed_over_with_a_note(tmp_path, caplog, name):
+    (tmp_path / "a.json").write_text(json.dumps(ROWS))
+    (tmp_path / name).write_bytes(EMPTY[name])
+    assert [record.fields for record in read_records(tmp_path)] == ROWS
+    assert f"{name}: passed over, as it is empty" in caplog.text
+
+
+def test_a_folder_of_empty_files_is_refused(tmp_path):
+    for name, content in EMPTY.items():
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(MaingradError, match="every data file is empty"):
+        list(read_records(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a\x1b[2J.jsonl", "{"), ("a\x9b2J.xlsx", ""), ("a.jsonl", '{"\x1b[2J": 1, "\x1b[2J": 2}')],
+)
+def test_an_error_shows_escape_codes_as_text(read, name, content):
+    with pytest.raises(MaingradError, match=r"\\(x1b|x9b|u001b)\[?2J") as caught:
+        read(name, content)
+    assert str(caught.value).isprintable()
+
+
+def test_a_note_shows_escape_codes_as_text(tmp_path, caplog):
+    for name in ("a\x1b[2J.txt", "b\x1b[2J.png"):
+        (tmp_path / name).write_text(FILES["a.JSONL"], encoding="utf-8")
+    list(read_records(tmp_path))
+    assert [note.isprintable() and r"\x1b[2J" in note for note in caplog.messages] == [True, True]
 
 
 def test_folders_and_patterns(tmp_path, caplog):

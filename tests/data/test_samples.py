@@ -407,7 +407,7 @@ def test_truncation_is_counted(load, mode, expected, truncated, dropped):
         ([PAIRS[2]], "keep_start", r"max_length=5 leaves no token to train on in .* up to 9 tokens"),
         (PAIRS, "error", "line 2: the record has 10 tokens, more than max_length=5"),
         ([{"messages": turns("q")}], "keep_start", r"no record in .* has an answer"),
-        ([{"text": " "}], "keep_start", r"a\.jsonl is empty"),
+        ([{"text": " "}], "keep_start", r"is empty: no record in .*a\.jsonl"),
     ],
 )
 def test_a_data_set_that_cannot_be_trained_on_is_refused(load, records, mode, cause):

@@ -167,10 +167,13 @@ def test_a_users_metric_counts_each_sample_once_on_any_layout(scores_by_rank, ax
     assert [scores[axis]["eval_spaces"] for scores in scores_by_rank] == [share] * 2
 
 
-def test_records_in_memory_train_as_their_file_does(tmp_path):
+@pytest.mark.parametrize("arrow", [False, True])
+def test_records_in_memory_train_as_their_file_does(tmp_path, arrow):
     arguments = replace(tiny_run(tmp_path), max_steps=3, packing=True, max_length=24)
     train(arguments)
     records = [{"text": text} for text in TEXTS]
+    if arrow:
+        records = pytest.importorskip("datasets").Dataset.from_list(records)
     train(replace(arguments, data=(), output_dir=tmp_path / "memory"), train_dataset=records)
     assert column(tmp_path / "memory", "loss") == column(arguments.output_dir, "loss")
 

@@ -8,7 +8,7 @@ from dataclasses import Field, fields
 from functools import partial
 from typing import Any, NoReturn, TextIO, TypeVar, get_type_hints
 
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, printable
 from maingrad.options import is_list, kinds, wanted
 
 T = TypeVar("T")
@@ -45,9 +45,9 @@ class Parser(argparse.ArgumentParser):
         return known + equals + value if known in self._option_string_actions else word
 
 
-def say(text: str, stream: TextIO | None = None) -> None:
-    """Prints the user's own text, also where the locale cannot encode it."""
-    stream = stream or sys.stdout
+def say(text: str, stream: TextIO | None = None, *, styled: bool = False) -> None:
+    """Prints the user's own text, escaping what the locale lacks and, unless `styled`, control codes."""
+    stream, text = stream or sys.stdout, text if styled else printable(text)
     encoding = stream.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
 

@@ -91,5 +91,5 @@ def _preview(arguments: TrainingArguments, count: int) -> int:
     console = Console(soft_wrap=True)
     with console.capture() as shown:
         console.print(preview(samples, setup.tokenizer, count), end="")
-    say(shown.get())
+    say(shown.get(), styled=True)
     return 0

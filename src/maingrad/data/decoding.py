@@ -7,6 +7,7 @@ import io
 import lzma
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 import chardet
@@ -16,8 +17,22 @@ from maingrad.errors import MaingradError
 
 BLOCK = 1 << 18
 _SAMPLE = 1 << 16
-_DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip, rb"BZh[1-9]1AY&SY": bz2, rb"\xfd7zXZ\x00": lzma}
 _LONG_ASCII = re.compile(rb"([\t\n\r -~]{32})[\t\n\r -~]+([\t\n\r -~]{32})")
+
+
+def _open_zstd(raw: BinaryIO) -> BinaryIO:
+    import pyarrow
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
+
+
+# By the first bytes. pzstd starts a file with a skippable frame.
+_DECOMPRESSORS: dict[bytes, Any] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _open_zstd,
+}
 
 
 def detect_encoding(file: BinaryIO) -> tuple[str, str | None]:
@@ -46,16 +61,26 @@ def detect_encoding(file: BinaryIO) -> tuple[str, str | None]:
 class TextFile:
     """`blocks` and `lines` each start at the top. LF, CRLF and CR end a line, and all become LF."""
 
-    def __init__(self, raw: io.BufferedReader, encoding: str | None, limit: int, notes: list[str]) -> None:
-        self.path: str = raw.name
+    def __init__(self, path: str, encoding: str | None, limit: int, notes: list[str]) -> None:
+        self.path = path
         self.limit = limit
-        magic = raw.peek(10)
-        file = next((lib.open(raw) for start, lib in _DECOMPRESSORS.items() if re.match(start, magic)), raw)
-        # A byte-order mark overrules the flag, which applies to all the files.
-        if encoding is None or file.peek(3).startswith(codecs.BOM_UTF8):
-            encoding, note = detect_encoding(file)
-            notes += [f"{self.path}: {note} (--encoding names another)"] if note else []
-        self._text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        with self._unpacked() as file:
+            # A byte-order mark overrules the flag, which applies to all the files.
+            if encoding is None or file.peek(3).startswith(codecs.BOM_UTF8):
+                encoding, note = detect_encoding(file)
+                notes += [f"{self.path}: {note} (--encoding names another)"] if note else []
+        self._encoding = encoding
+
+    @contextmanager
+    def _unpacked(self) -> Iterator[Any]:
+        # Opened for each pass, because a zstd stream cannot rewind.
+        with open(self.path, "rb") as raw:
+            magic, self._raw = raw.peek(10), raw
+            yield next((read(raw) for start, read in _DECOMPRESSORS.items() if re.match(start, magic)), raw)
+
+    def tell(self) -> int:
+        """The bytes of the file that the pass under way has read."""
+        return 0 if self._raw.closed else self._raw.tell()
 
     def blocks(self) -> Iterator[str]:
         return (block for _, block in self._read(finish_line=0))
@@ -70,18 +95,21 @@ class TextFile:
 
     def _read(self, finish_line: int) -> Iterator[tuple[int, str]]:
         """Blocks with their first line's number. Each runs on to its line's end, by up to `finish_line`."""
-        self._text.seek(0)
-        line = 1
-        while text := self._text.read(BLOCK) + self._text.readline(finish_line):
-            at, cause = text.find("\0"), "a NUL byte, so the file is binary or damaged"
-            try:
-                # A byte that did not decode is a lone surrogate. This finds it much faster than a regex.
-                text.partition("\0")[0].encode()
-            except UnicodeEncodeError as error:
-                at = error.start
-                cause = f"byte 0x{ord(text[at]) & 0xFF:02x} is not valid {self._text.encoding}"
-            if at >= 0:
-                line += text.count("\n", 0, at)
-                raise MaingradError(f"{self.path}, line {line}: {cause}. Save it as UTF-8, or set --encoding")
-            yield line, text.lstrip("\ufeff") if line == 1 else text
-            line += text.count("\n")
+        with self._unpacked() as file, io.TextIOWrapper(file, self._encoding, "surrogateescape") as stream:
+            line = 1
+            while text := stream.read(BLOCK) + stream.readline(finish_line):
+                self._check(text, line)
+                yield line, text.lstrip("\ufeff") if line == 1 else text
+                line += text.count("\n")
+
+    def _check(self, text: str, line: int) -> None:
+        at, cause = text.find("\0"), "a NUL byte, so the file is binary or damaged"
+        try:
+            # A byte that did not decode is a lone surrogate. This finds it much faster than a regex.
+            text.partition("\0")[0].encode()
+        except UnicodeEncodeError as error:
+            at = error.start
+            cause = f"byte 0x{ord(text[at]) & 0xFF:02x} is not valid {self._encoding}"
+        if at >= 0:
+            line += text.count("\n", 0, at)
+            raise MaingradError(f"{self.path}, line {line}: {cause}. Save it as UTF-8, or set --encoding")

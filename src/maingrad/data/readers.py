@@ -6,7 +6,7 @@ import lzma
 import os
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from maingrad.data import jsons
@@ -16,10 +16,16 @@ from maingrad.data.options import DataOptions
 from maingrad.data.records import Record, field_name, record_of, too_large
 from maingrad.data.sources import FORMATS, Names, Source, find_sources, suffix_of
 from maingrad.data.tables import read_table
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, listed, printable
 
-# Arrow rows that become Python objects at a time.
-_ROWS = 64
+# Arrow rows in memory at a time. Few, because a small Parquet file may unpack to huge ones.
+_ROWS = 4
+_BINARY = {b"PAR1\x15": "parquet", b"ARROW1\0\0": "arrow", b"\xff" * 4: "arrow"}
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_SHARED_ARGUMENTS = (
+    "Arrow gives all calls' arguments one order and one type, and keeps no null one "
+    "(as JSON strings, they stay as written)"
+)
 
 
 def read_records(sources: Names, options: DataOptions | None = None) -> Iterator[Record]:
@@ -29,9 +35,11 @@ def read_records(sources: Names, options: DataOptions | None = None) -> Iterator
     is one record with the field "text". Anything detected or skipped is logged as a warning.
     """
     found, notes = find_sources(sources)
+    empty = True
     for source in found:
         reader, text = Reader(source, options or DataOptions()), []
         for item in reader:
+            empty = False
             if isinstance(item, Record):
                 yield item
             else:
@@ -39,6 +47,8 @@ def read_records(sources: Names, options: DataOptions | None = None) -> Iterator
         if text:
             yield Record(source.name, 1, {"text": "".join(text)}, source.name)
         notes += reader.notes
+    if empty:
+        raise MaingradError(f"every data file is empty: {listed(source.name for source in found)}")
     for note in notes:
         logging.getLogger("maingrad.data").warning(note)
 
@@ -49,18 +59,18 @@ class Reader:
     def __init__(self, source: Source, options: DataOptions) -> None:
         self.source = source
         self.notes: list[str] = []
-        self.formats = Formats(options)
+        self.formats = Formats(options, self.notes)
         self.dataset = _from_hub(source.name, options) if source.kind == "hub" else None
         self.size = os.path.getsize(source.name) if source.kind == "file" else 0
         if self.dataset is not None:
             self.size = int(self.dataset.data.nbytes)
         self._options, self._limit = options, options.max_record_mb << 20
-        self._raw: io.BufferedReader | None = None
+        self._tell: Callable[[], int] | None = None
         self._arrow_bytes = 0
 
     @property
     def bytes_read(self) -> int:
-        return self._raw.tell() if self._raw else self._arrow_bytes
+        return self._tell() if self._tell else self._arrow_bytes
 
     def __iter__(self) -> Iterator[Record | Text]:
         items: Iterator[Record | Text]
@@ -68,28 +78,37 @@ class Reader:
             items = self._rows(self.dataset.with_format("arrow").iter(_ROWS))
         else:
             items = self._file() if self.source.kind == "file" else _language_reference(self.source.name)
-        empty = True
-        for item in items:
-            empty = empty and isinstance(item, Text) and not item.text.strip()
-            yield item
-        if empty:
+        if (first := next(items, None)) is not None:
+            yield first
+            yield from items
+        elif self.source.alone:
             raise MaingradError(f"data file {self.source.name} is empty: it holds no record")
+        else:
+            self.notes.append(f"{self.source.name}: passed over, as it is empty")
+        self.notes[:] = map(printable, self.notes)
 
     def _file(self) -> Iterator[Record | Text]:
         path, chosen = self.source.name, self._options.file_format
-        form = FORMATS.get(suffix_of(path), "text") if chosen == "auto" else chosen
+        form: str = FORMATS.get(suffix_of(path), "text") if chosen == "auto" else chosen
         try:
-            with open(path, "rb") as self._raw:
-                read = self._columnar if form in ("parquet", "arrow") else self._textual
-                yield from read(self._raw, form)
+            with open(path, "rb") as raw:
+                start = raw.peek(len(_LFS_POINTER))
+                if start.startswith(_LFS_POINTER):
+                    raise MaingradError(f"{path} is a Git LFS pointer, not the data. Run: git lfs pull")
+                form = next((name for magic, name in _BINARY.items() if start.startswith(magic)), form)
+                columnar = start and form in _BINARY.values()
+                yield from self._columnar(raw, form) if columnar else self._textual(form)
         except UnicodeError as error:
             raise MaingradError(f"{path}: {error}. Save it as UTF-8, or set --encoding") from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             cause = getattr(error, "strerror", None) or f"its compression is damaged or cut short ({error})"
             raise MaingradError(f"cannot read data file {path}: {cause}") from None
 
-    def _textual(self, raw: io.BufferedReader, form: str) -> Iterator[Record | Text]:
-        file = TextFile(raw, self._options.encoding, self._limit, self.notes)
+    def _textual(self, form: str) -> Iterator[Record | Text]:
+        file = TextFile(self.source.name, self._options.encoding, self._limit, self.notes)
+        self._tell = file.tell
+        if not any(map(str.strip, file.blocks())):
+            return iter(())
         start = next(file.blocks(), "")
         first = start.lstrip().partition("\n")[0].rstrip()
         if form == "text" and self._options.file_format == "auto" and (found := self._sniff(start, first)):
@@ -122,6 +141,7 @@ class Reader:
         import pyarrow
         import pyarrow.parquet
 
+        self._tell = raw.tell
         try:
             if form == "parquet":
                 # Buffered, or a whole row group would be read at once.
@@ -140,18 +160,27 @@ class Reader:
     def _rows(self, batches: Iterable[Any]) -> Iterator[Record]:
         name, row = self.source.name, 0
         for batch in (one.slice(at, _ROWS) for one in batches for at in range(0, len(one), _ROWS)):
-            self._arrow_bytes += batch.nbytes
-            for at in range(len(batch) if batch.nbytes > self._limit else 0):
+            if not row and any("arguments: struct<" in str(kind) for kind in batch.schema.types):
+                self.notes.append(_SHARED_ARGUMENTS)
+            self._arrow_bytes += (size := batch.nbytes)
+            for at in range(len(batch) if size > self._limit else 0):
                 if batch.slice(at, 1).nbytes > self._limit:
                     raise too_large(f"{name}, row {row + at + 1}", self._limit)
-            kinds = dict(zip(batch.schema.names, batch.schema.types, strict=True))
-            for cells in batch.to_pylist():
+            columns = {
+                field.name: _cells(column) for field, column in zip(batch.schema, batch.columns, strict=True)
+            }
+            for at in range(len(batch)):
                 row += 1
-                try:
-                    fields = {column: _from_arrow(cell, kinds[column]) for column, cell in cells.items()}
-                except ValueError as error:
-                    raise MaingradError(f"{name}, row {row}: not valid JSON ({error})") from None
+                fields = {column: cells[at] for column, cells in columns.items()}
                 yield record_of(fields, name, row, f"{name}, row {row}")
+
+
+def _cells(column: Any) -> list[Any]:
+    """A cell that Python cannot hold, such as a date after 9999, is its error: it matters only if used."""
+    try:
+        return [_from_arrow(cell, column.type) for cell in column.to_pylist()]
+    except (ValueError, OverflowError) as error:
+        return [error] if len(column) == 1 else [_cells(column.slice(at, 1))[0] for at in range(len(column))]
 
 
 def _from_arrow(value: Any, kind: Any) -> Any:
@@ -164,6 +193,8 @@ def _from_arrow(value: Any, kind: Any) -> Any:
         return jsons.parse(value)
     if isinstance(value, dict) and kind.num_fields:
         return {name: _from_arrow(item, kind[name].type) for name, item in value.items() if item is not None}
+    if isinstance(value, list) and hasattr(kind, "item_type"):
+        return {key: _from_arrow(item, kind.item_type) for key, item in value}
     inner = getattr(kind, "value_type", None) if isinstance(value, list) else None
     # Lists of numbers are long, and need no conversion.
     if inner is not None and (inner.num_fields or hasattr(inner, "extension_name")):

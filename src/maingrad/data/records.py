@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass
 from typing import Any
 
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, printable
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ def record_of(value: object, path: str, line: int, place: str) -> Record:
 def brief(value: object) -> str:
     """A value as a message shows it: shortened, with control characters escaped."""
     start = value[:80] if isinstance(value, str | list) else value
-    text = json.dumps(start, ensure_ascii=False, default=repr)
-    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text[:121])
+    text = printable(json.dumps(start, ensure_ascii=False, default=repr)[:121])
     return text if len(text) <= 120 else text[:117] + "..."
 
 

@@ -9,30 +9,26 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from maingrad.errors import MaingradError, listed
+from maingrad.errors import MaingradError, listed, printable
 from maingrad.options import AnyPath
 
 Names = AnyPath | Sequence[AnyPath]
 
 FORMATS = {
-    ".txt": "text",
-    ".text": "text",
-    ".md": "text",
-    ".rst": "text",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
     ".json": "json",
     ".csv": "csv",
     ".tsv": "tsv",
-    ".parquet": "parquet",
-    ".arrow": "arrow",
+    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
 }
-_COMPRESSED = (".gz", ".bz2", ".xz")
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd", ".snappy")
 # Read as plain text, these would train on their markup.
 _UNSUPPORTED = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV"),
     **dict.fromkeys((".pdf", ".docx", ".doc", ".odt", ".rtf"), "Save it as plain text"),
-    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".zst"), "Unpack it first"),
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it first"),
     **dict.fromkeys((".npy", ".npz", ".bin", ".idx", ".pt", ".pkl"), "Save it as JSONL or Parquet"),
 }
 _METADATA = re.compile(
@@ -43,8 +39,11 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^/]+)?", re.ASCII)
 
 
 class Source(NamedTuple):
+    """`alone` is whether there is no other, so that it must not be empty."""
+
     name: str
     kind: Literal["file", "hub", "builtin"] = "file"
+    alone: bool = True
 
 
 def suffix_of(path: str) -> str:
@@ -74,7 +73,7 @@ def find_sources(names: Names, held_out: Names = ()) -> tuple[list[Source], list
     elif both:
         sources = [source for source in sources if os.path.realpath(source.name) not in held]
         notes.insert(0, f"left out {len(both)} file(s) that are evaluated on ({listed(both)})")
-    return sources, notes
+    return [source._replace(alone=len(sources) == 1) for source in sources], list(map(printable, notes))
 
 
 def _expand(name: str, notes: list[str]) -> list[Source]:

@@ -17,6 +17,7 @@ _NO_SEPARATOR = "\uffff"
 _TITLE_ROWS = 30
 _FULL_TITLE_ROWS = 6
 _COLUMN_NAME = re.compile(r"[^\s.?!,;|]{0,40}( [^\s.?!,;|]{1,20}){0,3}")
+_CATEGORY = re.compile(r" ?[\w/-]{0,20} ?", re.ASCII)
 _EXPORT_DETAIL = re.compile(r":(\s|$)|\b\d{4}\b")
 
 _Row = tuple[int, list[str]]
@@ -164,9 +165,14 @@ def _header_row(rows: list[_Row], known: _Known) -> int:
         or not all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in cells)
     ):
         return full
-    two_fields = known([name for name in map(field_name, cells) if not known([name])])
+    if known([name for name in map(field_name, cells) if not known([name])]):
+        return at
+    # One known name is weaker than two. Over a column of single words, it is a category like them.
+    column = next(number for number, cell in enumerate(cells) if known([field_name(cell)]))
+    if all(_CATEGORY.fullmatch("".join(below[column : column + 1])) for _, below in rows[at + 1 :]):
+        return full
     blank_above = line > rows[at - 1][0] + "".join(rows[at - 1][1]).count("\n") + 1
     set_apart = blank_above and rows[at + 1][0] == line + 1
     narrower = not any("".join(above[len(cells) - 1 :]).strip() for _, above in rows[:at])
     dated = any(map(_EXPORT_DETAIL.search, rows[full][1]))
-    return at if two_fields or set_apart or narrower or dated else full
+    return at if set_apart or narrower or dated else full

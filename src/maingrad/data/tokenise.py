@@ -128,7 +128,7 @@ def _build(
 
 def items_of(reader: Reader, options: DataOptions, counts: Counter[str]) -> Iterator[Item]:
     """A source's examples, with long texts in pieces. `counts` gets the records of each format."""
-    name, empty = reader.source.name, True
+    name = reader.source.name
     for record in reader:
         if isinstance(record, Text):
             if options.record_format not in ("auto", "text"):
@@ -137,7 +137,6 @@ def items_of(reader: Reader, options: DataOptions, counts: Counter[str]) -> Iter
                     "Name its format with --file_format"
                 )
             counts["text"] += record.last
-            empty = False
             yield name, record
             continue
         try:
@@ -145,11 +144,8 @@ def items_of(reader: Reader, options: DataOptions, counts: Counter[str]) -> Iter
         except BadRecord as error:
             raise MaingradError(f"{record.place}: {error}") from None
         counts.update([form, "chats"] if isinstance(example, Chat) else [form])
-        empty = empty and isinstance(example, Text) and not example.text.strip()
         for piece in pieces_of([example.text]) if isinstance(example, Text) else [example]:
             yield record.place, piece
-    if empty:
-        raise MaingradError(f"data file {name} is empty: it holds nothing to train on")
 
 
 def _size(item: Example) -> int:

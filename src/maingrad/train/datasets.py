@@ -1,8 +1,6 @@
 """Turns the arguments' files, or the user's data sets, into a run's samples and their collator."""
 
-import hashlib
 import inspect
-import json
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -25,6 +23,7 @@ from maingrad.data import (
 from maingrad.data.cache import Cache
 from maingrad.data.collate import IGNORED
 from maingrad.data.formats import BadRecord, positions_of
+from maingrad.data.writer import write_records
 from maingrad.errors import MaingradError
 from maingrad.hf.structure import plan_model
 from maingrad.optim.loads import Balancing
@@ -159,17 +158,12 @@ class DataPreparer:
 
     def _write_records(self, dataset: Any) -> str:
         """The records as a file in the cache, named by its contents, so that they are tokenised once."""
-        folder, digest = Cache(self.arguments).folder, hashlib.sha256()
+        folder = Cache(self.arguments).folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder) as scratch:
                 unfinished = os.path.join(scratch, "records")
-                with open(unfinished, "wb") as file:
-                    for index in range(len(dataset)):
-                        line = json.dumps(dict(dataset[index])).encode() + b"\n"
-                        digest.update(line)
-                        file.write(line)
-                path = folder / f"records-{digest.hexdigest()[:32]}.jsonl"
+                path = folder / write_records(dataset, unfinished)
                 if not path.exists():
                     os.replace(unfinished, path)
         except TypeError as error:

@@ -8,6 +8,7 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from maingrad.errors import printable
 from maingrad.train.metrics import NOT_FINITE, Step
 
 
@@ -44,7 +45,7 @@ class Display:
     def say(self, text: str) -> None:
         # A file name or a locale may hold what the stream cannot encode.
         encoding = self._console.encoding
-        self._console.print(text.encode(encoding, "backslashreplace").decode(encoding))
+        self._console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
     def table(self, rows: Mapping[str, str]) -> None:
         width = max(map(len, rows))
