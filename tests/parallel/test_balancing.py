@@ -23,6 +23,7 @@ import maingrad
 from maingrad import MaingradError
 from maingrad.data import Collator
 from maingrad.hf.structure import plan_model
+from maingrad.parallel.expert import balance
 from maingrad.plan.model import inside_any
 
 SLOW = [pytest.mark.slow]
@@ -405,9 +406,33 @@ def test_without_a_mask_the_reported_loads_end_with_the_last_label():
     assert case.engine().train_step([batch])._imbalance == pytest.approx(expected)
 
 
-def test_verify_agrees_on_padded_and_packed_rows():
-    report = maingrad.verify(MIXTRAL.model(), maingrad.Strategy(precision="fp32"), [with_padding(0)])
-    assert report, str(report)
+def _verified(case, precision="fp32", **options):
+    strategy = maingrad.Strategy(precision=precision)
+    return maingrad.verify(case.model(), strategy, [with_padding(0)], **options)
+
+
+@pytest.mark.parametrize(
+    ("case", "options"),
+    [
+        (MIXTRAL, {}),
+        (DEEP, {"router_aux_loss_coef": 0.5, "precision": "bf16"}),
+        (MIXTRAL, {"router_aux_loss_coef": 2.0, "loss_fn": zoo.next_token_loss}),
+    ],
+)
+def test_verify_agrees_on_padded_and_packed_rows(case, options):
+    report = _verified(case, **options)
+    assert report and "balancing loss" in [one.name for one in report.checks], str(report)
+
+
+def test_verify_finds_a_loss_that_counts_padding_however_small_its_weight(monkeypatch):
+    monkeypatch.setattr(balance, "real_tokens", lambda *_, **__: None)
+    report = _verified(MIXTRAL, router_aux_loss_coef=1e-9)
+    assert [one.name for one in report.checks if not one.passed] == ["balancing loss"]
+
+
+def test_verify_refuses_a_loss_that_it_has_no_reference_for():
+    with pytest.raises(MaingradError, match="no balancing loss to compare with"):
+        _verified(balanced("hunyuan_v1_moe"), router_aux_loss_coef=0.5)
 
 
 @pytest.mark.slow

@@ -1,10 +1,13 @@
 """CUDA graphs give what the plain path gives, or are not used."""
 
+from dataclasses import astuple, replace
 from functools import partial
 
 import pytest
+import routers
 import torch
 import zoo
+from mixtures import moe
 from ranks import run_ranks
 from reference import Case, assert_close, check
 
@@ -49,7 +52,8 @@ def assert_same_training(case, steps=3):
         for engine in (ours, plain):
             engine.accumulate(case.share(engine, step))
         assert_close(ours.full_gradients(), plain.full_gradients(), 1e-6)
-        assert ours.step().loss == pytest.approx(plain.step().loss, rel=1e-6)
+        assert astuple(ours.step()) == pytest.approx(astuple(plain.step()), rel=1e-6)
+        assert_close(routers.biases(ours.model), routers.biases(plain.model), 0)
         plain.model.load_state_dict(ours.model.state_dict())
     return ours
 
@@ -119,9 +123,20 @@ def test_dropout_in_compiled_blocks_is_replayed(host_kernels, replays):
     assert len(replays) == CHECKS + 4
 
 
-def test_the_hooks_that_collect_router_outputs_are_replayed_over(uncompiled, replays):
+def test_the_configs_balancing_loss_is_replayed(uncompiled, replays):
     assert_same_training(case(partial(SMALL, "mixtral"), precision="bf16"), steps=2)
     assert len(replays) == CHECKS + 2 * 4
+
+
+@pytest.mark.parametrize("options", [{}, pytest.param({"recompute": True}, marks=pytest.mark.slow)])
+def test_compiled_routers_are_balanced_in_a_replay(options, host_kernels, replays):
+    torch._dynamo.reset()
+    balancing = {"router_aux_loss_coef": 0.5, "router_bias_update_rate": 0.05}
+    engine = assert_same_training(
+        replace(case(moe("deepseek_v3").model, **options), balancing=balancing), steps=2
+    )
+    assert len(replays) == CHECKS + 2 * 4
+    assert all(bias.any() for bias in routers.biases(engine.model).values())
 
 
 def _sharded(overlap):

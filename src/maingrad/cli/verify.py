@@ -16,7 +16,8 @@ _STEP = "data max_length per_device_train_batch_size gradient_accumulation_steps
 _GROUPS = {
     "model": {option.name for option in fields(ModelOptions)} - {"merge_lora"},
     "data and steps": {*_STEP.split(), "device", "timeout"},
-    "optimizer": {option.name for option in fields(OptimizerOptions)} | {"max_grad_norm"},
+    "optimizer": {option.name for option in fields(OptimizerOptions)}
+    | {"max_grad_norm", "router_aux_loss_coef"},
     "reading the data": {option.name for option in fields(DataOptions)},
 }
 _HELP = {

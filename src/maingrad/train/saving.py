@@ -34,6 +34,7 @@ _VERSION = 1
 _MAY_CHANGE = [
     *(option.name for group in (OptimizerOptions, ScheduleOptions) for option in fields(group)),
     *("max_steps", "num_train_epochs", "max_grad_norm", "dataloader_drop_last", "lora_alpha", "lora_dropout"),
+    *("router_aux_loss_coef", "router_bias_update_rate"),
 ]
 
 

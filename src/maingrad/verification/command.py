@@ -63,6 +63,7 @@ def verify_arguments(
             device=arguments.device,
             weights=weights,
             timeout=arguments.timeout,
+            router_aux_loss_coef=arguments.router_aux_loss_coef,
         )
     about = [arguments.model_name_or_path or "small Llama", "pretrained" if weights else "from scratch"]
     about += [f"cut down to {layers} layer(s)"] * (layers is not None)

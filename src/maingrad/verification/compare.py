@@ -69,9 +69,10 @@ class Comparison:
             model = copy.deepcopy(plain.model)
             numeric = Strategy(**{name: getattr(strategy, name) for name in _NUMERIC.split()})
             still = torch.optim.SGD(model.parameters(), lr=0)
+            same: dict[str, Any] = {"loss_fn": plain.loss_fn, "router_aux_loss_coef": plain.coefficient}
             self._half = (
                 plain.in_16_bits(precision.compute, autocast=precision.autocast),
-                SingleProcessEngine(model, still, numeric, loss_fn=plain.loss_fn, device=precision.device),
+                SingleProcessEngine(model, still, numeric, device=precision.device, **same),
             )
 
     def start(self, weights: Tensors) -> None:
@@ -122,6 +123,8 @@ class Comparison:
             expected, loss = (exact, held.loss) if self._rounds_differently else (alone, alone.loss)
         self._record("targets", _error(found.count, exact.count))
         self._record("loss", _error(found.loss, loss))
+        if (found.aux_loss or expected.aux_loss) and not (self._half and self._rounds_differently):
+            self._record("balancing loss", _error(found.aux_loss, expected.aux_loss))
         self._record("clipping norm", _error(seen.result.grad_norm, _total(found.gradients)))
         if seen.unreduced is not None:
             self._record("reduction", _errors(found.gradients, seen.unreduced, scales))
@@ -216,7 +219,7 @@ class Comparison:
             ("initial weights", "the model as given", 0.0),
             ("targets", "plain PyTorch's count", _SAME_GEMMS),
             ("loss", *(of_loss if self._rounds_differently else (against, bound))),
-            *((name, against, bound) for name in ("gradient norm", "gradients")),
+            *((name, against, bound) for name in ("balancing loss", "gradient norm", "gradients")),
             *((f"{name}, float64", *in_float64) for name in ("gradient norm", "gradients")),
             ("one process", f"{fp32}; {limit} plain {self._name}", _MARGIN * self._max("plain")),
             *((name, *of_loss) for name in ("loss, one process", "evaluation")),

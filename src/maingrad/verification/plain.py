@@ -33,6 +33,7 @@ class Outcome:
     gradients: Tensors
     parts: Sequence[tuple[float, float]] = ()
     """Each micro-batch's sum of losses, and its count."""
+    aux_loss: float = 0.0
 
 
 class Plain:
@@ -45,24 +46,27 @@ class Plain:
         dtype: torch.dtype = torch.float32,
         *,
         autocast: bool = False,
+        coefficient: float | None = None,
     ) -> None:
+        """`coefficient` is the Engine's `router_aux_loss_coef`."""
         self.model, self.loss_fn, self._dtype, self._autocast = model, loss_fn, dtype, autocast
         self.parameters = dict(model.named_parameters())
         self.device = next(model.parameters()).device
         configs = _text_configs(model)
-        self._core = configs[0][0] if configs else model
+        self._core, self.coefficient = configs[0][0] if configs else model, coefficient
         self._auxiliary = _balancing_weight(*configs[0]) if configs else 0.0
         for _, config in configs:
             config.use_cache = False  # with a cache, attention crosses packed documents
         # Older JetMoe reads only the keyword.
         asks = self._auxiliary and getattr(configs[0][1], "output_router_logits", False)
-        self._keywords = {"output_router_logits": True} if asks else {}
+        self._keywords = {"output_router_logits": True} if asks or coefficient else {}
+        self._auxiliary = self._auxiliary * (loss_fn is None) if coefficient is None else coefficient
 
     def in_float64(self) -> "Plain":
         model = copy.deepcopy(self.model).double()
         for _, config in _text_configs(model):
             config._experts_implementation = "eager"  # the grouped GEMM has no float64 kernel
-        return Plain(model, self.loss_fn, torch.float64)
+        return Plain(model, self.loss_fn, torch.float64, coefficient=self.coefficient)
 
     def in_16_bits(self, dtype: torch.dtype, *, autocast: bool) -> "Plain":
         """With `from_pretrained`'s dtypes, but BatchNorm and most buffers stay in FP32, as in the engine."""
@@ -75,7 +79,7 @@ class Plain:
                     parameter.data = parameter.data.to(dtype)
                 if type(module).forward.__module__.startswith("torch.nn."):
                     module.register_forward_pre_hook(lambda _, inputs: _floats_as(dtype, inputs))
-        return Plain(model, self.loss_fn, dtype, autocast=autocast)
+        return Plain(model, self.loss_fn, dtype, autocast=autocast, coefficient=self.coefficient)
 
     @torch.no_grad()
     def load(self, weights: Tensors) -> None:
@@ -100,13 +104,14 @@ class Plain:
         """Accumulates in the weights' dtype, without unused parameters. `observe` sees each batch's."""
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         sums: Tensors = {}
-        parts = []
+        parts, balanced = [], 0.0
         for batch in batches:
             with self._arithmetic():
                 loss, targets, balancing = self._loss(batch)
                 if loss.requires_grad:
-                    ((loss + balancing) * scale).backward()
+                    ((loss + self._auxiliary * balancing) * scale).backward()
             parts.append((float(loss.detach()), float(targets)))
+            balanced += float(torch.as_tensor(balancing).detach())
             found = {name: p.grad.to_dense() for name, p in trained.items() if p.grad is not None}
             self.model.zero_grad()
             if observe is not None:
@@ -119,7 +124,7 @@ class Plain:
         total, count = map(sum, zip(*parts, strict=True))
         dtype = torch.promote_types(self._dtype, torch.float32)
         means = {name: value.to("cpu", dtype) / ((count or 1) * scale) for name, value in sums.items()}
-        return Outcome(total / count if count else math.nan, count, means, parts)
+        return Outcome(total / count if count else math.nan, count, means, parts, balanced / (count or 1))
 
     @torch.no_grad()
     def why_not_evaluated(self, batch: Any) -> str | None:
@@ -148,7 +153,7 @@ class Plain:
         return nullcontext()
 
     def _loss(self, batch: Any) -> tuple[torch.Tensor, Any, torch.Tensor | float]:
-        """The sum of losses, the count, and what the balancing loss adds to that sum for the gradient."""
+        """The sum of losses, the count, and the balancing loss times that count."""
         batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), _as_dicts(batch))
         if isinstance(batch, dict):
             inputs, labels = batch, batch.pop("labels", None)
@@ -165,18 +170,24 @@ class Plain:
                 output = self.model(**self._keywords | inputs)
             else:
                 output = self.model(*inputs) if isinstance(inputs, tuple) else self.model(inputs)
-        if self.loss_fn is not None:
-            return *self.loss_fn(output, labels), 0.0
-
-        logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
-        logits = logits[0] if isinstance(logits, tuple | list) else logits
-        logits, targets = (logits[:, :-1], labels[:, 1:]) if shifted is None else (logits, shifted)
-        loss = F.cross_entropy(logits.float().flatten(0, 1), targets.long().flatten(), reduction="sum")
-        count = int(targets.ne(-100).sum())
+        loss, count = self.loss_fn(output, labels) if self.loss_fn else _next_token(output, labels, shifted)
         if self._auxiliary and isinstance(output, Mapping) and torch.is_tensor(output.get("aux_loss")):
             named, given = inputs if isinstance(inputs, dict) else {}, labels if shifted is None else shifted
-            return loss, count, self._auxiliary * count * _balancing_loss(self._core, output, named, given)
+            return loss, count, count * _balancing_loss(self._core, output, named, given)
+        if self.coefficient:
+            raise MaingradError(
+                f"transformers gives {type(self._core).__name__} no balancing loss to compare with: verify "
+                "it with router_aux_loss_coef=0"
+            )
         return loss, count, 0.0
+
+
+def _next_token(output: Any, labels: torch.Tensor, shifted: torch.Tensor | None) -> tuple[torch.Tensor, Any]:
+    logits = output["logits"] if isinstance(output, Mapping) else getattr(output, "logits", output)
+    logits = logits[0] if isinstance(logits, tuple | list) else logits
+    logits, targets = (logits[:, :-1], labels[:, 1:]) if shifted is None else (logits, shifted)
+    loss = F.cross_entropy(logits.float().flatten(0, 1), targets.long().flatten(), reduction="sum")
+    return loss, int(targets.ne(-100).sum())
 
 
 class _GemmInFP32(TorchDispatchMode):
@@ -227,6 +238,8 @@ def _balancing_loss(model: Any, output: Any, inputs: Any, labels: torch.Tensor) 
     function = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
     positions, mask = (inputs.get(key) for key in ("position_ids", "attention_mask"))
     if function is None or positions is None or positions.dim() > 2 or (mask is not None and mask.dim() == 2):
+        return output["aux_loss"].float()
+    if not torch.is_tensor(labels) or labels.shape[1:] != positions.shape[-1:]:  # no token's own targets
         return output["aux_loss"].float()
     mask = torch.ones_like(labels)
     for row, places in enumerate(positions.expand_as(labels)):

@@ -42,6 +42,7 @@ def verify(
     device: str | torch.device | None = None,
     weights: AnyPath | None = None,
     timeout: float | None = None,
+    router_aux_loss_coef: float | None = None,
 ) -> Report:
     """Trains a copy of `model` for a few steps on this layout, and compares each with plain PyTorch.
 
@@ -68,6 +69,7 @@ def verify(
         device=device,
         weights=weights,
         timeout=timeout,
+        router_aux_loss_coef=router_aux_loss_coef,
     )
     # A model's own code may run at a change of mode, and undo what the engine has done to it.
     trained.eval()
@@ -82,7 +84,7 @@ def verify(
     with world.together():
         if world.rank == 0:
             materialize(model, engine.weights, seed, world.device)
-            plain = Plain(model, loss_fn)
+            plain = Plain(model, loss_fn, coefficient=router_aux_loss_coef)
             comparison = Comparison(plain, as_list(make(model)), strategy, max_grad_norm)
             comparison.start(before)
             unevaluated = plain.why_not_evaluated(batches[-1][0])

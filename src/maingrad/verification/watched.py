@@ -26,7 +26,7 @@ class Observation:
     def outcome(self) -> Outcome:
         divisor = (self.result.count or 1) * self.scale
         means = {name: value / divisor for name, value in self.sums.items()}
-        return Outcome(self.result.loss, self.result.count, means)
+        return Outcome(self.result.loss, self.result.count, means, aux_loss=self.result.aux_loss)
 
 
 def observe_step(engine: Engine, batches: Sequence[Any], *, overlapped: bool) -> Observation:
