@@ -144,7 +144,6 @@ def test_a_modules_hooks_and_the_global_ones_are_listed(kind, monkeypatch):
     getattr(layer, f"register_{kind}_hook")(print)
     with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
         assert sum(map(len, tables)) == 2
-    assert len(compat.forward_hooks(layer)) == (kind == "forward")
 
 
 def test_a_write_through_a_view_raises_the_version():

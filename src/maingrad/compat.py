@@ -46,7 +46,6 @@ NormBase, BatchNormBase = nn.modules.batchnorm._NormBase, nn.modules.batchnorm._
 ConvBase, DropoutBase = nn.modules.conv._ConvNd, nn.modules.dropout._DropoutNd
 
 # Hooks can be registered, but not listed.
-forward_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_forward_hooks")
 gradient_hooks: Callable[[torch.Tensor], Any] = attrgetter("_backward_hooks")
 post_accumulate_hooks: Callable[[torch.Tensor], Any] = attrgetter("_post_accumulate_grad_hooks")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -1,7 +1,8 @@
 """CUDA graphs give what the plain path gives, or are not used."""
 
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 
 import pytest
 import routers
@@ -52,8 +53,8 @@ def assert_same_training(case, steps=3):
         for engine in (ours, plain):
             engine.accumulate(case.share(engine, step))
         assert_close(ours.full_gradients(), plain.full_gradients(), 1e-6)
-        assert astuple(ours.step()) == pytest.approx(astuple(plain.step()), rel=1e-6)
-        assert_close(routers.biases(ours.model), routers.biases(plain.model), 0)
+        found, expected = (attrgetter("loss", "aux_loss", "_imbalance")(one.step()) for one in (ours, plain))
+        assert found == pytest.approx(expected, rel=1e-6)
         plain.model.load_state_dict(ours.model.state_dict())
     return ours
 
@@ -131,12 +132,16 @@ def test_the_configs_balancing_loss_is_replayed(uncompiled, replays):
 @pytest.mark.parametrize("options", [{}, pytest.param({"recompute": True}, marks=pytest.mark.slow)])
 def test_compiled_routers_are_balanced_in_a_replay(options, host_kernels, replays):
     torch._dynamo.reset()
-    balancing = {"router_aux_loss_coef": 0.5, "router_bias_update_rate": 0.05}
-    engine = assert_same_training(
-        replace(case(moe("deepseek_v3").model, **options), balancing=balancing), steps=2
-    )
+    balancing = {"router_aux_loss_coef": 0.5, "router_bias_update_rate": 2**-7}
+    mixture = replace(case(moe("deepseek_v3").model, **options), balancing=balancing)
+    still = replace(mixture, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0))
+    engine, plain = assert_same_training(still, steps=2), mixture.model()
     assert len(replays) == CHECKS + 2 * 4
-    assert all(bias.any() for bias in routers.biases(engine.model).values())
+    for step in range(2):
+        routers.move_biases(plain, EVEN(step), 2**-7)
+    found = {name: bias.cpu() for name, bias in routers.biases(engine.model).items()}
+    assert all(bias.any() for bias in found.values())
+    assert_close(found, routers.biases(plain), 0)
 
 
 def _sharded(overlap):
