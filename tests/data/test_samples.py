@@ -1,11 +1,14 @@
 """From records to samples: formats, chat templates, truncation, the cache and the preview."""
 
 import json
+import multiprocessing
 import os
 import pickle
 import random
 import re
+import signal
 import time
+from contextlib import suppress
 from dataclasses import make_dataclass
 from itertools import groupby, pairwise
 from pathlib import Path
@@ -218,7 +221,7 @@ def template(turn, before="", after="{% if add_generation_prompt %}[assistant]{%
 
 TURN = "[{{ m.role }}]{{ m.content }}<eot> "
 CALLS = "{% for c in m.tool_calls %}{{ c.function.name }}({{ c.function.arguments | tojson }}){% endfor %}"
-# Each has a habit of some stock template: the conversation, and what is to come of it.
+# Each has a habit of some stock template: the conversation, and its samples, with " | " between them.
 HABITS = {
     "trims, and has its own start token": (
         template("[{{ m.role }}]{{ m.content | trim }}<eot> ", "{{ bos_token }}"),
@@ -236,7 +239,8 @@ HABITS = {
             "{{ m.content.split('</t>')[-1] }}<eot>"
         ),
         {"messages": turns("q", "<t>hm</t>a", "r", "b")},
-        "[user]q<eot>[assistant]«a<eot>»[user]r<eot>[assistant]«<t></t>b<eot>»",
+        "[user]q<eot>[assistant]«<t></t>a<eot>» | "
+        "[user]q<eot>[assistant]a<eot>[user]r<eot>[assistant]«<t></t>b<eot>»",
     ),
     "moves the system prompt to the last question": (
         template(
@@ -246,7 +250,7 @@ HABITS = {
             after="",
         ),
         {"messages": turns(*"qarb"), "system": "S"},
-        "[q]«a<eot>»[Sr]«b<eot>»",
+        "[Sq]«a<eot>» | [q]a<eot>[Sr]«b<eot>»",
     ),
     "refuses a system prompt": (
         template("{{ raise_exception('no') if m.role == 'system' else '' }}" + TURN),
@@ -256,7 +260,30 @@ HABITS = {
     "has no stop token": (
         template("[{{ m.role }}]{{ m.content }}{{ '\n' }}"),
         {"messages": turns(*"qarb")},
-        f"[user]q\n[assistant]«a»\n[user]r\n[assistant]«b{END}»",
+        f"[user]q\n[assistant]«a{END}» | [user]q\n[assistant]a\n[user]r\n[assistant]«b{END}»",
+    ),
+    "opens a thought, and cuts it from every answer": (
+        template(
+            "[{{ m.role }}]{{ m.content.rpartition('</think>')[2] }}<eot>",
+            after="{{ '[assistant]<think>' if add_generation_prompt else '' }}",
+        ),
+        {"messages": turns("q", "<think>hm</think>a")},
+        "[user]q<eot>[assistant]<think>«hm</think>a<eot>»",
+    ),
+    "ends its generation prompt in text that no answer has": (
+        template(TURN, after="{{ '[assistant]<t></t>' if add_generation_prompt else '' }}"),
+        {"messages": turns(*"qa")},
+        "[user]q<eot> [assistant]<t></t>«a<eot>» ",
+    ),
+    "closes an answer with one token and the turn with the next": (
+        template("[{{ m.role }}]{{ m.content }}{{ '<eom>' if m.role == 'assistant' else '' }}<eot>"),
+        {"messages": turns(*"qa")},
+        "[user]q<eot>[assistant]«a<eom><eot>»",
+    ),
+    "closes no turn": (
+        template("{{ '<eom>' if m.role == 'user' else '[assistant]' }}{{ m.content }}"),
+        {"messages": turns(*"qarb")},
+        "<eom>q[assistant]«a<eom>»r[assistant]«b<eom>»",
     ),
     "knows nothing of tools": (
         template("{% if m.role != 'tool' %}{{ '[' + m.role + ']' + m.content }}<eot>{% endif %}"),
@@ -293,7 +320,7 @@ HABITS = {
 def test_the_labels_are_the_assistants_turns_whatever_the_template(load, habit):
     jinja, record, expected = HABITS[habit]
     tokenizer = with_template(jinja, bos=True)
-    assert marked(load([record], tokenizer)[0], tokenizer) == expected
+    assert " | ".join(marked(sample, tokenizer) for sample in load([record], tokenizer)) == expected
 
 
 def test_one_start_token_and_one_stop_token_that_is_also_the_padding(load):
@@ -330,18 +357,63 @@ def test_a_templates_error_is_reported_with_the_line(load):
 
 def test_an_unknown_template_name_is_refused(load):
     with pytest.raises(MaingradError, match="must be a Jinja file"):
-        load(CHAT, chat_template="chatml")
+        load(CHAT, chat_template="vicuna")
 
 
 def test_a_template_that_drops_a_tool_call_is_refused(load):
-    dropping = with_template(
-        template("{% if m.content %}{{ m.content }}{% else %}" + CALLS + "{% endif %}<eot>")
-    )
+    dropping = with_template(template("{{ m.content }}{% if loop.index < 3 %}" + CALLS + "{% endif %}<eot>"))
     with pytest.raises(MaingradError, match="leaves out the call of 'sum'"):
-        load(
-            [{"messages": [*turns("q"), {"role": "assistant", "content": "a", "tool_calls": [CALL]}]}],
-            dropping,
-        )
+        load([{"messages": [*turns(*"qar"), {"role": "assistant", "tool_calls": [CALL]}]}], dropping)
+
+
+def test_the_preview_counts_and_shows_what_a_template_leaves_out(load):
+    tokenizer = with_template(template("{% if m.role != 'system' or loop.first %}" + TURN + "{% endif %}"))
+    late = {"role": "system", "content": "Be brief"}
+    answer = {"role": "assistant", "content": "a", "reasoning_content": "Hm"}
+    chats = [turns(*"qa"), [turns("q")[0] | {"name": "Ann"}, answer], [*turns("q"), late, answer]]
+    shown = preview(load([{"messages": chat} for chat in chats], tokenizer), tokenizer).plain
+    assert set(re.findall(r"leaves out (.+?) \((\d) time.*?line (\d): (.+?)\)", shown)) == {
+        ("reasoning", "2", "2", '"Hm"'),
+        ("the user's name", "1", "2", '"Ann"'),
+        ("the system's content", "1", "3", '"Be brief"'),
+    }
+
+
+def test_a_chat_in_several_samples_is_one_record_and_trains_each_message_once(load):
+    tokenizer = with_template(template(TURN, after="{{ '[assistant]+' if add_generation_prompt else '' }}"))
+    samples = load([{"messages": turns(*"QARB")}], tokenizer, assistant_only_loss=False)
+    assert [marked(sample, tokenizer) for sample in samples] == [
+        "[«user]Q<eot> [assistant]+A<eot>»",
+        "[user]Q<eot> [assistant]A<eot> [user]«R<eot> [assistant]+B<eot> »",
+    ]
+    assert samples.counts.records == 1
+    with pytest.raises(MaingradError, match="line 2: the record has 41 tokens"):
+        load([*CHAT, {"messages": turns(*"QARB")}, *CHAT], tokenizer, 30, truncation_mode="error")
+    with pytest.raises(MaingradError, match="together they hold over 8 MB"):
+        load([{"messages": turns("q" * 400_000, *"aq" * 30, "a")}], tokenizer, max_record_mb=1)
+
+
+def test_thinking_turns_on_the_switch_without_which_reasoning_is_left_out(load):
+    turn = "[{{ m.role }}]{{ m.reasoning if enable_thinking else '' }}{{ m.content }}<eot>"
+    tokenizer = with_template(template(turn))
+    chat = [{"messages": [*turns("q"), {"role": "assistant", "content": "a", "reasoning_content": "R"}]}]
+    assert "leaves out reasoning; try --chat_template thinking" in load(chat, tokenizer).describe()
+    samples = load(chat, tokenizer, chat_template="thinking")
+    assert (marked(samples[0], tokenizer), samples.notes) == ("[user]q<eot>[assistant]«Ra<eot>»", [])
+
+
+def test_chatml_needs_its_markers_as_tokens_and_writes_every_part_of_a_chat(load):
+    tokenizer = byte_tokenizer()
+    with pytest.raises(MaingradError, match=re.escape("add_tokens(['<|im_start|>', '<|im_end|>']")):
+        load(CHAT, tokenizer, chat_template="chatml")
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    samples = load([TOOLS], tokenizer, chat_template="chatml")
+    assert (samples.notes, samples.stop_tokens) == ([], [257])
+    assert marked(samples[0], tokenizer) == (
+        '<|im_start|>system\n<tools>\n{"type": "function", "function": {"name": "sum"}}\n</tools><|im_end|>\n'
+        f"<|im_start|>user\nq<|im_end|>\n<|im_start|>assistant\n«{WRITTEN_CALL}<|im_end|>»\n"
+        "<|im_start|>tool\nRESULT<|im_end|>\n<|im_start|>assistant\n«a<|im_end|>»\n"
+    )
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="needs the sample files")
@@ -497,6 +569,57 @@ def test_a_truncated_cache_entry_is_rebuilt(load, tmp_path):
     for path in (tmp_path / "cache").iterdir():
         path.write_bytes(path.read_bytes()[4:])
     assert marked(pickle.loads(pickle.dumps(load(CHAT)))[0]) == ONE
+
+
+@pytest.mark.parametrize("kind", ["tokens", "index"])
+def test_a_cache_entry_with_zeroed_bytes_is_rebuilt(load, tmp_path, encodes, kind):
+    records = [{"text": f"text {at}"} for at in range(100)]
+    load(records)
+    (path,) = (tmp_path / "cache").glob(f"*.{kind}")
+    whole, status = path.read_bytes(), path.stat()
+    path.write_bytes(whole[:1024] + bytes(512) + whole[1536:])
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert [marked(sample) for sample in load(records)] == [f"t«ext {at}{END}»" for at in range(100)]
+    assert path.read_bytes() == whole and len(encodes) == 1 + (kind == "tokens")
+
+
+def test_tokenising_needs_no_temporary_folder(load, tmp_path, monkeypatch):
+    monkeypatch.setattr("maingrad.data.tokenise._CHUNK_CHARACTERS", 1000)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    assert [marked(sample) for sample in load(CHAT * 50, dataset_num_proc=2)] == [ONE] * 50
+
+
+def _load_until_killed(folder, number):
+    def encode(self, items):
+        Path(folder, f"{os.getpid()}.pid").touch()
+        while len(list(Path(folder).glob("*.pid"))) < 2:
+            time.sleep(0.01)
+        with suppress(ProcessLookupError):
+            os.kill(loader, number)
+        # More than a pipe holds.
+        return bytes(1 << 20)
+
+    loader, Encoder.encode = os.getpid(), encode
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    options = DataOptions(data_cache_dir=f"{folder}/cache", dataset_num_proc=2)
+    load_samples(f"{folder}/a.txt", byte_tokenizer(), 99, options)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_no_worker_outlives_a_process_that_is_killed_while_tokenising(tmp_path, number):
+    (tmp_path / "a.txt").write_text("word " * 400_000)
+    # The pipe is at its end once every process that inherited it has ended.
+    reader, writer = multiprocessing.Pipe(duplex=False)
+    process = multiprocessing.get_context("fork").Process(target=_load_until_killed, args=(tmp_path, number))
+    process.start()
+    writer.close()
+    ended, workers = reader.poll(20), [int(path.stem) for path in tmp_path.glob("*.pid")]
+    for worker in [] if ended else workers:
+        os.kill(worker, signal.SIGKILL)
+    process.join()
+    assert (ended, len(workers), process.exitcode) == (True, 2, -number)
 
 
 def test_a_cache_folder_that_cannot_be_written_names_the_flag(load, tmp_path):

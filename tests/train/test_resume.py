@@ -166,7 +166,7 @@ def finished(tmp_path_factory):
         ),
         ({"resume_from_checkpoint": "out"}, "holds some: name one"),
         ({"resume_from_checkpoint": "absent"}, "absent"),
-        ({"data": "other.jsonl"}, "trained on other samples"),
+        ({"data": "other.jsonl"}, "trained on other samples.*--allow_changed_data"),
         ({"seed": 1}, "seed is 0, but this run's is 1"),
         ({"global_batch_size": 4}, "its steps have 3 samples"),
         ({"output_dir": "model"}, "already holds other work"),
@@ -187,6 +187,20 @@ def test_an_older_checkpoint_resumes_into_a_new_folder(finished, tmp_path):
     folder, arguments = finished
     train(replace(arguments, resume_from_checkpoint=folder / "out" / "checkpoint-3", output_dir=tmp_path))
     assert results(tmp_path) == results(folder / "out")[3:]
+
+
+@pytest.mark.xdist_group("finished run")
+def test_a_run_goes_on_with_changed_samples_if_allowed(finished, tmp_path, capsys):
+    folder, arguments = finished
+    lines = (folder / "data.jsonl").read_text().splitlines(keepends=True)
+    (tmp_path / "more.jsonl").write_text("".join((lines * 2)[:12]))
+    start = folder / "out" / "checkpoint-3"
+    arguments = replace(arguments, resume_from_checkpoint=start, data=tmp_path / "more.jsonl")
+    with pytest.raises(MaingradError, match=r"other samples \(\d then, 12 now\).*--allow_changed_data"):
+        train(replace(arguments, output_dir=tmp_path / "refused"))
+    train(replace(arguments, output_dir=tmp_path / "out", allow_changed_data=True))
+    assert column(tmp_path / "out", "epoch") == [step / 4 for step in range(4, 13)]
+    assert "the samples have changed" in " ".join(capsys.readouterr().out.split())
 
 
 def test_two_runs_cannot_share_a_folder(arguments):

@@ -1,7 +1,7 @@
 """From files to the micro-batches of each step. docs/reference/data.md has examples.
 
-sources -> readers (decoding, jsons, tables) -> formats -> tokens (templates) -> tokenise (cache) -> packing
--> samples -> batches (collate). A new file format is a suffix in `sources.FORMATS` and a branch in
+sources -> readers (decoding, jsons, tables) -> formats -> tokens (chats, templates) -> tokenise (cache) ->
+packing -> samples -> batches (collate). A new file format is a suffix in `sources.FORMATS` and a branch in
 `readers.Reader`; a new record format is a row in `formats.Formats`.
 """
 

@@ -3,8 +3,11 @@
 import atexit
 import copy
 import math
+import multiprocessing
+import os
 import random
 import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -264,7 +267,7 @@ def _in_workers(
         collate_fn=list,
         num_workers=workers,
         prefetch_factor=depth,
-        worker_init_fn=_ignore_stop_signals,
+        worker_init_fn=_start_worker,
         # Without its own generator, starting the workers would advance the global one.
         generator=torch.Generator(),
     )
@@ -280,7 +283,19 @@ def _in_workers(
         stop()
 
 
-def _ignore_stop_signals(worker: int) -> None:
+def end_with_parent() -> None:
+    """For a DataLoader's worker, which otherwise waits for ever to hand a result to a killed parent."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _start_worker(worker: int) -> None:
+    end_with_parent()
     # Slurm and Ctrl-C signal every process, and the rank needs its workers until it has saved.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)

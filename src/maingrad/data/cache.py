@@ -1,6 +1,7 @@
 """The token cache. The first rank to ask for an entry builds it, and publishes it by an atomic rename.
 
-An entry is a file with its arrays' bytes, a JSON footer with their offsets, and the footer's length.
+An entry is a file with its arrays' bytes, a JSON footer with their offsets, the footer's length, and a
+checksum of all that.
 """
 
 import filecmp
@@ -9,6 +10,7 @@ import json
 import os
 import time
 import uuid
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ from maingrad.errors import cannot
 
 _POLL_SECONDS = 0.2
 _ABANDONED_SECONDS = 3600
+_BLOCK = 1 << 20
 # The folder may hold the user's files too.
 _OUR_PARTIALS = f"{'[0-9a-f]' * 32}.*.{'[0-9a-f]' * 32}.partial"
 
@@ -39,6 +42,15 @@ class CacheEntry:
 
 def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:32]
+
+
+def _checksum(file: BinaryIO, size: int) -> bytes:
+    """Of the first `size` bytes. It leaves the file at their end."""
+    file.seek(0)
+    value = 0
+    for at in range(0, size, _BLOCK):
+        value = zlib.crc32(file.read(min(_BLOCK, size - at)), value)
+    return value.to_bytes(4, "little")
 
 
 class Cache:
@@ -71,13 +83,15 @@ class Cache:
     def _read(self, path: Path) -> CacheEntry | None:
         try:
             with open(path, "rb") as file:
-                end = file.seek(-8, os.SEEK_END)
+                stale = os.fstat(file.fileno()).st_mtime < self._fresh_after
+                end = file.seek(-12, os.SEEK_END)
+                if stale or _checksum(file, end + 8) != file.read():
+                    return None
+                file.seek(end)
                 length = int.from_bytes(file.read(8), "little")
                 file.seek(end - length)
-                footer = json.loads(file.read(length))
-                stale = os.fstat(file.fileno()).st_mtime < self._fresh_after
-                return None if stale or footer["bytes"] != end - length else CacheEntry(path, footer)
-        except (OSError, ValueError, KeyError, TypeError):
+                return CacheEntry(path, json.loads(file.read(length)))
+        except (OSError, ValueError):
             return None
 
     def _build(self, path: Path, build: Builder, progress: Path, report: Report) -> CacheEntry:
@@ -96,10 +110,11 @@ class Cache:
                     old.unlink()
         partial = Path(f"{path}.{uuid.uuid4().hex}.partial")
         try:
-            with open(partial, "wb") as file:
-                footer = build(file, share_progress) | {"bytes": file.tell()}
+            with open(partial, "w+b") as file:
+                footer = build(file, share_progress)
                 text = json.dumps(footer).encode()
                 file.write(text + len(text).to_bytes(8, "little"))
+                file.write(_checksum(file, file.tell()))
                 file.flush()
                 os.fsync(file.fileno())
             # Another node may have mapped the file, and over NFS would lose it if it were replaced.

@@ -43,7 +43,7 @@ class DataOptions:
 
     chat_template: str | None = option(
         None,
-        "a Jinja file, or plain (default: the tokenizer's, else plain)",
+        "a Jinja file, plain, chatml, or thinking: its own, set to reason (default: its own, else plain)",
         aliases=("chat_template_path",),
         path=True,
     )

@@ -14,6 +14,7 @@ import numpy as np
 
 from maingrad.data.cache import CacheEntry, Report
 from maingrad.data.options import DataOptions
+from maingrad.data.tokens import Kind
 
 # Segments are packed this many at a time, which keeps memory flat. More would pack no tighter.
 _BLOCK = 1 << 14
@@ -23,7 +24,7 @@ Segment = tuple[int, int, int]
 
 
 class TooLong(Exception):
-    """Its arguments are the document's number, from 1, and its length."""
+    """Its arguments are the record's number, from 1, and its length."""
 
 
 def windows(length: int, max_length: int) -> Iterator[tuple[int, int]]:
@@ -86,12 +87,12 @@ def _segments(
     # Read, not mapped: mapped pages would count as this process's memory.
     with open(entry.path, "rb") as file:
         end = 0
-        for length, targets, windowed in _documents(file, entry):
+        for length, targets, kind in _documents(file, entry):
             start, end = end, end + length
-            counts["records"] += 1
+            counts["records"] += kind != Kind.FURTHER
             if not targets:
                 counts["dropped"] += 1
-            elif windowed or length <= max_length:
+            elif kind == Kind.WINDOWED or length <= max_length:
                 counts["targets"] += targets
                 yield from ((number, start + at, size) for at, size in windows(length, max_length))
             elif mode == "error":

@@ -16,6 +16,7 @@ from transformers import PreTrainedTokenizerBase
 from maingrad.data.cache import Cache, CacheEntry, digest
 from maingrad.data.collate import IGNORED
 from maingrad.data.formats import Pretokenized, Text
+from maingrad.data.notes import described, merged
 from maingrad.data.options import DataOptions
 from maingrad.data.packing import TooLong, build_index
 from maingrad.data.readers import Reader
@@ -27,6 +28,7 @@ from maingrad.errors import MaingradError, cannot, listed
 # Each map holds a file descriptor, of which a process often has only 1,024.
 _OPEN_MAPS = 128
 _NOTES_SHOWN = 6
+_FINDINGS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,9 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
         self.max_length = max_length
         self.packed = packed
         self.formats: dict[str, int] = sum((Counter(footer["formats"]) for footer in footers), Counter())
-        self.notes = list(dict.fromkeys(notes + [note for footer in footers for note in footer["notes"]]))
+        self._findings = described(merged(footer["findings"] for footer in footers))
+        notes = self._findings + notes + [note for footer in footers for note in footer["notes"]]
+        self.notes = list(dict.fromkeys(notes))
         self.chat_template = template if any(footer["chats"] for footer in footers) else None
         # The ids that end the trained answers and texts: generation must stop at each.
         self.stop_tokens: list[int] = sorted({token for footer in footers for token in footer["stop_tokens"]})
@@ -108,13 +112,15 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
         counts = self.counts
         kinds = ", ".join(f"{count:,} {name}" for name, count in self.formats.items())
         full = f", packed {counts.tokens / (len(self) * self.max_length):.0%} full" if self.packed else ""
-        hidden = len(self.notes) - _NOTES_SHOWN
+        # Notes on files must not crowd out what the template drops.
+        shown = min(len(self._findings), _FINDINGS_SHOWN) + _NOTES_SHOWN
+        hidden = len(self.notes) - shown
         return "; ".join(
             [
                 f"{kinds} record(s) in {len(self):,} sample(s) of up to {self.max_length:,} tokens{full}",
                 f"{counts.targets:,} of {counts.tokens:,} tokens are targets",
                 f"{counts.truncated:,} truncated, {counts.dropped:,} dropped",
-                *self.notes[:_NOTES_SHOWN],
+                *self.notes[:shown],
                 *[f"{hidden:,} more notes"] * (hidden > 0),
             ]
         )

@@ -1,12 +1,8 @@
-"""Renders a conversation with a chat template, and finds the assistant's turns in the text.
+"""Chooses and renders a chat template, and rewrites a chat into the forms that the template can write."""
 
-Few templates have `{% generation %}` tags. So the conversation is rendered again with a sentinel in place of
-an answer, and the span in which the two texts differ is that answer.
-"""
-
-import re
-from bisect import bisect_left
+from collections.abc import Iterator
 from datetime import datetime
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +10,15 @@ from transformers import PreTrainedTokenizerBase
 
 from maingrad.data import jsons
 from maingrad.data.formats import BadRecord, Chat, Message
+from maingrad.data.notes import Note
 from maingrad.errors import MaingradError
 
-Span = tuple[int, int]
-
-_SENTINEL = "\ue000maingrad\ue001"
-_ANSWER = {"role": "assistant", "content": _SENTINEL}
-_TRY_PLAIN = "Try --chat_template plain"
-_QUESTION = {"role": "user", "content": "?"}
+# Put in a message, to see where and whether the template writes it.
+MARK = "maingrad0mark"
+QUESTION = {"role": "user", "content": "?"}
+RESULT = {"role": "tool", "content": "?", "name": "f", "tool_call_id": "123456789"}
+TRY_PLAIN = "Try --chat_template plain"
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # OpenAI's older files end each completion with it, whatever the model.
 _LEGACY_EOS = "<|endoftext|>"
 # With the real date, a resumed run would get other tokens. A macro, because transformers hands a
@@ -35,10 +32,10 @@ _FIXED_CLOCK = (
     )
     + " }}{% endfor %}{% endmacro %}\n"
 )
-_PLAIN = r"""
-{%- if tools %}{{ '### Tools\n' }}{% for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}{% endif %}
-{%- for message in messages %}
-    {{- '### ' + message.role | capitalize + '\n' }}
+_THINKING = "".join(
+    f"{{%- set {switch} = {switch} | default(true) -%}}" for switch in ("enable_thinking", "thinking")
+)
+_MESSAGE = r"""
     {%- if message.reasoning_content %}{{ '<think>' + message.reasoning_content + '</think>\n' }}{% endif %}
     {{- message.content or '' }}
     {%- for call in message.tool_calls or [] %}
@@ -47,11 +44,36 @@ _PLAIN = r"""
         {%- set shown = {'name': function.name, 'arguments': function.arguments} %}
         {{- '<tool_call>' + shown | tojson + '</tool_call>' }}
     {%- endfor %}
+""".strip("\n")
+_PLAIN = r"""
+{%- if tools %}{{ '### Tools\n' }}{% for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}{% endif %}
+{%- for message in messages %}
+    {{- '### ' + message.role | capitalize + '\n' }}
+MESSAGE
     {{- eos_token if message.role == 'assistant' else '' }}
     {{- '\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '### Assistant\n' }}{% endif %}
-""".strip()
+"""
+_CHATML = r"""
+{%- if tools %}
+    {{- '<|im_start|>system\n<tools>\n' }}
+    {%- for tool in tools %}{{ tool | tojson + '\n' }}{% endfor %}
+    {{- '</tools><|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' }}
+MESSAGE
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+"""
+_BUILT_IN = {"plain": _PLAIN, "chatml": _CHATML}
+
+
+def markers(choice: str | None) -> list[str]:
+    """The special tokens that a built-in template needs."""
+    return ["<|im_start|>", "<|im_end|>"] * (choice == "chatml")
 
 
 def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
@@ -63,10 +85,18 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> A
     own = tokenizer.chat_template
     if choice is None and own:
         return own
-    if choice is None or choice == "plain":
-        return "{{- bos_token }}" * adds_bos(tokenizer) + _PLAIN
+    if missing := [token for token in markers(choice) if token not in tokenizer.get_added_vocab()]:
+        raise MaingradError(
+            f"chat_template={choice} needs special tokens that the tokenizer lacks. "
+            f"Call tokenizer.add_tokens({missing}, special_tokens=True), and resize the embeddings"
+        )
+    if choice is None or choice in _BUILT_IN:
+        text = _BUILT_IN[choice or "plain"].strip().replace("MESSAGE", _MESSAGE)
+        return "{{- bos_token }}" * adds_bos(tokenizer) + text
     if isinstance(own, dict) and choice in own:
         return own[choice]
+    if choice == "thinking" and isinstance(own, str):
+        return own if own.startswith(_THINKING) else _THINKING + own
     if "{{" in choice or "{%" in choice:
         return choice
     try:
@@ -77,7 +107,7 @@ def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> A
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise MaingradError(
-            f"chat_template must be a Jinja file, or plain. Reading {choice}: {cause}"
+            f"chat_template must be a Jinja file, plain, chatml or thinking. Reading {choice}: {cause}"
         ) from None
     if not isinstance(text, str) or "{{" not in text:
         raise MaingradError(f"chat_template: {choice} holds no Jinja template")
@@ -97,8 +127,13 @@ def without_end(answer: str, ends: list[str]) -> str:
         length = at - len(end)
 
 
-def _common_prefix(text: str, other: str) -> int:
-    return bisect_left(range(len(other)), True, key=lambda at: not text.startswith(other[: at + 1]))
+def calling(*names: str, **fields: Any) -> Message:
+    """An answer that calls these functions."""
+    # Mistral's template wants an id of nine characters.
+    calls = [
+        {"id": "123456789", "type": "function", "function": {"name": name, "arguments": {}}} for name in names
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
 
 
 def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
@@ -106,175 +141,147 @@ def _with_string_arguments(call: dict[str, Any]) -> dict[str, Any]:
 
 
 class Template:
-    """A chat template. Probe renderings show what it supports; `notes` lists what was rewritten for it."""
+    """A chat template. Probe renderings show which parts of a chat it writes, and in which form."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: Any) -> None:
-        self.notes: set[str] = set()
         self._tokenizer, self._template = tokenizer, template
-        self._eos = str(tokenizer.eos_token or "")
-        added = {str(token) for token in tokenizer.added_tokens_decoder.values()} | {self._eos}
-        self._specials = sorted((token for token in added if token.strip()), key=len, reverse=True)
-        _, found, after = self._render([_QUESTION, _ANSWER]).partition(_SENTINEL)
-        if not found:
-            raise BadRecord(f"the chat template leaves out the assistant's text. {_TRY_PLAIN}")
-        self._stop = re.compile(rf"\s*({'|'.join(map(re.escape, self._specials)) or '(?!)'})")
-        stop = self._stop.match(after)
-        self._ends = [end for end in (self._eos, stop and stop[1]) if end]
-        self._closing = after.rstrip()
-        self._longest_special = max(map(len, self._specials), default=0)
+        self.knows_think_tags = "think>" in str(template)
+        self.has_thinking_switch = "enable_thinking" in str(template) and _THINKING not in str(template)
+        answer = {"role": "assistant", "content": MARK}
+        self._takes_parts = self._takes_strings = self._calls_stand_alone = False
+        if not self._shows(QUESTION, answer):
+            # A vision model's template.
+            self._takes_parts = True
+            self._takes_parts = self._shows(QUESTION, answer)
+        _, shown_answer, closing = self.render([QUESTION, answer]).rpartition(MARK)
+        if not shown_answer:
+            raise BadRecord(f"the chat template leaves out the assistant's text. {TRY_PLAIN}")
 
-        def call(name: str, arguments: Any) -> Message:
-            # Mistral's template wants an id of nine characters.
-            function = {"name": name, "arguments": arguments}
-            calls = [{"id": "123456789", "type": "function", "function": function}]
-            return {"role": "assistant", "content": "", "tool_calls": calls}
+        # DeepSeek's take a call's arguments only as a string, and some of them only where content is None.
+        for spelling in product((False, True), repeat=2):
+            self._calls_stand_alone, self._takes_strings = spelling
+            if self._shows(QUESTION, calling(MARK, content="?")):
+                break
+        else:
+            self._calls_stand_alone = self._takes_strings = False
+        self._shows_calls = self._shows(QUESTION, calling(MARK))
+        self._shows_several_calls = self._shows(QUESTION, several := calling("f", "g", MARK))
+        if self._shows_calls and self._shows_several_calls and closing.strip():
+            # DeepSeek-V3's first template ends the turn after the second call, and then goes on.
+            one, three = (self.render([QUESTION, m]).partition(MARK)[0] for m in (calling(MARK), several))
+            self._shows_several_calls = three.count(closing.strip()) <= one.count(closing.strip())
+        self._shows_results = self._shows(QUESTION, calling("f"), RESULT | {"content": MARK})
+        self._shows_system = self._shows({"role": "system", "content": MARK}, QUESTION)
+        schema = {"name": MARK, "description": "", "parameters": {"type": "object", "properties": {}}}
+        self._shows_tools = self._shows(QUESTION, tools=[{"type": "function", "function": schema}])
+        answers = (answer | {"content": "?"}, calling("f"))
+        shown = (key for key in REASONING_KEYS for m in answers if self._shows(QUESTION, m | {key: MARK}))
+        self.reasoning_key = next(shown, None)
+        # gpt-oss has one place for a call's reasoning and its text, and refuses to get both.
+        both = calling(MARK, content="?") | {self.reasoning_key or "": "?"}
+        self._takes_text_and_reasoning = self._shows(QUESTION, both)
 
-        result = {"role": "tool", "content": "maingrad", "name": "f", "tool_call_id": "123456789"}
-        schema = {"name": "maingrad", "description": "", "parameters": {"type": "object", "properties": {}}}
-        self._shows_system = self._shows([{"role": "system", "content": "maingrad"}, _QUESTION])
-        # Most take a call's arguments as an object; DeepSeek's only as a string.
-        self._takes_objects = self._shows([_QUESTION, call("maingrad", {})])
-        self._shows_calls = self._takes_objects or self._shows([_QUESTION, call("maingrad", "{}")])
-        self._shows_results = self._shows([_QUESTION, call("f", {} if self._takes_objects else "{}"), result])
-        self._shows_tools = self._shows([_QUESTION], [{"type": "function", "function": schema}])
-
-    def _shows(self, messages: list[Message], tools: list[Any] | None = None) -> bool:
+    def _shows(self, *messages: Message, tools: list[Any] | None = None) -> bool:
         try:
-            return "maingrad" in self._render(messages, tools)
+            return MARK in self.render(list(messages), tools)
         except BadRecord:
             return False
 
-    def _render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         template = self._template
         if isinstance(template, dict):
             template = template.get("tool_use" if tools and "tool_use" in template else "default")
         if template and "strftime_now" in template:
             template = _FIXED_CLOCK + template
+        if self._takes_parts or self._takes_strings or self._calls_stand_alone:
+            messages = [self._spelled(message) for message in messages]
         try:
             text = self._tokenizer.apply_chat_template(
                 messages, tools=tools, chat_template=template, add_generation_prompt=prompt, tokenize=False
             )
         except Exception as error:
             # A template is a program, and may raise anything.
-            raise BadRecord(f"the chat template fails ({error}). {_TRY_PLAIN}") from None
+            raise BadRecord(f"the chat template fails ({error}). {TRY_PLAIN}") from None
         return str(text)
 
-    def render(self, chat: Chat) -> tuple[str, list[Span]]:
-        """The text, and the characters of each trained turn with its stop token."""
-        messages, trained, tools = self._adapted(chat)
-        text = self._render(messages, tools)
-        turns = [at for at, wanted in enumerate(trained) if wanted]
-        if not turns:
-            return text, []
-        if bodies := self._verbatim(text, messages, tools, turns):
-            # The last turn may start with text that the generation prompt lacks: Qwen3's empty <think>.
-            bodies[-1] = self._start(text, messages, tools, turns[-1], bodies[-1][0]), bodies[-1][1]
-        else:
-            bodies = [self._differing(text, messages, tools, turn) for turn in turns]
-        spans = [(start, self._end(text, end)) for start, end in bodies]
-        for turn, (start, end) in zip(turns, spans, strict=True):
-            self._check_kept(messages[turn], text[start:end])
-        start, end = spans[-1]
-        stopped = text.endswith(tuple(self._specials), 0, end)
-        if not stopped and not text[end:].strip():
-            text, spans[-1] = text[:end] + self._eos, (start, end + len(self._eos))
-        return text, spans
+    def _spelled(self, message: Message) -> Message:
+        message = dict(message)
+        if self._takes_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        if "tool_calls" in message and self._takes_strings:
+            message["tool_calls"] = [_with_string_arguments(call) for call in message["tool_calls"]]
+        if "tool_calls" in message and self._calls_stand_alone:
+            message["content"] = None
+        return message
 
-    def _check_kept(self, message: Message, written: str) -> None:
-        for name in (call["function"]["name"] for call in message.get("tool_calls", ())):
-            if name not in written:
-                raise BadRecord(f"the chat template leaves out the call of {name!r}. {_TRY_PLAIN}")
-        if str(message.get("reasoning_content", "")).strip() not in written:
-            self.notes.add("the chat template leaves out some reasoning_content")
-
-    def _verbatim(self, text: str, messages: list[Message], tools: Any, turns: list[int]) -> list[Span]:
-        """Fast path: all spans from one more rendering, if the template copies answers verbatim. Else []."""
-        if any("tool_calls" in messages[turn] for turn in turns):
-            return []
-        chosen = set(turns)
-        marked = [_ANSWER if at in chosen else message for at, message in enumerate(messages)]
-        between = self._render(marked, tools).split(_SENTINEL)
-        if len(between) != len(turns) + 1 or not text.startswith(between[0]):
-            return []
-        spans, at = [], len(between[0])
-        for turn, after in zip(turns, between[1:], strict=True):
-            answer = messages[turn]["content"]
-            body = next(
-                (body for body in (answer, answer.strip()) if text.startswith(body + after, at)), None
-            )
-            if body is None:
-                return []
-            spans.append((at, at + len(body)))
-            at += len(body) + len(after)
-        return spans if at == len(text) else []
-
-    def _differing(self, text: str, messages: list[Message], tools: Any, turn: int) -> Span:
-        """Where the text differs from one that has the sentinel for this turn."""
-        try:
-            marked = self._render([*messages[:turn], _ANSWER, *messages[turn + 1 :]], tools)
-            head, found, tail = marked.partition(_SENTINEL)
-            start = _common_prefix(text, head)
-            end = len(text) - _common_prefix(text[start:][::-1], tail[::-1])
-        except BadRecord:
-            # Some templates refuse a tool result that follows no call. Render prefixes instead.
-            head = self._render(messages[:turn], tools, prompt=True)
-            so_far = self._render(messages[: turn + 1], tools).rstrip()
-            found = _SENTINEL if text.startswith(so_far) and text.startswith(head) else ""
-            start, end = len(head), len(so_far) - 1
-        if not found:
-            raise BadRecord(
-                f"cannot find message {turn + 1} in what the chat template writes. "
-                f"{_TRY_PLAIN}, or --assistant_only_loss false"
-            )
-        if following := [message for message in messages[turn + 1 : turn + 2] if message["role"] == "tool"]:
-            # Gemma 4 writes a tool's result inside the turn that called it, and only there.
-            marked = self._render([*messages[: turn + 1], following[0] | {"content": _SENTINEL}], tools)
-            if start < _common_prefix(text, marked) < end and _SENTINEL in marked:
-                end = _common_prefix(text, self._render(messages[: turn + 1], tools).rstrip()) - 1
-        return self._start(text, messages, tools, turn, start), end
-
-    def _start(self, text: str, messages: list[Message], tools: Any, turn: int, start: int) -> int:
-        """Where generation would begin, if that is before `start`."""
-        try:
-            prompt = self._render(messages[:turn], tools, prompt=True)
-        except BadRecord:
-            return start
-        return min(start, len(prompt)) if text.startswith(prompt) else start
-
-    def _end(self, text: str, end: int) -> int:
-        """The end of the stop token. The span may end inside it: `<|eom_id|>` against `<|eot_id|>`."""
-        if stop := self._stop.match(text, end):
-            return stop.end()
-        for at in range(end - 1, max(end - self._longest_special, 0), -1):
-            if (stop := self._stop.match(text, at)) and stop.end() > end:
-                return stop.end()
-        return end + len(self._closing) * text.startswith(self._closing, end)
-
-    def _adapted(self, chat: Chat) -> tuple[list[Message], list[bool], list[Any] | None]:
-        """Move whatever this template would drop or refuse into the messages' content."""
-        messages, trained, tools = [dict(message) for message in chat.messages], chat.trained, chat.tools
-        for message in messages:
+    def adapted(self, chat: Chat, note: Note) -> Chat:
+        """The chat, with whatever this template would drop or refuse moved to where it is written."""
+        turns = [(dict(message), on) for message, on in zip(chat.messages, chat.trained, strict=True)]
+        several = any(len(message.get("tool_calls", ())) > 1 for message in chat.messages)
+        if several and self._shows_calls and not self._shows_several_calls:
+            turns = list(_one_call_a_turn(turns))
+            note("the chat template has one call in a turn: each gets its own turn, before its result")
+        messages: list[Message] = []
+        trained: list[bool] = []
+        after_result = False
+        for message, on in turns:
             if message["role"] == "assistant":
-                message["content"] = without_end(message["content"], self._ends)
-            if "tool_calls" in message and not self._shows_calls:
-                calls = [
-                    f"<tool_call>{jsons.dumps(c['function'])}</tool_call>" for c in message.pop("tool_calls")
-                ]
-                message["content"] = "\n".join(filter(None, [message["content"], *calls]))
-                self.notes.add("the chat template has no tool calls: they are written as <tool_call> text")
-            elif "tool_calls" in message and not self._takes_objects:
-                message["tool_calls"] = [_with_string_arguments(call) for call in message["tool_calls"]]
-            if message["role"] == "tool" and not self._shows_results:
-                message.update(role="user", content=f"<tool_response>{message['content']}</tool_response>")
-                self.notes.add("the chat template has no tool role: results are user turns")
+                self._adapt_answer(message, note)
+            result = message["role"] == "tool" and not self._shows_results
+            if result:
+                message = {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
+                note("the chat template has no tool role: results are user turns")
+            # Many templates insist that the roles alternate.
+            if (result or after_result) and messages and message["role"] == messages[-1]["role"] == "user":
+                messages[-1]["content"] += "\n" + message["content"]
+            else:
+                messages.append(message)
+                trained.append(on)
+            after_result = result
+        tools = chat.tools
         if tools and not self._shows_tools:
             if messages[0]["role"] != "system":
                 messages, trained = [{"role": "system", "content": ""}, *messages], [False, *trained]
             listed = "\n".join(["<tools>", *map(jsons.dumps, tools), "</tools>"])
             messages[0]["content"], tools = f"{messages[0]['content']}\n\n{listed}".lstrip(), None
-            self.notes.add("the chat template has no list of tools: it ends the system prompt")
+            note("the chat template has no list of tools: it ends the system prompt")
         if [message["role"] for message in messages[:2]] == ["system", "user"] and not self._shows_system:
             messages[1]["content"] = f"{messages[0]['content']}\n\n{messages[1]['content']}"
             messages, trained = messages[1:], trained[1:]
-            self.notes.add("the chat template has no system role: that prompt opens the first user turn")
-        return messages, trained, tools
+            note("the chat template has no system role: that prompt opens the first user turn")
+        return Chat(messages, trained, tools)
+
+    def _adapt_answer(self, message: Message, note: Note) -> None:
+        given = next((key for key in REASONING_KEYS if message.get(key)), None)
+        if given and self.reasoning_key:
+            message[self.reasoning_key] = message.pop(given)
+        if "tool_calls" not in message:
+            return
+        if not self._shows_calls:
+            calls = [
+                f"<tool_call>{jsons.dumps(c['function'])}</tool_call>" for c in message.pop("tool_calls")
+            ]
+            message["content"] = "\n".join(filter(None, [message["content"], *calls]))
+            note("the chat template has no tool calls: they are written as <tool_call> text")
+        elif given and self.reasoning_key and message["content"] and not self._takes_text_and_reasoning:
+            message[self.reasoning_key] = f"{message[self.reasoning_key]}\n\n{message['content']}"
+            message["content"] = ""
+            note("the chat template has no text beside a call's reasoning: it ends the reasoning")
+
+
+def _one_call_a_turn(turns: list[tuple[Message, bool]]) -> Iterator[tuple[Message, bool]]:
+    at = 0
+    while at < len(turns):
+        (message, trained), at = turns[at], at + 1
+        if len(calls := message.get("tool_calls", ())) < 2:
+            yield message, trained
+            continue
+        results = list(takewhile(lambda turn: turn[0]["role"] == "tool", turns[at:]))
+        at += len(results)
+        for call in calls:
+            yield message | {"tool_calls": [call]}, trained
+            message = {"role": "assistant", "content": ""}
+            if results:
+                ids = [result.get("tool_call_id") for result, _ in results]
+                yield results.pop(ids.index(call.get("id")) if call.get("id") in ids else 0)
+        yield from results

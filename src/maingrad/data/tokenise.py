@@ -1,7 +1,7 @@
 """Tokenises sources into the cache, in parallel and in constant memory.
 
 A cache entry holds the concatenated int32 tokens, then three int64 for each document: its length, its number
-of targets, and whether it may be cut into windows.
+of targets, and its `Kind`.
 """
 
 import hashlib
@@ -22,9 +22,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 from transformers import PreTrainedTokenizerBase
 
+from maingrad.data.batches import end_with_parent
 from maingrad.data.cache import Cache, CacheEntry, Report, digest
 from maingrad.data.display import progress_bar
 from maingrad.data.formats import BadRecord, Chat, Completion, Example, Pretokenized, Text, pieces_of
+from maingrad.data.notes import Findings, merged
 from maingrad.data.options import DataOptions
 from maingrad.data.readers import Reader
 from maingrad.data.sources import Source
@@ -91,7 +93,8 @@ def _build(
     readers: list[Reader], encoder: Encoder, options: DataOptions, file: BinaryIO, report: Report
 ) -> dict[str, Any]:
     formats: Counter[str] = Counter()
-    contents, notes, stops = hashlib.sha256(), set(), set()
+    contents, stops = hashlib.sha256(), set()
+    findings: Findings = {}
     length = targets = highest = documents = 0
     with tempfile.TemporaryFile(dir=os.path.dirname(file.name)) as table:
         for encoded, done in _encoded(_chunks(readers, options, formats), encoder, options):
@@ -99,16 +102,16 @@ def _build(
             contents.update(encoded.tokens.data)
             highest = max(highest, int(ids_of(encoded.tokens).max(initial=0)))
             rows, at = [], 0
-            for size, last, windowed in encoded.parts:
+            for size, last, kind in encoded.parts:
                 # A document's first token is never a target.
                 targets += int(np.count_nonzero(encoded.tokens[at + (length == 0) : at + size] >= 0))
                 length, at = length + size, at + size
                 if last:
-                    rows.append((length, targets, windowed))
+                    rows.append((length, targets, kind))
                     length = targets = 0
             table.write(np.asarray(rows, np.int64).tobytes())
             documents += len(rows)
-            notes |= encoded.notes
+            findings = merged([findings, encoded.findings])
             stops |= encoded.stop_tokens
             report(done)
         table_start = file.tell()
@@ -120,7 +123,8 @@ def _build(
         "highest_id": highest,
         "chats": formats.pop("chats", 0),
         "formats": dict(formats),
-        "notes": [note for reader in readers for note in reader.notes] + sorted(notes),
+        "notes": [note for reader in readers for note in reader.notes],
+        "findings": findings,
         "stop_tokens": sorted(stops),
         "digest": contents.hexdigest(),
     }
@@ -198,6 +202,11 @@ class _Tokeniser(Dataset[tuple[Encoded, int] | MaingradError]):
             return error
 
 
+def _start_worker(worker: int) -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    end_with_parent()
+
+
 def _encoded(
     chunks: Iterator[_Chunk], encoder: Encoder, options: DataOptions
 ) -> Iterator[tuple[Encoded, int]]:
@@ -218,7 +227,7 @@ def _encoded(
                 sampler=chain(first, chunks),
                 collate_fn=lambda result: result,
                 num_workers=workers,
-                worker_init_fn=lambda _: os.environ.update(TOKENIZERS_PARALLELISM="false"),
+                worker_init_fn=_start_worker,
                 multiprocessing_context="fork",
                 generator=torch.Generator(),
             )

@@ -1,10 +1,9 @@
 """Turns records into token ids, each marked as a target or not."""
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import numpy.typing as npt
@@ -12,15 +11,19 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from maingrad.data.chats import Turn, Turns
 from maingrad.data.formats import BadRecord, Chat, Completion, Example, Pretokenized, Text
+from maingrad.data.notes import Findings, Note, add_finding
 from maingrad.data.options import DataOptions
-from maingrad.data.templates import Span, Template, adds_bos, choose_template, without_end
+from maingrad.data.templates import adds_bos, choose_template, without_end
 from maingrad.errors import MaingradError
 
 # A target is stored as its id and any other token as ~id, so one array holds the inputs and the labels.
 Tokens = npt.NDArray[np.int32]
 # An example, with its place for error messages.
 Item = tuple[str, Example]
+# How many times `max_record_mb` the samples of one chat may hold: each repeats the messages before it.
+_MOST_REPEATS = 8
 
 
 def byte_tokenizer() -> PreTrainedTokenizerBase:
@@ -37,13 +40,23 @@ def ids_of(tokens: Tokens) -> Tokens:
     return np.maximum(tokens, ~tokens)
 
 
+class Kind(IntEnum):
+    """Of a document."""
+
+    WHOLE = 0
+    WINDOWED = 1
+    """It may be cut into windows."""
+    FURTHER = 2
+    """It is another sample of the chat that the previous document came from."""
+
+
 @dataclass(frozen=True)
 class Encoded:
-    """Concatenated tokens. `parts` has (length, ends a document, may be cut into windows) for each item."""
+    """Concatenated tokens. `parts` has (length, ends a document, its kind) for each document or piece."""
 
     tokens: Tokens
-    parts: list[tuple[int, bool, bool]]
-    notes: set[str]
+    parts: list[tuple[int, bool, Kind]]
+    findings: Findings
     stop_tokens: set[int]
 
 
@@ -52,62 +65,72 @@ class Encoder:
         self.chat_template = choose_template(tokenizer, options.chat_template)
         self.tokenizer = tokenizer
         self._answers_only = options.assistant_only_loss
+        self._most_characters = _MOST_REPEATS * options.max_record_mb << 20
         self._bos = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._stops: set[int] = set()
+        # The same few texts open and close every turn.
+        self._short = lru_cache(64)(self._call)
 
     @cached_property
-    def _template(self) -> Template:
+    def _turns(self) -> Turns:
         # Lazy, so that a broken template does not stop a run on plain text.
-        return Template(self.tokenizer, self.chat_template)
+        return Turns(self.tokenizer, self.chat_template)
 
     def encode(self, items: Sequence[Item]) -> Encoded:
         arrays, parts, self._stops = [np.empty(0, np.int32)], [], set()
+        findings: Findings = {}
         for place, item in items:
             try:
-                arrays.append(self._encode(item))
+                documents = self._encode(item, partial(add_finding, findings, place))
             except BadRecord as error:
                 raise MaingradError(f"{place}: {error}") from None
+            arrays += documents
             if isinstance(item, Pretokenized):
-                parts += [(length, True, item.trained is None) for length in item.lengths]
+                kind = Kind.WINDOWED if item.trained is None else Kind.WHOLE
+                parts += [(length, True, kind) for length in item.lengths]
+            elif isinstance(item, Text):
+                parts.append((len(documents[0]), item.last, Kind.WINDOWED))
             else:
-                parts.append(
-                    (len(arrays[-1]), not isinstance(item, Text) or item.last, isinstance(item, Text))
-                )
-        chats = any(isinstance(item, Chat) for _, item in items)
-        return Encoded(np.concatenate(arrays), parts, self._template.notes if chats else set(), self._stops)
+                parts += [
+                    (len(d), True, Kind.FURTHER if at else Kind.WHOLE) for at, d in enumerate(documents)
+                ]
+        return Encoded(np.concatenate(arrays), parts, findings, self._stops)
 
-    def _encode(self, item: Example) -> Tokens:
+    def _encode(self, item: Example, note: Note) -> list[Tokens]:
         match item:
             case Text():
-                return self._text(item)
+                return [self._text(item)]
             case Pretokenized():
-                return _with_mask(item.ids, item.trained or True)
+                return [_with_mask(item.ids, item.trained or True)]
             case Completion():
-                return self._completion(item)
+                return [self._completion(item)]
             case Chat():
-                return self._chat(item)
+                return self._chat(item, note) or [_with_mask([], True)]
 
-    def _call(self, text: str, offsets: bool = False) -> Any:
+    def _call(self, text: str) -> list[int]:
         # verbose=False: a text may be longer than the model's context, as it is cut later.
-        return self.tokenizer(
+        ids: list[int] = self.tokenizer(
             text,
             add_special_tokens=False,
             truncation=False,
             return_attention_mask=False,
             return_token_type_ids=False,
-            return_offsets_mapping=offsets,
             verbose=False,
-        )
+        )["input_ids"]
+        return ids
+
+    def _following(self, text: str, before: str) -> list[int] | None:
+        """The ids of `text` where it follows `before`, or None if a token spans the boundary."""
+        context = self._short(before) if before else []
+        ids = (self._short if len(text) < 4 else self._call)(before + text)
+        return ids[len(context) :] if ids[: len(context)] == context else None
 
     def _ids(self, text: str, before: str = "") -> list[int]:
         """The ids of `text` where it follows `before`. Alone, many tokenizers would put a space in front."""
-        context = self._call(before)["input_ids"] if before else []
-        ids: list[int] = self._call(before + text)["input_ids"]
-        if ids[: len(context)] == context:
-            return ids[len(context) :]
-        # A token spans the boundary. Retry after a line break, which never merges with a word.
-        return self._ids(text, "" if before == "\n" else "\n")
+        ids = self._following(text, before)
+        # Retry after a line break, which never merges with a word.
+        return self._ids(text, "" if before == "\n" else "\n") if ids is None else ids
 
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self._bos else self._bos + ids
@@ -131,28 +154,58 @@ class Encoder:
         answer = self._ids(completion, item.prompt[-64:]) + self._eos
         return np.concatenate([_with_mask(prompt, not self._answers_only), _with_mask(answer, True)])
 
-    def _chat(self, chat: Chat) -> Tokens:
-        if not chat.messages or (self._answers_only and not any(chat.trained)):
-            return _with_mask([], True)
+    def _chat(self, chat: Chat, note: Note) -> list[Tokens]:
         if not self._answers_only:
-            text, _ = self._template.render(Chat(chat.messages, [False] * len(chat.trained), chat.tools))
-            return _with_mask(self._ids(text), True)
-        text, spans = self._template.render(chat)
-        ids, ranges = self._with_ranges(text, spans)
-        trained = np.zeros(len(ids), bool)
-        for start, end in ranges:
-            trained[start:end] = True
-            self._stops |= {ids[end - 1]} & self.tokenizer.added_tokens_decoder.keys()
-        return _with_mask(ids, trained)
+            said = [
+                bool(message["content"].strip() or message.get("tool_calls")) for message in chat.messages
+            ]
+            roles = [message["role"] for message in chat.messages]
+            chat = replace(chat, trained=[on and r == "assistant" for on, r in zip(said, roles, strict=True)])
+        if not chat.messages or (self._answers_only and not any(chat.trained)):
+            return []
+        samples = [np.concatenate(sample) for sample in self._samples(self._turns.of(chat, note))]
+        if len(samples) > 1:
+            note("a chat is several samples, because a later prompt rewrites its earlier turns")
+        return samples
 
-    def _with_ranges(self, text: str, spans: list[Span]) -> tuple[list[int], list[Span]]:
-        """The ids, and the range of those that overlap each span of characters."""
-        if not self.tokenizer.is_fast:
-            return self._ids(text), [(len(self._ids(text[:a])), len(self._ids(text[:b]))) for a, b in spans]
-        encoded = self._call(text, offsets=True)
-        offsets = encoded["offset_mapping"]
-        starts, ends = [start for start, _ in offsets], [end for _, end in offsets]
-        return encoded["input_ids"], [(bisect_right(ends, a), bisect_left(starts, b)) for a, b in spans]
+    def _samples(self, turns: Iterator[Turn]) -> list[list[Tokens]]:
+        """A turn joins the previous sample if its prompt starts with that sample's very tokens."""
+        samples: list[list[Tokens]] = []
+        text, stop, room = None, "", self._most_characters
+        for turn in turns:
+            joins = text is not None and turn.prompt.startswith(text)
+            ids = self._following(turn.prompt[len(text or "") :], stop) if joins else None
+            if ids is not None:
+                samples[-1].append(_with_mask(ids, not self._answers_only))
+            elif turn.answer or not self._answers_only:
+                if (room := room - len(turn.prompt)) < 0:
+                    raise BadRecord(
+                        "the chat template makes a sample of each answer, and together they hold over "
+                        f"{self._most_characters >> 20} MB. Split the chat, or raise --max_record_mb"
+                    )
+                samples.append([self._first_prompt(turn, repeated=bool(samples))])
+            if not turn.answer:
+                break
+            opening = self._turns.opening
+            context = opening if opening.strip() and turn.prompt.endswith(opening) else turn.prompt[-64:]
+            text, stop = turn.prompt + turn.answer, turn.stop
+            if (ids := self._following(turn.answer, context)) is None:
+                # A later prompt has one token for the end of this prompt and the start of this answer.
+                text, ids = None, self._ids(turn.answer, "\n")
+            samples[-1].append(_with_mask(ids, True))
+            self._stops.update(ids[-1:] if stop else [])
+            if turn.after:
+                samples[-1].append(_with_mask(self._ids(turn.after, stop), not self._answers_only))
+        return samples
+
+    def _first_prompt(self, turn: Turn, repeated: bool) -> Tokens:
+        ids = self._call(turn.prompt)
+        if self._answers_only or not repeated:
+            return _with_mask(ids, not self._answers_only)
+        # An earlier sample has trained the messages up to its answer.
+        start = turn.prompt.rfind(turn.news.strip())
+        old = len(self._call(turn.prompt[:start])) if start >= 0 else len(ids)
+        return _with_mask(ids, np.arange(len(ids)) >= old)
 
 
 def _with_mask(ids: list[int], trained: bool | list[bool] | npt.NDArray[np.bool_]) -> Tokens:

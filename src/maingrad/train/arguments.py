@@ -211,6 +211,7 @@ class RunOptions:
         synonyms={"true": "auto", "True": "auto", "false": None, "False": None},
         path=True,
     )
+    allow_changed_data: bool = option(False, "resume even if the samples are not those of the checkpoint")
     device: Literal["cpu", "cuda"] | None = option(
         None, "where to train (default: cuda if there is one)", synonyms={"gpu": "cuda"}
     )

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from maingrad.checkpoint.adapters import Adapters
+from maingrad.data.templates import markers
 from maingrad.errors import MaingradError, listed
 from maingrad.hf.model_info import is_peft_model
 from maingrad.hf.towers import frozen_towers
@@ -41,7 +42,7 @@ class ModelSetup:
         self.pretrained = bool(self.weights or loaded)
         self._name = name or ("small Llama" if model is None else type(model).__name__)
         self._new_tokens: list[str] = []
-        if arguments.given(*vocabulary.OPTIONS):
+        if arguments.given(*vocabulary.OPTIONS) or markers(arguments.chat_template):
             self._new_tokens = vocabulary.extend_vocabulary(self.model, self.load_tokenizer(), arguments)
         # Adapters alone would be useless on a base that is never stored: one from the seed, or a changed one.
         unstored = (model is None and not self.weights) or hasattr(self.model, STORED_VOCABULARY)

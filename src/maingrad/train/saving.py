@@ -79,10 +79,20 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         raise MaingradError(
             f"its steps have {batch} samples, not global_batch_size={args.global_batch_size}. Leave that out"
         )
-    run.order.load_state_dict(order)
-    if data != fingerprint:
-        raise MaingradError("it was trained on other samples. Resume with the same data and tokenizer")
     changes = [f"its {batch} samples a step are kept"] * (batch != state.global_batch_size)
+    run.order.global_batch_size = batch
+    if (data, order["size"]) != (fingerprint, run.order.size):
+        counts = f"{order['size']} then, {run.order.size} now"
+        if not args.allow_changed_data:
+            raise MaingradError(
+                f"it was trained on other samples ({counts}). Resume with the same data, options, tokenizer "
+                "and release of maingrad, or go on with these samples: add --allow_changed_data"
+            )
+        # Where a run on these samples would be, so that the epochs still end with the steps.
+        epochs, steps = divmod(reached.global_step, run.order.steps_per_epoch)
+        order |= {"size": run.order.size, "position": epochs * run.order.size + steps * batch}
+        changes.append(f"the samples have changed ({counts}), so this epoch may repeat or miss some")
+    run.order.load_state_dict(order)
     changes += [f"{name} was {old}" for name, old in options.items() if getattr(args, name, old) != old]
     vars(state).update(vars(reached))
     if best_by != criterion(args) and (state.best_step is not None or state.evaluations_without_gain):
@@ -91,7 +101,7 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         state.best_step, state.best_metric, state.evaluations_without_gain = None, None, 0
     # A run that a callback stopped may continue; one whose patience is still exhausted may not.
     state.stopped_early = state.evaluations_without_gain >= (args.early_stopping_patience or math.inf)
-    run.order.global_batch_size, run.meter.sums = batch, sums
+    run.meter.sums = sums
     for name, callback in _by_name(run.host.callbacks).items():
         if name in callbacks:
             callback.load_state_dict(callbacks[name])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import AddedToken
 
+from maingrad.data.templates import markers
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_peft_model, is_transformers_model
 from maingrad.loading.meta import empty_weights
@@ -20,7 +21,8 @@ def extend_vocabulary(model: Any, tokenizer: Any, arguments: TrainingArguments) 
     """Returns the tokens that the tokenizer did not have. The embeddings grow if they lack the rows."""
     known = tokenizer.get_vocab()
     roles = {role: token for role in ("eos_token", "pad_token") if (token := getattr(arguments, role))}
-    special = [AddedToken(token, special=True, normalized=False) for token in arguments.add_special_tokens]
+    names = (*markers(arguments.chat_template), *arguments.add_special_tokens)
+    special = [AddedToken(token, special=True, normalized=False) for token in names]
     tokenizer.add_tokens(special, special_tokens=True)
     tokenizer.add_tokens(list(arguments.add_tokens))
     tokenizer.add_special_tokens(roles)
