@@ -28,6 +28,7 @@ from maingrad.runtime import replicas
 from maingrad.runtime.assembly import assemble
 from maingrad.runtime.engine_plan import plan_engine
 from maingrad.runtime.fast_paths import describe_paths
+from maingrad.runtime.ownership import Ownership, Released, take_back
 from maingrad.runtime.parallelize import parallelize, proved_choices
 from maingrad.runtime.specs import Structure, check_model, members, upcast_kept_buffers
 from maingrad.runtime.summary import describe
@@ -54,7 +55,8 @@ class Engine:
         router_aux_loss_coef: the weight of the experts' balancing loss; by default as in transformers.
         router_bias_update_rate: how far a step moves each router's bias towards even loads.
 
-    All ranks call the engine's methods in the same order.
+    All ranks call the engine's methods in the same order. A model that an earlier engine has trained passes
+    to this one with its masters, and that engine ends.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class Engine:
         optimizers, schedulers = as_list(optimizer), as_list(scheduler)
         world = self._world = self._join(device, timeout)
         self.model, self.strategy = model, strategy
+        take_back(model)
 
         # Refuse, and plan. Nothing is changed yet.
         with world.together():
@@ -99,6 +102,7 @@ class Engine:
 
         # Fill the buckets, and change the model.
         export_info, mesh = ExportInfo.of(model), engine_plan.mesh
+        self._ownership = Ownership(model)
         upcast_kept_buffers(model, precision.weights)
         loads = Loads(model, engine_plan.plan, balancing, world.device)
         replicas.copy_from_first(world, replicas.initial_tensors(model, optimizers))
@@ -135,6 +139,21 @@ class Engine:
         self._structure = Structure(model)
         self._failed = False
         self._state = EngineState(model, export_info, executor, self._pipeline, mesh)
+        self._ownership.claim(self._release)
+
+    def _release(self) -> None:
+        with self._world.together():
+            self._ownership.check()
+        self._state.finish_save(wait=True)
+        self._store.check()
+        self._stepper.settle()
+        self._store.rest()
+        self._stepper.discard()
+        self._pipeline.share_buffers()
+        self._ownership.restore(self._state.whole_parameters(), self._state.source.dtypes)
+        self._store.gradients.close()
+        vars(self).clear()
+        self.__class__ = Released  # type: ignore[assignment]
 
     def _join(self, device: str | torch.device | None, timeout: float | None) -> World:
         return join(device, timeout)

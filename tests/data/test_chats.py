@@ -22,13 +22,24 @@ from maingrad.data import DataOptions, load_samples
 
 TRL = find_spec("trl")
 TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
-QUICK = "qwen3 qwen3_8 gptoss glm4_7 gemma3 gemma4_v10 deepseek_r1_distill llama3_1 phi3 cohere2".split()
+QUICK = [
+    "qwen3",
+    "qwen3_8",
+    "gptoss",
+    "glm4_7",
+    "gemma3",
+    "gemma4_v10",
+    "deepseek_r1_distill",
+    "llama3_1",
+    "phi3",
+    "cohere2",
+]
 REAL = ["HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-4.0-350m"]
 EOS = "<eos>"
 # The tokens at which each family's generation stops, by the start of the template's name.
 STOPS = {
     "cohere": ["<|END_OF_TURN_TOKEN|>"],
-    "deepseek": ["<｜end▁of▁sentence｜>", EOS],
+    "deepseek": ["<\uff5cend▁of▁sentence\uff5c>", EOS],
     "gemma4": ["<turn|>", "<|tool_response>"],
     "diffusion_gemma": ["<turn|>", "<|tool_response>"],
     "gemma": ["<end_of_turn>"],
@@ -45,7 +56,7 @@ STOPS = {
     "olmo": [EOS, "<|im_end|>"],
     "phi3": ["<|end|>"],
     "phi4_mini": ["<|end|>"],
-    **dict.fromkeys(("lfm", "nemotron", "phi4", "qwen", "smollm"), ["<|im_end|>"]),
+    **{key: ["<|im_end|>"] for key in ("lfm", "nemotron", "phi4", "qwen", "smollm")},
 }
 WORD = re.compile(r"w\d+[a-z]")
 
@@ -57,7 +68,7 @@ def tokenizer_for(template):
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=EOS, bos_token="<bos>")
-    tokenizer.add_tokens(sorted(set(re.findall(r"<[\w|｜▁/\\]+>|\[/?[A-Z_]+\]", template))))
+    tokenizer.add_tokens(sorted(set(re.findall(r"<[\w|\uff5c▁/\\]+>|\[/?[A-Z_]+\]", template))))
     tokenizer.chat_template = template
     return tokenizer
 

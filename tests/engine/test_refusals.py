@@ -111,7 +111,10 @@ CHANGES = {
     "became torch.float32": lambda model, optimizer: model.float(),
     "groups changed": lambda model, optimizer: optimizer.add_param_group({"params": [torch.ones(1)]}),
     r"call engine\.step": lambda model, optimizer: optimizer.step(),
-    "already belongs": lambda model, optimizer: Engine(model, sgd(model.parameters()), device="cpu"),
+    "anew for each Engine": lambda model, optimizer: Engine(model, optimizer, device="cpu"),
+    "passed to a later": lambda model, optimizer: Engine(
+        model, sgd(model[1:].requires_grad_().parameters()), device="cpu"
+    ),
 }
 
 

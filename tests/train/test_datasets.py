@@ -105,7 +105,8 @@ def test_the_evaluation_file_in_the_training_folder_is_not_trained_on(arguments,
     for data in (folder, folder / "*.jsonl", files):
         found = prepared(replace(arguments, data=data, eval_data=f"{folder}/../set/test.jsonl"))
         texts = [
-            [bytes(s["input_ids"][:-1].tolist()) for s in part] for part in (found.train, found.evaluation)
+            [bytes(s["input_ids"][:-1].tolist()) for s in part]
+            for part in (found.train, found.evaluation[""])
         ]
         assert texts == [[b"train"], [b"test"]]
         assert f"left out 1 file(s) that are evaluated on ({files[0]})" in found.rows["data"]

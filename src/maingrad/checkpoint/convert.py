@@ -1,9 +1,7 @@
 """From a checkpoint to a ``from_pretrained`` folder, in one process and a tensor at a time."""
 
 import json
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -85,13 +83,11 @@ def _config(text: str | None) -> Any:
         return None
     from transformers import CONFIG_MAPPING
 
-    content = json.loads(text)
+    # transformers writes an infinite number as {"__float__": "Infinity"}.
+    content = json.loads(text, object_hook=lambda one: float(one["__float__"]) if "__float__" in one else one)
     if "auto_map" in content or content.get("model_type") not in CONFIG_MAPPING:
         return _TextConfig(text)
-    with tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
-        # Only from_json_file decodes transformers' encoding of infinite numbers.
-        Path(folder, "config.json").write_text(text, encoding="utf-8")
-        return CONFIG_MAPPING[content["model_type"]].from_json_file(Path(folder, "config.json"))
+    return CONFIG_MAPPING[content["model_type"]](**content)
 
 
 def _stored_files(checkpoint: Checkpoint) -> dict[str, bytes]:

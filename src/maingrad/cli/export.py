@@ -60,7 +60,7 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
         dtype=flags.dtype and getattr(torch, _DTYPES.get(flags.dtype, flags.dtype)),
         merge_adapters=flags.merge_lora,
         max_shard_bytes=flags.max_shard_size,
-        files=None if name is None else _tokenizer_files(name),
+        files=None if name is None else _tokenizer_files(name, folder),
     )
     lacks = not any("tokenizer" in file for file in files) and (folder / "config.json").exists()
     note = ". The checkpoint has no tokenizer: name one with --tokenizer" * lacks
@@ -75,9 +75,10 @@ def _size(text: str) -> int:
     return size
 
 
-def _tokenizer_files(name: str) -> dict[str, bytes]:
+def _tokenizer_files(name: str, folder: Path) -> dict[str, bytes]:
     from maingrad.train.arguments import TrainingArguments
     from maingrad.train.model import companion_files, load_tokenizer
 
     tokenizer = load_tokenizer(TrainingArguments(tokenizer_name_or_path=name), None, pretrained=True)
-    return companion_files(None, tokenizer, {})
+    with cannot(f"write {folder}"):
+        return companion_files(None, tokenizer, {}, folder)

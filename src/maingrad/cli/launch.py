@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -149,7 +148,7 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
         _LAUNCHED: "1",
     }
     handlers = {number: signal.getsignal(number) for number in (*STOPS, signal.SIGHUP, signal.SIGQUIT)}
-    with tempfile.TemporaryDirectory(prefix="maingrad-") as logs, ExitStack() as cleanup:
+    with ExitStack() as cleanup:
         for number, handler in handlers.items():
             cleanup.callback(signal.signal, number, handler)
         # The ranks say what went wrong; torch would add a line for each process that it ends.
@@ -161,7 +160,7 @@ def _start_ranks(nproc: int, argv: Sequence[str]) -> int:
             sys.executable,
             args=dict.fromkeys(range(nproc), ("-u", "-c", _RANK, *argv)),
             envs={rank: shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nproc)},
-            logs_specs=DefaultLogsSpecs(log_dir=logs),
+            logs_specs=DefaultLogsSpecs(log_dir=os.devnull),
         )
         cleanup.callback(context.close, signal.SIGTERM, timeout=_TERMINATE_SECONDS)
         assert isinstance(context, SubprocessContext)

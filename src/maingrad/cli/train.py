@@ -57,7 +57,7 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
     strategy = None if flags.layout else from_flags(Strategy, given)
     if not launch.is_rank():
         # The ranks check these too, but only after the seconds that it takes to import torch.
-        check_sources([*arguments.data, *arguments.eval_data])
+        check_sources([*arguments.data, *arguments.eval_sources()])
         if flags.preview is None:
             with closing(OutputFolder(arguments)) as output:
                 output.reserve()

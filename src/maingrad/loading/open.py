@@ -12,6 +12,8 @@ from maingrad.loading.scratch import Initialiser, ScratchWeights
 from maingrad.options import AnyPath
 
 InitialWeights = ScratchWeights | PretrainedWeights
+GIVEN_DTYPE = "given_dtype"
+"""The attribute of an FP32 parameter that an earlier engine was given in another dtype."""
 
 
 def open_weights(model: nn.Module, weights: AnyPath | None, seed: int) -> InitialWeights:
@@ -28,8 +30,8 @@ def given_dtypes(model: nn.Module, source: InitialWeights) -> dict[str, torch.dt
     """The dtype in which each parameter's values come. Values from scratch are drawn in FP32."""
     stored = source.dtypes() if isinstance(source, PretrainedWeights) else {}
     return {
-        name: stored.get(name, torch.float32 if parameter.is_meta else parameter.dtype)
-        for name, parameter in model.named_parameters()
+        name: stored.get(name, torch.float32 if one.is_meta else vars(one).get(GIVEN_DTYPE, one.dtype))
+        for name, one in model.named_parameters()
     }
 
 

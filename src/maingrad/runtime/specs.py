@@ -26,7 +26,9 @@ def check_model(model: nn.Module) -> None:
     check_type("model", model, nn.Module, "a torch.nn.Module")
     for module in model.modules():
         if is_wrapped(module):
-            raise MaingradError("this model already belongs to an Engine: build a new model for a new Engine")
+            raise MaingradError(
+                "this model already belongs to an Engine that cannot give it back: load it anew"
+            )
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel | torch.jit.ScriptModule):
             raise MaingradError(
                 f"the model is or holds a {type(module).__name__}: give the Engine the plain model"

@@ -36,14 +36,14 @@ class GradientSource:
 
         with _hookable(tensor):
             tensor.grad_dtype = torch.float32  # autograd then adds the uses of a tied weight in FP32
-            self._hook = tensor.register_post_accumulate_grad_hook(hook)
+            self.hook = tensor.register_post_accumulate_grad_hook(hook)
 
     def has_user_hooks(self) -> bool:
         """It also moves our hook behind theirs, which must still see the gradient."""
         hooks = post_accumulate_hooks(self.tensor)
-        if next(reversed(hooks)) != self._hook.id:
+        if next(reversed(hooks)) != self.hook.id:
             # Autograd reads this OrderedDict as a plain dict, which `move_to_end` leaves as it is.
-            hooks[self._hook.id] = hooks.pop(self._hook.id)
+            hooks[self.hook.id] = hooks.pop(self.hook.id)
         return len(hooks) + len(gradient_hooks(self.tensor) or ()) > self.own_hooks
 
     def will_get_gradient(self) -> bool:
@@ -102,6 +102,10 @@ class Gradients:
                 with _hookable(source.tensor):
                     source.tensor.register_hook(hook)
                 source.own_hooks += 1
+
+    def close(self) -> None:
+        for source in self._sources:
+            source.hook.remove()
 
     def expect(self, graph: BackwardGraph) -> None:
         """A bucket's reduction need not wait for a parameter that is not in the graph."""

@@ -1,7 +1,10 @@
 """What to train, on what and for how long. It imports no torch, so the command line can read it."""
 
+import glob
 import json
 import math
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +21,7 @@ RIVALS = (
 )
 """Pairs of options that set the same thing."""
 
+_SET_NAME = r"[\w-]+"
 _ADAMW_NAMES = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
 
 
@@ -153,7 +157,7 @@ class ScheduleOptions:
 class EvaluationOptions:
     eval_data: Sequence[str] = option(
         (),
-        "data to evaluate on, in any form that --data takes",
+        "data to evaluate on, in any form that --data takes; as name=path, each name gets a loss of its own",
         NAME,
         aliases=("validation_file",),
         path=True,
@@ -230,6 +234,11 @@ class TrainingArguments(
         if isinstance(fields := self.config_overrides, Mapping):
             pairs = [f"{name}={json.dumps(value, default=str)}" for name, value in fields.items()]
             object.__setattr__(self, "config_overrides", pairs)
+        if isinstance(sets := self.eval_data, Mapping):
+            lists = {name: one if isinstance(one, list | tuple) else [one] for name, one in sets.items()}
+            if wrong := [name for name in lists if not re.fullmatch(_SET_NAME, str(name))]:
+                raise MaingradError(f"eval_data: name a set with letters, digits, - and _, not {wrong[0]!r}")
+            object.__setattr__(self, "eval_data", [f"{name}={one}" for name in lists for one in lists[name]])
         super().__post_init__()
         for first, second in RIVALS:
             if self.given(first) and self.given(second):
@@ -245,6 +254,22 @@ class TrainingArguments(
         self.require(
             "early_stopping_threshold", bool(self.early_stopping_patience), "early_stopping_patience"
         )
+
+    def eval_sets(self) -> dict[str, list[str]]:
+        """The sources of `eval_data` by their set's name, which is empty if they have none."""
+        sets: dict[str, list[str]] = {}
+        for entry in self.eval_data:
+            named = re.fullmatch(f"({_SET_NAME})=(.+)", entry)
+            # A partitioned data set has folders such as split=test.
+            is_path = not named or os.path.exists(entry) or glob.glob(entry, recursive=True)
+            name, source = named.groups() if named and not is_path else ("", entry)
+            sets.setdefault(name, []).append(os.path.expanduser(source))
+        if "" in sets and len(sets) > 1:
+            raise MaingradError(f"eval_data: {sets[''][0]} has no name, and others do. Give it as NAME=PATH")
+        return sets
+
+    def eval_sources(self) -> list[str]:
+        return [source for sources in self.eval_sets().values() for source in sources]
 
     def given(self, *names: str) -> list[str]:
         return changed(self, *names)

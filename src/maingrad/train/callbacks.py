@@ -23,6 +23,10 @@ class TrainerState:
     evaluations_without_gain: int = 0
     stopped_early: bool = False
 
+    def __post_init__(self) -> None:
+        self.log_history: list[dict[str, float]] = []
+        """The lines of metrics.jsonl. A resumed run reads the earlier ones from beside its checkpoint."""
+
 
 @dataclass
 class Control:

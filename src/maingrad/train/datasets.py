@@ -38,7 +38,8 @@ _SEARCHED = 256
 @dataclass(frozen=True)
 class Data:
     train: Samples
-    evaluation: Samples | None
+    evaluation: dict[str, Samples]
+    """By name. A single set may have the empty one."""
     collate: Collate
     fingerprint: str | None
     """Of the training samples' contents, if they came from text."""
@@ -78,18 +79,20 @@ class DataPreparer:
         arguments.require("eval_data eval_fraction", eval_dataset is None, "no eval_dataset")
         whole = self.read(arguments.data) if train_dataset is None else self.samples(train_dataset)
         train: Samples = whole
-        evaluation = None if eval_dataset is None else self.samples(eval_dataset)
-        if arguments.eval_data:
-            evaluation = self.read(arguments.eval_data, evaluation=True)
+        evaluation, sets = {} if eval_dataset is None else self.named(eval_dataset), arguments.eval_sets()
+        evaluation |= {name: self.read(sources, evaluation=True) for name, sources in sets.items()}
         source = "train_dataset" if train_dataset is not None else ", ".join(arguments.data)
         rows = {"data": _described(source or "pydoc_data.topics", whole)}
-        if evaluation is not None:
-            rows["evaluation"] = _described(", ".join(arguments.eval_data) or "eval_dataset", evaluation)
-        elif arguments.eval_fraction:
-            train, evaluation = hold_out(whole, arguments.eval_fraction, arguments.seed)
-            rows["evaluation"] = f"{len(evaluation):,} of those samples, held out"
+        for name, samples in evaluation.items():
+            rows[f"evaluation {name}".strip()] = _described(
+                ", ".join(sets.get(name, ["eval_dataset"])), samples
+            )
+        if arguments.eval_fraction:
+            train, evaluation[""] = hold_out(whole, arguments.eval_fraction, arguments.seed)
+            rows["evaluation"] = f"{len(evaluation['']):,} of those samples, held out"
 
-        from_text = any(isinstance(samples, TokenSamples) for samples in (whole, evaluation))
+        parts = [whole, *evaluation.values()]
+        from_text = any(isinstance(samples, TokenSamples) for samples in parts)
         remedy = "text to tokenise, but the data set holds ready samples"
         arguments.require(DataOptions, from_text, remedy)
         arguments.require("max_length", from_text, remedy)
@@ -97,10 +100,15 @@ class DataPreparer:
             "packing", self.collate is None, "the default collator, which keeps documents apart"
         )
         fingerprint = whole.fingerprint if isinstance(whole, TokenSamples) else None
-        parts = [whole] if evaluation is None else [whole, evaluation]
         collate = self.collate or self._collator(parts, pad_token_id)
         stop_tokens = whole.stop_tokens if isinstance(whole, TokenSamples) else ()
         return Data(train, evaluation, collate, fingerprint, rows, stop_tokens)
+
+    def named(self, datasets: Any) -> dict[str, Samples]:
+        """A user's data set, or a mapping of several."""
+        if not isinstance(datasets, Mapping) or not datasets or datasets.keys() & self._inputs:
+            return {"": self.samples(datasets)}
+        return {str(name): self.samples(one) for name, one in datasets.items()}
 
     def samples(self, dataset: Any) -> Samples:
         """A user's data set, tokenised if it holds records of text."""
@@ -138,7 +146,7 @@ class DataPreparer:
             )
         arguments, tokenizer = self.arguments, self.tokenizer()
         length = sample_length(self.model, arguments.max_length)
-        held_out = () if evaluation else arguments.eval_data
+        held_out = () if evaluation else arguments.eval_sources()
         samples = load_samples(
             sources, tokenizer, length, arguments, progress=self.progress, held_out=held_out
         )

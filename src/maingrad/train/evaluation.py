@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
 from typing import Any
 
 from maingrad.comm.world import World
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
-from maingrad.optim.results import mean_loss
+from maingrad.optim.results import EvalResult, mean_loss
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import TrainerState
 from maingrad.train.losses import TaskLoss
@@ -16,26 +17,57 @@ from maingrad.train.metrics import NOT_FINITE
 # The exponential of anything larger overflows.
 _LARGEST_LOSS = 700
 
+Sums = dict[str | None, float]
 
-def evaluate(engine: Engine, world: World, task: TaskLoss, calls: Iterable[list[Any]]) -> dict[str, float]:
-    """`calls` has this replica's micro-batches, in as many lists as every other replica's."""
-    sums: dict[str | None, float] = {}
+
+def evaluate(
+    engine: Engine, world: World, task: TaskLoss, sets: Mapping[str, Iterable[list[Any]]]
+) -> dict[str, float]:
+    """The metrics over all samples, then those of each set that has a name.
+
+    A set has this replica's micro-batches, in as many lists as every other replica's.
+    """
+    found = {name: _run(engine, world, task, name, calls) for name, calls in sets.items()}
+    every = [result for results, _ in found.values() for result in results]
+    pooled = {"": (every, reduce(_added, (sums for _, sums in found.values())))}
+    return {
+        full_name(name, metric): value
+        for name, (results, sums) in (pooled | found).items()
+        for metric, value in _metrics(task, results, sums).items()
+    }
+
+
+def full_name(dataset: str, metric: str) -> str:
+    return "_".join(filter(None, ["eval", dataset, metric]))
+
+
+def _added(first: Sums, second: Sums) -> Sums:
+    return {key: first.get(key, 0.0) + second.get(key, 0.0) for key in first | second}
+
+
+def _run(
+    engine: Engine, world: World, task: TaskLoss, name: str, calls: Iterable[list[Any]]
+) -> tuple[list[EvalResult], Sums]:
+    sums: Sums = {}
     task.sums = sums
     try:
         results = [result for result in map(engine.evaluate, calls) if result.count]
     finally:
         task.sums = None
     if not results:
-        raise MaingradError("the evaluation data has no target: every label is ignored")
+        raise MaingradError(f"the evaluation {name or 'data'} has no target: every label is ignored")
+    # Ranks that see the same output add the same to a metric and to the count, which cancels.
+    return results, world.host.fold(sums, _added)
+
+
+def _metrics(task: TaskLoss, results: list[EvalResult], sums: Sums) -> dict[str, float]:
     total = mean_loss(sum(one.loss * one.count for one in results), sum(float(one.count) for one in results))
     metrics = {"loss": total.loss if math.isfinite(total.loss) else NOT_FINITE}
     if task.perplexity and math.isfinite(total.loss):
         metrics["perplexity"] = math.exp(min(total.loss, _LARGEST_LOSS))
-    # Ranks that see the same output add the same to a metric and to the count, which cancels.
-    sums = world.host.fold(sums, lambda a, b: {key: a.get(key, 0.0) + b.get(key, 0.0) for key in a | b})
-    if count := sums.pop(None, 0):
-        metrics |= {str(name): value / count for name, value in sums.items()}
-    return {f"eval_{name}": value for name, value in (metrics | {"count": total.count}).items()}
+    if count := sums.get(None):
+        metrics |= {str(name): value / count for name, value in sums.items() if name is not None}
+    return metrics | {"count": total.count}
 
 
 def criterion(arguments: TrainingArguments) -> tuple[str, bool]:
@@ -47,7 +79,7 @@ def criterion(arguments: TrainingArguments) -> tuple[str, bool]:
 
 def check_criterion(names: Collection[str], arguments: TrainingArguments) -> None:
     if criterion(arguments)[0] not in names:
-        known = ", ".join(name.removeprefix("eval_") for name in names if name != "eval_count")
+        known = ", ".join(name.removeprefix("eval_") for name in names if not name.endswith("_count"))
         raise MaingradError(
             f"metric_for_best_model is {arguments.metric_for_best_model}, but there are: {known}"
         )

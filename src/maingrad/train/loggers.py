@@ -13,7 +13,7 @@ import torch
 from maingrad.errors import MaingradError
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import AnyTrainer, Callback
-from maingrad.train.metrics import MAY_BE_NOT_FINITE, NOT_FINITE
+from maingrad.train.metrics import is_not_finite
 from maingrad.train.output import writing
 
 
@@ -28,7 +28,7 @@ def _tagged(metrics: Mapping[str, float]) -> dict[str, float]:
     for name, value in metrics.items():
         group, _, rest = name.partition("_")
         tag = f"{group}/{rest}" if group in ("eval", "time") else f"train/{name}"
-        tagged[tag] = float("nan") if name in MAY_BE_NOT_FINITE and value == NOT_FINITE else value
+        tagged[tag] = float("nan") if is_not_finite(name, value) else value
     return tagged
 
 

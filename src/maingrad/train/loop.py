@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,7 @@ from maingrad.data import StepBatches
 from maingrad.errors import DivergenceError, MaingradError
 from maingrad.train.callbacks import Control, overrides
 from maingrad.train.evaluation import track_best
+from maingrad.train.health import Health
 from maingrad.train.metrics import Step
 from maingrad.train.output import OutputFolder
 from maingrad.train.progress import Display
@@ -52,6 +54,7 @@ class Loop:
         self._utilisation = Utilisation(peak, given=bool(given_peak))
         self._runs_ahead = engine.device.type == "cuda" and not overrides(callbacks, *_STEP_EVENTS.split())
         self.display = Display(quiet=self.run.world.rank != 0, plain=self.run.args.disable_tqdm)
+        self._health, self._owes_save = Health(self.run), False
         self._own_signal = self._signal = self._memory = 0
         # Reads the last step's result, while a GPU may still be running that step.
         self._unread: Callable[[], Step] | None = None
@@ -64,11 +67,11 @@ class Loop:
                 self._step()
                 self._after_step()
             self._count_step()
-        except DivergenceError:
+        except DivergenceError as error:
             self._count_step()
             # Every rank raises it, so the save in progress can still be completed.
             self.checkpoints.finish()
-            raise
+            raise DivergenceError(f"{error}{self._way_back()}") from None
         except MaingradError:
             # Perhaps only this rank raised it. Leaving the job now would break the other ranks' writers.
             await_writers(self.run.args.timeout)
@@ -76,7 +79,12 @@ class Loop:
 
         self.run.watch.enter("finishing the last save")
         self.display.doing("saving")
+        ruined = self._health.ruined()
+        if not ruined and not self._health.bad_steps:
+            self.checkpoints.prove()
         self.checkpoints.finish()
+        if ruined or (self._over and self._health.bad_steps):
+            self._give_up(ruined)
         if not self._over:
             step = self.run.progress.global_step
             self.display.say(
@@ -84,6 +92,21 @@ class Loop:
                 f"in {self.checkpoints.path(step)}. Go on with --resume_from_checkpoint auto"
             )
             exit_for_signal(self._signal)
+
+    def _give_up(self, ruined: bool) -> None:
+        step = self.run.progress.global_step
+        cause, kept = f"the weights have overflowed by step {step}", "Lower the learning rate"
+        if not ruined:
+            # The data may be to blame. Under this name it replaces nothing, and `auto` passes it over.
+            self.checkpoints.save(path := Path(self.run.args.output_dir, f"not-finite-{step}"))
+            self.checkpoints.finish()
+            cause = f"the last {self._health.bad_steps} step(s) were not finite"
+            kept = f"If the data was to blame, run `maingrad export {path} FOLDER`"
+        raise DivergenceError(f"{cause}, so these weights are not exported. {kept}{self._way_back()}")
+
+    def _way_back(self) -> str:
+        proven = self.checkpoints.proven
+        return f". The last checkpoint that gave a finite step is {proven}" if proven else ""
 
     def defer_signal(self, number: int, frame: object) -> None:
         """A signal waits until the step is finished and saved. A second Ctrl-C acts at once."""
@@ -139,6 +162,7 @@ class Loop:
         self.run.host.last_step = step = read()
         self.run.progress.num_tokens += step.count
         self.run.meter.add(step)
+        self._health.add(step)
         self.display.on_step(step)
         return step
 
@@ -157,6 +181,10 @@ class Loop:
         if epoch_over:
             run.notify("on_epoch_end")
         asked = self._share_requests()
+        if self.checkpoints.unproven:
+            self._count_step()
+            if self._health.vouches:
+                self.checkpoints.prove()
         scores = self._evaluate() if asked.should_evaluate or due(args.eval_steps) else {}
         if logs := bool(scores or asked.should_log or due(args.logging_steps)):
             self._log(scores)
@@ -164,13 +192,19 @@ class Loop:
         if logs and self._any_callbacks:
             saves |= self._share_requests(keep=True).should_save
         # If the last step were not saved, `auto` would resume from an older one and replace the final model.
-        if saves or self._signal or due(args.save_steps) or (self._over and self.checkpoints.any_saved()):
-            self._save()
-        else:
-            self.checkpoints.finish(wait=False)
+        self._owes_save |= due(args.save_steps) or (self._over and self.checkpoints.any_saved())
+        if saves or self._signal or self._owes_save:
+            self._count_step()
+            # A regular save waits for a finite step, so that `auto` finds a sound checkpoint.
+            urgent = saves or (self._signal and not self._over)
+            if (urgent or not self._health.bad_steps) and not self._health.ruined():
+                self._save()
+                return
+        self.checkpoints.finish(wait=False)
 
     def _save(self) -> None:
         self._count_step()
+        self._owes_save = False
         with self._phase("save", f"step {self.run.progress.global_step} (saving)"):
             if self.run.world.rank == 0:
                 self.output.sync()
@@ -229,6 +263,7 @@ class Loop:
             "peak_memory_gib": self._memory / 2**30,
             **scores,
         }
+        run.progress.log_history.append(dict(record))
         self.display.on_log(record)
         if run.world.rank == 0:
             self.output.append(record)

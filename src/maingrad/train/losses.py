@@ -46,11 +46,11 @@ class TaskLoss:
         return loss, count
 
     def metric_names(self) -> list[str] | None:
-        """The keys of an evaluation's result, or None if only running the user's function can tell."""
+        """The metrics of an evaluation, or None if only running the user's function can tell."""
         if self.compute_metrics not in (None, _accuracy):
             return None
-        more = ["eval_perplexity"] * self.perplexity + ["eval_accuracy"] * (self.compute_metrics is _accuracy)
-        return ["eval_loss", *more, "eval_count"]
+        more = ["perplexity"] * self.perplexity + ["accuracy"] * (self.compute_metrics is _accuracy)
+        return ["loss", *more, "count"]
 
 
 def choose_loss(model: Any, loss_fn: LossFunction | None, compute_metrics: MetricsFn | None) -> TaskLoss:

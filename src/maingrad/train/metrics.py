@@ -1,13 +1,17 @@
 """Aggregates steps into the records of metrics.jsonl."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 # Strict JSON has no NaN, and no true loss or norm is negative.
 NOT_FINITE = -1.0
-MAY_BE_NOT_FINITE = ("loss", "grad_norm", "eval_loss")
+
+
+def is_not_finite(name: str, value: float) -> bool:
+    return value == NOT_FINITE and re.fullmatch(r"loss|grad_norm|eval_(.+_)?loss", name) is not None
 
 
 @dataclass(frozen=True, kw_only=True)

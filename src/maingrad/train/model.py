@@ -3,7 +3,7 @@
 import inspect
 import json
 import os
-import tempfile
+import shutil
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -140,7 +140,12 @@ def save_companions(folder: AnyPath, model: Any, tokenizer: Any, processor: Mapp
         Path(folder, name).unlink(missing_ok=True)  # It may be a link into the hub's cache.
         Path(folder, name).write_bytes(content)
     if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+        try:
+            tokenizer.save_pretrained(folder)
+        except Exception as error:
+            if type(error) is not Exception:  # which is what the tokenizers library raises for an OSError
+                raise
+            raise OSError(str(error)) from error
     core = without_adapters(model)
     if core is not model and getattr(core, "generation_config", None):  # it has the trained stop tokens
         core.generation_config.to_json_file(
@@ -151,12 +156,19 @@ def save_companions(folder: AnyPath, model: Any, tokenizer: Any, processor: Mapp
             custom_object_save(part, folder)
 
 
-def companion_files(model: Any, tokenizer: Any, processor: Mapping[str, bytes]) -> dict[str, bytes]:
+def companion_files(
+    model: Any, tokenizer: Any, processor: Mapping[str, bytes], within: Path
+) -> dict[str, bytes]:
     """What `save_companions` writes, by name."""
-    with tempfile.TemporaryDirectory(prefix="maingrad-") as folder:
+    folder = within / ".companions.partial"  # one name, so that what a kill leaves is cleared the next time
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        folder.mkdir(parents=True)
         save_companions(folder, model, tokenizer, processor)
-        files = filter(Path.is_file, sorted(Path(folder).rglob("*")))
+        files = filter(Path.is_file, sorted(folder.rglob("*")))
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def without_adapters(model: Any) -> Any:

@@ -13,11 +13,20 @@ from maingrad.hf.model_info import is_peft_model
 from maingrad.hf.towers import frozen_towers
 from maingrad.loading.pretrained import STORED_VOCABULARY
 from maingrad.plan.model import inside_any
+from maingrad.runtime.ownership import attach, attached, was_taken_back
 from maingrad.train import vocabulary
-from maingrad.train.arguments import TrainingArguments
+from maingrad.train.arguments import ADAPTER_OPTIONS, TrainingArguments
 from maingrad.train.lora import with_lora
-from maingrad.train.model import load_model, load_tokenizer, processor_files, usual_micro_batch
+from maingrad.train.model import (
+    load_model,
+    load_tokenizer,
+    processor_files,
+    usual_micro_batch,
+    without_adapters,
+)
 from maingrad.train.saving import saved_kind
+
+_SETUP = "_maingrad_setup"
 
 
 class ModelSetup:
@@ -26,9 +35,16 @@ class ModelSetup:
     def __init__(
         self, arguments: TrainingArguments, model: Any = None, tokenizer: Any = None, model_name: Any = None
     ) -> None:
-        self._arguments, self._model_name, self.tokenizer = arguments, model_name, tokenizer
+        self._asked = self._arguments = arguments
+        self._model_name, self.tokenizer = model_name, tokenizer
         self.usual_micro_batch = usual_micro_batch(arguments, model)
+        self.folders: set[str] = set()
+        """The output folders of this model's runs."""
+        earlier: ModelSetup | None = attached(without_adapters(model), _SETUP)
+        if earlier is not None:
+            model = self._follow(earlier, model)
         self.model, self.weights = load_model(arguments) if model is None else self._check_given(model)
+        arguments, self._trained = self._arguments, was_taken_back(self.model)
         towers = frozen_towers(self.model)
         text_class, trains_towers = saved_kind(arguments, self.model) if model is None else (False, False)
         if text_class:
@@ -41,14 +57,33 @@ class ModelSetup:
         loaded = model is not None and name and not any(p.is_meta for p in model.parameters())
         self.pretrained = bool(self.weights or loaded)
         self._name = name or ("small Llama" if model is None else type(model).__name__)
+        if earlier is not None:
+            self.processor, self.pretrained, self._name = earlier.processor, earlier.pretrained, earlier._name
         self._new_tokens: list[str] = []
         if arguments.given(*vocabulary.OPTIONS) or markers(arguments.chat_template):
             self._new_tokens = vocabulary.extend_vocabulary(self.model, self.load_tokenizer(), arguments)
         # Adapters alone would be useless on a base that is never stored: one from the seed, or a changed one.
         unstored = (model is None and not self.weights) or hasattr(self.model, STORED_VOCABULARY)
-        self.merges = arguments.merge_lora or bool(
-            arguments.lora_rank and (unstored or arguments.config_overrides)
-        )
+        unstored |= self._trained or bool(self._asked.config_overrides)
+        still = earlier is not None and earlier.model is self.model and earlier.merges
+        self.merges: bool = arguments.merge_lora or still or bool(arguments.lora_rank and unstored)
+
+    def _follow(self, earlier: "ModelSetup", model: Any) -> Any:
+        """Goes on with an earlier Trainer's model. The options that built it do not act a second time."""
+        self.folders, self.tokenizer = earlier.folders, self.tokenizer or earlier.tokenizer
+        # PEFT puts the adapters into the model itself, of which the user may hold only the base.
+        if not is_peft_model(model) and any(hasattr(one, "base_layer") for one in model.modules()):
+            model = earlier.model
+        groups: list[Sequence[str]] = [("config_overrides",)]
+        if not any(parameter.is_meta for parameter in model.parameters()):
+            groups.append(("model_name_or_path", "from_scratch"))
+        if is_peft_model(model):
+            groups.append(ADAPTER_OPTIONS)
+        for names in groups:
+            if all(getattr(self._asked, name) == getattr(earlier._asked, name) for name in names):
+                defaults = {name: getattr(TrainingArguments, name) for name in names}
+                self._arguments = replace(self._arguments, **defaults)
+        return model
 
     def _check_given(self, model: Any) -> tuple[Any, str | None]:
         arguments = self._arguments
@@ -81,6 +116,7 @@ class ModelSetup:
         self._arguments.require("merge_lora", is_peft_model(self.model), "lora_rank")
         if self.merges:
             Adapters(self.model).check_mergeable()
+        attach(without_adapters(self.model), _SETUP, self)
 
     def stop_at(self, tokens: Sequence[int]) -> dict[str, str]:
         """Has the export stop at the tokens that end the trained answers. Returns a row if that is news."""
@@ -96,6 +132,7 @@ class ModelSetup:
         total = sum(p.numel() for p in self.model.parameters())
         trained = sum(p.numel() for p in self.model.parameters() if p.requires_grad)
         origin = "pretrained" if self.pretrained else "from scratch"
+        origin = "as trained so far" if self._trained else origin
         part = f", {trained:,} of them trained" * (trained < total)
         rows = {"model": f"{self._name}, {origin}, {total:,} parameters{part}"}
         if towers := frozen_towers(self.model):

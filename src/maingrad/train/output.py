@@ -5,8 +5,9 @@ import fcntl
 import json
 import os
 import re
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, closing, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +17,7 @@ from maingrad.train.arguments import TrainingArguments
 METRICS = "metrics.jsonl"
 RUN = "run.json"
 _RUN_PARTIAL = ".run.json.partial"
+_EARLIER = re.compile(r"earlier-\d+")
 CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
@@ -58,6 +60,20 @@ class OutputFolder:
         if self._metrics is not None:
             self._metrics.close()
 
+    def set_aside(self) -> Path | None:
+        """Moves the folder's run, if it has one, into a new subfolder, which it returns."""
+        if read_run(self._path) is None:
+            return None
+        with writing(self._folder), closing(self):
+            self._lock()
+            names = (Path(self._folder, f"earlier-{number}") for number in count(1))
+            (aside := next(path for path in names if not path.exists())).mkdir()
+            for path in list(self._path.iterdir()):
+                if not _EARLIER.fullmatch(path.name):
+                    path.rename(aside / path.name)
+        self._metrics = None
+        return aside
+
     def reserve(self) -> None:
         """Refuses a folder that is read-only, in use or not this run's, and locks it. It writes nothing."""
         with writing(self._folder):
@@ -82,7 +98,7 @@ class OutputFolder:
             self._run = dict(run)
             self._write_run()
             assert self._metrics is not None
-            self._metrics.truncate(_length_up_to(self._path / METRICS, step))
+            self._metrics.truncate(sum(map(len, _lines_up_to(self._path / METRICS, step))))
 
     def append(self, record: Mapping[str, float]) -> None:
         assert self._metrics is not None
@@ -121,6 +137,7 @@ class OutputFolder:
             path.name
             for path in self._path.iterdir()
             if path.name != _RUN_PARTIAL and not (path.name == METRICS and path.stat().st_size == 0)
+            if not (_EARLIER.fullmatch(path.name) and read_run(path))
         )
         run, saved = read_run(self._path), [name for name in names if CHECKPOINT.fullmatch(name)]
         for name in sorted(saved, key=lambda name: int(name.partition("-")[2]), reverse=True):
@@ -145,15 +162,21 @@ class OutputFolder:
         (self._path / _RUN_PARTIAL).replace(self._path / RUN)
 
 
-def _length_up_to(metrics: Path, step: int) -> int:
-    """The bytes of the whole lines up to this step's. A killed run may have left half a line."""
-    length = 0
+def read_history(folder: Path, step: int) -> list[dict[str, float]]:
+    """The records up to this step's, if the folder has any."""
+    records = []
+    with suppress(OSError):
+        for line in _lines_up_to(folder / METRICS, step):
+            with suppress(ValueError):
+                records.append(json.loads(line))
+    return records
+
+
+def _lines_up_to(metrics: Path, step: int) -> Iterator[bytes]:
+    """The whole lines up to this step's. A killed run may have left half a line."""
     with metrics.open("rb") as file:
         for line in file:
-            try:
+            with suppress(ValueError, LookupError, TypeError):
                 if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-            except (ValueError, LookupError, TypeError):
-                pass
-            length += len(line)
-    return length
+                    return
+            yield line

@@ -77,7 +77,8 @@ class Display:
                 + (f"  ({record['skipped']} skipped)" if record["skipped"] else "")
             )
         scores = {name: value for name, value in record.items() if name.startswith("eval_")}
-        if scores.pop("eval_count", None) is not None:
+        if "eval_count" in scores:
+            scores = {name: value for name, value in scores.items() if not name.endswith("_count")}
             self.say("  ".join([step, *(f"{name} {_measured(value)}" for name, value in scores.items())]))
 
     def _time_left(self) -> timedelta:

@@ -23,7 +23,7 @@ from maingrad.train.callbacks import Callback, TrainerState
 from maingrad.train.evaluation import criterion
 from maingrad.train.metrics import Sums
 from maingrad.train.model import companion_files
-from maingrad.train.output import read_run, refuse_foreign, writing
+from maingrad.train.output import read_history, read_run, refuse_foreign, writing
 from maingrad.train.state import RunState, on_main
 
 T = TypeVar("T")
@@ -169,8 +169,12 @@ class Checkpoints:
     def __init__(self, run: RunState, data_fingerprint: str | None, processor: Mapping[str, bytes]) -> None:
         self._run, self._fingerprint, self._processor = run, data_fingerprint, processor
         self._folder = self._resumed_in = Path(run.args.output_dir)
-        # The checkpoint that is being written, then the best one as of its step: neither may be deleted.
-        self._pending: list[Path] = []
+        # The newest checkpoint, then the best one as of its step. The others wait to be pruned.
+        self._kept: list[Path] = []
+        self._pending = False
+        self.unproven = False
+        """Whether no step has yet shown that the newest checkpoint's weights are sound."""
+        self.proven: Path | None = None
 
     def path(self, step: int) -> Path:
         return self._folder / f"checkpoint-{step}"
@@ -198,34 +202,50 @@ class Checkpoints:
             except MaingradError as error:
                 raise MaingradError(f"cannot resume from {path}: {error}") from None
         self._resumed_in = path.parent
+        state.log_history = on_main(run.world, lambda: read_history(path.parent, state.global_step))
+        self._keep(path)
         if run.args.load_best_model_at_end and state.best_step is not None and self._best() is None:
             notes.append(f"the best step, {state.best_step}, has no checkpoint, so the search starts anew")
             state.best_step = state.best_metric = None
         return "; ".join([f"{path}, after step {state.global_step}", *notes])
 
-    def save(self) -> None:
+    def save(self, path: Path | None = None) -> None:
         """Returns once the state is copied to the host. The write overlaps the next steps."""
         self.finish()
-        run, state = self._run, self._run.progress
+        run = self._run
         with run.world.together():
             extra = {"trainer": _trainer_state(run, self._fingerprint)}
             files = self._companions if run.world.rank == 0 else {}
-        path = self.path(state.global_step)
+        path = path or self.path(run.progress.global_step)
         run.engine.save(path, wait=False, extra=extra, files=files)
-        self._pending = [path]
-        if run.args.load_best_model_at_end and state.best_step is not None:
-            self._pending.append(self.path(state.best_step))
+        self._pending = True
+        self._keep(path)
+
+    def _keep(self, path: Path) -> None:
+        best = self._run.progress.best_step if self._run.args.load_best_model_at_end else None
+        self._kept, self.unproven = [path, *([] if best is None else [self.path(best)])], True
+
+    def prove(self) -> None:
+        """The newest checkpoint is sound, so that it may replace older ones as soon as it is complete."""
+        if self.unproven:
+            self.unproven = False
+            self._prune_if_due()
 
     def finish(self, *, wait: bool = True) -> None:
-        """Raises if the last save failed. Once it is complete, the oldest checkpoints are deleted."""
+        """Raises if the last save failed."""
         if self._pending and self._run.engine.finish_save(wait=wait):
-            kept, self._pending = self._pending, []
-            self.prune(kept)
-            self._run.notify("on_save", kept[0])
+            self._pending = False
+            self._prune_if_due()
+            self._run.notify("on_save", self._kept[0])
 
-    def prune(self, kept: list[Path]) -> None:
-        limit = self._run.args.save_total_limit if kept else None
-        on_main(self._run.world, lambda: prune_checkpoints(self._folder, limit, protect=kept))
+    def _prune_if_due(self) -> None:
+        if not self._pending and not self.unproven:
+            self.proven = self._kept[0]
+            self.prune(self._run.args.save_total_limit)
+
+    def prune(self, limit: int | None = None) -> None:
+        """Without a limit, it deletes only what killed saves have left."""
+        on_main(self._run.world, lambda: prune_checkpoints(self._folder, limit, protect=self._kept))
 
     def load_best(self) -> None:
         state = self._run.progress
@@ -241,4 +261,6 @@ class Checkpoints:
     def _companions(self) -> dict[str, bytes]:
         """With these, `maingrad export` needs only the checkpoint."""
         with writing(self._folder):
-            return companion_files(self._run.engine.model, self._run.host.tokenizer, self._processor)
+            return companion_files(
+                self._run.engine.model, self._run.host.tokenizer, self._processor, self._folder
+            )

@@ -17,7 +17,7 @@ from maingrad.checkpoint.adapters import check_adapter_folder
 from maingrad.comm.world import join
 from maingrad.data import SampleOrder, StepBatches, eval_batches
 from maingrad.engine import Engine
-from maingrad.errors import MaingradError
+from maingrad.errors import DivergenceError, MaingradError
 from maingrad.hf.model_info import is_peft_model
 from maingrad.hf.structure import plan_model
 from maingrad.hf.towers import has_towers
@@ -25,12 +25,13 @@ from maingrad.loading.hub import pin
 from maingrad.loss.objective import LossFunction
 from maingrad.optim.loads import Balancing
 from maingrad.plan.mesh import Mesh
+from maingrad.runtime.ownership import take_back
 from maingrad.runtime.replicas import agree
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import EvaluationOptions, TrainingArguments
 from maingrad.train.callbacks import Callback, Control, TrainerState, overrides
 from maingrad.train.datasets import Collate, DataPreparer, check_cache_folder
-from maingrad.train.evaluation import check_criterion, evaluate
+from maingrad.train.evaluation import check_criterion, evaluate, full_name
 from maingrad.train.loggers import build_loggers
 from maingrad.train.loop import Loop
 from maingrad.train.losses import MetricsFn, choose_loss
@@ -62,6 +63,7 @@ class Trainer:
         model: any module, a PEFT model too. One on the meta device reads `args.model_name_or_path`.
         train_dataset, eval_dataset: map-style data sets, torch's or Hugging Face's, the same on every rank.
             For a causal language model they may hold text or conversations, which are then tokenised.
+            `eval_dataset` may be a mapping of several, each of which then gets its `eval_NAME_loss`.
         data_collator: makes a micro-batch of a list of samples. The default pads on the right.
         tokenizer: tokenises text, and is exported with the model.
         optimizer, scheduler: the user's own, one or a list of each.
@@ -94,6 +96,13 @@ class Trainer:
             if not isinstance(given, kind):
                 found = f"{type(given).__module__}.{type(given).__name__}"
                 raise MaingradError(f"expected a maingrad.{kind.__name__}, not a {found}")
+        self._parts: dict[str, Any] = {"train_dataset": train_dataset, "eval_dataset": eval_dataset}
+        self._parts |= {
+            "data_collator": data_collator,
+            "loss_fn": loss_fn,
+            "compute_metrics": compute_metrics,
+        }
+        self._own_optimizer = optimizer is not None
         self.state, self.control = TrainerState(), Control()
         self.last_step: Step | None = None
         self._world = world = join(args.device, args.timeout)
@@ -103,6 +112,7 @@ class Trainer:
         # Nothing here loads a weight or writes to the output folder, so a mistake costs little.
         with self._watch.guard(), quiet_transformers(world):
             self._watch.enter("preparing the model and the data")
+            take_back(model)
             pinned = pin_names(args, world)
             # The model's own name leads to its tokenizer, and to a multimodal model's processor.
             unnamed = not args.model_name_or_path and (
@@ -111,7 +121,8 @@ class Trainer:
             model_name = pin(getattr(model, "name_or_path", None) if unnamed else None, world)
             with world.together():
                 self._replicas = Mesh.of(self.strategy, world.size).dp
-                self.callbacks = [*callbacks, *build_loggers(args)]
+                self._loggers = build_loggers(args)
+                self.callbacks = [*callbacks, *self._loggers]
                 if args.data_cache_dir or train_dataset is None:
                     check_cache_folder(args)
                 self._setup = setup = ModelSetup(pinned, model, tokenizer, model_name)
@@ -130,7 +141,7 @@ class Trainer:
                     setup.load_tokenizer()
                 pad_token_id = getattr(tokenizer, "pad_token_id", 0)
                 self._data = data = self._preparer.prepare(train_dataset, eval_dataset, pad_token_id)
-                args.require(EvaluationOptions, data.evaluation is not None, "eval_data or eval_fraction")
+                args.require(EvaluationOptions, bool(data.evaluation), "eval_data or eval_fraction")
                 setup.add_adapters()
                 self._balancing.check_export(adapters_alone=is_peft_model(setup.model) and not setup.merges)
                 self.optimizers = choose_optimizers(setup.model, args, optimizer, pretrained=setup.pretrained)
@@ -150,12 +161,14 @@ class Trainer:
         return replace(balancing, router_aux_loss_coef=weight) if hidden and weight else balancing
 
     def _compare_ranks(self) -> None:
-        data = self._data
+        data, sets = self._data, self._data.evaluation
         facts = {
             "training samples": len(data.train),
-            "evaluation samples": None if data.evaluation is None else len(data.evaluation),
+            "evaluation samples": sum(map(len, sets.values())) or None,
             "the training data's fingerprint": data.fingerprint,
-            "the evaluation data's fingerprint": getattr(data.evaluation, "fingerprint", None),
+            "the evaluation data's fingerprint": [
+                (name, getattr(one, "fingerprint", None)) for name, one in sets.items()
+            ],
             **{name: getattr(self.args, name) for name in _SAME_ON_ALL_RANKS.split()},
         }
         try:
@@ -190,9 +203,10 @@ class Trainer:
         """Train, and export the model to `args.output_dir`.
 
         On SIGTERM or Ctrl-C it finishes the step and saves, then raises SystemExit or KeyboardInterrupt.
+        A second call is a new run with the same arguments, from the weights that the first has left.
         """
         if self.last_step is not None:
-            raise MaingradError("this Trainer has run. To go on, make a new one with resume_from_checkpoint")
+            self._begin_again()
         with ExitStack() as resources, self._watch.guard(), quiet_transformers(self._world):
             loop = self._start(resources)
             for callback in self.callbacks:
@@ -202,21 +216,43 @@ class Trainer:
             self.model.train()
             loop.display.start(self.state.global_step, self.state.max_steps)
             resources.callback(loop.display.stop)
-            loop.train()
+            try:
+                loop.train()
+            except DivergenceError as error:
+                if not self.args.load_best_model_at_end or self.state.best_step is None:
+                    raise
+                self._export(loop)
+                raise DivergenceError(
+                    f"{error}. The best step, {self.state.best_step}, is exported"
+                ) from None
             self._finish(loop)
         return self.state
+
+    def _begin_again(self) -> None:
+        if self._own_optimizer:
+            raise MaingradError("this Trainer has run. To go on, make a new one with a new optimizer")
+        callbacks = [one for one in self.callbacks if one not in self._loggers]
+        parts = self._parts | {"tokenizer": self.tokenizer, "callbacks": callbacks}
+        vars(self).pop("engine", None)
+        Trainer.__init__(self, self.model, self.args, self.strategy, **parts)
 
     def _start(self, resources: ExitStack) -> Loop:
         """Loads the weights or a checkpoint, and claims the output folder. `resources` closes it all."""
         args, state, data, world = self.args, self.state, self._data, self._world
         output = resources.enter_context(closing(OutputFolder(args)))
+        rows, folder = dict(self._rows), os.path.realpath(args.output_dir)
+        reruns = world.first(folder in self._setup.folders) and args.resume_from_checkpoint is None
+        if reruns and (aside := on_main(world, output.set_aside)):
+            rows["earlier run"] = f"moved to {aside}"
         on_main(world, output.reserve)
         if is_peft_model(self.model) and not self._setup.merges:
             on_main(world, lambda: check_adapter_folder(Path(args.output_dir)))
         # A callback, on any rank, may add metrics.
         adds_metrics = world.host.fold(overrides(self.callbacks, "on_evaluate"), max)
         if not adds_metrics and (names := self._loss.metric_names()) is not None:
-            check_criterion(names, args)
+            check_criterion(
+                [full_name(of, name) for of in ("", *filter(None, data.evaluation)) for name in names], args
+            )
         found = on_main(world, lambda: find_checkpoints(args))
 
         sizes = replace(args, gradient_accumulation_steps=None) if found and args.global_batch_size else args
@@ -224,7 +260,7 @@ class Trainer:
         sampling = {"shuffle": args.shuffle, "drop_last": args.dataloader_drop_last}
         order = SampleOrder(len(data.train), state.global_batch_size, args.seed, **sampling)
         run = RunState(args, state, order, self.engine, world, self._watch, self)
-        checkpoints, rows = Checkpoints(run, data.fingerprint, self._setup.processor), dict(self._rows)
+        checkpoints = Checkpoints(run, data.fingerprint, self._setup.processor)
         if found:
             self._watch.enter("loading the checkpoint")
             rows["resumed"] = checkpoints.resume(found)
@@ -241,7 +277,7 @@ class Trainer:
             workers=args.dataloader_num_workers,
         )
         resources.enter_context(batches)
-        evaluator = None if data.evaluation is None else self.evaluate
+        evaluator = self.evaluate if data.evaluation else None
         loop = Loop(run, batches, self.optimizers[0], evaluator, self._flops, checkpoints, output)
 
         accumulation = math.ceil(state.global_batch_size / micro / self._replicas)
@@ -252,7 +288,8 @@ class Trainer:
         rows |= {"learning rate": self._schedule.describe()} | run.engine.describe()
         about = {"summary": rows, "options": asdict(args) | asdict(self.strategy)}
         on_main(world, lambda: output.claim({"maingrad": version("maingrad")} | about, state.global_step))
-        checkpoints.prune([])
+        self._setup.folders.add(folder)
+        checkpoints.prune()
         resources.enter_context(handling(STOPS, loop.defer_signal))
         resources.enter_context(self._watch.following(lambda: run.engine.phase))
         loop.display.table(rows)
@@ -261,32 +298,32 @@ class Trainer:
     def _finish(self, loop: Loop) -> None:
         state, args = self.state, self.args
         notes = [f"Stopped early, after step {state.global_step}."] * state.stopped_early
-        self._watch.enter("exporting the model")
-        loop.display.doing("exporting")
         if args.load_best_model_at_end and state.best_step is not None:
-            loop.checkpoints.load_best()
             best = f"{args.metric_for_best_model}: {state.best_metric:.4f}"
             notes.append(f"Step {state.best_step} had the best {best}.")
-        self.save_model()
+        self._export(loop)
         on_main(self._world, loop.output.finish)
         loop.display.stop()
         loop.display.say("\n" + " ".join([*notes, f"The model and {METRICS} are in {args.output_dir}"]))
         loop.run.notify("on_train_end")
 
+    def _export(self, loop: Loop) -> None:
+        self._watch.enter("exporting the model")
+        loop.display.doing("exporting")
+        if self.args.load_best_model_at_end and self.state.best_step is not None:
+            loop.checkpoints.load_best()
+        self.save_model()
+
     def evaluate(self, dataset: Any = None) -> dict[str, float]:
         """`eval_loss`, `eval_count` and the other metrics, over each sample once, the same on every rank."""
         size = self.args.per_device_eval_batch_size or self.args.per_device_train_batch_size
         with self._watch.guard(), quiet_transformers(self._world):
-            samples = self._data.evaluation if dataset is None else self._preparer.samples(dataset)
-            if samples is None:
+            sets = self._data.evaluation if dataset is None else self._preparer.named(dataset)
+            if not sets:
                 raise MaingradError("there is nothing to evaluate on: pass a data set")
-            calls = eval_batches(
-                samples,
-                self._data.collate,
-                micro_batch_size=size or self._setup.usual_micro_batch,
-                dp_rank=self.engine.dp_rank,
-                dp_size=self.engine.dp_size,
-            )
+            sizes = {"dp_rank": self.engine.dp_rank, "dp_size": self.engine.dp_size}
+            sizes["micro_batch_size"] = size or self._setup.usual_micro_batch
+            calls = {name: eval_batches(one, self._data.collate, **sizes) for name, one in sets.items()}
             return evaluate(self.engine, self._world, self._loss, calls)
 
     def save_model(self, folder: str | Path | None = None) -> None:

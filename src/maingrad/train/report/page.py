@@ -89,9 +89,9 @@ def _charts(runs: Sequence[Run]) -> Iterable[str]:
     yield line_chart("Model FLOPs utilisation", lines("mfu"), from_zero=True)
     yield line_chart("Peak memory of a rank, GiB", lines("peak_memory_gib"), from_zero=True)
     for key in _keys(runs, "eval_"):
-        if key not in ("eval_loss", "eval_count"):
+        if key != "eval_loss" and not key.endswith("_count"):
             yield line_chart(
-                "Evaluation: " + key.removeprefix("eval_"), lines(key), log=key == "eval_perplexity"
+                "Evaluation: " + key.removeprefix("eval_"), lines(key), log=key.endswith("perplexity")
             )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from maingrad.errors import MaingradError
-from maingrad.train.metrics import MAY_BE_NOT_FINITE, NOT_FINITE
+from maingrad.train.metrics import is_not_finite
 from maingrad.train.output import METRICS, RUN, read_run
 
 
@@ -80,6 +80,6 @@ def _numbers(line: Any) -> dict[str, float]:
         raise ValueError
     for key, value in record.items():
         # Beyond FP32's range, a value would also overflow the arithmetic of an axis.
-        if not abs(value) < 1e39 or (key in MAY_BE_NOT_FINITE and value == NOT_FINITE):
+        if not abs(value) < 1e39 or is_not_finite(key, value):
             record[key] = math.nan
     return record
