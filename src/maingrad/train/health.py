@@ -33,7 +33,7 @@ class Health:
         return not self._overflowed_at_start and self._overflow()
 
     def _overflow(self) -> bool:
-        extremes = []
+        extremes: list[torch.Tensor] = []
         for bucket in self._run.engine._store.buckets:
             if bucket.trainable and bucket.weight_shard.numel():
                 bucket.await_weights()

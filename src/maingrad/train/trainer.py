@@ -232,7 +232,7 @@ class Trainer:
         if self._own_optimizer:
             raise MaingradError("this Trainer has run. To go on, make a new one with a new optimizer")
         callbacks = [one for one in self.callbacks if one not in self._loggers]
-        parts = self._parts | {"tokenizer": self.tokenizer, "callbacks": callbacks}
+        parts: dict[str, Any] = self._parts | {"tokenizer": self.tokenizer, "callbacks": callbacks}
         vars(self).pop("engine", None)
         Trainer.__init__(self, self.model, self.args, self.strategy, **parts)
 
