@@ -1,5 +1,6 @@
 """The exceptions for user errors, and the warning for a fallback to a slower path."""
 
+import difflib
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -57,3 +58,9 @@ def cannot(what: str, remedy: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         raise MaingradError(f"cannot {what}: {error.strerror or error}{remedy}") from None
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    return "".join(
+        f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, n=1, cutoff=0.7)
+    )

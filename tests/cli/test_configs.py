@@ -6,49 +6,15 @@ from pathlib import Path
 
 import pytest
 import runs
+from configs import resolve, shared
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from paths import SHARED
 from ranks import run_ranks
 
 from maingrad import MaingradError, Strategy
-from maingrad.cli import config, train
-from maingrad.cli.config import foreign_keys
-from maingrad.cli.flags import Parser, from_flags
+from maingrad.train import foreign_keys
 from maingrad.train.arguments import TrainingArguments
-
-PARSER = Parser()
-train.add_flags(PARSER)
-
-
-def resolve(*words):
-    resolved = config.resolve(PARSER.parse_args(list(map(str, words))), [TrainingArguments, Strategy])
-    return (
-        from_flags(TrainingArguments, resolved.values),
-        from_flags(Strategy, resolved.values),
-        resolved.notes,
-    )
-
-
-@pytest.fixture
-def load(tmp_path, monkeypatch):
-    """Writes a config, as JSON unless it is text or bytes, and resolves it with these flags."""
-    monkeypatch.chdir(tmp_path)
-
-    def load(content, flags="", *, kind="--config", name=None):
-        name = name or ("c.json" if isinstance(content, dict) else "c.yaml")
-        content = json.dumps(content) if isinstance(content, dict) else content
-        Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return resolve(kind, name, *flags.split())
-
-    return load
-
-
-def shared(name):
-    if not (SHARED / name).exists():
-        pytest.skip(f"needs {name}")
-    return SHARED / name
-
 
 YAML = """# Ünïcode
 model: 007
@@ -503,12 +469,7 @@ VALUES = st.sampled_from(
 
 
 # The values of these keys are checked after translation, under the option's own name.
-CHECKED_AS = {
-    "sharding_comm_buffer_size_MB": "bucket_mb",
-    "ddp_bucket_cap_mb": "bucket_mb",
-    "input_dir": "data",
-    "dataset_name_or_path": "data",
-}
+CHECKED_AS = {key: ours for ours, keys in foreign_keys.TRANSLATED.items() for key in keys.split()}
 
 
 def names_an_option(message, options):
@@ -530,9 +491,7 @@ def test_the_check_that_a_message_names_an_option(message, named):
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
-@given(
-    st.dictionaries(st.sampled_from(foreign_keys.TRANSLATED.split() + OWN), VALUES, max_size=3), st.booleans()
-)
+@given(st.dictionaries(st.sampled_from([*CHECKED_AS, *OWN]), VALUES, max_size=3), st.booleans())
 def test_any_value_of_any_key_is_taken_or_refused_in_words(load, content, paddle):
     content = content | {"sharding": "", "fp16": True} if paddle else content
     try:

@@ -1,14 +1,13 @@
 """Makes one argparse flag of each field of a dataclass, so that a new option needs no code here."""
 
 import argparse
-import difflib
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import Field, fields
 from functools import partial
 from typing import Any, NoReturn, TextIO, TypeVar, get_type_hints
 
-from maingrad.errors import MaingradError, printable
+from maingrad.errors import MaingradError, printable, suggestion
 from maingrad.options import is_list, kinds, wanted
 
 T = TypeVar("T")
@@ -50,12 +49,6 @@ def say(text: str, stream: TextIO | None = None, *, styled: bool = False) -> Non
     stream, text = stream or sys.stdout, text if styled else printable(text)
     encoding = stream.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    return "".join(
-        f" (did you mean {close}?)" for close in difflib.get_close_matches(word, known, n=1, cutoff=0.7)
-    )
 
 
 def add_fields(

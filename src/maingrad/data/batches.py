@@ -54,14 +54,16 @@ class Subset:
         return self.whole[int(self.indices[index])]
 
 
-def hold_out(samples: Samples, fraction: float, seed: int = 0) -> tuple[Subset, Subset]:
-    """Split into the samples to train on and a random `fraction` to evaluate on, at least one of each."""
+def hold_out(
+    samples: Samples, fraction: float, seed: int = 0, *, most: int | None = None
+) -> tuple[Subset, Subset]:
+    """Samples to train on, and a random `fraction` (up to `most`) to evaluate on: at least one of each."""
     size = len(samples)
     if not 0 < fraction < 1:
         raise MaingradError(f"the held-out fraction must be above 0 and below 1, not {fraction!r}")
     if size < 2:
         raise MaingradError(f"cannot hold out a part of {size} sample(s). Give more data, or eval_data")
-    count = min(max(round(fraction * size), 1), size - 1)
+    count = min(max(round(fraction * size), 1), size - 1, most or size)
     # The key is longer than an epoch's, so the shuffles differ.
     order = _shuffled(size, seed, 0, 1)
     return Subset(samples, np.sort(order[count:])), Subset(samples, np.sort(order[:count]))

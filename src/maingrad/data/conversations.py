@@ -45,6 +45,7 @@ class Chat:
     messages: list[Message]
     trained: list[bool]
     tools: list[Any] | None = None
+    answers_only: bool = True
 
 
 def chat_of(turns: list[Any], fields: dict[str, Any], answers_only: bool, prompt: int = 0) -> Chat:
@@ -77,7 +78,7 @@ def chat_of(turns: list[Any], fields: dict[str, Any], answers_only: bool, prompt
                 "Give --assistant_only_loss true"
             )
     tools = as_list(fields.get("tools") or fields.get("functions") or [], "tools")
-    return Chat(messages, trained, [_tool(tool) for tool in tools] or None)
+    return Chat(messages, trained, [_tool(tool) for tool in tools] or None, answers_only)
 
 
 def _append(message: Message, switch: bool | None, messages: list[Message], wanted: list[bool]) -> None:

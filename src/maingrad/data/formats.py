@@ -144,14 +144,14 @@ class Formats:
         turns = as_list(fields[name], name) if fields[name] != "" else []
         if turns and all(isinstance(turn, dict) and {"human", "assistant"} <= turn.keys() for turn in turns):
             turns = _alternating([(turn["human"], turn["assistant"]) for turn in turns])
-        return chat_of(turns, fields, self._options.assistant_only_loss)
+        return chat_of(turns, fields, self._options.assistant_only_loss is True)
 
     def _prompt_completion(self, fields: dict[str, Any], prompt: str, completion: str) -> Example:
         before, after = _messages_or_text(fields[prompt]), _messages_or_text(fields[completion])
         if isinstance(before, list) or isinstance(after, list):
             asked = _turns(before, prompt, "user")
             turns = asked + _turns([after] if isinstance(after, dict) else after, completion, "assistant")
-            return chat_of(turns, fields, self._options.assistant_only_loss, prompt=len(asked))
+            return chat_of(turns, fields, bool(self._options.assistant_only_loss), prompt=len(asked))
         pair = as_string(before, prompt), as_string(after, completion)
         return self._dialogue([pair], fields, usually_chat=False)
 
@@ -183,7 +183,7 @@ class Formats:
     def _dialogue(self, pairs: list[tuple[str, str]], fields: dict[str, Any], usually_chat: bool) -> Example:
         as_chat = self._options.apply_chat_template
         if as_chat or (as_chat is None and (usually_chat or fields.get("system"))):
-            return chat_of(_alternating(pairs), fields, self._options.assistant_only_loss)
+            return chat_of(_alternating(pairs), fields, bool(self._options.assistant_only_loss))
         if len(pairs) != 1 or fields.get("system"):
             raise BadRecord("several turns or a system prompt need the chat template, which is turned off")
         [(prompt, answer)] = pairs

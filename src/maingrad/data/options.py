@@ -28,6 +28,7 @@ class DataOptions:
     header_line: int | None = option(None, "the line of a table's column names (default: detected)", COUNT)
     column_names: Sequence[str] = option((), "names for the columns of a table that has no header")
     max_record_mb: int = option(16, "refuse a record that is larger than this", COUNT)
+    max_records: int | None = option(None, "read only so many records of each file or hub data set", COUNT)
     dataset_config: str | None = option(
         None, "the configuration of a hub data set", aliases=("dataset_config_name",)
     )
@@ -50,8 +51,11 @@ class DataOptions:
     apply_chat_template: bool | None = option(
         None, "render prompt and answer as a chat (default: Alpaca and src/tgt, but not prompt/completion)"
     )
-    assistant_only_loss: bool = option(
-        True, "train on the answers only, not on the prompts", aliases=("completion_only_loss",)
+    assistant_only_loss: bool | Literal["completions"] = option(
+        True,
+        "train on the answers only, not on the prompts; completions: only in prompt/completion records",
+        aliases=("completion_only_loss",),
+        synonyms={0: False, 1: True},
     )
     truncation_mode: Literal["keep_start", "keep_end", "drop", "error"] = option(
         "keep_start", "what becomes of a conversation longer than max_length; text is cut into windows"

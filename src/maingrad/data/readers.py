@@ -7,6 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from maingrad.data import jsons
@@ -80,12 +81,18 @@ class Reader:
             items = self._file() if self.source.kind == "file" else _language_reference(self.source.name)
         if (first := next(items, None)) is not None:
             yield first
-            yield from items
+            yield from items if isinstance(first, Text) else self._limited(items)
         elif self.source.alone:
             raise MaingradError(f"data file {self.source.name} is empty: it holds no record")
         else:
             self.notes.append(f"{self.source.name}: passed over, as it is empty")
         self.notes[:] = map(printable, self.notes)
+
+    def _limited(self, rest: Iterator[Record | Text]) -> Iterator[Record | Text]:
+        most = self._options.max_records
+        yield from islice(rest, most and most - 1)
+        if next(rest, None) is not None:
+            self.notes.append(f"{self.source.name}: only the first {most:,} record(s) are read")
 
     def _file(self) -> Iterator[Record | Text]:
         path, chosen = self.source.name, self._options.file_format

@@ -79,7 +79,7 @@ def find_sources(names: Names, held_out: Names = ()) -> tuple[list[Source], list
 def _expand(name: str, notes: list[str]) -> list[Source]:
     if os.path.exists(name):
         return _local(name, notes)
-    if _is_hub_name(name):
+    if is_hub_name(name):
         if find_spec("datasets") is None:
             raise MaingradError(
                 f"{name} does not exist here. To read it from the Hugging Face hub: pip install datasets"
@@ -97,7 +97,7 @@ def _expand(name: str, notes: list[str]) -> list[Source]:
     return [source for match in outermost for source in _local(match, notes)]
 
 
-def _is_hub_name(name: str) -> bool:
+def is_hub_name(name: str) -> bool:
     if name.startswith(_HUB_PREFIX):
         return True
     local = suffix_of(name) in FORMATS.keys() | _UNSUPPORTED.keys() or os.path.isdir(name.partition("/")[0])

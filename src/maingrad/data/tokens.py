@@ -155,35 +155,39 @@ class Encoder:
         return np.concatenate([_with_mask(prompt, not self._answers_only), _with_mask(answer, True)])
 
     def _chat(self, chat: Chat, note: Note) -> list[Tokens]:
-        if not self._answers_only:
+        if not chat.answers_only:
             said = [
                 bool(message["content"].strip() or message.get("tool_calls")) for message in chat.messages
             ]
             roles = [message["role"] for message in chat.messages]
             chat = replace(chat, trained=[on and r == "assistant" for on, r in zip(said, roles, strict=True)])
-        if not chat.messages or (self._answers_only and not any(chat.trained)):
+        if not chat.messages or (chat.answers_only and not any(chat.trained)):
             return []
-        samples = [np.concatenate(sample) for sample in self._samples(self._turns.of(chat, note))]
+        parts = self._samples(self._turns.of(chat, note), prompts=not chat.answers_only)
+        samples = [np.concatenate(sample) for sample in parts]
         if len(samples) > 1:
             note("a chat is several samples, because a later prompt rewrites its earlier turns")
         return samples
 
-    def _samples(self, turns: Iterator[Turn]) -> list[list[Tokens]]:
-        """A turn joins the previous sample if its prompt starts with that sample's very tokens."""
+    def _samples(self, turns: Iterator[Turn], prompts: bool) -> list[list[Tokens]]:
+        """A turn joins the previous sample if its prompt starts with that sample's very tokens.
+
+        `prompts` says whether they are trained on too.
+        """
         samples: list[list[Tokens]] = []
         text, stop, room = None, "", self._most_characters
         for turn in turns:
             joins = text is not None and turn.prompt.startswith(text)
             ids = self._following(turn.prompt[len(text or "") :], stop) if joins else None
             if ids is not None:
-                samples[-1].append(_with_mask(ids, not self._answers_only))
-            elif turn.answer or not self._answers_only:
+                samples[-1].append(_with_mask(ids, prompts))
+            elif turn.answer or prompts:
                 if (room := room - len(turn.prompt)) < 0:
                     raise BadRecord(
                         "the chat template makes a sample of each answer, and together they hold over "
                         f"{self._most_characters >> 20} MB. Split the chat, or raise --max_record_mb"
                     )
-                samples.append([self._first_prompt(turn, repeated=bool(samples))])
+                samples.append([self._first_prompt(turn, prompts, repeated=bool(samples))])
             if not turn.answer:
                 break
             opening = self._turns.opening
@@ -195,13 +199,13 @@ class Encoder:
             samples[-1].append(_with_mask(ids, True))
             self._stops.update(ids[-1:] if stop else [])
             if turn.after:
-                samples[-1].append(_with_mask(self._ids(turn.after, stop), not self._answers_only))
+                samples[-1].append(_with_mask(self._ids(turn.after, stop), prompts))
         return samples
 
-    def _first_prompt(self, turn: Turn, repeated: bool) -> Tokens:
+    def _first_prompt(self, turn: Turn, prompts: bool, repeated: bool) -> Tokens:
         ids = self._call(turn.prompt)
-        if self._answers_only or not repeated:
-            return _with_mask(ids, not self._answers_only)
+        if not prompts or not repeated:
+            return _with_mask(ids, prompts)
         # An earlier sample has trained the messages up to its answer.
         start = turn.prompt.rfind(turn.news.strip())
         old = len(self._call(turn.prompt[:start])) if start >= 0 else len(ids)

@@ -11,7 +11,8 @@ from typing import Literal
 
 from maingrad.data.options import DataOptions
 from maingrad.errors import MaingradError
-from maingrad.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, changed, option, require
+from maingrad.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, Rule, changed, option, require
+from maingrad.train.foreign_names import knows_foreign_names
 
 ADAPTER_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save")
 RIVALS = (
@@ -22,6 +23,10 @@ RIVALS = (
 """Pairs of options that set the same thing."""
 
 _SET_NAME = r"[\w-]+"
+_INTERVAL: Rule = (
+    "at least 1 step, or a share of the steps between 0 and 1",
+    lambda value: isinstance(value, str) or (value > 0 and (value < 1 or value % 1 == 0)),
+)
 _ADAMW_NAMES = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
 
 
@@ -62,7 +67,9 @@ class ModelOptions:
     )
     lora_dropout: float = option(0.0, "dropout on the adapters' input", FRACTION)
     lora_target_modules: Sequence[str] = option(
-        (), "names of the layers to adapt (default: every linear layer but the head)", NAME
+        (),
+        "names of the layers to adapt, or peft: PEFT's choice (default: all linear ones but the head)",
+        NAME,
     )
     lora_modules_to_save: Sequence[str] = option(
         (), "names of modules to train whole beside the adapters, such as embed_tokens", NAME
@@ -85,6 +92,7 @@ class BatchOptions:
         ("at least 2", lambda value: value >= 2),
         aliases=("max_seq_length", "block_size"),
     )
+    max_train_samples: int | None = option(None, "train on only the first so many samples", COUNT)
     max_steps: int | None = option(None, "optimizer steps to run", COUNT, synonyms={-1: None})
     num_train_epochs: float | None = option(None, "or passes over the data (default: 1)", POSITIVE)
     per_device_train_batch_size: int | None = option(
@@ -165,7 +173,10 @@ class EvaluationOptions:
     eval_fraction: float | None = option(
         None, "or hold out this share of the samples", ("between 0 and 1", lambda value: 0 < value < 1)
     )
-    eval_steps: int | Literal["epoch"] = option("epoch", "evaluate this often, and at the end", COUNT)
+    max_eval_samples: int | None = option(None, "evaluate on at most so many samples of a set", COUNT)
+    eval_steps: int | float | Literal["epoch"] = option(
+        "epoch", "evaluate this often, and at the end; below 1, a share of the steps", _INTERVAL
+    )
     per_device_eval_batch_size: int | None = option(
         None, "samples in a micro-batch (default: as in training)", COUNT
     )
@@ -190,7 +201,7 @@ class RunOptions:
     router_bias_update_rate: float = option(
         0.0, "each step moves the routers' bias this far towards even loads, as in DeepSeek-V3", NOT_NEGATIVE
     )
-    logging_steps: int | Literal["epoch"] = option(1, "log this often, and at the end", COUNT)
+    logging_steps: int | float | Literal["epoch"] = option(1, "log this often, and at the end", _INTERVAL)
     report_to: Sequence[Literal["tensorboard", "wandb"]] = option(
         (), "also send the metrics there", synonyms={"none": None}
     )
@@ -202,8 +213,8 @@ class RunOptions:
     profile: bool = option(
         False, "write each rank's torch profiler trace of a few steps to output_dir/profile"
     )
-    save_steps: int | Literal["epoch"] | None = option(
-        None, "save a checkpoint this often, and at the end (default: only when interrupted)", COUNT
+    save_steps: int | float | Literal["epoch"] | None = option(
+        None, "save a checkpoint this often, and at the end (default: only when interrupted)", _INTERVAL
     )
     save_total_limit: int | None = option(
         None, "keep only this many checkpoints, and the best one", COUNT, synonyms={0: None, -1: None}
@@ -224,6 +235,7 @@ class RunOptions:
     )
 
 
+@knows_foreign_names
 @dataclass(frozen=True, kw_only=True)
 class TrainingArguments(
     RunOptions, EvaluationOptions, ScheduleOptions, OptimizerOptions, DataOptions, BatchOptions, ModelOptions
@@ -306,6 +318,11 @@ class TrainingArguments(
             return _share(self.warmup_steps, total_steps)
         # Rounded down: a warm-up's first step has rate 0, which a very short run cannot spare.
         return total_steps // 20 if self.warmup_steps is None else int(self.warmup_steps)
+
+
+def interval(every: float, total_steps: int) -> int:
+    """The steps between two logs, evaluations or checkpoints."""
+    return _share(every, total_steps) if every < 1 else int(every)
 
 
 def _share(fraction: float, steps: int) -> int:

@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from maingrad.data import (
@@ -20,6 +21,7 @@ from maingrad.data import (
     load_samples,
     needs_document_mask,
 )
+from maingrad.data.batches import Subset
 from maingrad.data.cache import Cache
 from maingrad.data.collate import IGNORED
 from maingrad.data.formats import BadRecord, positions_of
@@ -88,10 +90,15 @@ class DataPreparer:
                 ", ".join(sets.get(name, ["eval_dataset"])), samples
             )
         if arguments.eval_fraction:
-            train, evaluation[""] = hold_out(whole, arguments.eval_fraction, arguments.seed)
+            most = arguments.max_eval_samples
+            train, evaluation[""] = hold_out(whole, arguments.eval_fraction, arguments.seed, most=most)
             rows["evaluation"] = f"{len(evaluation['']):,} of those samples, held out"
-
         parts = [whole, *evaluation.values()]
+        arguments.require("max_eval_samples", bool(evaluation), "eval_data or eval_fraction")
+        train = _first(train, arguments.max_train_samples, rows, "data")
+        for name, samples in evaluation.items():
+            evaluation[name] = _first(samples, arguments.max_eval_samples, rows, f"evaluation {name}".strip())
+
         from_text = any(isinstance(samples, TokenSamples) for samples in parts)
         remedy = "text to tokenise, but the data set holds ready samples"
         arguments.require(DataOptions, from_text, remedy)
@@ -252,6 +259,13 @@ class _ModelInputs:
             except BadRecord as error:
                 raise MaingradError(f"sample {index}: {error}") from None
         return {name: value for name, value in sample.items() if name not in self.unused}
+
+
+def _first(samples: Samples, most: int | None, rows: dict[str, str], row: str) -> Samples:
+    if most is None or most >= len(samples):
+        return samples
+    rows[row] += f"; only the first {most:,} samples are used"
+    return Subset(samples, np.arange(most))
 
 
 def _described(source: str, samples: Samples) -> str:

@@ -13,6 +13,7 @@ import torch
 from maingrad.checkpoint.saver import await_writers
 from maingrad.data import StepBatches
 from maingrad.errors import DivergenceError, MaingradError
+from maingrad.train.arguments import interval
 from maingrad.train.callbacks import Control, overrides
 from maingrad.train.evaluation import track_best
 from maingrad.train.health import Health
@@ -170,10 +171,11 @@ class Loop:
         run, args = self.run, self.run.args
         number, epoch_over = run.progress.global_step, run.order.position % run.order.size == 0
 
-        def due(every: int | str | None) -> bool:
-            return every is not None and (
-                self._over or (number % every == 0 if isinstance(every, int) else epoch_over)
-            )
+        def due(every: float | str | None) -> bool:
+            if every is None or self._over:
+                return every is not None
+            total = run.progress.max_steps
+            return epoch_over if isinstance(every, str) else number % interval(every, total) == 0
 
         run.watch.enter(f"step {number} (callbacks and logging)")
         run.notify("on_optimizer_end")

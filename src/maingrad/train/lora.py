@@ -27,6 +27,7 @@ def with_lora(model: Any, arguments: TrainingArguments) -> Any:
         return model
     require_package("peft", "lora_rank")
     from peft import LoraConfig, get_peft_model
+    from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
     from transformers.pytorch_utils import Conv1D
 
     if is_peft_model(model):
@@ -34,6 +35,10 @@ def with_lora(model: Any, arguments: TrainingArguments) -> Any:
     rank, targets = arguments.lora_rank, list(arguments.lora_target_modules)
     if targets == ["all-linear"]:
         targets = []
+    elif targets == ["peft"]:
+        family = model.config.model_type
+        if not (targets := list(TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(family, ()))):
+            raise MaingradError(f"PEFT has no choice for {family}: give --lora_target_modules all-linear")
     towers = frozen_towers(model)
     modules = {f".{path}": one for path, one in model.named_modules() if not inside_any(path, towers)}
     # PEFT complains only if none of them matches.

@@ -32,6 +32,7 @@ from maingrad.train.arguments import EvaluationOptions, TrainingArguments
 from maingrad.train.callbacks import Callback, Control, TrainerState, overrides
 from maingrad.train.datasets import Collate, DataPreparer, check_cache_folder
 from maingrad.train.evaluation import check_criterion, evaluate, full_name
+from maingrad.train.foreign_names import knows_foreign_names
 from maingrad.train.loggers import build_loggers
 from maingrad.train.loop import Loop
 from maingrad.train.losses import MetricsFn, choose_loss
@@ -54,6 +55,7 @@ _SAME_ON_ALL_RANKS = """seed shuffle dataloader_drop_last per_device_train_batch
     early_stopping_patience early_stopping_threshold"""
 
 
+@knows_foreign_names
 class Trainer:
     """Trains a model on any layout, with evaluation, checkpoints and logs. Every rank makes one.
 

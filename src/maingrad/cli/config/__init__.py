@@ -8,12 +8,13 @@ from dataclasses import dataclass, fields
 from typing import Any, TextIO, get_type_hints
 
 from maingrad.cli import launch
-from maingrad.cli.config import deepspeed, foreign_keys, trainers
+from maingrad.cli.config import deepspeed, dialects, trainers
 from maingrad.cli.config.files import ConfigValue, mapping, read_config
 from maingrad.cli.config.translation import FILE, FLAG, Settings, Translation, place, read_entry
 from maingrad.cli.flags import from_flags, say
 from maingrad.errors import MaingradError
 from maingrad.strategy import Strategy
+from maingrad.train import foreign_keys
 from maingrad.train.arguments import TrainingArguments
 
 __all__ = ["Resolved", "add_flags", "read_options", "resolve"]
@@ -34,7 +35,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--config",
         metavar="FILE",
-        help="YAML or JSON with any of these flags as keys, or a PaddleNLP argument file; flags override it",
+        help="YAML or JSON with any of these flags as keys, or another trainer's file; flags override it",
+    )
+    group.add_argument(
+        "--dialect",
+        choices=dialects.NAMED,
+        help="the trainer whose defaults fill in what is not given (default: by the file's keys)",
     )
     group.add_argument("--deepspeed", metavar="FILE", help='a DeepSpeed JSON, "auto" included')
     for key in sorted(foreign_keys.KEYS):
@@ -71,26 +77,28 @@ def resolve(flags: argparse.Namespace, options: Sequence[type[Any]]) -> Resolved
     notes: list[str] = []
     config = {} if file is None else _read(file, notes)
     inline = config.pop("deepspeed", None)
-    foreign = {key: ConfigValue(text, file) for key, text in config.items() if key not in own}
-    foreign_file = bool(foreign.keys() & foreign_keys.KEYS)
-    paddle = bool(foreign.keys() & foreign_keys.PADDLE_ONLY)
+    dialect = dialects.NAMED[given["dialect"]] if "dialect" in given else dialects.detect(config)
+    ours = own.keys() - {*dialect.homonyms.split(), *["optim"] * dialect.foreign}
+    foreign = {key: ConfigValue(text, file) for key, text in config.items() if key not in ours}
     for key in sorted(given.keys() & foreign_keys.KEYS):
         foreign[key] = ConfigValue(" ".join(given[key]) if given[key] else "true", None)
     keys = Translation(foreign, settings)
 
     for key, text in config.items():
-        if key not in own or text is None or own[key][0].name in given:
+        if key not in ours or text is None or own[key][0].name in given:
             continue
         (option, hint), entry = own[key], ConfigValue(text, file)
-        if foreign_file and (key, text) == ("num_cycles", "0.5"):
+        if dialect.foreign and (key, text) == ("num_cycles", "0.5"):
             keys.ignore(key, "half a cosine is the usual decay")
         elif key == "gradient_accumulation_steps" and "global_batch_size" in given:
             keys.ignore(key, "it follows from --global_batch_size")
         else:
             value = read_entry(key, entry, hint, option.metadata.get("synonyms", ()))
             settings.put(option.name, value, FILE, place(key, entry))
-    trainers.translate(keys, paddle=paddle, foreign_file=foreign_file)
-    notes += keys.finish(os.path.basename(file) if file else "flags", [*own, *foreign_keys.KEYS, "deepspeed"])
+    trainers.translate(keys, dialect)
+    title = os.path.basename(file) if file else "flags"
+    title += f" ({dialect.title})" * bool(dialect.marks)
+    notes += keys.finish(title, [*own, *foreign_keys.KEYS, "deepspeed"])
 
     source = given.get("deepspeed", inline)
     if isinstance(source, str):

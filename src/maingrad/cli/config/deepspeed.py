@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 from maingrad.cli.config.files import ConfigValue, Value
-from maingrad.cli.config.foreign_keys import ALWAYS_FP32, COMMUNICATION, RECOMPUTE, SPLIT_EXPERTS
 from maingrad.cli.config.translation import FILE, FLAG, OFF, Settings, Translation
+from maingrad.train.foreign_keys import ALWAYS_FP32, COMMUNICATION, RECOMPUTE, SPLIT_EXPERTS
 
 _ZERO = "zero_optimization"
 _PRECISIONS = ("bf16", "fp16")
@@ -26,7 +26,9 @@ _IGNORED = {
         _ZERO,
         """allgather_partitions allgather_bucket_size reduce_scatter reduce_bucket_size contiguous_gradients
         round_robin_gradients sub_group_size stage3_prefetch_bucket_size stage3_param_persistence_threshold
-        stage3_max_live_parameters stage3_max_reuse_distance ignore_unused_parameters
+        stage3_max_live_parameters stage3_max_reuse_distance prefetch_bucket_size param_persistence_threshold
+        max_live_parameters max_reuse_distance stage3_model_persistence_threshold model_persistence_threshold
+        ignore_unused_parameters
         memory_efficient_linear use_multi_rank_bucket_allreduce zero_hpz_partition_size
         mics_hierarchical_params_gather offload_optimizer.pin_memory offload_optimizer.buffer_count
         offload_optimizer.fast_init offload_optimizer.ratio offload_param.pin_memory
@@ -34,7 +36,9 @@ _IGNORED = {
     )
     + "sparse_gradients disable_allgather fp16.auto_cast",
     "the whole model is always exported": _under(
-        _ZERO, "stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save"
+        _ZERO,
+        """stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save
+        gather_16bit_weights_on_model_save""",
     ),
     "one optimizer serves every stage": """zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
         optimizer.params.torch_adam""",

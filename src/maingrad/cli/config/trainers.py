@@ -1,66 +1,89 @@
-"""Translates the arguments of PaddleNLP's and Hugging Face's Trainers, which share most of their names."""
+"""Translates the arguments of Hugging Face's Trainer and of the trainers that share most of its names."""
 
 import math
-import os
-import re
-from collections.abc import Sequence
 from typing import Literal
 
-from maingrad.cli.config import foreign_keys
+from maingrad.cli.config import datasets, dialects, models
+from maingrad.cli.config.dialects import Dialect
 from maingrad.cli.config.translation import FLAG, OFF, Translation
-from maingrad.cli.flags import suggestion
-from maingrad.train.arguments import ADAPTER_OPTIONS
+from maingrad.errors import suggestion
+from maingrad.train import foreign_keys
+from maingrad.train.foreign_keys import TRANSLATED
 
 _Interval = Literal["no", "steps", "epoch"]
-_PADDLE = "PaddleNLP's default"
-_DEGREES = {
-    "tensor_parallel_degree": "tp",
-    "pipeline_parallel_degree": "pp",
-    "sep_parallel_degree": "cp",
-    "context_parallel_degree": "cp",
-    "expert_parallel_degree": "ep",
-}
 _EVALUATION = """eval_steps per_device_eval_batch_size metric_for_best_model greater_is_better
-    load_best_model_at_end early_stopping_patience early_stopping_threshold"""
+    load_best_model_at_end early_stopping_patience early_stopping_threshold max_eval_samples"""
+_RENAMED = {
+    "num_epochs": float,
+    "micro_batch_size": int,
+    "eval_batch_size": int,
+    "moe_router_bias_update_rate": float,
+    "dataset_processes": int,
+    "data_cache": str,
+    "wandb_name": str,
+    "lr_scheduler": str,
+    "activation_offloading": bool,
+    "dataloader_shuffle": bool,
+    "random_shuffle": bool,
+}
+_SMALL_STATE = (
+    "adamw_8bit adamw_bnb_8bit adamw_torch_8bit adamw_torch_4bit paged_adamw_8bit paged_adamw_32bit"
+)
+_FSDP_STAGES = {"full_shard": 3, "true": 3, "hybrid_shard": 3, "shard_grad_op": 2, "hybrid_shard_zero2": 2}
 
 
-def translate(keys: Translation, *, paddle: bool, foreign_file: bool) -> None:
-    """`foreign_file`: the config was written for another trainer. `paddle`: that trainer is PaddleNLP."""
-    if paddle:
-        keys.default(_PADDLE, per_device_train_batch_size=8, learning_rate=5e-5, seed=42)
-        if keys.has("input_dir") and not keys.has("continue_training"):
-            keys.default(_PADDLE, from_scratch=True)
+def translate(keys: Translation, dialect: Dialect) -> None:
+    """Every trainer's keys are read in any file, and as flags. The dialect gives the defaults."""
+    models.translate(keys, dialect)
     _layout(keys)
-    _switches(keys)
-    _schedule(keys, foreign_file)
-    _data_and_evaluation(keys, foreign_file)
+    _fsdp(keys)
+    _switches(keys, dialect)
+    _optimizer(keys)
+    _data_and_evaluation(keys, dialect)
+    keys.default(dialect.whose, **dialect.defaults)
+    if dialect is dialects.PADDLENLP and keys.given("input_dir"):
+        keys.default(dialect.whose, from_scratch=True)
+    _schedule(keys, dialect)
     _interval(keys, "save_strategy", "save_steps")
+    _per_epoch(keys, "saves_per_epoch", "save_steps")
     _interval(keys, "logging_strategy", "logging_steps")
-    _precision(keys, paddle)
-    for key in filter(keys.has, foreign_keys.TOKEN_LISTS.split()):
+    _precision(keys, dialect)
+    for key in keys.present(foreign_keys.TOKEN_LISTS):
         _tokens(keys, key)
     keys.ignore_all(foreign_keys.IGNORED)
+    for how, (names, harmless) in foreign_keys.DIFFERENT.items():
+        for key in keys.present(names):
+            keys.ignore(key, OFF) if keys.is_one_of(key, harmless) else keys.differs(key, how)
     keys.refuse_unless_off(foreign_keys.UNSUPPORTED)
+    if dialect.difference:
+        keys.differs(dialect.title, dialect.difference)
 
 
-def _words(keys: Translation, key: str) -> list[str]:
-    return re.findall(r"[^\s,]+", " ".join(keys.take(key, Sequence[str])))
-
-
-def _precision(keys: Translation, paddle: bool) -> None:
+def _precision(keys: Translation, dialect: Dialect) -> None:
+    paddle = dialect in (dialects.PADDLENLP, dialects.PADDLEFORMERS)
+    if keys.peek("bf16") == "auto":
+        keys.ignore("bf16", "a GPU trains in bf16 unless told otherwise")
+        keys.ignore_all({OFF: "fp16"} if keys.has("fp16") and keys.is_one_of("fp16", "false") else {})
     # As a flag, `--bf16` replaces a file's `fp16: true`, so the higher priority comes first.
-    given = sorted(filter(keys.has, ("bf16", "fp16")), key=keys.priority, reverse=True)
+    given = sorted(keys.present("bf16 fp16 pure_bf16"), key=keys.priority, reverse=True)
     for key in given:
-        keys.set_if(keys.take(key, bool), key, precision=key)
+        keys.set_if(keys.take(key, bool), key, precision=key.removeprefix("pure_"))
+    for key in keys.present("dtype torch_dtype model_init_kwargs.dtype model_init_kwargs.torch_dtype"):
+        dtype = keys.take(key, Literal["auto", "float32", "bfloat16", "float16"])
+        decides = dtype.endswith("16") and not keys.settings.get("precision")
+        precision = "bf16" if dtype == "bfloat16" else "fp16"
+        keys.set_if(decides, key, "master weights are FP32, whatever the file's", precision=precision)
+    if dialect is dialects.TRL and "bf16" not in given:
+        keys.default(dialect.whose, precision="bf16")
     if given:
         keys.default(" and ".join(given) + " off", precision="fp32")
-    if paddle:
-        keys.default(_PADDLE, precision="fp32")
+    if paddle or dialect in (dialects.TRANSFORMERS, dialects.LLAMAFACTORY):
+        keys.default(dialect.whose, precision="fp32")
     if keys.settings.get("precision") == "fp32":
         keys.ignore_all({"training is in fp32": "fp16_opt_level"})
     keys.rename("fp16_opt_level", "amp_level", Literal["O1", "O2"])
     if paddle and keys.settings.get("precision") != "fp32":
-        keys.default(_PADDLE, amp_level="O1")
+        keys.default(dialect.whose, amp_level="O1")
     if (scale := keys.take("scale_loss", float)) is not None:
         if keys.settings.get("precision") != "fp16":
             keys.ignore("scale_loss", "only fp16 scales the loss")
@@ -72,11 +95,12 @@ def _precision(keys: Translation, paddle: bool) -> None:
 
 def _layout(keys: Translation) -> None:
     experts = keys.take("use_expert_parallel", bool)
-    if experts is False and keys.has("expert_parallel_degree"):
-        keys.ignore("expert_parallel_degree", "use_expert_parallel is off")
-    for key, name in _DEGREES.items():
-        if (degree := keys.take(key, int)) is not None:
+    if experts is False:
+        keys.ignore_all({"use_expert_parallel is off": TRANSLATED["ep"]})
+    for name in ("tp", "pp", "cp", "ep"):
+        for key in keys.present(TRANSLATED[name]):
             # PaddleNLP writes "not set" as -1.
+            degree = keys.take(key, int)
             keys.set_if(degree > 1, key, **{name: degree})
     if experts and keys.settings.get("ep") is None:
         keys.refuse("use_expert_parallel", "it needs a size. Give --ep, such as the number of replicas")
@@ -84,19 +108,20 @@ def _layout(keys: Translation) -> None:
         keys.ignore("use_expert_parallel", "ep sets the size" if experts else OFF)
     if keys.settings.get("tp", 1) == 1 and keys.settings.get("sequence_parallel"):
         keys.discard("tp is 1", "sequence_parallel")
-    if (chunks := keys.take("virtual_pp_degree", int)) is not None:
+    for key in keys.present(TRANSLATED["pp_chunks"]):
+        chunks = keys.take(key, int)
         on, why = chunks > 1 and keys.settings.get("pp", 1) > 1, "pp is 1" if chunks > 1 else OFF
-        keys.set_if(on, "virtual_pp_degree", why, pp_schedule="interleaved", pp_chunks=chunks)
+        keys.set_if(on, key, why, pp_schedule="interleaved", pp_chunks=chunks)
 
     if keys.has("sharding"):
-        words = set(_words(keys, "sharding"))
+        words = set(keys.words("sharding"))
         stages = [int(word[-1]) for word in words & {"stage1", "stage2", "stage3"}]
         if len(stages) > 1 or len(stages) != len(words - {"offload"}):
             keys.refuse("sharding", "it takes one of stage1, stage2 and stage3, and may add offload")
         else:
             offload = {"offload": True} if "offload" in words else {}
             keys.set_if(words, "sharding", zero=max(stages, default=0), **offload)
-    for key in ("sharding_parallel_degree", "sharding_degree"):
+    for key in TRANSLATED["zero_group"].split():
         if (degree := keys.take(key, int)) is not None:
             why = "sharding is off" if degree > 0 else "all replicas share the shards"
             keys.set_if(degree > 0 and keys.settings.get("zero"), key, why, zero_group=degree)
@@ -105,41 +130,100 @@ def _layout(keys: Translation) -> None:
             keys.set_if(size > 0, key, bucket_mb=size)
 
 
-def _switches(keys: Translation) -> None:
+def _fsdp(keys: Translation) -> None:
+    given, words = keys.has("fsdp"), {word.lower() for word in keys.words("fsdp")}
+    stage = max((_FSDP_STAGES.get(word, 0) for word in words), default=0)
+    if words - {*_FSDP_STAGES, "no_shard", "offload", "auto_wrap", "false"}:
+        keys.refuse(
+            "fsdp", "it takes full_shard, shard_grad_op, hybrid_shard, no_shard, offload and auto_wrap"
+        )
+    elif given:
+        keys.set_if(stage, "fsdp", zero=stage, **({"offload": True} if "offload" in words else {}))
+    for key in keys.open("fsdp_config"):
+        name = key.removeprefix("fsdp_config.").removeprefix("fsdp_")
+        if not given:
+            keys.default("fsdp_config", zero=3)
+        if name in ("offload_params", "cpu_offload"):
+            keys.set_if(keys.take(key, bool), key, offload=True)
+        elif name == "activation_checkpointing":
+            keys.set_if(keys.take(key, bool), key, recompute=True)
+        else:
+            keys.ignore(key, foreign_keys.COMMUNICATION)
+    keys.ignore_all({foreign_keys.COMMUNICATION: "fsdp_config"})
+
+
+def _switches(keys: Translation, dialect: Dialect) -> None:
+    for key, hint in _RENAMED.items():
+        keys.rename(key, next(name for name, theirs in TRANSLATED.items() if key in theirs.split()), hint)
     for names, values in (
-        ("offload_optim tensorwise_offload_optimizer", {"offload": True}),
-        ("no_cuda use_cpu", {"device": "cpu"}),
-        ("to_static torch_compile", {"compile": True}),
+        (TRANSLATED["offload"], {"offload": True}),
+        (TRANSLATED["device"], {"device": "cpu"}),
+        (TRANSLATED["compile"], {"compile": True}),
+        ("neat_packing", {"packing": True}),
+        ("activation_checkpointing", {"recompute": True}),
+        ("disable_gradient_checkpointing", {"recompute": False}),
+        ("disable_shuffling", {"shuffle": False}),
+        ("use_tensorboard", {"report_to": ["tensorboard"]}),
+        ("auto_resume_from_checkpoints", {"resume_from_checkpoint": "auto"}),
     ):
-        for key in filter(keys.has, names.split()):
+        for key in keys.present(names):
             keys.set_if(keys.take(key, bool), key, **values)
-    keys.rename("gradient_checkpointing", "recompute", bool)
-    keys.rename("activation_offloading", "offload_activations", bool)
-    keys.rename("zero_padding", "packing", bool)
-    keys.rename("data_cache", "data_cache_dir", str)
-    if (pretrained := keys.take("continue_training", bool)) is not None:
-        keys.set("continue_training", from_scratch=not pretrained)
+    keys.ignore_all({"each epoch is shuffled, unless --shuffle is off": "shuffle_dataset"})
+    if keys.peek("gradient_checkpointing") == "offload":
+        keys.drop("gradient_checkpointing")
+        keys.set("gradient_checkpointing", recompute=True, offload_activations=True)
+    elif not keys.settings.get("recompute") or keys.peek("gradient_checkpointing") != "false":
+        keys.rename("gradient_checkpointing", "recompute", bool)
+    keys.ignore_all({"activation_checkpointing is on": "gradient_checkpointing"})
+    if dialect is dialects.PADDLEFORMERS and keys.take("recompute_granularity", str):
+        keys.set("recompute_granularity", recompute=True)
+    keys.ignore_all({foreign_keys.RECOMPUTE: "recompute_modules"})
+    for key in ("zero_padding", "sample_packing"):
+        keys.rename(key, "packing", bool)
+    for key in ("cutoff_len", "sequence_len", "max_seq_len"):
+        keys.rename(key, "max_length", int)
+    if keys.has("stage") and keys.is_one_of("stage", "pt"):
+        keys.default("stage=pt", packing=True)
+    if keys.take("wandb_project", str) is not None:
+        keys.default("wandb_project", report_to=["wandb"])
+        keys.differs("wandb_project", "wandb takes the project's name from WANDB_PROJECT")
     if train := keys.take("do_train", bool):
         keys.ignore("do_train", "this command trains")
     elif train is not None:
         keys.refuse("do_train", "this command always trains. Use Trainer.evaluate for evaluation alone")
-    for key, rank in (("lora", 8), ("use_peft", 16)):
-        if on := keys.take(key, bool):
-            keys.set_if(
-                keys.settings.get("lora_rank") is None, key, "lora_rank turns LoRA on", lora_rank=rank
-            )
-        elif on is not None:
-            keys.ignore(key, OFF)
-            keys.discard(f"{key} is off", *ADAPTER_OPTIONS)
 
 
-def _schedule(keys: Translation, foreign_file: bool) -> None:
+def _optimizer(keys: Translation) -> None:
+    for key in keys.present("optim optimizer"):
+        if keys.peek(key) and keys.is_one_of(key, _SMALL_STATE):
+            keys.differs(key, "AdamW keeps its moments in FP32. --zero 1 or --offload saves that memory")
+        else:
+            keys.rename(key, "optim", str)
+    if keys.settings.get("optim") != "muon":
+        keys.ignore_all({"the optimizer is not Muon": foreign_keys.MUON})
+    keys.refuse_unless_off({"pass a Muon with these settings to maingrad.Trainer": (foreign_keys.MUON, "")})
+
+
+def _schedule(keys: Translation, dialect: Dialect) -> None:
     settings = keys.settings
     decay = settings.get("lr_scheduler_type")
+    keys.open(section := "lr_scheduler_kwargs")
+    for key in ("min_lr", f"{section}.min_lr", f"{section}.lr_end"):
+        keys.rename(key, "min_learning_rate", float)
+    for key in keys.present(f"cosine_min_lr_ratio {section}.min_lr_rate"):
+        if (peak := settings.get("learning_rate")) is None:
+            keys.refuse(key, "it is a share of learning_rate, which is not given")
+        else:
+            keys.set(key, min_learning_rate=peak * keys.take(key, float))
+    keys.rename(f"{section}.power", "power", float)
+    if decay == "cosine_with_restarts":
+        keys.rename(f"{section}.num_cycles", "num_cycles", int)
+    remedy = "use --min_learning_rate, --power, --num_cycles or --decay_steps"
+    keys.refuse_unless_off({remedy: (f"{section} {section}.num_cycles", "0.5")})
     if decay == "polynomial":
         keys.rename("lr_end", "min_learning_rate", float)
     keys.ignore_all({"the decay is not polynomial": "lr_end"})
-    if not foreign_file:
+    if not dialect.foreign:
         return
     # Those trainers accept both options of a pair, and use one.
     if settings.get("max_steps", -1) > 0:
@@ -168,51 +252,31 @@ def _interval(keys: Translation, key: str, name: str) -> str | None:
     return kind
 
 
-def _data_and_evaluation(keys: Translation, foreign_file: bool) -> None:
+def _per_epoch(keys: Translation, key: str, name: str) -> None:
+    if (times := keys.take(key, int)) is not None:
+        total = times * keys.settings.get("num_train_epochs", 1)
+        keys.set_if(times > 0, key, **{name: 1 / total if times > 1 and total > 1 else "epoch"})
+
+
+def _data_and_evaluation(keys: Translation, dialect: Dialect) -> None:
     settings = keys.settings
     kinds = {_interval(keys, key, "eval_steps") for key in ("evaluation_strategy", "eval_strategy")}
+    _per_epoch(keys, "evals_per_epoch", "eval_steps")
     asked = keys.take("do_eval", bool)
     if asked is not None:
         keys.ignore("do_eval", "evaluation runs whenever it has data")
     evaluates = bool(asked or kinds & {"steps", "epoch"})
 
-    if (folder := keys.take("input_dir", str)) is not None:
-        if len(folder.split()) > 1 and not os.path.exists(folder) and settings.priority("data") != FLAG:
-            keys.refuse("input_dir", "data sets cannot be weighted. Name their files with --data")
-        else:
-            keys.set("input_dir", data=[folder])
-    if (folder := keys.take("dataset_name_or_path", str)) is not None:
-        train, dev = (_split_path(folder, name) for name in ("train", "dev"))
-        held_out = {"eval_data": [dev]} if dev and evaluates else {}
-        keys.set("dataset_name_or_path", data=[train or folder], **held_out)
-    if (split := keys.take("split", str)) is not None:
-        shares = [float(share) for share in re.findall(r"\d*\.?\d+", split)]
-        if len(shares) < 2 or not shares[0]:
-            keys.refuse("split", "it takes the shares for training, evaluation and testing, as in 949,50,1")
-        else:
-            evaluates = evaluates and shares[1] > 0
-            keys.set_if(evaluates, "split", "evaluation is off", eval_fraction=shares[1] / sum(shares))
-    if (limit := keys.take("src_length", int)) is not None:
-        if limit >= settings.get("max_length", math.inf):
-            keys.ignore("src_length", "max_length cuts first")
-        else:
-            keys.refuse("src_length", "a prompt has no separate limit. Raise it to max_length, or remove it")
-
+    evaluates = datasets.translate(keys, dialect, evaluates)
     if evaluates and not settings.get("eval_data"):
         keys.default("evaluation without eval_data", eval_fraction=0.05)
-    if foreign_file and not settings.get("eval_data") and not settings.get("eval_fraction"):
+    if dialect.foreign and not (settings.get("eval_data") or settings.get("eval_fraction")):
         keys.discard("evaluation is off", *_EVALUATION.split())
-
-
-def _split_path(folder: str, name: str) -> str | None:
-    """PaddleNLP keeps a dataset as train.json and dev.json, or as folders train and dev."""
-    paths = (os.path.join(folder, name + ending) for ending in (".json", ".jsonl", ""))
-    return next(filter(os.path.exists, paths), None)
 
 
 def _tokens(keys: Translation, key: str) -> None:
     reasons = {token: why for why, tokens in foreign_keys.IGNORED_TOKENS.items() for token in tokens.split()}
-    for token in _words(keys, key):
+    for token in keys.words(key):
         if token in reasons:
             keys.ignore(f"{key}:{token}", reasons[token])
         else:

@@ -1,16 +1,18 @@
 """Tracks a config's translation: each foreign key becomes a setting, is ignored, or is refused."""
 
 import math
+import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
-from maingrad.cli.config.files import ConfigValue
-from maingrad.cli.flags import read_value, suggestion
-from maingrad.errors import MaingradError
+from maingrad.cli.config.files import ConfigValue, Value
+from maingrad.cli.flags import read_value
+from maingrad.errors import MaingradError, suggestion
 from maingrad.options import is_list
 from maingrad.train.arguments import RIVALS, TrainingArguments
+from maingrad.train.foreign_keys import NOT_ON
 
 # Priorities, lowest first: the other trainer's default, a file, a flag.
 DEFAULT, FILE, FLAG = range(3)
@@ -44,6 +46,8 @@ def place(key: str, entry: ConfigValue) -> str:
 def shown(value: Any) -> str:
     if isinstance(value, list | tuple):
         return " ".join(map(shown, value))
+    if isinstance(value, dict):
+        return " ".join(f"{name}={shown(one)}" for name, one in value.items())
     if isinstance(value, float):
         return f"{value:g}"
     return str(value).lower() if isinstance(value, bool) else str(value)
@@ -87,6 +91,7 @@ class Translation:
         self._left = {key: entry for key, entry in entries.items() if entry.text is not None}
         self._translated: list[tuple[str, str]] = []
         self._ignored: dict[str, list[str]] = defaultdict(list)
+        self._different: dict[str, list[str]] = defaultdict(list)
         self._refused: list[str] = []
 
     def has(self, key: str) -> bool:
@@ -94,6 +99,31 @@ class Translation:
 
     def take(self, key: str, hint: Any) -> Any:
         return read_entry(key, self._left.pop(key), hint) if key in self._left else None
+
+    def given(self, key: str) -> bool:
+        return key in self._all and self._all[key].text is not None
+
+    def peek(self, key: str) -> Value:
+        return self._left[key].text if key in self._left else None
+
+    def drop(self, key: str) -> None:
+        del self._left[key]
+
+    def words(self, key: str) -> list[str]:
+        """Takes a list, or a text with commas or spaces between its items."""
+        return re.findall(r"[^\s,]+", " ".join(self.take(key, Sequence[str]) or ()))
+
+    def open(self, key: str, entry: ConfigValue | None = None) -> list[str]:
+        """Replaces a section or a list, or adds this one, by its entries: `key.name` or `key.0`."""
+        entry = entry or self._left.get(key)
+        if entry is None or not isinstance(entry.text, dict | list):
+            return []
+        self._left.pop(key, None)
+        pairs = entry.text.items() if isinstance(entry.text, dict) else enumerate(entry.text)
+        inner = {f"{key}.{name}": entry._replace(text=text) for name, text in pairs if text is not None}
+        self._all |= inner
+        self._left |= inner
+        return list(inner)
 
     def priority(self, key: str) -> int:
         return FLAG if self._all[key].file is None else FILE
@@ -123,12 +153,21 @@ class Translation:
     def default(self, whose: str, **values: Any) -> None:
         """Apply the other trainer's default to options that are not set."""
         for name, value in values.items():
-            if self.settings.priority(name) < 0 and self.settings.put(name, value, DEFAULT, whose):
+            free = (
+                self.settings.priority(name) < 0
+                and self.settings.priority(_EXCLUDES.get(name, "")) != DEFAULT
+            )
+            if free and self.settings.put(name, value, DEFAULT, whose):
                 self._translated.append((whose, f"{name}={shown(value)}"))
 
     def ignore(self, key: str, why: str) -> None:
         self._left.pop(key, None)
         self._ignored[why].append(key)
+
+    def differs(self, key: str, how: str) -> None:
+        """For a key whose run is the same in kind, but not in every detail."""
+        self._left.pop(key, None)
+        self._different[how].append(key)
 
     def discard(self, why: str, *names: str) -> None:
         """Drop a file's values for our own options, where the other trainer would not have read them."""
@@ -141,21 +180,29 @@ class Translation:
         self._left.pop(key, None)
         self._refused.append(f"{place(key, self._all[key])}={shown(self._all[key].text)}: {why}")
 
-    def ignore_all(self, table: Mapping[str, str]) -> None:
+    def ignore_all(self, table: Mapping[str, str], section: str = "") -> None:
         """`table` maps a reason to the keys that it applies to."""
         for why, keys in table.items():
-            for key in filter(self.has, keys.split()):
+            for key in self.present(keys, section):
                 self.ignore(key, why)
 
-    def refuse_unless_off(self, table: Mapping[str, tuple[str, str]]) -> None:
+    def refuse_unless_off(self, table: Mapping[str, tuple[str, str]], section: str = "") -> None:
         """`table` maps an unsupported feature to the keys that ask for it, and their harmless values."""
         for why, (keys, harmless) in table.items():
-            for key in filter(self.has, keys.split()):
-                text = self._left[key].text
-                if not text or (isinstance(text, str) and _normalised(text) in harmless.split()):
-                    self.ignore(key, OFF)
+            for key in self.present(keys, section):
+                if self.is_one_of(key, harmless):
+                    self.ignore(key, OFF if self.is_one_of(key, NOT_ON) else "that is what happens here")
                 else:
                     self.refuse(key, why)
+
+    def present(self, keys: str, section: str = "") -> list[str]:
+        return [key for name in keys.split() if self.has(key := f"{section}.{name}" if section else name)]
+
+    def is_one_of(self, key: str, values: str) -> bool:
+        """An empty value is one of any."""
+        text = self._left[key].text
+        items = text if isinstance(text, list) else [text]
+        return not text or all(isinstance(one, str) and _normalised(one) in values.split() for one in items)
 
     def loss_scale(self, scale: float) -> float:
         """Their scale multiplies a mean loss, and ours a sum: divide by the targets in a micro-batch."""
@@ -178,9 +225,9 @@ class Translation:
             width = min(48, max(len(source) for source, _ in self._translated))
             lines += [f"{title}, translated:"]
             lines += [f"  {source:<{width}}  ->  {result}" for source, result in self._translated]
-        if self._ignored:
-            lines += [f"{title}, nothing needed:"]
-            lines += [f"  {', '.join(keys)}: {why}" for why, keys in self._ignored.items()]
+        for heading, reasons in (("nothing needed", self._ignored), ("not the same here", self._different)):
+            lines += [f"{title}, {heading}:"] * bool(reasons)
+            lines += [f"  {', '.join(keys)}: {why}" for why, keys in reasons.items()]
         return lines
 
 

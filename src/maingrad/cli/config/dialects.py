@@ -1,0 +1,110 @@
+"""Which trainer a config was written for, and that trainer's defaults for the keys that it leaves out."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from maingrad.train import foreign_keys
+
+
+@dataclass(frozen=True)
+class Dialect:
+    title: str
+    marks: str = ""
+    """Keys that tell it from the dialects after it."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    adapter_defaults: Mapping[str, Any] = field(default_factory=dict)
+    homonyms: str = ""
+    """Keys that we have too, with another meaning or other values."""
+    difference: str = ""
+    foreign: bool = True
+
+    @property
+    def whose(self) -> str:
+        return f"{self.title}'s default"
+
+
+_PADDLE = {"per_device_train_batch_size": 8, "learning_rate": 5e-5, "seed": 42}
+_TRAINER = _PADDLE | {"num_train_epochs": 3}
+
+PADDLEFORMERS = Dialect(
+    "PaddleFormers",
+    """train_dataset_path train_dataset_type fine_tuning tensor_model_parallel_size sharding_parallel_size
+    pipeline_model_parallel_size expert_model_parallel_size sep_parallel_size save_checkpoint_format""",
+    _PADDLE | {"max_length": 4096},
+    homonyms="recompute_modules",
+)
+PADDLENLP = Dialect(
+    "PaddleNLP",
+    f"""{foreign_keys.TOKEN_LISTS} sharding sharding_degree sharding_parallel_degree tensor_parallel_degree
+    scale_loss pipeline_parallel_degree sep_parallel_degree context_parallel_degree virtual_pp_degree
+    amp_master_grad unified_checkpoint continue_training input_dir dataset_name_or_path
+    use_flash_attention""",
+    _PADDLE,
+)
+AXOLOTL = Dialect(
+    "Axolotl",
+    "base_model sequence_len val_set_size sample_packing",
+    {
+        "max_length": 512,
+        "truncation_mode": "drop",
+        "lr_scheduler_type": "cosine",
+        "warmup_ratio": 0.03,
+        "seed": 42,
+    },
+    homonyms="chat_template",
+)
+LLAMAFACTORY = Dialect(
+    "LLaMA-Factory",
+    "finetuning_type cutoff_len lora_target dataset_dir template stage",
+    _TRAINER | {"max_length": 2048, "recompute": True},
+    homonyms="add_tokens add_special_tokens",
+    difference="a chat that is longer than max_length loses its end, not a part of each turn",
+)
+TRANSFORMERS = Dialect(
+    "run_clm.py",
+    "block_size train_file dataset_config_name validation_split_percentage config_name keep_linebreaks",
+    _TRAINER | {"packing": True},
+    difference="packed documents do not see each other, and no token is left over",
+)
+TRL = Dialect(
+    "TRL",
+    """use_peft dataset_name datasets dataset_train_split dataset_test_split assistant_only_loss torch_dtype
+    completion_only_loss dataset_text_field dataset_num_proc dataset_kwargs model_init_kwargs packing dtype
+    max_length max_seq_length""",
+    _TRAINER | {"learning_rate": 2e-5, "recompute": True},
+    {"lora_alpha": 32, "lora_dropout": 0.05, "lora_target_modules": ["peft"]},
+    "assistant_only_loss completion_only_loss dataset_name",
+    "a text that is longer than max_length is cut into windows, not truncated",
+)
+UNKNOWN = Dialect(
+    "defaults",
+    difference="the file names no trainer's own keys, so absent ones are maingrad's, but for the warm-up. "
+    "--dialect chooses a trainer's",
+)
+SHARED = Dialect(
+    "defaults",
+    difference="every key is maingrad's too, and so are the defaults. --dialect chooses another trainer's",
+    foreign=False,
+)
+MAINGRAD = Dialect("maingrad", foreign=False)
+
+NAMED = {
+    "paddleformers": PADDLEFORMERS,
+    "paddlenlp": PADDLENLP,
+    "axolotl": AXOLOTL,
+    "llamafactory": LLAMAFACTORY,
+    "transformers": TRANSFORMERS,
+    "trl": TRL,
+    "maingrad": MAINGRAD,
+}
+# A file for Hugging Face's trainers has many of our names, but none of these.
+_ONLY_OURS = {"model", "data", "eval_data", "lora_rank", "precision", "zero", "tp", "pp", "cp", "ep"}
+
+
+def detect(keys: Collection[str]) -> Dialect:
+    if foreign_keys.KEYS.isdisjoint(keys):
+        theirs = ("dataset_name" in keys or "train_file" in keys) and _ONLY_OURS.isdisjoint(keys)
+        return SHARED if theirs else MAINGRAD
+    found = next((one for one in NAMED.values() if any(key in keys for key in one.marks.split())), UNKNOWN)
+    return UNKNOWN if found in (TRANSFORMERS, TRL) and not _ONLY_OURS.isdisjoint(keys) else found
