@@ -301,7 +301,7 @@ def test_limits_take_the_first_samples(tmp_path, limits, tokens, evaluated):
     trainer = maingrad.Trainer(args=dataclasses.replace(arguments, eval_data=arguments.data, **limits))
     trainer.train()
     assert runs.column(arguments.output_dir, "num_tokens")[-1] == tokens
-    assert runs.column(arguments.output_dir, "eval_num_tokens") == [evaluated]
+    assert runs.column(arguments.output_dir, "eval_count") == [evaluated]
 
 
 def test_in_python_their_name_works_or_the_error_names_ours():

@@ -21,7 +21,7 @@ class Dialect:
 
     @property
     def whose(self) -> str:
-        return f"{self.title}'s default"
+        return f"{self.title if self.marks else 'that trainer'}'s default"
 
 
 _PADDLE = {"per_device_train_batch_size": 8, "learning_rate": 5e-5, "seed": 42}

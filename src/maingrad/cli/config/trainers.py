@@ -238,7 +238,7 @@ def _schedule(keys: Translation, dialect: Dialect) -> None:
         keys.discard("the rate does not decay", "min_learning_rate", "decay_steps")
     if decay != "polynomial":
         keys.discard("the decay is not polynomial", "power")
-    keys.default("that trainer's default", warmup_steps=0)
+    keys.default(dialect.whose, warmup_steps=0)
 
 
 def _interval(keys: Translation, key: str, name: str) -> str | None:
