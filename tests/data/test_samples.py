@@ -387,7 +387,7 @@ def test_a_chat_in_several_samples_is_one_record_and_trains_each_message_once(lo
         "[user]Q<eot> [assistant]A<eot> [user]«R<eot> [assistant]+B<eot> »",
     ]
     assert samples.counts.records == 1
-    with pytest.raises(MaingradError, match="line 2: the record has 41 tokens"):
+    with pytest.raises(MaingradError, match="line 2: the record has 47 tokens"):
         load([*CHAT, {"messages": turns(*"QARB")}, *CHAT], tokenizer, 30, truncation_mode="error")
     with pytest.raises(MaingradError, match="together they hold over 8 MB"):
         load([{"messages": turns("q" * 400_000, *"aq" * 30, "a")}], tokenizer, max_record_mb=1)

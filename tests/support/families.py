@@ -149,9 +149,12 @@ def build(family, **changes):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(small, **attention)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if parameter.is_meta or not parameter.is_floating_point():
                 continue
             if parameter.dim() <= 1 or parameter.min() == parameter.max():  # constants would hide mistakes
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
+            # These do not scale attention's scores. So sharp a softmax puts plain fp32 3e-5 from float64.
+            if family.startswith(("gemma3n", "gemma4")) and name.endswith("q_norm.weight"):
+                parameter.mul_(0.25)
     return model.train()

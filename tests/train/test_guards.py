@@ -146,6 +146,8 @@ def test_version_1_of_the_trainers_state_resumes(bare, tmp_path):
     arguments, counter = replace(bare, **V1_OPTIONS), At()
     whole = run(replace(arguments, output_dir=tmp_path / "whole"))
     resumed = run(replace(arguments, resume_from_checkpoint=V1), counter)
+    assert [record["step"] for record in vars(resumed).pop("log_history")] == [4, 6]
+    del whole.log_history
     assert vars(resumed) == pytest.approx(vars(whole), rel=1e-5) and counter.seen == 6
     assert [record["step"] for record in metrics(bare.output_dir)] == [4, 6]
     for name in ("loss", "eval_loss", "learning_rate", "num_tokens"):

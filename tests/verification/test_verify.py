@@ -332,7 +332,9 @@ def test_a_model_that_does_not_run_in_float64_keeps_the_fp32_bound():
 @pytest.mark.parametrize(("family", "attention"), [("llama", "eager"), ("mixtral", "sdpa")])
 def test_the_float64_reference_never_rounds_to_fp32(family, attention):
     """Rounding to FP32 on the way puts a difference quotient with this step off by several percent."""
-    plain = Plain(zoo.causal_lm(family, attn=attention, num_hidden_layers=1), None).in_float64()
+    model = zoo.causal_lm(family, attn=attention, num_hidden_layers=1)
+    model.config.output_router_logits = False  # the balancing loss is reported apart
+    plain = Plain(model, None).in_float64()
     gradients = plain.run(STEPS[0][:1]).gradients
     weights = {name: value.clone() for name, value in plain.weights().items()}
     losses = []

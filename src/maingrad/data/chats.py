@@ -186,7 +186,12 @@ class Turns:
     def _answer(self, prompt: str, history: list[Message], message: Message, tools: Any) -> str:
         """What the model must write after the prompt, up to the end of the template's text."""
         thought, reasoning, bare = self._without_reasoning(message)
-        key = self._template.reasoning_key
+        key, opening = self._template.reasoning_key, prompt[-64:].rstrip()
+        if bare["content"] != message["content"] and not opening.endswith("think>"):
+            # A template that copies the text, with its think tags, does so in later prompts too.
+            continues, answer = self._continuation(prompt, history, message, tools)
+            if continues and answer.lstrip().startswith(message["content"].strip()):
+                return answer
         if key and reasoning:
             continues, answer = self._continuation(prompt, history, bare | {key: reasoning}, tools)
             if continues:
@@ -197,7 +202,6 @@ class Turns:
             opens, marked = self._continuation(prompt, history, bare | {key: MARK}, tools)
             if opens and marked.lstrip().startswith(MARK):
                 return marked.replace(MARK, reasoning, 1)
-        opening = prompt[-64:].rstrip()
         if opening.endswith("<think>") and (reasoning or not _EMPTY_THOUGHT.match(answer)):
             # DeepSeek-R1's template opens a thought, and writes none.
             thought = thought.removeprefix("<think>") if reasoning else "</think>"

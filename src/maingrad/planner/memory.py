@@ -32,6 +32,8 @@ class Mixture(NamedTuple):
     """The experts' part of the shape's."""
     shared: float = 0
     """The same for the shared experts."""
+    sums: int = 0
+    """The whole model's loads and its balancing loss, which are all-reduced with the loss."""
 
     @property
     def kept(self) -> float:

@@ -83,6 +83,8 @@ def _mixture(
     if not routed:
         return Mixture()
     mixture = Mixture(*routing_sizes(model), matrices=_matrices(routed.values(), shares) / blocks)
+    if routers := engine_plan.plan.routers.values():
+        mixture = mixture._replace(sums=1 + len(routers) * max(router.experts for router in routers))
     forms = {name: form for name, form in engine_plan.plan.experts.items() if f"{name}.down_proj" in routed}
     if not forms:
         return mixture

@@ -8,7 +8,7 @@ from maingrad.planner.memory import RunShape, Stage
 
 _FP32 = 4
 # The loss, the count and the squared norm, in float64.
-_LOSS_SUMS = 3 * 8
+_LOSS_SUMS, _FP64 = 3, 8
 _INT64 = 8
 
 
@@ -33,7 +33,7 @@ class Flow(NamedTuple):
 
 def state_flows(stage: Stage, run: RunShape) -> list[Flow]:
     """The collectives on weights and gradients."""
-    flows = [Flow("all_reduce", _LOSS_SUMS, 1, run.mesh.size, 1)]
+    flows = [Flow("all_reduce", (_LOSS_SUMS + run.shape.mixture.sums) * _FP64, 1, run.mesh.size, 1)]
     for group in stage.groups:
         gathers, scatters = group.buckets * group.gathers, group.buckets * group.scatters
         sums, policy = group.buckets * (group.trainable and group.shard > 0), group.policy

@@ -56,9 +56,9 @@ class ModelSetup:
         name = self.weights or arguments.model_name_or_path or getattr(self.model, "name_or_path", None)
         loaded = model is not None and name and not any(p.is_meta for p in model.parameters())
         self.pretrained = bool(self.weights or loaded)
-        self._name = name or ("small Llama" if model is None else type(model).__name__)
+        self.name = name or ("small Llama" if model is None else type(model).__name__)
         if earlier is not None:
-            self.processor, self.pretrained, self._name = earlier.processor, earlier.pretrained, earlier._name
+            self.processor, self.pretrained, self.name = earlier.processor, earlier.pretrained, earlier.name
         self._new_tokens: list[str] = []
         if arguments.given(*vocabulary.OPTIONS) or markers(arguments.chat_template):
             self._new_tokens = vocabulary.extend_vocabulary(self.model, self.load_tokenizer(), arguments)
@@ -134,7 +134,7 @@ class ModelSetup:
         origin = "pretrained" if self.pretrained else "from scratch"
         origin = "as trained so far" if self._trained else origin
         part = f", {trained:,} of them trained" * (trained < total)
-        rows = {"model": f"{self._name}, {origin}, {total:,} parameters{part}"}
+        rows = {"model": f"{self.name}, {origin}, {total:,} parameters{part}"}
         if towers := frozen_towers(self.model):
             rows["frozen"] = ", ".join(name.rpartition(".")[2] for name in towers) + ": exported unchanged"
         if hasattr(self.tokenizer, "vocab_size"):
