@@ -79,7 +79,8 @@ _EXCEPTIONS = {
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"head_dim": 12, "per_layer_config": {}},
     "falcon_h1": {"mamba_d_ssm": 64, "mamba_d_head": 16},
-    "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0]}
+    | {"initializer_range": 0.02},
     "gemma4_text": {"num_kv_shared_layers": 2, "global_head_dim": 16}
     | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
     "gemma4_unified_text": {"num_kv_shared_layers": 2, "global_head_dim": 16},
