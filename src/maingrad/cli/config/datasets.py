@@ -134,7 +134,7 @@ def _listed(keys: Translation, key: str, name: str) -> None:
             sources += [_with_split(keys, path, f"{one}.split")]
         keys.rename(f"{one}.name", "dataset_config", str)
         keys.ignore_all({_DETECTED: "ds_type split"}, one)
-        if keys.peek(f"{one}.type") == "alpaca":
+        if str(keys.peek(f"{one}.type")).lower() == "alpaca":
             keys.differs(f"{one}.type", "Alpaca's records are rendered as chats, without its preamble")
         for template in keys.present("chat_template", one):
             _template(keys, template)
