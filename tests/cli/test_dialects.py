@@ -45,7 +45,7 @@ do_train: true
 finetuning_type: lora
 lora_target: q_proj,v_proj
 dataset: sums, talk
-template: qwen
+template: default
 cutoff_len: 128
 max_samples: 3
 preprocessing_num_workers: 1
@@ -103,7 +103,7 @@ train_dataset_prob: "1.0"
 eval_dataset_path: chats/test.jsonl
 max_seq_len: 128
 mix_strategy: concat
-template: qwen3
+template: chatml
 _attn_implementation: flashmask
 stage: SFT
 fine_tuning: full
@@ -275,6 +275,64 @@ def test_every_name_of_paddleformers_is_known():
 def test_what_would_change_the_result_is_refused(load, content, cause):
     with pytest.raises(MaingradError, match=cause):
         load(content)
+
+
+def trained(arguments):
+    tokenizer = byte_tokenizer()
+    samples = load_samples(arguments.data, tokenizer, 128, arguments)
+    return [tokenizer.decode(one["labels"][one["labels"] >= 0], skip_special_tokens=True) for one in samples]
+
+
+def test_each_data_set_keeps_its_own_fields(folder):
+    write("data/own.jsonl", [{"ask": "add", "input": "4 5", "output": "old", "say": "new"}])
+    own = {"file_name": "own.jsonl", "columns": {"prompt": "ask", "query": "input", "response": "say"}}
+    write("data/dataset_info.json", [{"sums": {"file_name": "sums.jsonl"}, "own": own}])
+    arguments = folder("finetuning_type: full\ndataset: own,sums\nmax_samples: 1", LOCAL)[0]
+    assert trained(arguments) == ["new", "3"]
+    assert "add\n\n4 5" in byte_tokenizer().decode(
+        load_samples(arguments.data, byte_tokenizer(), 99, arguments)[0]["input_ids"]
+    )
+    with pytest.raises(MaingradError, match="source_options names b, but neither"):
+        TrainingArguments(data="a", source_options="b:record_format=text")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "base_model: m\ndatasets: [{path: both.jsonl, type: completion}]",
+        "dataset_name: both.jsonl\nbf16: true",
+    ],
+)
+def test_where_their_trainer_takes_the_text_so_do_we(folder, content):
+    write("both.jsonl", [ALPACA | {"text": "a whole text"}])
+    assert trained(folder(content, LOCAL)[0])[0].endswith("whole text")
+
+
+def test_each_hub_data_set_keeps_its_own_configuration_and_split(load):
+    content = "datasets: [{path: a/b, name: x, split: 'train[:5%]'}, {path: a/b, name: y, revision: v2}]"
+    assert load(content)[0].data == ("a/b#x:train[:5%]", "a/b@v2#y")
+    flags = "--dialect trl --dataset_name a/b --eval_strategy steps --dataset_test_split dev"
+    assert resolve(*flags.split())[0].eval_data == ("a/b:dev",)
+
+
+def test_a_named_template_is_never_replaced_by_the_plain_one(folder):
+    with pytest.raises(MaingradError, match="the tokenizer has no chat template"):
+        trained(folder("base_model: m\nchat_template: llama3", LOCAL + " --data chats/train.jsonl")[0])
+
+
+@pytest.mark.parametrize(
+    ("content", "rank"),
+    [
+        ("dataset_name: a/b\nlora_r: 8\ngradient_checkpointing: true", 8),
+        ("lora_rank: 8\nsample_packing: true", 8),
+        ("train_file: a\nbf16: true\nglobal_batch_size: 4", None),
+        ("model: m\ntemplate: chatml", None),
+        ("data: a\ntensor_model_parallel_size: 2", None),
+    ],
+)
+def test_a_borrowed_key_does_not_bring_its_trainers_defaults(load, content, rank):
+    arguments = load(content)[0]
+    assert (arguments.lora_rank, arguments.seed, arguments.num_train_epochs) == (rank, 0, None)
 
 
 def test_differences_are_printed_and_flags_override_data(folder):

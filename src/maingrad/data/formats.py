@@ -94,12 +94,14 @@ class Formats:
             ("src_tgt", ("src", "tgt"), pair, self._src_tgt),
             ("text", ("text",), (text,), lambda fields, name: Text(as_string(fields[name], name))),
         ]
+        if options.record_format == "trl":
+            table.sort(key=lambda row: row[0] in ("alpaca", "src_tgt"))
         # Naming a field rules out the formats that do not use it.
         named = bool(text or messages or any(pair))
         self._table = [
             (form, [field_name(new or old) for old, new in zip(usual, given, strict=True)], read)
             for form, usual, given, read in table
-            if options.record_format in ("auto", form) and (any(given) or not named)
+            if (options.detects or options.record_format == form) and (any(given) or not named)
         ]
 
     def knows(self, names: Collection[str]) -> bool:
@@ -131,7 +133,7 @@ class Formats:
         form, needed, read = next(filled, fitting[0])
         # Beside a plain text or token ids, these fields are only metadata.
         for name in _other_tasks(fields, needed) if form not in ("text", "input_ids") else ():
-            if self._options.record_format == "auto":
+            if self._options.detects:
                 raise BadRecord(
                     f"{brief(name)} {_OTHER_TASKS[name]}, and this run has no use for it. To train on "
                     f"{brief(needed[-1])} regardless, give --record_format {form}"

@@ -1,7 +1,9 @@
 """How to read and prepare the data. This does not import torch, so the command line starts fast."""
 
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Literal
 
 from maingrad.errors import MaingradError
@@ -14,6 +16,8 @@ _FIELD_FORMATS = {
     "dataset_prompt_field": ("prompt_completion", "alpaca", "src_tgt"),
     "dataset_completion_field": ("prompt_completion", "alpaca", "src_tgt"),
 }
+_PER_SOURCE = ("record_format", *_FIELD_FORMATS)
+_OWN = re.compile(f"(.+):({'|'.join(_PER_SOURCE)})=(.+)", re.S)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,16 +39,24 @@ class DataOptions:
     dataset_split: str = option("train", "the split of a hub data set, unless it is named as NAME:SPLIT")
 
     record_format: Literal[
-        "auto", "text", "messages", "sharegpt", "alpaca", "prompt_completion", "src_tgt", "input_ids"
-    ] = option("auto", "the records' format; auto goes by their fields")
+        "auto", "trl", "text", "messages", "sharegpt", "alpaca", "prompt_completion", "src_tgt", "input_ids"
+    ] = option("auto", "the records' format; auto goes by their fields, and trl too, with text before alpaca")
     dataset_text_field: str | None = option(None, "the field that holds a document's text")
     dataset_messages_field: str | None = option(None, "the field that holds a conversation")
     dataset_prompt_field: str | None = option(None, "the field that holds the prompt")
     dataset_completion_field: str | None = option(None, "the field that holds the answer")
+    source_options: Sequence[str] = option(
+        (),
+        "the record format or a field's name for one file, folder or hub data set, as SOURCE:option=value",
+        (
+            f"SOURCE:option=value, for one of {', '.join(_PER_SOURCE)}",
+            lambda text: bool(_OWN.fullmatch(text)),
+        ),
+    )
 
     chat_template: str | None = option(
         None,
-        "a Jinja file, plain, chatml, or thinking: its own, set to reason (default: its own, else plain)",
+        "a Jinja file, plain, chatml, own, or thinking: its own, set to reason (default: own, else plain)",
         aliases=("chat_template_path",),
         path=True,
     )
@@ -98,5 +110,25 @@ class DataOptions:
         if self.column_names and self.header_line is not None:
             raise MaingradError("column_names is for a table without a header: leave header_line out")
         for name, formats in _FIELD_FORMATS.items():
-            if getattr(self, name) and (form := self.record_format) not in ("auto", *formats):
-                raise MaingradError(f"record_format={form} has no use for {name}: leave one out")
+            if getattr(self, name) and not self.detects and self.record_format not in formats:
+                raise MaingradError(
+                    f"record_format={self.record_format} has no use for {name}: leave one out"
+                )
+
+    @property
+    def detects(self) -> bool:
+        return self.record_format in ("auto", "trl")
+
+    def by_source(self) -> dict[str, dict[str, str]]:
+        found: dict[str, dict[str, str]] = {}
+        for match in filter(None, map(_OWN.fullmatch, self.source_options)):
+            found.setdefault(match[1], {})[match[2]] = match[3]
+        return found
+
+    def of_source(self, name: str) -> "DataOptions":
+        """With the `source_options` of this file, or of a folder that holds it."""
+        values = {one.name: getattr(self, one.name) for one in fields(DataOptions)}
+        for source, own in self.by_source().items():
+            if Path(name).is_relative_to(Path(source.removeprefix("hf://datasets/")).expanduser()):
+                values |= own
+        return DataOptions(**values)

@@ -59,13 +59,14 @@ class Reader:
 
     def __init__(self, source: Source, options: DataOptions) -> None:
         self.source = source
+        options = options.of_source(source.name) if options.source_options else options
         self.notes: list[str] = []
         self.formats = Formats(options, self.notes)
         self.dataset = _from_hub(source.name, options) if source.kind == "hub" else None
         self.size = os.path.getsize(source.name) if source.kind == "file" else 0
         if self.dataset is not None:
             self.size = int(self.dataset.data.nbytes)
-        self._options, self._limit = options, options.max_record_mb << 20
+        self.options, self._limit = options, options.max_record_mb << 20
         self._tell: Callable[[], int] | None = None
         self._arrow_bytes = 0
 
@@ -89,13 +90,13 @@ class Reader:
         self.notes[:] = map(printable, self.notes)
 
     def _limited(self, rest: Iterator[Record | Text]) -> Iterator[Record | Text]:
-        most = self._options.max_records
+        most = self.options.max_records
         yield from islice(rest, most and most - 1)
         if next(rest, None) is not None:
             self.notes.append(f"{self.source.name}: only the first {most:,} record(s) are read")
 
     def _file(self) -> Iterator[Record | Text]:
-        path, chosen = self.source.name, self._options.file_format
+        path, chosen = self.source.name, self.options.file_format
         form: str = FORMATS.get(suffix_of(path), "text") if chosen == "auto" else chosen
         try:
             with open(path, "rb") as raw:
@@ -112,13 +113,13 @@ class Reader:
             raise MaingradError(f"cannot read data file {path}: {cause}") from None
 
     def _textual(self, form: str) -> Iterator[Record | Text]:
-        file = TextFile(self.source.name, self._options.encoding, self._limit, self.notes)
+        file = TextFile(self.source.name, self.options.encoding, self._limit, self.notes)
         self._tell = file.tell
         if not any(map(str.strip, file.blocks())):
             return iter(())
         start = next(file.blocks(), "")
         first = start.lstrip().partition("\n")[0].rstrip()
-        if form == "text" and self._options.file_format == "auto" and (found := self._sniff(start, first)):
+        if form == "text" and self.options.file_format == "auto" and (found := self._sniff(start, first)):
             form = found
             self.notes.append(f"{file.path}: read as {form} (--file_format text reads it as it is)")
         if form == "text":
@@ -127,7 +128,7 @@ class Reader:
             line = start.count("\n", 0, start.index("```")) + 1
             raise MaingradError(f"{file.path}, line {line}: a Markdown code fence. Remove both fences")
         if usual := {"csv": ",", "tsv": "\t"}.get(form):
-            return read_table(file, usual, self._options, self.formats.knows, self.notes)
+            return read_table(file, usual, self.options, self.formats.knows, self.notes)
         if form == "json" or first == "{" or first.startswith("["):
             return jsons.read_values(file, self.formats.knows)
         return jsons.read_lines(file)
@@ -138,7 +139,7 @@ class Reader:
             names, form = re.findall(r'"([^"\n]{1,60})"\s*:', start[: 1 << 16]), "json"
         else:
             names, form = [cell.strip('"') for cell in re.split("[\t,;]", first[:1000])], "tsv"
-            if self._options.column_names or self._options.separator or self._options.header_line:
+            if self.options.column_names or self.options.separator or self.options.header_line:
                 return form
             if len(names) < 2 or any(" " in name.strip() for name in names):
                 return None
@@ -221,8 +222,12 @@ def _from_hub(name: str, options: DataOptions) -> Any:
     import datasets
 
     repository, _, split = name.partition(":")
+    repository, _, config = repository.partition("#")
+    repository, _, revision = repository.partition("@")
+    config, split = config or options.dataset_config or "", split or options.dataset_split
     try:
-        return datasets.load_dataset(repository, options.dataset_config, split=split or options.dataset_split)
+        pinned = {"revision": revision} if revision else {}
+        return datasets.load_dataset(repository, config or None, split=split, **pinned)
     except Exception as error:
         # The library raises anything from ValueError to its HTTP client's own errors.
         cause = " ".join(str(error).split())[:400] or type(error).__name__

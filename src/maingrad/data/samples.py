@@ -176,7 +176,7 @@ def _place(sources: list[Source], options: DataOptions, number: int) -> str:
     places = (
         place
         for source in sources
-        for place, item in items_of(Reader(source, options), options, Counter())
+        for place, item in items_of(Reader(source, options), Counter())
         if not isinstance(item, Text) or item.last
         for _ in (item.lengths if isinstance(item, Pretokenized) else [item])
     )

@@ -35,7 +35,7 @@ _METADATA = re.compile(
     r"(readme|licen[sc]e|notice)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow", re.I
 )
 _HUB_PREFIX = "hf://datasets/"
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^/]+)?", re.ASCII)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?(#[\w.-]+)?(:[^/]+)?", re.ASCII)
 
 
 class Source(NamedTuple):

@@ -83,8 +83,12 @@ def adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
 def choose_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> Any:
     """The Jinja text; or, where the tokenizer has several, its mapping of them."""
     own = tokenizer.chat_template
-    if choice is None and own:
+    if choice in (None, "own") and own:
         return own
+    if choice == "own":
+        raise MaingradError(
+            "the tokenizer has no chat template. Give --chat_template chatml, or a Jinja file"
+        )
     if missing := [token for token in markers(choice) if token not in tokenizer.get_added_vocab()]:
         raise MaingradError(
             f"chat_template={choice} needs special tokens that the tokenizer lacks. "

@@ -130,12 +130,12 @@ def _build(
     }
 
 
-def items_of(reader: Reader, options: DataOptions, counts: Counter[str]) -> Iterator[Item]:
+def items_of(reader: Reader, counts: Counter[str]) -> Iterator[Item]:
     """A source's examples, with long texts in pieces. `counts` gets the records of each format."""
-    name = reader.source.name
+    name, options = reader.source.name, reader.options
     for record in reader:
         if isinstance(record, Text):
-            if options.record_format not in ("auto", "text"):
+            if not options.detects and options.record_format != "text":
                 raise MaingradError(
                     f"{name} is read as plain text, which has no {options.record_format} records. "
                     "Name its format with --file_format"
@@ -169,7 +169,7 @@ def _chunks(readers: list[Reader], options: DataOptions, counts: Counter[str]) -
     size = done = 0
     try:
         for reader in readers:
-            for place, item in items_of(reader, options, counts):
+            for place, item in items_of(reader, counts):
                 items.append((place, item))
                 if (size := size + _size(item) + 100) >= _CHUNK_CHARACTERS:
                     yield items, done + reader.bytes_read

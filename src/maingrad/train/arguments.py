@@ -255,6 +255,9 @@ class TrainingArguments(
         for first, second in RIVALS:
             if self.given(first) and self.given(second):
                 raise MaingradError(f"{first} and {second} set the same thing: give only one")
+        for source in self.by_source():
+            if os.path.expanduser(source) not in (*self.data, *self.eval_sources()):
+                raise MaingradError(f"source_options names {source}, but neither data nor eval_data does")
         decay = self.lr_scheduler_type
         self.require(" ".join(ADAPTER_OPTIONS), bool(self.lora_rank), "lora_rank")
         self.require("power", decay == "polynomial", "lr_scheduler_type=polynomial")

@@ -21,7 +21,7 @@ IGNORED = {
         cut_cross_entropy chunked_cross_entropy lora_mlp_kernel lora_qkv_kernel lora_o_kernel attn_impl
         flash_attn_cross_entropy flash_attn_rms_norm flash_attn_fuse_qkv flash_attn_fuse_mlp fa_version
         _attn_implementation fuse_optimizer_states fuse_rms_norm fuse_swiglu mp_fused_linear_param_grad_add
-        using_sonic_moe moe_grouped_gemm""",
+        using_sonic_moe moe_grouped_gemm use_liger""",
     COMMUNICATION: """hybrid_parallel_topo_order flatten_param_grads fuse_sequence_parallel_allreduce
         release_grads sharding_parallel_mesh_dimension split_inputs_sequence_dim enable_auto_parallel
         ddp_find_unused_parameters ddp_backend ddp_broadcast_buffers pre_alloc_memory using_flex_token
@@ -65,7 +65,9 @@ IGNORED = {
         tp_sync_moment tp_sync_param""",
     "the model and its tokenizer say what they are": """tokenizer_type use_fast_tokenizer tokenizer_use_fast
         convert_from_hf load_from_hf template_backend is_llama_derived_model is_qwen_derived_model""",
-    "the embeddings grow to fit the tokenizer": "resize_vocab",
+    "the embeddings grow to fit the tokenizer": "resize_vocab resize_token_embeddings_to_32x",
+    "the chat template shows which tokens end a turn": "eot_tokens",
+    "each epoch is shuffled, unless --shuffle is off": "shuffle_dataset shuffle_merged_datasets",
     "an unknown key is always an error": "strict",
     "they are for quantised training or the Hub, which are not used": """bnb_4bit_quant_type
         use_bnb_nested_quant bnb_4bit_quant_storage quantization_method double_quantization hub_strategy
@@ -95,6 +97,7 @@ DIFFERENT = {
         "false random",
     ),
     "samples are packed best-fit, and only text is split": ("packing_strategy", "bfd"),
+    "metrics go to metrics.jsonl, and to --report_to": ("use_swanlab use_mlflow use_comet", _OFF),
     "there is no evaluation before the first step": ("eval_on_start", _OFF),
     "`maingrad export` makes a model of any checkpoint": ("save_hf_steps", _OFF),
     "Accelerate is not used": ("accelerator_config", ""),
@@ -188,6 +191,16 @@ UNSUPPORTED = {
         _OFF,
     ),
     "use --profile, or `maingrad verify`": ("debug", _OFF),
+    "no system prompt is added. Put it in the records, or in a --chat_template": (
+        "default_system default_system_message",
+        "",
+    ),
+    "attention is the model's own. Change its config with --config_overrides": (
+        "rope_scaling shift_attn",
+        _OFF,
+    ),
+    "a multimodal model's towers stay frozen": ("freeze_vision_tower freeze_multi_modal_projector", "true"),
+    "data sets are not weighted. Name them in --data": ("dataset_mixture dataset_mixer", ""),
     "use --tp, --cp and --zero": ("parallelism_config", ""),
     "nothing is fetched from a store. Copy the folder yourself": ("pdc_download_ckpt", _OFF),
     "wandb reads its key and proxy from the environment": ("wandb_api_key wandb_http_proxy", ""),
@@ -265,7 +278,7 @@ TRANSLATED = {
     "max_length": "src_length cutoff_len sequence_len max_seq_len",
     "truncation_mode": "excess_length_strategy",
     "packing": "zero_padding sample_packing neat_packing",
-    "shuffle": "dataloader_shuffle random_shuffle shuffle_dataset disable_shuffling",
+    "shuffle": "dataloader_shuffle random_shuffle disable_shuffling",
     "chat_template": "template enable_thinking",
     "assistant_only_loss": "train_on_prompt train_on_inputs",
     "dataset_num_proc": "dataset_processes",

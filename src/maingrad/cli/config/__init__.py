@@ -77,7 +77,7 @@ def resolve(flags: argparse.Namespace, options: Sequence[type[Any]]) -> Resolved
     notes: list[str] = []
     config = {} if file is None else _read(file, notes)
     inline = config.pop("deepspeed", None)
-    dialect = dialects.NAMED[given["dialect"]] if "dialect" in given else dialects.detect(config)
+    dialect = dialects.NAMED[given["dialect"]] if "dialect" in given else dialects.detect(config.keys())
     ours = own.keys() - {*dialect.homonyms.split(), *["optim"] * dialect.foreign}
     foreign = {key: ConfigValue(text, file) for key, text in config.items() if key not in ours}
     for key in sorted(given.keys() & foreign_keys.KEYS):
@@ -97,7 +97,7 @@ def resolve(flags: argparse.Namespace, options: Sequence[type[Any]]) -> Resolved
             settings.put(option.name, value, FILE, place(key, entry))
     trainers.translate(keys, dialect)
     title = os.path.basename(file) if file else "flags"
-    title += f" ({dialect.title})" * bool(dialect.marks)
+    title += f" ({dialect.title})" * dialect.named
     notes += keys.finish(title, [*own, *foreign_keys.KEYS, "deepspeed"])
 
     source = given.get("deepspeed", inline)

@@ -13,15 +13,14 @@ from maingrad.cli.config.translation import FLAG, Translation
 from maingrad.data.sources import FORMATS, is_hub_name
 from maingrad.train.foreign_keys import NOT_ON
 
-_DETECTED = "the records' fields tell their format"
-_OWN_TEMPLATE = "chats are rendered by the tokenizer's own template. --chat_template gives another"
 # For the keys that describe one data set, in Axolotl's and TRL's lists and in LLaMA-Factory's catalogue.
 _FIELDS = {
-    "field_messages columns.messages": ("dataset_messages_field", "messages conversations"),
-    "field": ("dataset_text_field", "text"),
-    "columns.prompt": ("dataset_prompt_field", "instruction prompt"),
-    "columns.response": ("dataset_completion_field", "output response completion"),
+    "field_messages columns.messages": "dataset_messages_field",
+    "field": "dataset_text_field",
+    "columns.prompt": "dataset_prompt_field",
+    "columns.response": "dataset_completion_field",
 }
+_NO_MARKERS = ("default", "empty", "alpaca", "vicuna")
 _LIMITS = {
     "of the prompt styles, chat_template, alpaca and completion are read": (
         "type",
@@ -61,7 +60,7 @@ def translate(keys: Translation, dialect: Dialect, evaluates: bool) -> bool:
     for key, name in (("dataset", "data"), ("eval_dataset", "eval_data")):
         _catalogued(keys, key, name, folder or "data")
     _paddleformers(keys, evaluates)
-    _named(keys, evaluates)
+    _named(keys, dialect, evaluates)
     for key in keys.present("val_size val_set_size test_split_size"):
         if (size := keys.take(key, float)) < 1:
             keys.set_if(size, key, eval_fraction=size)
@@ -84,7 +83,11 @@ def _rendering(keys: Translation, dialect: Dialect) -> None:
         for key, given in (("assistant_only_loss", chats), ("completion_only_loss", pairs)):
             if given is not None:
                 keys.set(key, assistant_only_loss=loss)
-        keys.default(dialect.whose, assistant_only_loss=loss)
+        keys.default(dialect.whose, assistant_only_loss=loss, record_format="trl")
+        if (field := keys.take("dataset_text_field", str)) is not None:
+            keys.set_if(
+                field != "text", "dataset_text_field", "it is the usual one", dataset_text_field=field
+            )
     for key in keys.present("template chat_template"):
         _template(keys, key)
     if keys.take("enable_thinking", bool) is not None:
@@ -107,38 +110,40 @@ def _template(keys: Translation, key: str) -> None:
     name = keys.take(key, str)
     if name == "chatml" or os.path.isfile(name):
         keys.set(key, chat_template=name)
-    elif name == "tokenizer_default":
-        keys.ignore(key, "that is what happens here")
     elif name == "jinja":
         keys.refuse(key, "save the template in a file, and give it as --chat_template")
+    elif name == "tokenizer_default_fallback_chatml" or name in _NO_MARKERS or _pretrains(keys):
+        keys.differs(key, "chats are rendered by the tokenizer's own template, or else by `plain`")
     else:
-        keys.differs(key, _OWN_TEMPLATE)
+        keys.set(key, chat_template="own")
+
+
+def _pretrains(keys: Translation) -> bool:
+    return keys.has("stage") and keys.is_one_of("stage", "pt")
 
 
 def _listed(keys: Translation, key: str, name: str) -> None:
     """Axolotl's and TRL's list of data sets."""
     if keys.has(key) and keys.settings.priority(name) == FLAG:
         keys.ignore(key, "a flag overrides it")
-        return
     sources: list[str] = []
     for one in keys.open(key):
         keys.open(one)
-        path, files = keys.take(f"{one}.path", str), keys.take(f"{one}.data_files", Sequence[str])
+        path, files = keys.take(f"{one}.path", str), keys.take(f"{one}.data_files", Sequence[str]) or []
         if path is None:
             keys.refuse(one, "each data set needs a path")
-        elif files and is_hub_name(path):
+            continue
+        if files and is_hub_name(path):
             keys.refuse(f"{one}.data_files", "a hub data set is read by its split. Download these files")
-        elif files:
-            sources += [os.path.join(path, file) if os.path.isdir(path) else file for file in files]
-        else:
-            sources += [_with_split(keys, path, f"{one}.split")]
-        keys.rename(f"{one}.name", "dataset_config", str)
-        keys.ignore_all({_DETECTED: "ds_type split"}, one)
-        if str(keys.peek(f"{one}.type")).lower() == "alpaca":
+        own = [os.path.join(path, file) if os.path.isdir(path) else file for file in files]
+        sources += (own := own or [_source(keys, path, one, "name")])
+        keys.ignore_all({"the files are named, and tell their format": "ds_type split"}, one)
+        form = {"alpaca": "alpaca", "completion": "text"}.get(str(keys.peek(f"{one}.type")).lower())
+        if form == "alpaca":
             keys.differs(f"{one}.type", "Alpaca's records are rendered as chats, without its preamble")
         for template in keys.present("chat_template", one):
             _template(keys, template)
-        _fields(keys, one)
+        _fields(keys, one, own, form)
     if sources:
         keys.set(key, **{name: sources})
 
@@ -147,7 +152,6 @@ def _catalogued(keys: Translation, key: str, name: str, folder: str) -> None:
     """LLaMA-Factory names data sets, which the folder's dataset_info.json describes."""
     if keys.has(key) and keys.settings.priority(name) == FLAG and keys.priority(key) != FLAG:
         keys.ignore(key, "a flag overrides it")
-        return
     path, sources = os.path.join(folder, "dataset_info.json"), []
     names = keys.words(key)
     catalogue = read_config(path, []) if names and os.path.exists(path) else {}
@@ -161,32 +165,35 @@ def _catalogued(keys: Translation, key: str, name: str, folder: str) -> None:
         file, hub = keys.take(f"{one}.file_name", str), keys.take(f"{one}.hf_hub_url", str)
         if not (file or hub):
             keys.refuse(key, f"{path} gives {one} no file_name and no hf_hub_url")
-        sources.append(_with_split(keys, hub or os.path.join(folder, file or ""), f"{one}.split"))
-        keys.rename(f"{one}.subset", "dataset_config", str)
+        sources.append(_source(keys, hub or os.path.join(folder, file or ""), one, "subset"))
         keys.ignore_all({"the Hugging Face hub is read": "ms_hub_url om_hub_url"}, one)
-        if keys.has("stage") and keys.is_one_of("stage", "pt"):
-            keys.open(f"{one}.columns")
-            keys.rename(f"{one}.columns.prompt", "dataset_text_field", str)
-        _fields(keys, one)
+        alpaca = keys.peek(f"{one}.formatting") in (None, "alpaca") and keys.peek(f"{one}.columns")
+        _fields(keys, one, sources[-1:], ("text" if _pretrains(keys) else "alpaca") if alpaca else None)
     if sources:
         keys.set(key, **{name: sources})
 
 
-def _with_split(keys: Translation, path: str, key: str) -> str:
-    split = keys.take(key, str)
-    if split and is_hub_name(path):
-        return f"{path}:{split}"
+def _source(keys: Translation, path: str, one: str, config: str) -> str:
+    """`config` is the key that names a hub data set's configuration."""
+    if is_hub_name(path):
+        marks = {"@": "revision", "#": config, ":": "split"}
+        parts = ((mark, keys.take(f"{one}.{name}", str)) for mark, name in marks.items())
+        return path + "".join(mark + part for mark, part in parts if part)
+    split = keys.take(f"{one}.split", str)
     if split and split != "train" and not _split_path(path, split):
-        keys.refuse(key, "a local data set is read whole, or up to --max_records")
+        keys.refuse(f"{one}.split", "a local data set is read whole, or up to --max_records")
     return (split and _split_path(path, split)) or path
 
 
-def _fields(keys: Translation, one: str) -> None:
+def _fields(keys: Translation, one: str, sources: list[str], form: str | None) -> None:
+    """What a data set says about its records holds for its own sources alone."""
     for section in ("columns", "tags", "roles", "message_property_mappings"):
         keys.open(f"{one}.{section}")
-    for names, (option, usual) in _FIELDS.items():
+    own = {"record_format": form} if form else {}
+    for names, option in _FIELDS.items():
         for key in keys.present(names, one):
-            keys.set_if(not keys.is_one_of(key, usual), key, _DETECTED, **{option: keys.take(key, str)})
+            own["dataset_text_field" if form == "text" else option] = keys.take(key, str)
+    keys.add(one, "source_options", [f"{at}:{name}={value}" for at in sources for name, value in own.items()])
     keys.refuse_unless_off(_LIMITS, one)
 
 
@@ -204,14 +211,18 @@ def _paddleformers(keys: Translation, evaluates: bool) -> None:
     keys.refuse_unless_off({"Paddle's tokenised files are not read. Name the records in --data": formats})
 
 
-def _named(keys: Translation, evaluates: bool) -> None:
+def _named(keys: Translation, dialect: Dialect, evaluates: bool) -> None:
     """TRL names one data set, and a split of it for each use."""
-    test = keys.take("dataset_test_split", str)
-    if (name := keys.take("dataset_name", str)) is not None:
-        train = _split_path(name, keys.settings.get("dataset_split", "train"))
+    settings, test = keys.settings, keys.take("dataset_test_split", str)
+    name = keys.take("dataset_name", str)
+    if name is not None:
+        keys.set("dataset_name", data=[_split_path(name, settings.get("dataset_split", "train")) or name])
+    if settings.priority("data") == FLAG:
+        name = settings.values["data"][0] if dialect is dialects.TRL or test else None
+    if name and evaluates and not (settings.get("eval_data") or settings.get("eval_fraction")):
         held = f"{name}:{test or 'test'}" if is_hub_name(name) else _split_path(name, test or "test")
-        wanted = evaluates and held and FLAG not in map(keys.settings.priority, ("data", "eval_data"))
-        keys.set("dataset_name", data=[train or name], **({"eval_data": [held]} if wanted else {}))
+        if held:
+            keys.default(f"the {test or 'test'} split", eval_data=[held])
     if test is not None:
         keys.ignore("dataset_test_split", "it names the split in eval_data, if there is one")
 

@@ -168,7 +168,6 @@ def _switches(keys: Translation, dialect: Dialect) -> None:
     ):
         for key in keys.present(names):
             keys.set_if(keys.take(key, bool), key, **values)
-    keys.ignore_all({"each epoch is shuffled, unless --shuffle is off": "shuffle_dataset"})
     if keys.peek("gradient_checkpointing") == "offload":
         keys.drop("gradient_checkpointing")
         keys.set("gradient_checkpointing", recompute=True, offload_activations=True)

@@ -140,6 +140,12 @@ class Translation:
         else:
             self.ignore(key, "a flag overrides it")
 
+    def add(self, key: str, name: str, items: list[str]) -> None:
+        """Extends a list, whoever set it."""
+        if items:
+            self.settings.values[name] = [*self.settings.get(name, ()), *items]
+            self._translated.append((key, f"{name}={shown(items)}"))
+
     def set_if(self, on: object, key: str, otherwise: str = OFF, /, **values: Any) -> None:
         if on:
             self.set(key, **values)
