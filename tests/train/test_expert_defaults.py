@@ -60,6 +60,18 @@ def test_default_lora_takes_the_experts_and_the_linear_layers_but_no_router(fami
     assert ranks_by_layer(with_lora(model, TrainingArguments(lora_rank=2))) == expected
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "deepseek_v3", "llama4_text"])
+@pytest.mark.parametrize(("targets", "stacks"), [("o_proj gate_proj up_proj down_proj", 2), ("down_proj", 1)])
+def test_the_usual_targets_take_the_experts_in_every_family(family, targets, stacks):
+    model = families.build(family)
+    experts = sum(name.endswith(".experts") for name, _ in model.named_modules())
+    layers = sum(name.rpartition(".")[2] in targets.split() for name, _ in model.named_modules())
+    adapted = with_lora(model, TrainingArguments(lora_rank=2, lora_target_modules=targets.split()))
+    names = [name for name, _ in adapted.named_parameters() if "lora_A" in name]
+    assert sum(".experts." in name for name in names) == stacks * experts
+    assert len(names) == stacks * experts + layers
+
+
 def test_default_lora_leaves_the_router_of_experts_in_an_unknown_form():
     adapted = ranks_by_layer(with_lora(families.build("dbrx"), TrainingArguments(lora_rank=2)))
     assert adapted and not any("router" in name for name in adapted)
@@ -132,7 +144,7 @@ def test_a_run_resumes_with_the_default_that_it_began_with(family, options, earl
     arguments = run_of(tmp_path, family, save_steps=1, **options)
     with monkeypatch.context() as patch:
         if earlier:
-            patch.setattr(lora, "_mixture_defaults", lambda *_: None)
+            patch.setattr(lora, "_mixture_layers", lambda *_: None)
             patch.setattr(optimizer, "_stacked_experts", lambda *_: set())
         train(arguments)
     again = tmp_path / "again"

@@ -74,6 +74,13 @@ def test_an_update_that_moves_no_weight_is_pointed_out(flags, capsys):
     assert json.loads(capsys.readouterr().out)["notes"][0].startswith("No weight moved")
 
 
+def test_muon_is_verified_on_experts_and_a_cut_without_them_is_refused(tmp_path, capsys):
+    families.config("deepseek_v3", first_k_dense_replace=1).save_pretrained(tmp_path)
+    words = ["verify", "--model", str(tmp_path), "--device", "cpu", "--optim", "muon", "--layers"]
+    assert main([*words, "2"]) == 0
+    assert main([*words, "1"]) != 0 and "give --layers 2 or more" in capsys.readouterr().err
+
+
 def test_running_out_of_memory_suggests_fewer_layers(flags, capsys):
     with patch.object(Plain, "run", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8)):
         assert main(flags) == 2

@@ -9,6 +9,7 @@ import torch
 _ELEMENTS = 2**26
 
 
+@torch.no_grad()
 def step_stacks(optimizer: torch.optim.Optimizer) -> None:
     """Updates the 3-D parameters and takes their gradients away, so that torch's own step skips them."""
     for group in optimizer.param_groups:

@@ -21,6 +21,9 @@ from maingrad.train.loggers import require_package
 from maingrad.train.resumed import saved_optimizers
 from maingrad.train.vocabulary import embedding_names
 
+# The names by which a user may target the experts' first stack.
+_STACKS = {"gate_up_proj": ("gate_up_proj", "gate_proj", "up_proj"), "up_proj": ("up_proj",)}
+
 
 def with_lora(model: Any, arguments: TrainingArguments) -> Any:
     if not arguments.lora_rank:
@@ -41,8 +44,10 @@ def with_lora(model: Any, arguments: TrainingArguments) -> Any:
             raise MaingradError(f"PEFT has no choice for {family}: give --lora_target_modules all-linear")
     towers = frozen_towers(model)
     modules = {f".{path}": one for path, one in model.named_modules() if not inside_any(path, towers)}
+    in_stacks = {name for form in find_experts(model).values() for name in _STACKS[form.first]}
+    known = {*modules, *(f".{name}" for name in (*in_stacks, *["down_proj"] * bool(in_stacks)))}
     # PEFT complains only if none of them matches.
-    if absent := [name for name in targets if not any(path.endswith(f".{name}") for path in modules)]:
+    if absent := [name for name in targets if not any(path.endswith(f".{name}") for path in known)]:
         linear = (path for path, one in modules.items() if isinstance(one, nn.Linear | Conv1D))
         names = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in linear))
         raise MaingradError(f"lora_target_modules: the model has no {absent[0]}. Its linear layers: {names}")
@@ -54,7 +59,7 @@ def with_lora(model: Any, arguments: TrainingArguments) -> Any:
     # An adapter cannot wrap a router that is a linear layer with several outputs, as Llama 4's is.
     routers = [name for name in find_routers(model) or () if _is_more_than_linear(model.get_submodule(name))]
     layers: dict[str, Any] = {"target_modules": targets or "all-linear"}
-    if not targets and (mixture := _mixture_defaults(model, arguments, towers)):
+    if mixture := _mixture_layers(model, arguments, towers, targets):
         layers, routers = mixture
     left_alone = "|".join(map(re.escape, (*towers, *routers)))
     config = LoraConfig(
@@ -82,13 +87,13 @@ def _alpha(arguments: Any) -> Any:
     return arguments.lora_alpha or 2 * arguments.lora_rank
 
 
-def _mixture_defaults(
-    model: Any, arguments: Any, towers: Sequence[str]
+def _mixture_layers(
+    model: Any, arguments: Any, towers: Sequence[str], targets: list[str]
 ) -> tuple[dict[str, Any], list[str]] | None:
     """For a mixture of experts, PEFT's settings that name the layers, and the routers.
 
     PEFT's "all-linear" takes the experts and the routers of some families, and of others neither. It stays
-    only for a resumed run that began with it.
+    only for a resumed run that began with it. The same holds for `targets` such as up_proj.
     """
     modules = {name: one for name, one in model.named_modules() if not inside_any(name, towers)}
     if not any(name.endswith(".experts") for name in modules):
@@ -96,9 +101,15 @@ def _mixture_defaults(
     gates = {name.removesuffix("experts") + "gate" for name in modules if name.endswith(".experts")}
     routers = [name for name in modules if name.endswith(".router") or name in gates]
     experts = {name: form for name, form in find_experts(model).items() if name in modules}
+    named = [name for name in modules if any(f".{name}".endswith(f".{one}") for one in targets)]
+    stacks = [f"{name}.{key}" for name, form in experts.items() for key in _named_stacks(form.first, targets)]
+    if targets and (not stacks or set(named) & set(routers)):
+        return None
     saved = list(map(plain_name, saved_optimizers(arguments)))
     lacks_experts = saved and experts and not any(inside_any(name, list(experts)) for name in saved)
     if (lacks_experts and not arguments.lora_dropout) or any(inside_any(name, routers) for name in saved):
+        return None
+    if saved and not all(any(name.startswith(f"{one}.") for name in saved) for one in named):
         return None
     if experts and arguments.lora_dropout:
         warnings.warn(
@@ -106,21 +117,27 @@ def _mixture_defaults(
             "To adapt them too, leave lora_dropout out",
             stacklevel=1,
         )
-        experts = {}
+        experts, stacks = {}, []
     linear = [name for name in _hidden_linear_layers(model) if not inside_any(name, (*towers, *routers))]
-    patterns = {re.sub(r"\.\d+", r".\\d+", re.escape(name)) for name in linear}
+    patterns = {re.sub(r"\.\d+", r".\\d+", re.escape(name)) for name in (named if targets else linear)}
     # Gate and up in one matrix get a rank for each, as PEFT gives them.
     doubled = {
         rf"{name.rpartition('.')[2]}\.gate_up_proj" for name, one in experts.items() if one.first != "up_proj"
     }
     return {
-        "target_modules": "|".join(sorted(patterns)),
-        "target_parameters": [
-            f"{name}.{key}" for name, one in experts.items() for key in (one.first, "down_proj")
-        ],
+        "target_modules": "|".join(sorted(patterns)) or [],
+        "target_parameters": stacks,
         "rank_pattern": dict.fromkeys(doubled, 2 * arguments.lora_rank),
         "alpha_pattern": dict.fromkeys(doubled, 2 * _alpha(arguments)),
     }, routers
+
+
+def _named_stacks(first: str, targets: list[str]) -> list[str]:
+    halves = {"gate_proj", "up_proj"}
+    if first == "gate_up_proj" and len(halves & {*targets}) == 1:
+        raise MaingradError("lora_target_modules: the experts hold gate_proj and up_proj as one. Name both")
+    names = {first: _STACKS[first], "down_proj": ("down_proj",)}
+    return [stack for stack, words in names.items() if not targets or {*words} & {*targets}]
 
 
 def _hidden_linear_layers(model: Any) -> list[str]:

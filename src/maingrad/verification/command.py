@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from maingrad.comm.world import join
 from maingrad.data import DataOptions, SampleOrder, StepBatches
 from maingrad.errors import MaingradError
+from maingrad.hf.experts import find_experts
 from maingrad.hf.towers import freeze_towers
 from maingrad.loading.meta import empty_weights
 from maingrad.plan.mesh import Mesh
@@ -87,7 +89,11 @@ def _first_layers(model: Any, layers: int) -> Any:
     if getattr(text, "num_kv_shared_layers", 0):  # they are the last ones
         text.num_kv_shared_layers = max(0, text.num_kv_shared_layers - (depth - layers))
     with empty_weights():
-        return freeze_towers(type(model)(config))
+        cut = freeze_towers(type(model)(config))
+    if (experts := find_experts(model)) and not find_experts(cut):
+        first = min(int(number) for name in experts for number in re.findall(r"\.(\d+)\.", name)[:1])
+        raise MaingradError(f"the first {layers} layer(s) have no experts: give --layers {first + 1} or more")
+    return cut
 
 
 def _batches(arguments: TrainingArguments, setup: ModelSetup, mesh: Mesh, steps: int) -> list[list[Any]]:

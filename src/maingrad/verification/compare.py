@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from maingrad.errors import MaingradError
+from maingrad.optim.muon import step_stacks
 from maingrad.optim.results import EvalResult
 from maingrad.state.module_buffers import state_buffers
 from maingrad.strategy import Strategy
@@ -188,6 +189,8 @@ class Comparison:
                 parameter = self._plain.parameters[name]
                 parameter.grad = (seen.sums[name] / divisor).to(parameter.device)
             for optimizer in self._optimizers:
+                if type(optimizer) is torch.optim.Muon:
+                    step_stacks(optimizer)
                 optimizer.step()
             self._plain.model.zero_grad()
         expected = self._plain.weights()
