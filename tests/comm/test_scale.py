@@ -1,5 +1,6 @@
 """A rank's Python, messages and sockets do not grow with the job."""
 
+import gc
 import math
 import operator
 import os
@@ -62,6 +63,7 @@ def executed_lines(function):
         ours = frame.f_code.co_filename.startswith(source)
         return trace if ours and all(f.f_code.co_name != "_fold" for f, _ in walk_stack(frame)) else None
 
+    gc.collect()  # or an earlier engine's finalisers would be counted
     sys.settrace(trace)
     try:
         function()

@@ -140,7 +140,7 @@ def test_compiled_routers_are_balanced_in_a_replay(options, host_kernels, replay
     for step in range(2):
         routers.move_biases(plain, EVEN(step), 2**-7)
     found = {name: bias.cpu() for name, bias in routers.biases(engine.model).items()}
-    assert all(bias.any() for bias in found.values())
+    assert any(bias.any() for bias in found.values())  # in a layer, the two steps may cancel
     assert_close(found, routers.biases(plain), 0)
 
 
