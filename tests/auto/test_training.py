@@ -13,6 +13,7 @@ EXAMPLE = ROOT / "examples" / "semi_automatic.py"
 
 
 @each(placed_on(2, *(case for shape in (DATA, TENSOR, PIPELINE) for case in every_precision(shape))))
+@pytest.mark.slow
 def test_data_tensor_and_pipeline_in_every_precision(scenario):
     judge_all_ranks(scenario)
 
@@ -47,6 +48,7 @@ def test_sharding_offload_recomputation_and_gpipe(scenario):
     placed_on(2, Case(PIPELINE, static=True, options={"recompute": 0.5})),
     placed_on(2, Case(DATA, "fp16", "O1", stage=3, static=True), marks=[pytest.mark.slow]),
 )
+@pytest.mark.slow
 def test_the_compiled_step_matches_one_process(scenario):
     judge_all_ranks(scenario)
 
@@ -62,6 +64,7 @@ def test_compiled_at_length(scenario):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", [[], pytest.param(["--static"], marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_example_on_a_gpu(flags):
     assert learns([sys.executable, EXAMPLE, "--steps=30", *flags], os.environ)
 

@@ -74,6 +74,7 @@ def three_ranks(tmp_path_factory):
 
 @pytest.mark.xdist_group("resume")
 @pytest.mark.parametrize("name", SHARDED)
+@pytest.mark.slow
 def test_three_ranks_resume_bit_for_bit(three_ranks, name):
     for rank in three_ranks:
         assert_resumed(rank[name])

@@ -233,6 +233,7 @@ def test_escape_codes_in_names_and_config_keys_are_shown_as_text(tmp_path, monke
     assert r"a\x1b[2J" in shown and r"c\x1b[2J" in shown and "\x1b" not in shown
 
 
+@pytest.mark.slow
 def test_a_mistake_that_two_ranks_meet_is_printed_once(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": "fine"}\n{"text": \n')
     command = [*MAINGRAD, "train", "--nproc", "2", "--device", "cpu", "--data", "a.jsonl"]

@@ -186,7 +186,7 @@ def seed_of(one):
     return f"seed {one.seed}"
 
 
-@each(*spawns(SEEDS), *spawns(range(24, 144), marks=[pytest.mark.slow]), name=seed_of)
+@each(*spawns(range(8)), *spawns(range(8, 144), marks=[pytest.mark.slow]), name=seed_of)
 def test_a_draw(scenario):
     assert not scenario.result(), scenario.result()
 

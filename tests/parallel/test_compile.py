@@ -202,6 +202,7 @@ PACKED = replace(lm(), batches=packed, device="cuda:0").using(precision="bf16")
 
 @pytest.mark.gpu
 @each(compiled(PACKED.using(**SP), PACKED.using(**CP), backend="inductor"))
+@pytest.mark.slow
 def test_packed_rows_on_a_gpu(scenario, host_kernels):
     assert checked_counts(scenario.case, scenario.result()) == (1, 0)
 

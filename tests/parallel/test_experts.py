@@ -61,6 +61,7 @@ def test_a_family(scenario):
         EP.using(pp=2, pp_schedule="zero_bubble", recompute=True),
     ),
 )
+@pytest.mark.slow
 def test_with_other_options(scenario):
     scenario.check()
 
@@ -153,6 +154,7 @@ def when_compiled(world, *cases, **options):
     ),
     when_compiled(4, SHARED.using(tp=2, sequence_parallel=True), EP.using(pp=2), marks=[pytest.mark.slow]),
 )
+@pytest.mark.slow
 def test_other_loads_need_no_other_graph(scenario):
     for _, first, last in scenario.result():
         assert 0 < first == last

@@ -129,6 +129,7 @@ shares_ranks = pytest.mark.xdist_group("hybrids")
 @shares_ranks
 @pytest.mark.parametrize("layout", ["sp", "cp"])
 @pytest.mark.parametrize("family", MEASURED)
+@pytest.mark.slow
 def test_two_ranks_each_keep_little_more_than_half_of_the_activations(family, layout, on_two_ranks):
     assert max(on_two_ranks["bytes", family, layout]) < 0.67 * on_two_ranks["bytes", family, "one"][0]
 

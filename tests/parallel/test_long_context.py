@@ -135,6 +135,7 @@ def test_gathered_keys_take_the_variable_length_route(on_two_ranks):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["windows", "sinks", "three heads"])
+@pytest.mark.slow
 def test_on_a_gpu_in_bf16(name):
     case = replace(TWO_RANKS[name], device="cuda").using(precision="bf16")
     assert_ranks_match(case, [records for records, _ in run_ranks(2, _in_tiles, case)])

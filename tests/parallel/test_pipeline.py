@@ -122,6 +122,7 @@ def test_three_stages_match_the_reference(name, on_three_ranks):
 
 
 @pytest.mark.parametrize("name", FOUR_RANKS)
+@pytest.mark.slow
 def test_two_stages_with_another_axis_match_the_reference(name, on_four_ranks):
     assert_ranks_match(FOUR_RANKS[name], on_four_ranks[name])
 

@@ -148,6 +148,7 @@ def four_ranks():
 
 @pytest.mark.xdist_group("planned state")
 @pytest.mark.parametrize("case", LAYOUTS, ids=str)
+@pytest.mark.slow
 def test_state_and_traffic_equal_what_each_of_four_ranks_measures(four_ranks, case):
     plans, measured = zip(*(found[LAYOUTS.index(case)] for found in four_ranks), strict=True)
     assert plans == measured

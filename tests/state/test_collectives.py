@@ -134,6 +134,7 @@ engine.train_step([(torch.ones(999), None)])  # and leave while the weights are 
 """
 
 
+@pytest.mark.slow
 def test_the_hash_seed_changes_nothing(tmp_path):
     ranks = [
         subprocess.Popen(

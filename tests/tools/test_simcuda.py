@@ -144,6 +144,7 @@ def test_offload_fails_once_its_waits_are_taken_out(waits):
 
 @pytest.mark.filterwarnings("error:maingrad runs without")
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.slow
 def test_inductor_builds_a_block_for_sm_90(packed, simulated, monkeypatch):
     def model():
         return zoo.causal_lm(num_hidden_layers=2, hidden_size=64, intermediate_size=128, head_dim=16)
