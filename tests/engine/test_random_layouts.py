@@ -23,7 +23,7 @@ from splitting import FAMILIES
 import maingrad
 from maingrad import Strategy
 
-SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:8").split(":")))
 TOGETHER = 12
 """Of this many seeds in a row, those with as many ranks start them once."""
 MORE_FAMILIES = ["granite", "cohere", "mixtral"]
@@ -186,7 +186,7 @@ def seed_of(one):
     return f"seed {one.seed}"
 
 
-@each(*spawns(range(8)), *spawns(range(8, 144), marks=[pytest.mark.slow]), name=seed_of)
+@each(*spawns(SEEDS), *spawns(range(8, 144), marks=[pytest.mark.slow]), name=seed_of)
 def test_a_draw(scenario):
     assert not scenario.result(), scenario.result()
 
