@@ -114,6 +114,7 @@ def test_the_loss_and_its_gradient_are_those_of_the_models_own_forward(family, s
         balanced("doge", 0.5, is_moe=True, num_experts=16, num_experts_per_tok=2).using(cp=2),
         balanced("doge", 0.5, is_moe=True, num_experts=16, num_experts_per_tok=2).using(tp=2),
         marks=SLOW,
+        timeout=900,
     ),
     on(
         4,

@@ -168,6 +168,16 @@ def test_weights_that_share_memory_lead_to_the_same_plan(family, monkeypatch):
     assert (pooled.choices.made, pooled.splits.summed) == (separate.choices.made, separate.splits.summed)
 
 
+def test_blocks_of_one_kind_share_a_specimen_whose_experts_are_wrapped_once():
+    layers = {
+        "num_hidden_layers": 6,
+        "no_rope_layers": [1] * 6,
+        "moe_layers": [*range(6)],
+        "layer_types": None,
+    }
+    assert proved(families.build("llama4_text", **layers), **SP).splits.splits
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", families.NAMED)
 def test_at_its_published_size_a_family_passes_its_first_trial(family):

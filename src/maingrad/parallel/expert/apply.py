@@ -39,7 +39,8 @@ def wrap_layers(model: nn.Module, plan: ModelPlan, recomputed: Collection[str] =
     apart = []
     for name, form in plan.experts.items():
         module, layer = model.get_submodule(name), model.get_submodule(form.caller)
-        if form.dense_top_k and wrapper_of(module, FusedExperts):
+        # In the proof, one module stands for all of its kind.
+        if form.dense_top_k and wrapper_of(module, FusedExperts) and not wrapper_of(module, DenseRouting):
             DenseRouting(module, form.count, form.dense_top_k)
         if (dispatch := wrapper_of(module, Dispatch)) is None:
             continue
