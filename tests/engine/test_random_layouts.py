@@ -143,6 +143,8 @@ def draw(seed):
     if family in ("mixtral", "qwen2_moe") and precision != "fp32":
         # A last bit can send a token to another expert, and no bound on rounding covers that jump.
         config["num_experts_per_tok"] = experts
+        # The keys' bias has a gradient that nearly cancels: in 16 bits its error is mostly chance.
+        frozen = (*frozen, *["k_proj.bias"] * (strategy["ep"] > 1))
     return Draw(seed, world, family, config, frozen, chosen)
 
 
