@@ -228,11 +228,14 @@ class Turns:
         """Whether the template writes the message after all of the generation prompt, and what it adds."""
         text = self._template.render([*history, message], tools)
         if history and not text.startswith(prompt):
-            # Earlier text may differ too, as where the system prompt moves. So compare from the last message
-            # on. Its start and end stay, because templates look there for <tool_response>.
-            content = history[-1]["content"]
+            # Earlier text may differ too, as where the system prompt moves. So compare from the last text
+            # that is written. Its start and end stay, because templates look there for <tool_response>.
+            said = (at for at in reversed(range(len(history))) if history[at]["content"].strip())
+            written = (at for at in said if _written(history[at]["content"], prompt))
+            last = next(written, len(history) - 1)
+            history, content = list(history), history[last]["content"]
             middle = len(content) // 2
-            history = [*history[:-1], history[-1] | {"content": content[:middle] + MARK + content[middle:]}]
+            history[last] = history[last] | {"content": content[:middle] + MARK + content[middle:]}
             _, before, prompt = self._template.render(history, tools, prompt=True).rpartition(MARK)
             whole = self._template.render([*history, message], tools)
             if not before or MARK not in whole:
