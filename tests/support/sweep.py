@@ -205,6 +205,10 @@ def _cell(saved, column):
     return Cell(saved.family, column, *(("wrong", detail) if missed else ("exact", "")), whole)
 
 
+def _seconds(column):
+    return _SECONDS * (5 if column in COMPILED else 1)
+
+
 def _work(todo, root, device, echo):
     """On the ranks. Each cell is written down at once, since the next may end them."""
     warnings.simplefilter("ignore")
@@ -214,7 +218,7 @@ def _work(todo, root, device, echo):
     native.force()
     saved, unbuilt = None, [None]
     for family, column in todo:
-        faulthandler.dump_traceback_later(_SECONDS, exit=True)
+        faulthandler.dump_traceback_later(_seconds(column), exit=True)
         if saved is None or saved.family != family:
             saved = Saved(family, root, device)
             unbuilt = [None if dist.get_rank() else saved.why_unbuilt()]
@@ -264,7 +268,15 @@ def run(names, columns=tuple(COLUMNS), device="cpu", *, echo=False, tracebacks=T
         for world in (2, 1):
             while todo := left(world):
                 try:
-                    run_ranks(world, _work, todo, root, device, echo, timeout=_SECONDS * (len(todo) + 1))
+                    run_ranks(
+                        world,
+                        _work,
+                        todo,
+                        root,
+                        device,
+                        echo,
+                        timeout=sum(_seconds(column) for _, column in todo) + _SECONDS,
+                    )
                 except AssertionError as failure:
                     if not left(world):
                         raise
