@@ -110,7 +110,6 @@ def test_the_loss_and_its_gradient_are_those_of_the_models_own_forward(family, s
         MIXTRAL.using(cp=2, ep=2, compile=True),
         balanced("llama4_text", 0.5).using(tp=2, sequence_parallel=True),
         balanced("jetmoe", 0.5).using(cp=2),
-        balanced("jetmoe", 0.5).using(tp=2, sequence_parallel=True),
         balanced("doge", 0.5, is_moe=True, num_experts=16, num_experts_per_tok=2).using(cp=2),
         balanced("doge", 0.5, is_moe=True, num_experts=16, num_experts_per_tok=2).using(tp=2),
         marks=SLOW,

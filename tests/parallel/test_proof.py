@@ -184,10 +184,9 @@ def test_at_its_published_size_a_family_passes_its_first_trial(family):
     with maingrad.empty_weights():
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family))
     engine_plan = proved(model, **SP, **CP)
-    gathered = {name.rpartition(".")[2] for name in engine_plan.stack.gathered}
-    assert gathered == ({"feed_forward"} if family == "llama4_text" else set())
+    assert not engine_plan.stack.gathered
     routers = [spec for spec in engine_plan.specs if spec.name.endswith((".gate.weight", ".router.weight"))]
-    assert all(spec.partial == (not gathered) for spec in routers)
+    assert all(spec.partial for spec in routers)
 
 
 def test_a_recurrence_is_split_by_heads_though_its_output_layer_comes_first():
