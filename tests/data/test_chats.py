@@ -145,6 +145,8 @@ def renderings(tokenizer, messages, tools, **options):
     for parts, alone, strings in product((False, True), repeat=3):
         spelled = copy.deepcopy(messages)
         for message in spelled:
+            if "reasoning_content" in message:  # older versions of transformers do not add this name
+                message["thinking"] = message["reasoning_content"]
             if parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
             for call in message.get("tool_calls", ()):

@@ -113,5 +113,6 @@ def test_the_sweep_finds_one_value_that_is_slightly_off(name, factor, tmp_path):
     assert list(sweep.fp32_misses(saved, saved.exact | {name: saved.exact[name] * factor})) == [name]
 
 
+@pytest.mark.skipif(families.OLDER, reason="Doge does not run in this transformers")
 def test_a_table_within_a_block_has_its_gradient_proved():
     assert [cell.outcome for cell in sweep.run(["doge"], ["tp", "sp"]).values()] == ["exact"] * 2

@@ -1,6 +1,7 @@
 """The grouped GEMM's kernels, and a lone module of experts or a lone router, against float64."""
 
 import copy
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -181,6 +182,8 @@ EXPERTS, HIDDEN, INNER = 4, 16, 8
 def lone_experts(form):
     """In transformers' common form. Its own forward is a plain loop, which `rounded` makes exact."""
     flags = FORMS[form]
+    if not flags.keys() <= inspect.signature(use_experts_implementation).parameters.keys():
+        pytest.skip(f"this transformers has no {form} experts")
     first = "gate_up_proj" if flags.get("has_gate", True) else "up_proj"
 
     @use_experts_implementation(**flags)
@@ -216,7 +219,7 @@ def lone_experts(form):
                 inner = self.linear(first, hidden[tokens], expert)
                 inner = self._apply_gate(inner) if self.has_gate else self.act_fn(inner)
                 rows = self.linear("down_proj", inner, expert)
-                if self.has_post_expert_norm:
+                if flags.get("has_post_expert_norm"):
                     rows = self._apply_post_expert_norm(rows, index[tokens, slots])
                 total = total.index_add(0, tokens, rows * weights[tokens, slots, None])
             return total

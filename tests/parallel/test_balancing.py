@@ -66,10 +66,10 @@ def _last_batch(step):
     ],
 )
 def test_the_loss_and_its_gradient_are_those_of_the_models_own_forward(family, settings):
+    if families.OLDER and family != "mixtral":
+        pytest.skip(f"this transformers has no sound balancing loss for {family}")
     case = balanced(family, output_router_logits=True, **settings)
     plain, engine, batch = case.model(), case.engine(), with_padding(0)[1]
-    if "router_logits" not in plain.base_model._can_record_outputs:
-        pytest.skip(f"this transformers has no balancing loss for {family}")
     output = plain(**batch, output_router_logits=True, use_cache=False)
     output.loss.backward()
     engine.accumulate([batch])

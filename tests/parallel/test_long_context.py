@@ -48,7 +48,7 @@ TWO_RANKS = {
     "eager attention with soft-capping": masked("gemma2").using(recompute=True),
     "chunks": named("llama4_text"),
     "sinks": named("gpt_oss"),
-    "an attention that is gathered": named("doge"),
+    **({} if families.OLDER else {"an attention that is gathered": named("doge")}),
     "three heads": masked("llama", **THREE_HEADS),
     "three heads with a window, in bf16": masked("mistral", **THREE_HEADS).using(precision="bf16"),
     "three heads with sinks": named("gpt_oss", **THREE_HEADS).using(zero=3, recompute=True),

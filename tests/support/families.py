@@ -10,6 +10,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from zoo import VOCABULARY
 
+OLDER = tuple(map(int, transformers.__version__.split(".")[:2])) < (5, 27)
+"""In 5.17 Doge does not run, and the balancing losses of DBRX and JetMoE are faulty."""
 NAMED = (
     "qwen3_next",
     "qwen3_5_text",

@@ -22,7 +22,7 @@ def dtypes(model):
     ("family", "precision", "kept"),
     [
         ("ernie4_5_moe", "bf16", "mlp.gate.weight"),
-        ("deepseek_v3", "bf16", "mlp.gate.weight"),
+        ("deepseek_v3", "bf16", None if families.OLDER else "mlp.gate.weight"),
         ("rwkv", "fp16", "time_decay"),
         ("rwkv", "bf16", None),
         pytest.param("hunyuan_v1_moe", "bf16", "gate.wg.weight", id="a router that its constructor fixes"),
@@ -66,6 +66,8 @@ def test_the_names_that_peft_adds_do_not_match_a_pattern():
 
 @pytest.mark.parametrize("family", ["minimax", "openai-gpt", "inkling2_text", "ernie4_5_moe"])
 def test_a_model_with_fp32_parts_passes_verify_in_bf16(family, native_bf16):
+    if family not in families.names():
+        pytest.skip(f"this transformers has no {family}")
     strategy = maingrad.Strategy(precision="bf16", compile=False)
     report = maingrad.verify(families.build(family), strategy, [sweep.batches()], device="cpu")
     assert report.passed, report

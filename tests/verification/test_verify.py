@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
 
+import families
 import pytest
 import torch
 import zoo
@@ -352,6 +353,7 @@ DBRX = {
 }
 
 
+@pytest.mark.skipif(families.OLDER, reason="this transformers has no sound balancing loss for them")
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("jetmoe", {"kv_channels": 8, "num_local_experts": 4, "aux_loss_coef": 0.1}), ("dbrx", DBRX)],
@@ -363,8 +365,6 @@ def test_the_reference_adds_the_balancing_loss_that_transformers_does(family, se
     )
     report = maingrad.verify(model, Strategy(precision="fp32"), [[batch]], device="cpu")
     assert report, str(report)
-    if "router_logits" not in model.base_model._can_record_outputs:
-        pytest.skip(f"this transformers has no balancing loss for {family}")
     own = model(**batch, output_router_logits=True, use_cache=False)
     assert own.aux_loss > 1
     own.loss.backward()
