@@ -56,7 +56,8 @@ STOPS = {
     "olmo": [EOS, "<|im_end|>"],
     "phi3": ["<|end|>"],
     "phi4_mini": ["<|end|>"],
-    **{key: ["<|im_end|>"] for key in ("lfm", "nemotron", "phi4", "qwen", "smollm")},
+    "tinyllama": [EOS],
+    **{key: ["<|im_end|>"] for key in ("lfm", "minicpm", "nemotron", "phi4", "qwen", "smollm")},
 }
 WORD = re.compile(r"w\d+[a-z]")
 
@@ -140,8 +141,12 @@ def rewritten(chat, said):
 
 
 def renderings(tokenizer, messages, tools, **options):
-    """What transformers writes, for each spelling of content and arguments in which it writes them all."""
-    needed = {word for word in WORD.findall(json.dumps([messages, tools])) if word[-1] in "sqftd"}
+    """What transformers writes, for each spelling of content and arguments in which it writes them all.
+
+    But for the system prompt, if no spelling has it: Mistral's older templates drop it after a tool's result.
+    """
+    texts = []
+    needed = {word for word in WORD.findall(json.dumps([messages, tools])) if word[-1] in "qftd"}
     for parts, alone, strings in product((False, True), repeat=3):
         spelled = copy.deepcopy(messages)
         for message in spelled:
@@ -158,7 +163,8 @@ def renderings(tokenizer, messages, tools, **options):
         except Exception:
             continue
         if needed <= set(WORD.findall(text)):
-            yield text
+            texts.append(text)
+    return [text for text in texts if re.search(r"w\d+s", text)] or texts
 
 
 def trained_runs(samples):
