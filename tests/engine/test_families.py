@@ -11,8 +11,6 @@ from sweep import COLUMNS
 
 KNOWN = [family for family in families.NAMED if family in families.names()]
 SAMPLE = sorted(random.Random(0).sample([name for name in families.names() if name not in KNOWN], 4))
-QUICK = ("qwen3_5_text", "deepseek_v3", "gpt_oss")
-TODAYS = [pytest.param(family, marks=[] if family in QUICK else [pytest.mark.slow]) for family in KNOWN]
 
 
 def expected(family, column):
@@ -24,13 +22,8 @@ def together(name):
 
 
 @pytest.fixture(scope="module")
-def todays(pytestconfig):
-    return [family for family in KNOWN if family in QUICK or pytestconfig.getoption("slow")]
-
-
-@pytest.fixture(scope="module")
-def on_cpu(todays):
-    return sweep.run(todays + SAMPLE, COLUMNS)
+def on_cpu():
+    return sweep.run(KNOWN + SAMPLE, COLUMNS)
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +39,7 @@ def whole_sweep():
 
 @together("cpu")
 @pytest.mark.parametrize("column", COLUMNS)
-@pytest.mark.parametrize("family", TODAYS)
+@pytest.mark.parametrize("family", KNOWN)
 def test_a_family_of_today_is_exact(family, column, on_cpu):
     assert on_cpu[family, column].outcome == expected(family, column), str(on_cpu[family, column])
 
@@ -64,10 +57,10 @@ def test_a_sampled_family_is_exact_or_refused(family, column, on_cpu):
 @pytest.mark.gpu
 @together("gpu")
 @pytest.mark.parametrize("column", COLUMNS)
-@pytest.mark.parametrize("family", TODAYS)
-def test_a_family_of_today_is_exact_on_a_gpu(family, column, on_gpu, todays, host_kernels):
+@pytest.mark.parametrize("family", KNOWN)
+def test_a_family_of_today_is_exact_on_a_gpu(family, column, on_gpu, host_kernels):
     if not on_gpu:
-        on_gpu.update(sweep.run(todays, COLUMNS, "cuda:0"))
+        on_gpu.update(sweep.run(KNOWN, COLUMNS, "cuda:0"))
     assert on_gpu[family, column].outcome == expected(family, column), str(on_gpu[family, column])
 
 
