@@ -141,12 +141,11 @@ def rewritten(chat, said):
 
 
 def renderings(tokenizer, messages, tools, **options):
-    """What transformers writes, for each spelling of content and arguments in which it writes them all.
-
-    But for the system prompt, if no spelling has it: Mistral's older templates drop it after a tool's result.
-    """
-    texts = []
-    needed = {word for word in WORD.findall(json.dumps([messages, tools])) if word[-1] in "qftd"}
+    """What transformers writes, for each spelling of content and arguments in which it writes them all."""
+    # Mistral's older templates write the system prompt only into a user's message that ends the chat.
+    dropped = "loop.last and system_message" in tokenizer.chat_template and messages[-1]["role"] != "user"
+    kinds = "qftd" if dropped else "sqftd"
+    needed = {word for word in WORD.findall(json.dumps([messages, tools])) if word[-1] in kinds}
     for parts, alone, strings in product((False, True), repeat=3):
         spelled = copy.deepcopy(messages)
         for message in spelled:
@@ -163,8 +162,7 @@ def renderings(tokenizer, messages, tools, **options):
         except Exception:
             continue
         if needed <= set(WORD.findall(text)):
-            texts.append(text)
-    return [text for text in texts if re.search(r"w\d+s", text)] or texts
+            yield text
 
 
 def trained_runs(samples):

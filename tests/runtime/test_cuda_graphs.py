@@ -135,12 +135,12 @@ def test_compiled_routers_are_balanced_in_a_replay(options, host_kernels, replay
     balancing = {"router_aux_loss_coef": 0.5, "router_bias_update_rate": 2**-7}
     mixture = replace(case(moe("deepseek_v3").model, **options), balancing=balancing)
     still = replace(mixture, optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0))
-    engine, plain = assert_same_training(still, steps=2), mixture.model()
-    assert len(replays) == CHECKS + 2 * 4
-    for step in range(2):
+    engine, plain = assert_same_training(still, steps=3), mixture.model()  # two moves could cancel
+    assert len(replays) == CHECKS + 3 * 4
+    for step in range(3):
         routers.move_biases(plain, EVEN(step), 2**-7)
     found = {name: bias.cpu() for name, bias in routers.biases(engine.model).items()}
-    assert any(bias.any() for bias in found.values())  # in a layer, the two steps may cancel
+    assert all(bias.any() for bias in found.values())
     assert_close(found, routers.biases(plain), 0)
 
 
