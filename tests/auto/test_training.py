@@ -46,7 +46,7 @@ def test_sharding_offload_recomputation_and_gpipe(scenario):
 @each(
     placed_on(2, Case(TENSOR, "bf16", static=True)),
     placed_on(2, Case(PIPELINE, static=True, options={"recompute": 0.5})),
-    placed_on(2, Case(DATA, "fp16", "O1", stage=3, static=True), marks=[pytest.mark.slow]),
+    placed_on(2, Case(DATA, "fp16", "O1", stage=3, static=True)),
 )
 @pytest.mark.slow
 def test_the_compiled_step_matches_one_process(scenario):
@@ -63,7 +63,7 @@ def test_compiled_at_length(scenario):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("flags", [[], pytest.param(["--static"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("flags", [[], ["--static"]])
 @pytest.mark.slow
 def test_the_example_on_a_gpu(flags):
     assert learns([sys.executable, EXAMPLE, "--steps=30", *flags], os.environ)

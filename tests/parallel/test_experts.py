@@ -150,9 +150,8 @@ def when_compiled(world, *cases, **options):
         *(moe(family).using(ep=2) for family in ("mixtral", "gpt_oss", "qwen2_moe", "llama4_text")),
         SHARED.using(recompute=True, zero=3),
         replace(SHARED, model=lopsided).using(recompute=True),
-        marks=[pytest.mark.slow],
     ),
-    when_compiled(4, SHARED.using(tp=2, sequence_parallel=True), EP.using(pp=2), marks=[pytest.mark.slow]),
+    when_compiled(4, SHARED.using(tp=2, sequence_parallel=True), EP.using(pp=2)),
 )
 @pytest.mark.slow
 def test_other_loads_need_no_other_graph(scenario):
