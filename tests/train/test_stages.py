@@ -26,7 +26,7 @@ def quick(folder, **changes):
 
 def loaded(arguments):
     name = arguments.model_name_or_path
-    model = AutoModelForCausalLM.from_pretrained(name)
+    model = AutoModelForCausalLM.from_pretrained(name, use_kernels=False)  # or a GPU would download some
     return model, replace(arguments, model_name_or_path=None, tokenizer_name_or_path=name)
 
 
@@ -58,6 +58,14 @@ def stages_on_each_layout(arguments, expected):
 def test_a_second_stage_goes_on_from_the_trained_weights_on_another_layout(tmp_path):
     arguments = quick(tmp_path)
     run_ranks(2, stages_on_each_layout, arguments, from_the_export(arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"zero": 3, "offload": True}], ids=["plain", "offload"])
+def test_a_second_stage_on_a_gpu(options, tmp_path, host_kernels):
+    arguments, strategy = quick(tmp_path, device="cuda"), Strategy(precision="bf16", compile=False, **options)
+    expected = from_the_export(arguments, strategy)
+    assert two_stages(arguments, "stage", strategy, strategy) == pytest.approx(expected, rel=1e-5)
 
 
 def test_a_second_stage_in_bf16_starts_from_the_masters(tmp_path):

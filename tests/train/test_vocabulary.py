@@ -68,6 +68,14 @@ def test_the_export_answers_and_stops(options, tied, tmp_path):
     assert answer(tmp_path / "out") == "Yo<|end|>"
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 4}], ids=str)
+def test_on_a_gpu_the_export_answers_and_stops(options, tmp_path, host_kernels):
+    arguments = replace(chat_run(tmp_path), device="cuda", **options)
+    train(arguments, Strategy(precision="bf16", compile=False))
+    assert answer(tmp_path / "out") == "Yo<|end|>"
+
+
 def test_the_end_token_is_the_tokenizers_and_the_configs(tmp_path):
     train(replace(chat_run(tmp_path), eos_token="<|end|>", pad_token="<pad>", max_steps=1))
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
