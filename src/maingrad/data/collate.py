@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import default_collate
@@ -11,6 +11,21 @@ from maingrad.errors import MaingradError
 
 IGNORED = -100
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
+
+
+class Pair(NamedTuple):
+    """DPO's sample. A micro-batch has the chosen rows, then the rejected ones."""
+
+    chosen: Any
+    rejected: Any
+
+
+class Judged(NamedTuple):
+    """KTO's sample. A micro-batch has the other two in its `extras`."""
+
+    answer: Any
+    mismatched: Any
+    desirable: bool
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,12 @@ class Collator:
     causal: bool = True
 
     def __call__(self, samples: Sequence[Any]) -> Any:
+        if isinstance(samples[0], Pair):
+            return self([row for side in zip(*samples, strict=True) for row in side])
+        if isinstance(samples[0], Judged):
+            answers, mismatched, desirable = zip(*samples, strict=True)
+            extras = {"mismatched": self(mismatched), "desirable": torch.tensor(desirable)}
+            return self(answers) | {"extras": extras}
         if not isinstance(samples[0], Mapping):
             return _stacked(samples, "the samples")
         columns = _columns(samples)

@@ -13,7 +13,7 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from maingrad.data.batches import Samples
-from maingrad.data.collate import IGNORED, Collator
+from maingrad.data.collate import IGNORED, Collator, Judged, Pair
 from maingrad.errors import MaingradError
 
 _SECONDS_PER_FRAME = 0.1
@@ -64,13 +64,24 @@ def preview(samples: Samples, tokenizer: PreTrainedTokenizerBase, count: int = 3
     size, count = len(samples), min(count, len(samples))
     text = Text()
     for index in (at * size // count for at in range(count)):
-        if not isinstance(sample := samples[index], Mapping) or "input_ids" not in sample:
-            raise MaingradError("the preview shows tokens, but these samples have no input_ids")
-        _add_sample(text, f"sample {index + 1:,} of {size:,}", sample, tokenizer)
+        for side, row in _rows(samples[index]).items():
+            if not isinstance(row, Mapping) or "input_ids" not in row:
+                raise MaingradError("the preview shows tokens, but these samples have no input_ids")
+            _add_sample(text, f"sample {index + 1:,} of {size:,}{side}", row, tokenizer)
     text.append("Tokens between ⟦ and ⟧ are trained on.", "dim")
     if describe := getattr(getattr(samples, "whole", samples), "describe", None):
         text.append("\n" + _visible(describe()))
     return text
+
+
+def _rows(sample: Any) -> dict[str, Any]:
+    if isinstance(sample, Judged):
+        return {", desirable" if sample.desirable else ", undesirable": sample.answer}
+    return (
+        {", chosen": sample.chosen, ", rejected": sample.rejected}
+        if isinstance(sample, Pair)
+        else {"": sample}
+    )
 
 
 def _add_sample(

@@ -25,11 +25,12 @@ _PREFERENCES = (
     *("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
     *("chosen", "chosen_response", "chosen_messages", "preferred_output"),
 )
-_RANKS = "ranks answers, for preference training (DPO)"
-_VERDICTS = ("label", "kto_tag")
+_RANKS = "ranks answers, for preference training (DPO, with --objective dpo)"
+VERDICTS = ("label", "kto_tag")
 _OTHER_TASKS = {
-    **dict.fromkeys((*_PREFERENCES, "sort"), _RANKS),
-    **dict.fromkeys(_VERDICTS, "is false or 0, which marks a bad answer, for KTO training"),
+    **dict.fromkeys(_PREFERENCES, _RANKS),
+    "sort": "ranks answers, for preference training (DPO), which reads them as chosen and rejected",
+    **dict.fromkeys(VERDICTS, "is false or 0, which marks a bad answer, for KTO (--objective kto)"),
     **dict.fromkeys(MEDIA, HOLDS_MEDIA),
     "chat_template_kwargs": "holds variables for the chat template",
 }
@@ -59,7 +60,15 @@ class Pretokenized:
     lengths: list[int]
 
 
-Example = Text | Chat | Completion | Pretokenized
+@dataclass(frozen=True)
+class Ranked:
+    """The answers of a preference record, each with its prompt."""
+
+    answers: list[Chat | Completion]
+    desirable: list[bool]
+
+
+Example = Text | Chat | Completion | Pretokenized | Ranked
 
 
 def pieces_of(blocks: Iterable[str]) -> Iterator[Text]:
@@ -131,8 +140,13 @@ class Formats:
         # A table of mixed records leaves the other formats' columns empty.
         filled = (row for row in fitting if any(fields[name] not in (None, "") for name in row[1]))
         form, needed, read = next(filled, fitting[0])
-        # Beside a plain text or token ids, these fields are only metadata.
-        for name in _other_tasks(fields, needed) if form not in ("text", "input_ids") else ():
+        # Beside a plain text or token ids, other tasks' fields are only metadata.
+        if form not in ("text", "input_ids"):
+            self.check_unused(fields, form, needed)
+        return form, read(fields, *needed)
+
+    def check_unused(self, fields: dict[str, Any], form: str, needed: list[str]) -> None:
+        for name in _other_tasks(fields, needed):
             if self._options.detects:
                 raise BadRecord(
                     f"{brief(name)} {_OTHER_TASKS[name]}, and this run has no use for it. To train on "
@@ -140,7 +154,6 @@ class Formats:
                 )
             if (note := f"the field {brief(name)} is passed over") not in self._notes:
                 self._notes.append(note)
-        return form, read(fields, *needed)
 
     def _conversation(self, fields: dict[str, Any], name: str) -> Chat:
         turns = as_list(fields[name], name) if fields[name] != "" else []
@@ -149,7 +162,7 @@ class Formats:
         return chat_of(turns, fields, self._options.assistant_only_loss is True)
 
     def _prompt_completion(self, fields: dict[str, Any], prompt: str, completion: str) -> Example:
-        before, after = _messages_or_text(fields[prompt]), _messages_or_text(fields[completion])
+        before, after = messages_or_text(fields[prompt]), messages_or_text(fields[completion])
         if isinstance(before, list) or isinstance(after, list):
             asked = _turns(before, prompt, "user")
             turns = asked + _turns([after] if isinstance(after, dict) else after, completion, "assistant")
@@ -204,7 +217,7 @@ def _other_tasks(fields: dict[str, Any], used: Collection[str]) -> list[str]:
     return [
         name
         for name in sorted(unused)
-        if (as_switch(fields[name]) is False if name in _VERDICTS else is_filled(fields[name]))
+        if (as_switch(fields[name]) is False if name in VERDICTS else is_filled(fields[name]))
     ]
 
 
@@ -212,7 +225,7 @@ def _strings(value: object, name: str) -> list[str]:
     return [as_string(item, name) for item in (value if isinstance(value, list) else [value])]
 
 
-def _messages_or_text(value: Any) -> Any:
+def messages_or_text(value: Any) -> Any:
     """Parse a string that holds a list of messages. Any other JSON stays text, for the model to learn."""
     if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
         with suppress(BadRecord):

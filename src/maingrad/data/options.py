@@ -24,6 +24,9 @@ _OWN = re.compile(f"(.+):({'|'.join(_PER_SOURCE)})=(.+)", re.S)
 class DataOptions:
     """How files become samples, under TRL's and Hugging Face's names. Every field is also a flag."""
 
+    # It says which records are wanted. Only `TrainingArguments` makes a field of it.
+    objective = "sft"
+
     file_format: Literal["auto", "text", "jsonl", "json", "csv", "tsv", "parquet"] = option(
         "auto", "the files' format; auto goes by their names and contents"
     )

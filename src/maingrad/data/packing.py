@@ -87,7 +87,7 @@ def _segments(
     # Read, not mapped: mapped pages would count as this process's memory.
     with open(entry.path, "rb") as file:
         end = 0
-        for length, targets, kind in _documents(file, entry):
+        for length, targets, kind in documents_of(file, entry):
             start, end = end, end + length
             counts["records"] += kind != Kind.FURTHER
             if not targets:
@@ -99,8 +99,7 @@ def _segments(
                 raise TooLong(counts["records"], length)
             else:
                 start = end - max_length if mode == "keep_end" else start
-                file.seek(4 * (start + 1))
-                left = int(np.count_nonzero(np.frombuffer(file.read(4 * (max_length - 1)), np.int32) >= 0))
+                left = targets_in(file, start, max_length)
                 if left and mode != "drop":
                     counts.update(truncated=1, targets=left)
                     yield number, start, max_length
@@ -109,7 +108,13 @@ def _segments(
                     counts["longest"] = max(counts["longest"], length)
 
 
-def _documents(file: BinaryIO, entry: CacheEntry) -> Iterator[list[int]]:
+def targets_in(file: BinaryIO, start: int, length: int) -> int:
+    """Of a segment, whose first token is never one."""
+    file.seek(4 * (start + 1))
+    return int(np.count_nonzero(np.frombuffer(file.read(4 * (length - 1)), np.int32) >= 0))
+
+
+def documents_of(file: BinaryIO, entry: CacheEntry) -> Iterator[list[int]]:
     total = entry.footer["documents"]
     for first in range(0, total, _BLOCK):
         file.seek(entry.footer["table"] + 24 * first)

@@ -12,8 +12,9 @@ from typing import Any
 
 from maingrad.data import jsons
 from maingrad.data.decoding import TextFile
-from maingrad.data.formats import Formats, Text, pieces_of
+from maingrad.data.formats import Text, pieces_of
 from maingrad.data.options import DataOptions
+from maingrad.data.preferences import formats_for
 from maingrad.data.records import Record, field_name, record_of, too_large
 from maingrad.data.sources import FORMATS, Names, Source, find_sources, suffix_of
 from maingrad.data.tables import read_table
@@ -58,10 +59,10 @@ class Reader:
     """One pass over a source. Plain text comes in pieces, so memory is flat for a file of any size."""
 
     def __init__(self, source: Source, options: DataOptions) -> None:
-        self.source = source
+        self.source, self.objective = source, options.objective
         options = options.of_source(source.name) if options.source_options else options
         self.notes: list[str] = []
-        self.formats = Formats(options, self.notes)
+        self.formats = formats_for(self.objective, options, self.notes)
         self.dataset = _from_hub(source.name, options) if source.kind == "hub" else None
         self.size = os.path.getsize(source.name) if source.kind == "file" else 0
         if self.dataset is not None:

@@ -3,7 +3,7 @@
 import mmap
 from collections import Counter
 from dataclasses import dataclass, fields
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,12 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from maingrad.data.cache import Cache, CacheEntry, digest
-from maingrad.data.collate import IGNORED
-from maingrad.data.formats import Pretokenized, Text
+from maingrad.data.collate import IGNORED, Judged, Pair
+from maingrad.data.formats import Pretokenized, Ranked, Text
 from maingrad.data.notes import described, merged
 from maingrad.data.options import DataOptions
 from maingrad.data.packing import TooLong, build_index
+from maingrad.data.ranked import build_ranked_index
 from maingrad.data.readers import Reader
 from maingrad.data.sources import Names, Source, find_sources
 from maingrad.data.tokenise import items_of, tokenise
@@ -84,7 +85,11 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
         first, end = np.frombuffer(
             rows, np.int64, 2, 24 * self._index.footer["segments"] + 8 * index
         ).tolist()
-        segments = np.frombuffer(rows, np.int64, 3 * (end - first), 24 * first).reshape(-1, 3).tolist()
+        return self._joined(
+            np.frombuffer(rows, np.int64, 3 * (end - first), 24 * first).reshape(-1, 3).tolist()
+        )
+
+    def _joined(self, segments: list[list[int]]) -> dict[str, torch.Tensor]:
         tokens = np.concatenate(
             [np.frombuffer(self._mapped(self._paths[n]), np.int32, size, 4 * at) for n, at, size in segments]
         )
@@ -126,6 +131,37 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
         )
 
 
+class PairSamples(TokenSamples):
+    def __getitem__(self, index: int) -> Any:
+        index = range(len(self))[index]
+        return Pair(self._answer(2 * index)[0], self._answer(2 * index + 1)[0])
+
+    def _answer(self, number: int) -> tuple[dict[str, torch.Tensor], bool]:
+        *segment, desirable = np.frombuffer(self._mapped(self._index.path), np.int64, 4, 32 * number).tolist()
+        return self._joined([segment]), bool(desirable)
+
+
+class JudgedSamples(PairSamples):
+    """Each comes with its prompt before another sample's answer, from which KTO estimates its KL term."""
+
+    def __getitem__(self, index: int) -> Any:
+        answer, desirable = self._answer(index := range(len(self))[index])
+        other, _ = self._answer(int(self._partners[index]))
+        own, theirs = (int((one["labels"] != IGNORED).int().argmax()) for one in (answer, other))
+        mismatched = {key: torch.cat([answer[key][:own], other[key][theirs:]]) for key in answer}
+        return Judged(answer, {key: row[: self.max_length] for key, row in mismatched.items()}, desirable)
+
+    @cached_property
+    def _partners(self) -> Any:
+        """One random cycle through the samples: neighbours in a file often share their prompt."""
+        cycle = np.random.RandomState(0).permutation(len(self))
+        return np.roll(cycle, 1)[cycle.argsort()]
+
+    def describe(self) -> str:
+        good = self._index.footer["counts"]["desirable"]
+        return f"{super().describe()}; {good:,} desirable, {len(self) - good:,} undesirable"
+
+
 def load_samples(
     sources: Names,
     tokenizer: PreTrainedTokenizerBase,
@@ -149,8 +185,10 @@ def load_samples(
     entries = tokenise(found, encoder, options, cache, progress)
     contents = [(entry.path.name, entry.footer["digest"]) for entry in entries]
     key = [contents, max_length, options.packing, options.truncation_mode]
+    kind = {"dpo": PairSamples, "kto": JudgedSamples}.get(options.objective, TokenSamples)
+    build = build_index if kind is TokenSamples else build_ranked_index
     try:
-        index = cache.get("index", key, partial(build_index, entries, max_length, options))
+        index = cache.get("index", key, partial(build, entries, max_length, options))
     except TooLong as error:
         number, length = error.args
         raise MaingradError(
@@ -168,7 +206,7 @@ def load_samples(
         raise MaingradError(
             f"the data set is empty: no record in {where} has an answer, or a text of two tokens, to train on"
         )
-    return TokenSamples(entries, index, max_length, options.packing, encoder.chat_template, notes)
+    return kind(entries, index, max_length, options.packing, encoder.chat_template, notes)
 
 
 def _place(sources: list[Source], options: DataOptions, number: int) -> str:
@@ -178,6 +216,12 @@ def _place(sources: list[Source], options: DataOptions, number: int) -> str:
         for source in sources
         for place, item in items_of(Reader(source, options), Counter())
         if not isinstance(item, Text) or item.last
-        for _ in (item.lengths if isinstance(item, Pretokenized) else [item])
+        for _ in (
+            item.lengths
+            if isinstance(item, Pretokenized)
+            else item.answers
+            if isinstance(item, Ranked)
+            else [item]
+        )
     )
     return next(islice(places, number - 1, None), f"record {number:,}")

@@ -25,7 +25,7 @@ from transformers import PreTrainedTokenizerBase
 from maingrad.data.batches import end_with_parent
 from maingrad.data.cache import Cache, CacheEntry, Report, digest
 from maingrad.data.display import progress_bar
-from maingrad.data.formats import BadRecord, Chat, Completion, Example, Pretokenized, Text, pieces_of
+from maingrad.data.formats import BadRecord, Chat, Completion, Example, Pretokenized, Ranked, Text, pieces_of
 from maingrad.data.notes import Findings, merged
 from maingrad.data.options import DataOptions
 from maingrad.data.readers import Reader
@@ -50,7 +50,8 @@ def tokenise(
     """One entry for each large source, and one for each run of small ones."""
     # DataOptions' fields only: TrainingArguments is a subclass, and a new learning rate needs no new tokens.
     settings = {f.name: getattr(options, f.name) for f in fields(DataOptions) if f.name not in _NOT_IN_KEY}
-    how = digest([_tokenizer_key(encoder.tokenizer), encoder.chat_template, settings])
+    reads = "sft" if options.objective == "distill" else options.objective
+    how = digest([_tokenizer_key(encoder.tokenizer), encoder.chat_template, settings, reads])
     readers = [Reader(source, options) for source in sources]
     entries, done = [], 0
     with progress_bar(sum(reader.size for reader in readers), progress) as report:
@@ -135,6 +136,11 @@ def items_of(reader: Reader, counts: Counter[str]) -> Iterator[Item]:
     name, options = reader.source.name, reader.options
     for record in reader:
         if isinstance(record, Text):
+            if reader.objective in ("dpo", "kto"):
+                raise MaingradError(
+                    f"{name} is read as plain text, which has no answers for {reader.objective} to rank. "
+                    "Name preference records in --data, or this file's format with --file_format"
+                )
             if not options.detects and options.record_format != "text":
                 raise MaingradError(
                     f"{name} is read as plain text, which has no {options.record_format} records. "
@@ -147,7 +153,8 @@ def items_of(reader: Reader, counts: Counter[str]) -> Iterator[Item]:
             form, example = reader.formats.read(record.fields)
         except BadRecord as error:
             raise MaingradError(f"{record.place}: {error}") from None
-        counts.update([form, "chats"] if isinstance(example, Chat) else [form])
+        is_chat = isinstance(example.answers[0] if isinstance(example, Ranked) else example, Chat)
+        counts.update([form, "chats"] if is_chat else [form])
         for piece in pieces_of([example.text]) if isinstance(example, Text) else [example]:
             yield record.place, piece
 
@@ -160,6 +167,8 @@ def _size(item: Example) -> int:
             return len(item.prompt) + len(item.completion)
         case Pretokenized():
             return len(item.ids)
+        case Ranked():
+            return sum(map(_size, item.answers))
         case Chat():
             return sum(len(message["content"]) + 200 for message in item.messages)
 

@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from maingrad.data.chats import Turn, Turns
-from maingrad.data.formats import BadRecord, Chat, Completion, Example, Pretokenized, Text
+from maingrad.data.formats import BadRecord, Chat, Completion, Example, Pretokenized, Ranked, Text
 from maingrad.data.notes import Findings, Note, add_finding
 from maingrad.data.options import DataOptions
 from maingrad.data.templates import adds_bos, choose_template, without_end
@@ -48,6 +48,8 @@ class Kind(IntEnum):
     """It may be cut into windows."""
     FURTHER = 2
     """It is another sample of the chat that the previous document came from."""
+    DESIRABLE = 3
+    UNDESIRABLE = 4
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,11 @@ class Encoder:
             if isinstance(item, Pretokenized):
                 kind = Kind.WINDOWED if item.trained is None else Kind.WHOLE
                 parts += [(length, True, kind) for length in item.lengths]
+            elif isinstance(item, Ranked):
+                kinds = [Kind.DESIRABLE if good else Kind.UNDESIRABLE for good in item.desirable]
+                parts += [
+                    (len(document), True, kind) for document, kind in zip(documents, kinds, strict=True)
+                ]
             elif isinstance(item, Text):
                 parts.append((len(documents[0]), item.last, Kind.WINDOWED))
             else:
@@ -107,6 +114,14 @@ class Encoder:
                 return [self._completion(item)]
             case Chat():
                 return self._chat(item, note) or [_with_mask([], True)]
+            case Ranked():
+                documents = [document for one in item.answers for document in self._encode(one, note)]
+                if len(documents) > len(item.answers):
+                    raise BadRecord(
+                        "an answer has several turns, and the chat template rewrites the earlier ones, so it "
+                        "is not one sequence. Move all but its last turn into the prompt"
+                    )
+                return documents
 
     def _call(self, text: str) -> list[int]:
         # verbose=False: a text may be longer than the model's context, as it is cut later.

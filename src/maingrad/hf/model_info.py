@@ -60,11 +60,11 @@ def copy_of(model: nn.Module, memo: dict[int, Any] | None = None) -> nn.Module:
         raise MaingradError(f"{type(model).__name__} must allow copy.deepcopy: {error}") from error
 
 
-def turn_off_dropout(model: nn.Module) -> bool:
-    """In the modules and in their configs. Returns whether there was any."""
+def turn_off_dropout(model: nn.Module, *, configs: bool = True) -> bool:
+    """In the modules, and with `configs` in theirs too. Returns whether there was any."""
     found = False
     for module in model.modules():
-        for owner in (module, vars(module).get("config")):
+        for owner in (module, vars(module).get("config") if configs else None):
             for key, value in list(getattr(owner, "__dict__", {}).items()):
                 rate = key == "p" if isinstance(owner, DropoutBase) else _RATE.search(key)
                 if rate and isinstance(value, float) and value:
