@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -18,7 +19,9 @@ from maingrad.hf.model_info import is_peft_model
 from maingrad.hf.routers import without_router_logits
 from maingrad.loading.hub import pin
 from maingrad.loading.open import given_dtypes, open_weights
-from maingrad.loss.objective import LossFunction, checked_loss
+from maingrad.loss.distill import Distillation, Teaching
+from maingrad.loss.objective import LossFunction, TokenLoss, checked_loss
+from maingrad.loss.tokens import Tokens
 from maingrad.optim.groups import as_list, check_clipping, check_optimizers, check_schedulers, memberships
 from maingrad.optim.loads import Balancing, Loads
 from maingrad.optim.results import EvalResult, StepResult, mean_loss
@@ -43,10 +46,13 @@ class Engine:
 
     Args:
         optimizer: a torch optimizer over the model's parameters, or a list of them. The engine keeps it,
-            and reads the settings of its groups at every step.
+            and reads the settings of its groups at every step. With None the model is frozen, and only its
+            weights in the compute dtype are kept: a reference model, or a teacher.
         max_grad_norm: clips the global norm of the mean gradient.
         loss_fn: ``loss_fn(output, labels)`` returns ``(loss_sum, count)``. The default is next-token
             cross-entropy, with labels unshifted and -100 ignored.
+        token_loss_fn: in the place of `loss_fn`, ``token_loss_fn(log_probs, extras)`` returns ``(loss_sum,
+            count)``. It gets a micro-batch's `log_probs`, with gradients, and its ``"extras"``.
         scheduler: one or a list, stepped after each step that was not skipped.
         seed: keys dropout, and the initial values of a model that is on the meta device.
         device: ``"cpu"``, ``"cuda"`` or ``"cuda:N"``; by default this rank's GPU if there is one.
@@ -62,11 +68,12 @@ class Engine:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None,
         strategy: Strategy | None = None,
         *,
         max_grad_norm: float | None = None,
         loss_fn: LossFunction | None = None,
+        token_loss_fn: TokenLoss | None = None,
         scheduler: Any = None,
         seed: int = 0,
         device: str | torch.device | None = None,
@@ -86,16 +93,24 @@ class Engine:
             check_type("strategy", strategy, Strategy, "a maingrad.Strategy")
             check_clipping(max_grad_norm)
             check_type("loss_fn", loss_fn, Callable | None, "a function")
+            check_type("token_loss_fn", token_loss_fn, Callable | Distillation | None, "a function")
+            if loss_fn is not None and token_loss_fn is not None:
+                raise MaingradError("give the Engine a loss_fn or a token_loss_fn, not both")
             if not isinstance(seed, int):
                 raise MaingradError(f"seed must be a whole number, not {seed!r}")
             check_model(model)
-            check_optimizers(optimizers)
+            if optimizer is not None:
+                check_optimizers(optimizers)
+            elif max_grad_norm is not None or router_bias_update_rate or router_aux_loss_coef:
+                raise MaingradError(
+                    "clipping and balancing need an optimizer: without one, nothing is trained"
+                )
             check_schedulers(schedulers, optimizers)
             precision = self._precision = Precision.of(strategy, world.device)
         same = {"precision": precision.name, "max_grad_norm": max_grad_norm, "seed": seed}
         balancing = self._balancing = Balancing(router_aux_loss_coef, router_bias_update_rate)
         replicas.agree(world, replicas.facts(model, optimizers, strategy, **same, **vars(balancing)))
-        groups = memberships(optimizers, dict(model.named_parameters()))
+        groups = memberships(optimizers, dict(model.named_parameters())) if optimizers else {}
         plan = partial(plan_engine, model, groups, strategy, world.size, precision.weights)
         engine_plan = plan()
         balancing.check(engine_plan.plan)
@@ -115,6 +130,8 @@ class Engine:
             engine_plan = plan(choices)
         engine_plan = self._engine_plan = replace(engine_plan, specs=loads.with_biases(engine_plan.specs))
         export_info.dtypes = given_dtypes(model, source) | dict.fromkeys(loads.parameters, torch.float32)
+        if not optimizers:  # no master keeps what the compute dtype rounds away
+            export_info.dtypes |= {spec.name: spec.dtype for spec in engine_plan.specs}
         executor = self._executor = assemble(
             engine_plan.specs,
             list(model.parameters()),
@@ -134,7 +151,9 @@ class Engine:
         )
         self._store, self._stepper = executor.store, executor.stepper
         move_buffers(model, world.device)
-        self._runner, self._paths = parallelize(model, engine_plan, precision, executor, loss_fn, loads)
+        self._runner, self._paths = parallelize(
+            model, engine_plan, precision, executor, loss_fn, token_loss_fn, loads
+        )
         self._objective, self._pipeline = self._runner.objective, self._runner.pipeline
         self._structure = Structure(model)
         self._failed = False
@@ -231,28 +250,49 @@ class Engine:
 
     def step(self) -> StepResult:
         """Updates with the mean gradient over all targets since the last step, or skips on every rank."""
+        self._check_trains()
         self._resume()
         return self._executor.step()
 
     def evaluate(self, micro_batches: Iterable[Any]) -> EvalResult:
         """The mean loss over all ranks' micro-batches, in eval mode. Training is not affected."""
         batches = self._objective.prepare_each(micro_batches)
+        sums = LossSums(self.device, contributes=self._stepper.sums.contributes)
+        with self._evaluating():
+            self._runner.evaluate(batches, sums)
+        return mean_loss(*sums.over_all_ranks(self._store).tolist())
+
+    def log_probs(self, micro_batches: Iterable[Any]) -> list[torch.Tensor]:
+        """For each micro-batch, FP32 [rows, length - 1]: each label's, given what is before it; 0 for -100.
+
+        It runs in eval mode without gradients, and is the same on every rank of a replica.
+        """
+        return self._pipeline.from_last_stage(self._read(micro_batches, Tokens.log_probs, outputs=False))
+
+    def predict(self, micro_batches: Iterable[Any]) -> list[Any]:
+        """The model's output for each micro-batch, which needs no labels. It runs as `log_probs` does."""
+        return self._pipeline.from_last_stage(self._read(micro_batches, lambda one: one, outputs=True))
+
+    def _read(self, micro_batches: Iterable[Any], take: Callable[[Any], Any], *, outputs: bool) -> list[Any]:
+        with self._evaluating():
+            return self._runner.read(micro_batches, take, outputs=outputs)
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         self._check_model()
         self._store.comms.settle()
         self._pipeline.share_buffers()
         # Running statistics differ between replicas, and the result must not depend on who gets a sample.
         statistics = [m for m in self.model.modules() if isinstance(m, NormBase)]
         replicas.copy_from_first(self._world, (buffer for m in statistics for buffer in m.buffers()))
-        sums = LossSums(self.device, contributes=self._stepper.sums.contributes)
         modes = [(module, module.training) for module in self.model.modules()]
         try:
             self.model.eval()
-            self._runner.evaluate(batches, sums)
+            yield
         finally:
             for module, training in modes:
                 module.training = training
         self._store.rest()
-        return mean_loss(*sums.over_all_ranks(self._store).tolist())
 
     def full_gradients(self) -> dict[str, torch.Tensor]:
         """The mean gradient so far, unscaled and unclipped, as whole CPU tensors; zeros where unused."""
@@ -327,6 +367,7 @@ class Engine:
 
     @contextmanager
     def _adding_gradients(self) -> Iterator[None]:
+        self._check_trains()
         self._resume()
         # If the body fails, the next call drops what it left: waiting for ranks now could hide the error.
         self._failed = True
@@ -349,7 +390,18 @@ class Engine:
         if had_gradients and not self._store.gradients.any_used:
             self._stepper.sums.clear()  # zero_grad() dropped what these losses and counts belong to
 
+    def _check_trains(self) -> None:
+        if not self._stepper.updaters:
+            raise MaingradError("this Engine has no optimizer: its model is frozen, and cannot be trained")
+
     def _check_model(self) -> None:
         self._state.finish_save(wait=False)
         self._structure.check()
         self._store.check()
+
+
+def taught(teacher: Engine, micro_batches: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The micro-batches with the teacher's side, for a `Distillation` on the teacher's layout."""
+    teaching = Teaching(copies=teacher._engine_plan.policy.shard_weights)
+    found = teacher._read(micro_batches, teaching, outputs=False)
+    return [{**batch, "extras": tokens} for batch, tokens in zip_longest(micro_batches, found)]

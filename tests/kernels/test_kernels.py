@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zoo
-from reference import Case, assert_close, check
+from reference import Case, assert_close, check, plain_divergence
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -17,7 +17,9 @@ from maingrad import Engine, Strategy
 from maingrad.comm.group import Group
 from maingrad.kernels import cross_entropy
 from maingrad.kernels.adamw import AdamRange, AdamSettings, adamw
-from maingrad.kernels.cross_entropy import Head, Transform, head_loss
+from maingrad.kernels.cross_entropy import head_log_probs, head_loss
+from maingrad.kernels.divergence import divergence
+from maingrad.kernels.head import Head, Transform, head_sum
 from maingrad.kernels.masters import Remainder
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -77,6 +79,65 @@ def _cross_entropy(device):
             )
 
 
+def _against_float64(device, ours, plain, bound=1e-6):
+    """`ours(hidden, head, transform, teacher)` and `plain(logits, teacher)` give values to add up."""
+    torch.manual_seed(0)
+    for vocabulary, rows in ((101, 300), (2100, 3)):
+        for transform in (Transform(0.25), Transform(0.5, 3.0)):
+            rows = min(rows, 4) if "TRITON_INTERPRET" in os.environ else rows
+            shapes = {"hidden": (rows, 8), "weight": (vocabulary, 8), "bias": (vocabulary,)}
+            given = {
+                key: torch.randn(shape, device=device, requires_grad=True) for key, shape in shapes.items()
+            }
+            teacher = torch.randn(rows, vocabulary, device=device)
+            head = Head(given["weight"], given["bias"], None, vocabulary, emulate=False, group=Group())
+            found = ours(given["hidden"], head, transform, teacher)
+            wide = {name: value.detach().double().requires_grad_() for name, value in given.items()}
+            logits = F.linear(*wide.values()) * transform.scale
+            expected = plain(logits.tanh() * 3 if transform.cap else logits, teacher.double())
+            gradients = ({name: value.grad for name, value in side.items()} for side in (given, wide))
+            assert_close(*({"value": value.detach()} for value in (found, expected)), bound)
+            assert_close(*gradients, 1e-5)
+
+
+def _log_probs(device):
+    def weighed(values, teacher):
+        (values * teacher[:, 0]).sum().backward()
+        return values
+
+    def targets(teacher):
+        return teacher.argmax(1).masked_fill(torch.arange(len(teacher), device=device) == 1, -100)
+
+    _against_float64(
+        device,
+        lambda hidden, head, how, teacher: weighed(
+            head_log_probs(hidden, head, how, targets(teacher)), teacher
+        ),
+        lambda logits, teacher: weighed(
+            -F.cross_entropy(logits, targets(teacher), reduction="none"), teacher
+        ),
+    )
+
+
+def _divergence(device):
+    def ours(hidden, head, transform, teacher):
+        def summand(rows, logits, upstream):
+            both, factor = (logits, teacher[rows]), upstream * logits.new_ones(len(logits))
+            return divergence(both, (transform, Transform(2.0, 1.5)), beta, Group(), factor)
+
+        total = torch.zeros((), dtype=torch.float64, device=device)
+        (3 * head_sum(hidden, head, summand, total)).backward()
+        return total
+
+    def plain(logits, teacher):
+        loss = plain_divergence(logits, 1.5 * (2 * teacher).tanh(), beta).sum()
+        (3 * loss).backward()
+        return loss
+
+    for beta in (0.0, 0.3, 1.0):  # noqa: B007
+        _against_float64(device, ours, plain, 1e-5)  # its terms cancel
+
+
 def _adamw(device):
     torch.manual_seed(0)
     for dtype in (torch.bfloat16, torch.float16):
@@ -117,7 +178,7 @@ def _compact_adamw(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kernel", [_cross_entropy, _adamw, _compact_adamw])
+@pytest.mark.parametrize("kernel", [_cross_entropy, _log_probs, _divergence, _adamw, _compact_adamw])
 def test_kernel_against_float64(kernel, device):
     kernel(device)
 
@@ -127,6 +188,8 @@ def interpreted():
 
     assert cross_entropy._kernels(torch.ones(1))[0] is triton_cross_entropy.statistics
     _cross_entropy("cpu")
+    _log_probs("cpu")
+    _divergence("cpu")
     _adamw("cpu")
     _compact_adamw("cpu")
     check(1, Case(batches=lambda step: zoo.token_batches(step, lengths=(5, 3))))
@@ -145,16 +208,20 @@ def test_triton_kernels_under_the_interpreter():
 
 def test_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
-    from maingrad.kernels import triton_adamw, triton_cross_entropy
+    from maingrad.kernels import triton_adamw, triton_cross_entropy, triton_divergence
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     row = {"WIDTH": 50257, "STRIDE": 50264, "CAPPED": True, "BLOCK": 8192}
+    pair = {"WIDTH": 50257, "STRIDE": 50264, "TEACHER_STRIDE": 50257, "CAPPED": True, "TEACHER_CAPPED": False}
+    both = "*bf16 *bf16 *fp32 *fp32 *fp32 i32" + " fp32" * 6
     adam = " *fp32" * 3 + " *bf16 *fp32 i32" + " fp32" * 7
     for kernel, types, constants in [
         (triton_adamw._adamw, "*fp32 *fp32" + adam, {"HAS_WEIGHT": True, "COMPACT": False, "BLOCK": 2048}),
         (triton_adamw._adamw, "*i16 *u8" + adam, {"HAS_WEIGHT": True, "COMPACT": True, "BLOCK": 2048}),
         (triton_cross_entropy._statistics, "*bf16 *i64 *fp32 i32 fp32 fp32", row),
         (triton_cross_entropy._differentiate, "*bf16 *i64 *fp32 *fp32 fp32 fp32", row),
+        (triton_divergence._divergence, both, pair | {"END": -1, "GRADIENT": False, "BLOCK": 2048}),
+        (triton_divergence._divergence, both, pair | {"END": 0, "GRADIENT": True, "BLOCK": 2048}),
     ]:
         signature = dict(zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True))
         source = triton.compiler.ASTSource(kernel, signature, constants)

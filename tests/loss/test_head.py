@@ -9,7 +9,7 @@ from reference import Case, check
 from torch import nn
 
 from maingrad import MaingradError
-from maingrad.kernels import cross_entropy
+from maingrad.kernels import head as head_kernel
 from maingrad.loss.head import DeferredLogits, DeferringHead
 from maingrad.transforms.fuse import FusedLinear
 
@@ -59,7 +59,7 @@ def test_an_autograd_function_on_deferred_logits_is_refused(logits):
 
 @pytest.mark.parametrize("family", ["llama", "granite", "cohere", "gemma2"])
 def test_the_whole_logits_never_exist(family, monkeypatch):
-    rows, chunks, product = [], [], cross_entropy.product
+    rows, chunks, product = [], [], head_kernel.product
 
     def watched(left, right, *bias, emulate):
         result = product(left, right, *bias, emulate=emulate)
@@ -69,7 +69,7 @@ def test_the_whole_logits_never_exist(family, monkeypatch):
             chunks.append(weakref.ref(result))
         return result
 
-    monkeypatch.setattr(cross_entropy, "product", watched)
+    monkeypatch.setattr(head_kernel, "product", watched)
     engine = Case(model=lambda: zoo.causal_lm(family)).engine()
     engine.accumulate(zoo.token_batches(0, lengths=(200,), rows=3))
     assert sum(rows) == 2 * 600 and max(rows) < 600

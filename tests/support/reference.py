@@ -38,6 +38,7 @@ class Case:
     device: str = "cpu"
     balancing: dict = field(default_factory=dict)
     """The Engine's options for the routers."""
+    token_loss_fn: Callable | None = None
 
     def using(self, **strategy):
         return replace(self, strategy=self.strategy | strategy)
@@ -48,6 +49,7 @@ class Case:
         arguments = (
             {"loss_fn": self.loss_fn, "max_grad_norm": self.max_grad_norm} | self.balancing | arguments
         )
+        arguments = {"token_loss_fn": self.token_loss_fn} | arguments
         return maingrad.Engine(model, self.optimizer(model), strategy, device=self.device, **arguments)
 
     def share(self, engine, step):
@@ -123,13 +125,16 @@ def plain_gradients(model, batches, loss_fn=None):
     return plain_step(model, batches, loss_fn)[:3]
 
 
-def plain_step(model, batches, loss_fn=None, coefficient=None):
+def plain_step(model, batches, loss_fn=None, coefficient=None, token_loss_fn=None):
     """Also returns the balancing loss, which is in the gradient and not in the mean loss."""
     model.zero_grad()
     total = count = balancing = weighted = 0
     for batch in batches:
         with router_calls(model) as calls:
-            loss, targets = _plain_loss(model, batch, loss_fn)
+            if token_loss_fn is None:
+                loss, targets = _plain_loss(model, batch, loss_fn)
+            else:
+                loss, targets = token_loss_fn(plain_log_probs(model, batch), batch.get("extras"))
         if calls and targets and (coefficient or (coefficient is None and loss_fn is None)):
             weight, value = balancing_loss(model, batch, calls, coefficient)
             balancing, weighted = balancing + value * targets, weighted + weight * value * targets
@@ -140,6 +145,32 @@ def plain_step(model, batches, loss_fn=None, coefficient=None):
         for name, parameter in model.named_parameters()
     }
     return gradients, float(total.detach() / count), count, float(torch.as_tensor(balancing).detach() / count)
+
+
+def plain_logits(model, batch):
+    inputs = {key: value for key, value in batch.items() if key not in ("labels", "extras")}
+    return model(**inputs, use_cache=False).logits
+
+
+def plain_log_probs(model, batch):
+    labels = batch["labels"][:, 1:]
+    found = (
+        plain_logits(model, batch)[:, :-1].float().log_softmax(-1).gather(2, labels.clamp(min=0)[..., None])
+    )
+    return found[..., 0].where(labels != -100, 0)
+
+
+def plain_divergence(student, teacher, beta):
+    """For each row of logits, the generalised Jensen-Shannon divergence, and a KL divergence at its ends."""
+    p, q = student.softmax(-1), teacher.softmax(-1)
+
+    def kl(first, second):
+        return (first * (first / second).log()).sum(-1)
+
+    if beta in (0, 1):
+        return kl(p, q) if beta else kl(q, p)
+    mixture = beta * q + (1 - beta) * p
+    return beta * kl(q, mixture) + (1 - beta) * kl(p, mixture)
 
 
 def _plain_loss(model, batch, loss_fn):
@@ -171,7 +202,9 @@ def assert_matches(case, records):
         context, batches = f"at step {step} of {case}", case.batches(step)
         _load(plain, seen.before)
         coefficient = case.balancing.get("router_aux_loss_coef")
-        exact, loss, count, aux_loss = plain_step(plain, batches, case.loss_fn, coefficient)
+        exact, loss, count, aux_loss = plain_step(
+            plain, batches, case.loss_fn, coefficient, case.token_loss_fn
+        )
         expected, bound = exact, 1e-5
         if alone is not None:
             _load(alone.model, seen.before)

@@ -13,7 +13,7 @@ _ScaleAndCap = tuple[float, float | None]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _transformed(raw: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
+def transformed(raw: tl.tensor, scale: tl.tensor, cap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
     values = raw.to(tl.float32) * scale
     if CAPPED:
         # tanh from exp, which Triton's interpreter has too. Near zero that cancels, so a series is used.
@@ -44,7 +44,7 @@ def _statistics(
     mass = tl.zeros((), tl.float32)
     for start in range(0, WIDTH, BLOCK):
         at = start + tl.arange(0, BLOCK)
-        values = _transformed(tl.load(row + at, mask=at < STRIDE, other=0.0), scale, cap, CAPPED)
+        values = transformed(tl.load(row + at, mask=at < STRIDE, other=0.0), scale, cap, CAPPED)
         values = tl.where(at < WIDTH, values, float("-inf"))
         higher = tl.maximum(top, tl.max(values, 0))
         mass = mass * tl.exp(top - higher) + tl.sum(tl.exp(values - higher), 0)
@@ -52,7 +52,7 @@ def _statistics(
     column = tl.load(columns + token)
     raw = tl.load(row + column, mask=(column >= 0) & (column < WIDTH), other=0.0)
     tl.store(out + token, top + tl.log(mass))
-    tl.store(out + tokens + token, _transformed(raw, scale, cap, CAPPED))
+    tl.store(out + tokens + token, transformed(raw, scale, cap, CAPPED))
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -71,7 +71,7 @@ def _differentiate(
     token = tl.program_id(0).to(tl.int64)
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     place = logits + token * STRIDE + at
-    values = _transformed(tl.load(place, mask=at < STRIDE, other=0.0), scale, cap, CAPPED)
+    values = transformed(tl.load(place, mask=at < STRIDE, other=0.0), scale, cap, CAPPED)
     gradient = tl.exp(values - tl.load(normalisers + token))
     gradient -= tl.where(at == tl.load(columns + token), 1.0, 0.0)
     gradient *= tl.load(factors + token) * scale
@@ -81,7 +81,7 @@ def _differentiate(
     tl.store(place, gradient.to(logits.dtype.element_ty), mask=at < STRIDE)
 
 
-def _settings(logits: torch.Tensor, transform: _ScaleAndCap) -> dict[str, Any]:
+def row_settings(logits: torch.Tensor, transform: _ScaleAndCap, most: int = 8192) -> dict[str, Any]:
     width, (scale, cap) = logits.shape[1], transform
     return {
         "scale": float(scale),
@@ -89,14 +89,14 @@ def _settings(logits: torch.Tensor, transform: _ScaleAndCap) -> dict[str, Any]:
         "WIDTH": width,
         "STRIDE": logits.stride(0),
         "CAPPED": cap is not None,
-        "BLOCK": min(8192, triton.next_power_of_2(width)),
+        "BLOCK": min(most, triton.next_power_of_2(width)),
         "num_warps": 8,
     }
 
 
 def statistics(logits: torch.Tensor, columns: torch.Tensor, transform: _ScaleAndCap) -> torch.Tensor:
     out = logits.new_empty(2, len(logits), dtype=torch.float32)
-    _statistics[(len(logits),)](logits, columns, out, len(logits), **_settings(logits, transform))
+    _statistics[(len(logits),)](logits, columns, out, len(logits), **row_settings(logits, transform))
     return out
 
 
@@ -107,7 +107,7 @@ def differentiate(
     factor: torch.Tensor,
     transform: _ScaleAndCap,
 ) -> torch.Tensor:
-    settings = _settings(logits, transform)
+    settings = row_settings(logits, transform)
     grid = (len(logits), triton.cdiv(logits.shape[1], settings["BLOCK"]))
     _differentiate[grid](logits, columns, normaliser, factor, **settings)
     return logits

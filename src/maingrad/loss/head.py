@@ -10,7 +10,7 @@ from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
 from maingrad.compat import never_compile_alone, no_subclass_dispatch, tree_map_only
 from maingrad.errors import MaingradError
-from maingrad.kernels.cross_entropy import Head, Transform
+from maingrad.kernels.head import Head, Transform
 from maingrad.kernels.linear import product_dtype
 from maingrad.plan.model import ModelPlan, inside
 from maingrad.transforms.fuse import Fused, FusedLinear
@@ -97,10 +97,7 @@ def _folded(transform: Transform, func: Callable[..., Any], rest: tuple[Any, ...
         return transform if func in _WITHOUT_EFFECT else None
     if func not in _SCALINGS or len(rest) > 1 or not isinstance(rest[0], int | float) or not rest[0]:
         return None
-    factor = rest[0] if func in _PRODUCTS else 1 / rest[0]
-    if transform.cap is None:
-        return transform._replace(scale=transform.scale * factor)
-    return transform._replace(cap=transform.cap * factor)
+    return transform.times(rest[0] if func in _PRODUCTS else 1 / rest[0])
 
 
 def _refuse_gradient(gradient: torch.Tensor) -> None:

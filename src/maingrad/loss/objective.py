@@ -14,18 +14,22 @@ from maingrad.comm.same_batches import digest_of
 from maingrad.compat import tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.kernels.cross_entropy import IGNORED, head_loss
+from maingrad.loss.distill import Distillation
 from maingrad.loss.head import DeferredLogits
+from maingrad.loss.tokens import Tokens, labelled
 from maingrad.plan.model import ModelPlan
 
 Count = float | torch.Tensor
 LossFunction = Callable[[Any, Any], tuple[torch.Tensor, Count]]
+TokenLoss = Callable[[torch.Tensor, Any], tuple[torch.Tensor, Count]] | Distillation
+Reader = Callable[[Any], object]
 Annotate = Callable[[dict[str, Any], torch.Tensor | None], dict[str, Any]]
 """Adds to a batch's keywords while they, and the default loss's targets, are still on the host."""
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """On the device. Under the default loss, `labels` are already shifted, and counted."""
+    """On the device. Unless a loss_fn takes them, `labels` are already shifted, and counted."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -39,6 +43,9 @@ class MicroBatch:
     """The batch as the user gave it."""
     stand_in: bool = False
     """Whether it counts for nothing, and runs only so that this replica's experts serve the others."""
+    extras: Any = None
+    places: torch.Tensor | None = None
+    """For a loss by tokens, those that have a label."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,17 @@ class Objective:
     check_loss: Callable[[torch.Tensor], None]
     annotate: Annotate | None
     digests: bool
+    token_loss_fn: TokenLoss | None = None
+    reader: Reader | None = None
+    """For a forward whose result is no loss: it gets the `Tokens`, or the output if it `reads_output`."""
+    reads_output: bool = False
     vocabulary: int = 0
     """The width of the logits that the default loss saw last."""
+
+    @property
+    def needs_output(self) -> bool:
+        """Whether the model must make its logits. Otherwise the labels are next tokens."""
+        return self.loss_fn is not None if self.reader is None else self.reads_output
 
     def prepare_each(self, micro_batches: Iterable[Any]) -> Iterator[MicroBatch]:
         if isinstance(micro_batches, Mapping | torch.Tensor | str) or not isinstance(micro_batches, Iterable):
@@ -69,32 +85,47 @@ class Objective:
         return map(self.prepare, micro_batches)
 
     def prepare(self, batch: Any) -> MicroBatch:
-        args, kwargs, labels = _parts(batch)
+        bare = self.reader is not None and torch.is_tensor(batch)
+        args, kwargs, labels = _parts((batch, None) if bare else batch)
+        given = dict(batch) if isinstance(batch, Mapping) else batch
         count: Count = 0
-        highest = 0
-        if self.loss_fn is None:
+        highest, extras, places = 0, None, None
+        by_token = self.token_loss_fn is not None or (self.reader is not None and not self.reads_output)
+        if by_token:
+            extras, given = kwargs.pop("extras", {}), (args or dict(kwargs), labels)
+            if kwargs.get("shift_labels") is not None:
+                raise MaingradError('log-probabilities need "labels", unshifted, and no "shift_labels"')
+        if not self.needs_output:
             labels, count, highest = self._targets(labels, kwargs.pop("shift_labels", None))
+            places = labelled(labels) if by_token else None
         elif self.plan.shifts_labels and torch.is_tensor(labels) and _lacks_decoder_inputs(args, kwargs):
             kwargs["labels"] = labels.contiguous()  # Families differ, and many shift them only in forward.
-        digest = digest_of((args, sorted(kwargs.items()), labels)) if self.digests else 0
+        digest = digest_of((args, sorted(kwargs.items()), labels, extras)) if self.digests else 0
         if self.annotate is not None and not args:
-            kwargs = self.annotate(kwargs, labels if self.loss_fn is None else None)
-        args, kwargs, labels = tree_map_only(torch.Tensor, self._move, (args, kwargs, labels))
-        given = dict(batch) if isinstance(batch, Mapping) else batch
-        return MicroBatch(args, kwargs, labels, count, highest, digest, given)
+            kwargs = self.annotate(kwargs, None if self.needs_output else labels)
+        parts = tree_map_only(torch.Tensor, self._move, (args, kwargs, labels, extras, places))
+        args, kwargs, labels, extras, places = parts
+        return MicroBatch(args, kwargs, labels, count, highest, digest, given, extras=extras, places=places)
 
     def loss(self, output: Any, batch: MicroBatch, total: torch.Tensor) -> Loss:
         """`total` is the float64 sum that the fused loss adds to."""
+        if self.reader is not None:
+            self.reader(output if self.reads_output else self._tokens(output, batch))
+            return Loss(total.new_zeros(()), 0)
         if self.loss_fn is not None:
-            result = self.loss_fn(output, batch.labels)
-            if not isinstance(result, tuple | list) or len(result) != 2:
-                raise MaingradError(
-                    "loss_fn must return (loss_sum, count): the targets' sum, not their mean, and how "
-                    f"many there are. It returned a {type(result).__name__}"
-                )
-            return self.once(checked_loss(*result))
-        root = self._cross_entropy(_logits(output), batch, total)
-        return Loss(root, 0 if self.context.rank else batch.count)
+            return self.once(_returned("loss_fn", self.loss_fn(output, batch.labels)))
+        count, function = 0 if self.context.rank else batch.count, self.token_loss_fn
+        if function is None:
+            return Loss(self._cross_entropy(self._logits(output, batch), batch, total), count)
+        tokens = self._tokens(output, batch)
+        if batch.stand_in:  # the user's function, which may keep metrics, sees each micro-batch once
+            return Loss(tokens.log_probs().sum(), 0)
+        if isinstance(function, Distillation):
+            return Loss(function.loss(tokens, batch.extras, total), count)
+        return self.once(_returned("token_loss_fn", function(tokens.log_probs(), batch.extras)))
+
+    def _tokens(self, output: Any, batch: MicroBatch) -> Tokens:
+        return Tokens.of(self._logits(output, batch), batch.labels, batch.places, self.context)
 
     def once(self, loss: Loss) -> Loss:
         """Counts a user's loss, which every cp rank has whole, once: the others run backward with zeros."""
@@ -137,8 +168,8 @@ class Objective:
             raise MaingradError(f"a label is {lowest}: labels are token ids, or {IGNORED} to be ignored")
         return targets, len(real), int(real.max()) if len(real) else 0
 
-    def _cross_entropy(self, logits: torch.Tensor, batch: MicroBatch, total: torch.Tensor) -> torch.Tensor:
-        targets = batch.labels
+    def _logits(self, output: Any, batch: MicroBatch) -> torch.Tensor:
+        logits, targets = _logits(output), batch.labels
         if logits.shape[:-1] != targets.shape:
             raise MaingradError(
                 f"labels of shape {list(targets.shape)} do not fit logits of shape {list(logits.shape)}: the "
@@ -147,6 +178,10 @@ class Objective:
         self.vocabulary = logits.shape[-1]
         if batch.highest >= self.vocabulary:
             raise MaingradError(f"a label is {batch.highest}, but the model has {self.vocabulary} logits")
+        return logits
+
+    def _cross_entropy(self, logits: torch.Tensor, batch: MicroBatch, total: torch.Tensor) -> torch.Tensor:
+        targets = batch.labels
         cut = Cut.evenly(self.context, 1, targets.shape[1])
         if cut.group.size > 1:
             targets = cut.own(targets - IGNORED) + IGNORED  # the padding is ignored
@@ -157,6 +192,15 @@ class Objective:
             logits = logits.value()
         logits = cut.split(logits, partial=True)
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum")
+
+
+def _returned(name: str, result: Any) -> Loss:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise MaingradError(
+            f"{name} must return (loss_sum, count): the targets' sum, not their mean, and how "
+            f"many there are. It returned a {type(result).__name__}"
+        )
+    return checked_loss(*result)
 
 
 def checked_loss(loss_sum: Any, count: Any) -> Loss:

@@ -13,7 +13,7 @@ from torch import nn
 
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import layer_config
-from maingrad.kernels.cross_entropy import chunk_rows
+from maingrad.kernels.head import chunk_rows
 from maingrad.parallel.tensor.partition import key_value_heads
 from maingrad.plan.comm_order import Op, Pass, comm_order
 from maingrad.plan.layout import BucketLayout, aligned

@@ -11,6 +11,7 @@ from maingrad.hf.structure import why_no_graph
 from maingrad.kernels.attention import has_varlen
 from maingrad.kernels.grouped import why_no_triton_gemm
 from maingrad.kernels.triton_support import why_no_triton
+from maingrad.loss.objective import Objective
 from maingrad.optim.updater import Updater
 from maingrad.plan.model import ModelPlan
 from maingrad.runtime.engine_plan import EnginePlan
@@ -19,6 +20,7 @@ from maingrad.transforms.compile import Compiler, compiles
 from maingrad.transforms.fuse import FusedLinear, FusedWeight
 
 NO_GPU = "no GPU"
+FROZEN = "nothing is trained"
 
 
 def why_uncompiled(model: nn.Module, plan: ModelPlan) -> str | None:
@@ -34,18 +36,22 @@ def why_uncompiled(model: nn.Module, plan: ModelPlan) -> str | None:
 
 
 def why_no_graphs(
-    model: nn.Module, engine_plan: EnginePlan, device: torch.device, loss_fn: object
+    model: nn.Module, engine_plan: EnginePlan, device: torch.device, objective: Objective
 ) -> str | None:
     mesh, policy = engine_plan.mesh, engine_plan.policy
     if device.type != "cuda":
         return NO_GPU
+    if not any(spec.trainable for spec in engine_plan.specs):
+        return FROZEN
     if not compiles(engine_plan.strategy, device):
         return "compile is off"
     if engine_plan.strategy.offload_activations:
         return "a graph's memory and host addresses are fixed, and offload_activations reuses both"
     if mesh.size * mesh.ep > mesh.dp or policy.shard_gradients or policy.shard_weights:
         return "on this layout every micro-batch communicates"
-    return why_no_graph(model) if loss_fn is None else "a graph would freeze the Python in loss_fn"
+    if objective.token_loss_fn is not None:
+        return "a graph would freeze the Python in token_loss_fn, and the number of labels"
+    return why_no_graph(model) if objective.loss_fn is None else "a graph would freeze the Python in loss_fn"
 
 
 class FastPaths(NamedTuple):

@@ -1,6 +1,6 @@
 """The Engine's front end to the executor: micro-batches, the loss, the pipeline and CUDA graphs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -49,7 +49,7 @@ class ModelRunner(Wrapper):
         if (core := self.objective.plan.core) is not None:
             Wrapper(self.module.get_submodule(core), self._with_defaults)
         if self.head is not None:
-            self.head.deferring = lambda: self.driving and self.objective.loss_fn is None
+            self.head.deferring = lambda: self.driving and not self.objective.needs_output
         super().__init__(self.module)
         self._installed = Installed(self.module, essential=self.objective.digests or self.same.lockstep)
 
@@ -79,6 +79,18 @@ class ModelRunner(Wrapper):
         # The empty window at the end is compared too: another rank may have more.
         while self._run_in_step(list(islice(remaining, self.pipeline.window)), sums, train=False, last=False):
             pass
+
+    def read(self, micro_batches: Iterable[Any], take: Callable[[Any], Any], *, outputs: bool) -> list[Any]:
+        """What `take` makes of each one's output, or else of its `Tokens`. Only the last stage has them."""
+        found: list[Any] = []
+        usual = self.objective
+        self.objective = replace(usual, reader=lambda one: found.append(take(one)), reads_output=outputs)
+        try:
+            batches = list(self.objective.prepare_each(micro_batches))
+            self.evaluate(batches, LossSums(self.precision.device, contributes=False))
+        finally:
+            self.objective = usual
+        return found[: len(batches)]  # the rest are stand-ins
 
     def backward(self, loss: Loss, *, last: bool) -> None:
         """Of a loss that the user's loop computed."""
@@ -132,7 +144,9 @@ class ModelRunner(Wrapper):
         """None for a pipeline chunk that ends before the loss."""
         with (
             self._driving(),
-            self.balancer.driving(batch.labels, counts=not batch.stand_in) as routing,
+            self.balancer.driving(
+                batch.labels, counts=not batch.stand_in, own_loss=self.objective.needs_output
+            ) as routing,
             self.pipeline.turn(action, routing),
         ):
             output = self.module(*batch.args, **batch.kwargs)

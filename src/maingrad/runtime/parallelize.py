@@ -11,7 +11,7 @@ from maingrad.errors import fall_back, listed
 from maingrad.hf.eager_masks import install_eager_masks
 from maingrad.hf.structure import install_host_masks
 from maingrad.loss.head import defer_head
-from maingrad.loss.objective import LossFunction, Objective
+from maingrad.loss.objective import LossFunction, Objective, TokenLoss
 from maingrad.optim.loads import Loads
 from maingrad.parallel.context.apply import cut_at_entry
 from maingrad.parallel.context.slices import Slicer
@@ -28,7 +28,7 @@ from maingrad.runtime.assembly import with_weights
 from maingrad.runtime.cuda_graphs import Graphs
 from maingrad.runtime.engine_plan import EnginePlan
 from maingrad.runtime.executor import Executor
-from maingrad.runtime.fast_paths import NO_GPU, FastPaths, why_no_graphs, why_uncompiled
+from maingrad.runtime.fast_paths import FROZEN, NO_GPU, FastPaths, why_no_graphs, why_uncompiled
 from maingrad.runtime.model_runner import ModelRunner
 from maingrad.runtime.pipeline_runner import OneStage, Pipeline
 from maingrad.state.store import Store
@@ -72,6 +72,7 @@ def parallelize(
     precision: Precision,
     executor: Executor,
     loss_fn: LossFunction | None,
+    token_loss_fn: TokenLoss | None,
     loads: Loads,
 ) -> tuple[ModelRunner, FastPaths]:
     """Changes the model's modules, from the inside out."""
@@ -95,12 +96,12 @@ def parallelize(
     guard_state_dict(model, store)
     annotate = install_host_masks(model, plan)
     install_eager_masks(model, plan, device, mesh.cp)
-    balancer = Balancer(model, plan, strategy, notes, loads, (tp, cp), own_loss=loss_fn is not None)
+    balancer = Balancer(model, plan, strategy, notes, loads, (tp, cp))
 
     check_loss = direct_use_check(model, engine_plan.specs, tp)
-    objective = Objective(plan, loss_fn, device, cp, check_loss, annotate, digests=mesh.size > mesh.dp)
-    no_graphs = why_no_graphs(model, engine_plan, device, loss_fn)
-    if no_graphs not in (None, NO_GPU) and compiler is not None and store.world.rank == 0:
+    objective = Objective(plan, loss_fn, device, cp, check_loss, annotate, mesh.size > mesh.dp, token_loss_fn)
+    no_graphs = why_no_graphs(model, engine_plan, device, objective)
+    if no_graphs not in (None, NO_GPU, FROZEN) and compiler is not None and store.world.rank == 0:
         fall_back("CUDA graphs", str(no_graphs))
     graphs = None if no_graphs else Graphs(model, store, executor.stepper)
     same = SameBatches(mesh, store.world)

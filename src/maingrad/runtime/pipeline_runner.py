@@ -13,6 +13,7 @@ from torch import nn
 from maingrad.comm.autograd import apply
 from maingrad.comm.group import Work
 from maingrad.comm.p2p import PointToPoint
+from maingrad.comm.packing import pack, unpack
 from maingrad.errors import MaingradError
 from maingrad.loss.objective import MicroBatch
 from maingrad.parallel.expert.balance import Routing
@@ -65,6 +66,10 @@ class OneStage:
 
     def share_buffers(self) -> None:
         """Gives every stage the running statistics of the layers that other stages run."""
+
+    def from_last_stage(self, values: list[Any]) -> list[Any]:
+        """What the stage that has the loss has found, on every stage."""
+        return values
 
 
 @dataclass
@@ -212,6 +217,17 @@ class Pipeline(OneStage):
             sent = buffer.data.contiguous()
             self._devices.broadcast(sent, stage).wait()
             buffer.data.copy_(sent)
+
+    def from_last_stage(self, values: list[Any]) -> list[Any]:
+        with self._world.together():
+            note, tensors = pack(values)
+        note, forms = self._hosts.fold((note, list(map(Form.of, tensors))), lambda _, later: later)
+        last, device = self._devices.size - 1, self._world.device
+        sent = [t.to(device).contiguous() for t in tensors] if self._stage == last else self._buffers(forms)
+        for work in [self._devices.broadcast(tensor, last) for tensor in sent if tensor.numel()]:
+            work.wait()
+        arrived = [t.cpu() if form.on_host else t for t, form in zip(sent, forms, strict=True)]
+        return values if self._stage == last else unpack(note, arrived)
 
     def _buffers_around(self) -> list[torch.Tensor]:
         return [buffer for module in self.chunks.around for buffer in state_buffers(module).values()]

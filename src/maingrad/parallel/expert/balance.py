@@ -95,6 +95,8 @@ class Routing:
     driven: bool
     """Whether the engine, and not the user's loop, called the model."""
     train: bool
+    own_loss: bool = True
+    """Whether the user's code gets the model's output."""
     weight: float = 0.0
     offered: bool = False
     """Whether the loss_fn finds the balancing loss in the output, to add it itself."""
@@ -185,12 +187,10 @@ class Balancer:
         notes: Notes,
         loads: Loads,
         groups: tuple[Group, Group],
-        *,
-        own_loss: bool,
     ) -> None:
-        """`groups` are tp's and cp's. `own_loss` says that there is a loss_fn."""
+        """`groups` are tp's and cp's."""
         self.plan, self.loads, (self.tp, self.cp) = plan, loads, groups
-        self._notes, self._own_loss = notes, own_loss
+        self._notes = notes
         self._sliced, self._staged = strategy.cp > 1 or strategy.sequence_parallel, strategy.pp > 1
         self._routing: Routing | None = None
         self._pending: list[tuple[range, Routing]] = []
@@ -204,9 +204,9 @@ class Balancer:
             _Core(model.get_submodule(plan.core), self)
 
     @contextmanager
-    def driving(self, labels: Any, *, counts: bool) -> Iterator[Routing]:
+    def driving(self, labels: Any, *, counts: bool, own_loss: bool) -> Iterator[Routing]:
         """Around a forward that the engine runs. `labels` are the `Objective`'s."""
-        with self._recording(Routing(self, labels, True, torch.is_grad_enabled())) as routing:
+        with self._recording(Routing(self, labels, True, torch.is_grad_enabled(), own_loss)) as routing:
             yield routing
         if routing.train and counts:
             routing.add_loads()
@@ -272,7 +272,7 @@ class Balancer:
         coefficient, rate = vars(self.loads.options).values()
         on = plan.outputs_router_logits if asked is None else asked
         driven = routing is not None and routing.driven
-        fused = driven and not self._own_loss
+        fused = routing is not None and not routing.own_loss
         if routing is not None and driven and on and coefficient is None:
             routing.weight = plan.auxiliary_coefficient * (fused and routing.train)
             routing.offered = bool(plan.auxiliary_coefficient) and not fused

@@ -1,0 +1,321 @@
+"""`token_loss_fn`, `log_probs`, `predict`, frozen engines and distillation, against plain PyTorch."""
+
+import weakref
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+import zoo
+from mixtures import moe
+from reference import (
+    Case,
+    assert_close,
+    plain_divergence,
+    plain_log_probs,
+    plain_logits,
+    record_all,
+)
+from spawns import each, on
+from splitting import padded_and_packed, small, with_lora
+
+import maingrad
+from maingrad import MaingradError
+from maingrad.engine import taught
+from maingrad.kernels import head as head_kernel
+from maingrad.loss.distill import Distillation
+
+
+def preference(log_probs, extras):
+    """Not a sum over tokens: it couples a micro-batch's rows, and weighs each place."""
+    rewards = (log_probs * extras["weights"]).sum(1)
+    return -F.logsigmoid(0.1 * (rewards[0] - rewards[-1]) + extras["margin"]) - 0.01 * rewards.sum(), 1
+
+
+def with_extras(step, batches=padded_and_packed):
+    generator = torch.Generator().manual_seed(step)
+    found = batches(step)
+    found.append(found[0] | {"labels": torch.full_like(found[0]["labels"], -100)})
+    weights = (torch.rand(batch["labels"][:, 1:].shape, generator=generator) for batch in found)
+    return [
+        batch | {"extras": {"weights": w, "margin": 0.2}} for batch, w in zip(found, weights, strict=True)
+    ]
+
+
+def banning(family="llama"):
+    """Its logits are changed in place, so they are made whole."""
+    model = small(family)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.mul_(0.5))
+    return model
+
+
+TIED = Case(model=partial(small, tie_word_embeddings=True), batches=with_extras, token_loss_fn=preference)
+CAPPED = replace(TIED, model=partial(small, "gemma2"))
+BANNING = replace(TIED, model=banning)
+LORA = replace(TIED, model=with_lora)
+# Five micro-batches, so that one replica of two runs a stand-in.
+EXPERTS = replace(
+    moe("mixtral", output_router_logits=True, router_aux_loss_coef=0.1),
+    batches=partial(with_extras, batches=moe().batches),
+    token_loss_fn=preference,
+)
+ON_TWO = [
+    TIED.using(zero=3),
+    TIED.using(tp=2, sequence_parallel=True),
+    TIED.using(pp=2, pp_schedule="zero_bubble"),
+    CAPPED.using(tp=2),
+    CAPPED.using(cp=2, zero=2),
+    BANNING.using(cp=2),
+    LORA.using(zero=3),
+    EXPERTS.using(ep=2),
+]
+ON_FOUR = [
+    TIED.using(tp=2, cp=2, zero=3, recompute=True),
+    TIED.using(pp=2, zero=3, offload=True, offload_weights=True),
+    replace(TIED, model=partial(small, num_hidden_layers=4)).using(
+        pp=2, tp=2, pp_schedule="interleaved", pp_chunks=2
+    ),
+    BANNING.using(tp=2, pp=2),
+    LORA.using(tp=2, cp=2),
+    EXPERTS.using(ep=2, pp=2),
+    EXPERTS.using(ep=2, tp=2, zero=3),
+]
+HALF = [
+    TIED.using(precision="bf16", zero=3),
+    TIED.using(precision="fp16", pp=2, initial_loss_scale=16.0),
+    TIED.using(precision="bf16", amp_level="O1", zero=1),
+]
+
+
+@each(on(1, TIED, BANNING), on(2, *ON_TWO, *HALF), on(4, *ON_FOUR, marks=[pytest.mark.slow]))
+def test_a_loss_by_tokens_has_plain_pytorchs_gradients(scenario):
+    scenario.check()
+
+
+def frozen(case, model=None, **arguments):
+    strategy = maingrad.Strategy(**{"precision": "fp32", "compile": False} | case.strategy)
+    return maingrad.Engine((model or case.model)(), None, strategy, device=case.device, **arguments)
+
+
+def readings(case):
+    """Of a trained engine, between two parts of a step, and of a frozen one. Replica 1 also reads nothing."""
+    engine, reference = case.engine(), frozen(case)
+    batches = case.share(engine, 0)
+    inputs = [
+        {key: value for key, value in one.items() if key not in ("labels", "extras")} for one in batches
+    ]
+    engine.accumulate(batches)
+    before = engine.full_gradients()
+    found = [
+        (one.log_probs(batches), [output.logits for output in one.predict(inputs)])
+        for one in (engine, reference)
+    ]
+    assert len(reference.log_probs(batches[: 1 - engine.dp_rank])) == 1 - engine.dp_rank
+    assert_close(engine.full_gradients(), before, 0)
+    assert engine.model.training
+    return engine.dp_rank, engine.dp_size, found
+
+
+READ = partial(record_all, run=readings)
+
+
+@each(on(2, *ON_TWO, run_all=READ), on(4, *ON_FOUR, run_all=READ, marks=[pytest.mark.slow]))
+def test_every_rank_of_a_replica_reads_plain_pytorchs_values(scenario):
+    model, by_replica = scenario.case.model().eval(), {}
+    for replica, replicas, found in scenario.result():
+        batches = scenario.case.batches(0)[replica::replicas]
+        torch.testing.assert_close(found, by_replica.setdefault(replica, found), rtol=0, atol=0)
+        for log_probs, logits in found:
+            for batch, values, scores in zip(batches, log_probs, logits, strict=True):
+                assert not values.requires_grad and not values[batch["labels"][:, 1:] == -100].any()
+                torch.testing.assert_close(values, plain_log_probs(model, batch), rtol=1e-5, atol=1e-5)
+                real = batch.get("attention_mask", torch.ones_like(batch["labels"])).bool()
+                torch.testing.assert_close(
+                    scores[real], plain_logits(model, batch)[real], rtol=1e-5, atol=1e-5
+                )
+
+
+def with_adapters_off(case):
+    """The reference's values after a step, and two steps' weights with and without reading them."""
+    found = []
+    for reads in (True, False):
+        engine = case.engine()
+        for step in range(2):
+            engine.train_step(case.share(engine, step))
+            if reads:
+                with engine.model.disable_adapter():
+                    values = engine.log_probs(case.batches(0))
+        found.append(engine.full_parameters())
+    return values, *found
+
+
+SAVES_HEAD = replace(TIED, model=partial(with_lora, modules_to_save=["lm_head"]))
+
+
+@each(
+    on(
+        2,
+        *(LORA.using(**layout) for layout in ({"zero": 3}, {"tp": 2}, {"pp": 2})),
+        SAVES_HEAD.using(zero=3),
+        run_all=partial(record_all, run=with_adapters_off),
+    )
+)
+def test_with_its_adapters_off_a_model_is_its_base_and_goes_on_training(scenario):
+    expected = [plain_log_probs(small().eval(), batch) for batch in scenario.case.batches(0)]
+    for values, interrupted, plain in scenario.result():
+        torch.testing.assert_close(values, expected, rtol=1e-5, atol=1e-5)
+        assert_close(interrupted, plain, 0)
+
+
+def held_bytes(cases):
+    engine = frozen(cases[0])
+    tensors = [t for b in engine._store.buckets for t in (b.weight, b.weight_shard, b.grad_shard)]
+    tensors += [bucket.masters.held for bucket in engine._store.buckets]
+    storages = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}
+    return [sum(storages.values()) / sum(p.numel() for p in engine.model.parameters())]
+
+
+WIDE = Case(model=partial(small, hidden_size=256, intermediate_size=512))
+
+
+@each(on(2, WIDE.using(precision="bf16", zero=3), run_all=held_bytes))
+def test_a_frozen_model_takes_two_bytes_a_parameter_over_all_ranks(scenario):
+    assert 2 <= sum(scenario.result()) < 2.02
+
+
+def test_a_frozen_engine_refuses_to_train():
+    engine, batches = frozen(TIED), zoo.token_batches(0)
+    for call in (partial(engine.train_step, batches), partial(engine.accumulate, batches), engine.step):
+        with pytest.raises(MaingradError, match="has no optimizer"):
+            call()
+    assert engine.evaluate(batches) == Case(model=TIED.model).engine().evaluate(batches)
+    with pytest.raises(MaingradError, match="need an optimizer"):
+        frozen(TIED, max_grad_norm=1.0)
+
+
+def test_a_frozen_engine_takes_a_trained_ones_weights(tmp_path):
+    engine, reference, batches = TIED.engine(), frozen(TIED), with_extras(0)
+    engine.train_step(batches)
+    engine.save(tmp_path / "step")
+    reference.load(tmp_path / "step", weights_only=True)
+    torch.testing.assert_close(reference.log_probs(batches), engine.log_probs(batches), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "arguments, change, message",
+    [
+        ({"loss_fn": zoo.next_token_loss}, {}, "not both"),
+        ({"token_loss_fn": 3}, {}, "token_loss_fn must be a function"),
+        (
+            {"token_loss_fn": lambda values, _: values.sum()},
+            {},
+            r"token_loss_fn must return \(loss_sum, count",
+        ),
+        ({}, {"labels": None}, 'no "labels"'),
+        ({}, {"shift_labels": torch.ones(2, 10, dtype=torch.long)}, "unshifted"),
+        ({}, {"labels": torch.full((2, 10), 5000)}, "a label is 5000"),
+    ],
+)
+def test_mistakes_are_named(arguments, change, message):
+    with pytest.raises(MaingradError, match=message):
+        TIED.engine(**arguments).train_step([with_extras(0)[0] | change])
+
+
+def test_a_plain_module_predicts_from_bare_tensors_and_a_loss_fn_does_not_hinder_log_probs():
+    inputs = zoo.vector_batches(0)[0][0]
+    torch.testing.assert_close(frozen(Case(model=zoo.mlp)).predict([inputs]), [zoo.mlp()(inputs)])
+    engine, (batch, *_) = Case(loss_fn=zoo.next_token_loss).engine(), zoo.token_batches(0)
+    torch.testing.assert_close(engine.log_probs([batch]), [plain_log_probs(zoo.causal_lm(), batch)])
+
+
+def test_the_heads_gradient_is_not_rounded_to_16_bits():
+    engine = replace(TIED, model=small).using(precision="bf16").engine()
+    engine.accumulate(with_extras(0)[:1])
+    gradient = engine.full_gradients()["lm_head.weight"]
+    assert (gradient != gradient.bfloat16()).float().mean() > 0.9
+
+
+@pytest.mark.parametrize("use", ["token_loss_fn", "log_probs", "distillation"])
+def test_only_labelled_tokens_get_logits_and_never_all_at_once(use, monkeypatch):
+    chunks, product = [], head_kernel.product
+
+    def watched(left, right, *bias, emulate):
+        result = product(left, right, *bias, emulate=emulate)
+        if result.shape[1] == zoo.VOCABULARY:
+            assert all(chunk() is None for chunk, _ in chunks)
+            chunks.append((weakref.ref(result), len(left)))
+        return result
+
+    monkeypatch.setattr(head_kernel, "product", watched)
+    batch = with_extras(0, partial(zoo.token_batches, lengths=(200,), rows=3))[0]
+    engine = CAPPED.engine(**{"token_loss_fn": Distillation(0.5, 1.0)} if use == "distillation" else {})
+    batches = taught(frozen(CAPPED), [batch]) if use == "distillation" else [batch]
+    engine.log_probs(batches) if use == "log_probs" else engine.accumulate(batches)
+    rows, labelled = [length for _, length in chunks], (batch["labels"][:, 1:] != -100).sum()
+    assert sum(rows) == labelled * (2 if use == "token_loss_fn" else 1) and max(rows) < labelled
+
+
+def wider_teacher():
+    return small("gemma2", hidden_size=48, tie_word_embeddings=True)
+
+
+def distilled(case, teacher):
+    engine, reference = case.engine(), frozen(case, teacher)
+    batches = [{k: v for k, v in batch.items() if k != "extras"} for batch in case.share(engine, 0)]
+    evaluated = engine.evaluate(taught(reference, batches))
+    engine.accumulate(taught(reference, batches))
+    return evaluated, engine.full_gradients(), engine.step()
+
+
+def all_distilled(pairs):
+    return record_all(pairs, run=lambda pair: distilled(*pair))
+
+
+def student(case, beta, teacher=wider_teacher, **layout):
+    return replace(case, token_loss_fn=Distillation(beta, 2.0)).using(**layout), teacher
+
+
+NO_BALANCING = replace(EXPERTS, model=moe("mixtral", output_router_logits=False).model)
+
+
+def plain_distillation(case, teacher):
+    model, teacher, beta = case.model(), teacher().eval(), case.token_loss_fn.beta
+    losses = []
+    for batch in case.batches(0):
+        both = (
+            plain_logits(one, batch)[:, :-1][batch["labels"][:, 1:] != -100] / 2 for one in (model, teacher)
+        )
+        losses.append(plain_divergence(next(both).double(), next(both).detach().double(), beta))
+    loss = torch.cat(losses).mean()
+    loss.backward()
+    gradients = {n: torch.zeros_like(p) if p.grad is None else p.grad for n, p in model.named_parameters()}
+    return loss.item(), sum(map(len, losses)), gradients
+
+
+@each(
+    on(
+        2,
+        student(TIED, 0.0, zero=3),
+        student(CAPPED, 0.3, tp=2),
+        student(TIED, 1.0, cp=2),
+        student(TIED, 0.5, pp=2),
+        student(BANNING, 0.5, tp=2),
+        student(TIED, 1.0, banning, tp=2),
+        student(NO_BALANCING, 0.5, partial(NO_BALANCING.model, hidden_size=48), ep=2),
+        run_all=all_distilled,
+    ),
+    name=lambda pair: f"{pair[0].strategy} beta {pair[0].token_loss_fn.beta}",
+)
+def test_distillation_has_plain_pytorchs_loss_and_gradients(scenario):
+    loss, count, gradients = plain_distillation(*scenario.case)
+    for evaluated, found, result in scenario.result():
+        assert (evaluated.count, result.count) == (count, count)
+        assert (evaluated.loss, result.loss) == pytest.approx((loss, loss), rel=1e-5)
+        assert_close(found, gradients, 1e-5)
+
+
+def test_a_teacher_with_another_vocabulary_is_refused():
+    case, _ = student(TIED, 0.5)
+    with pytest.raises(MaingradError, match="needs one vocabulary"):
+        distilled(case, partial(small, vocab_size=zoo.VOCABULARY + 3))
