@@ -256,7 +256,7 @@ def test_every_name_of_paddleformers_is_known():
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("stage: dpo", "stage=dpo: flags fine-tune or pre-train"),
+        ("stage: rm", "stage=rm: flags train a causal language model, with --objective"),
         ("base_model: m\nadapter: qlora", "adapter=qlora: flags train the whole model or plain LoRA"),
         ("finetuning_type: freeze", "finetuning_type=freeze"),
         ("datasets: [{path: a.jsonl, type: oasst}]", "datasets.0.type=oasst: of the prompt styles"),

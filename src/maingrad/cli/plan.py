@@ -17,6 +17,7 @@ _MODEL = (
     "trust_remote_code",
     *ADAPTER_OPTIONS,
     "optim",
+    "objective",
 )
 _STEP = ("max_length", "global_batch_size", "per_device_train_batch_size", "gradient_accumulation_steps")
 _HELP = {

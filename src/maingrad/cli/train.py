@@ -13,11 +13,13 @@ from maingrad.errors import MaingradError
 from maingrad.strategy import Strategy
 from maingrad.train import arguments as groups
 from maingrad.train.arguments import TrainingArguments
+from maingrad.train.objective_options import ObjectiveOptions
 from maingrad.train.output import OutputFolder
 
 _GROUPS = {
     "model": groups.ModelOptions,
     "data and steps": groups.BatchOptions,
+    "objective": ObjectiveOptions,
     "output, logs and checkpoints": groups.RunOptions,
     "optimizer": groups.OptimizerOptions,
     "rate schedule": groups.ScheduleOptions,

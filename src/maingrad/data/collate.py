@@ -13,7 +13,7 @@ IGNORED = -100
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
-class Pair(NamedTuple):
+class RankedPair(NamedTuple):
     """DPO's sample. A micro-batch has the chosen rows, then the rejected ones."""
 
     chosen: Any
@@ -49,7 +49,7 @@ class Collator:
     causal: bool = True
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        if isinstance(samples[0], Pair):
+        if isinstance(samples[0], RankedPair):
             return self([row for side in zip(*samples, strict=True) for row in side])
         if isinstance(samples[0], Judged):
             answers, mismatched, desirable = zip(*samples, strict=True)

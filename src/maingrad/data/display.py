@@ -13,7 +13,7 @@ from rich.text import Text
 from transformers import PreTrainedTokenizerBase
 
 from maingrad.data.batches import Samples
-from maingrad.data.collate import IGNORED, Collator, Judged, Pair
+from maingrad.data.collate import IGNORED, Collator, Judged, RankedPair
 from maingrad.errors import MaingradError
 
 _SECONDS_PER_FRAME = 0.1
@@ -79,7 +79,7 @@ def _rows(sample: Any) -> dict[str, Any]:
         return {", desirable" if sample.desirable else ", undesirable": sample.answer}
     return (
         {", chosen": sample.chosen, ", rejected": sample.rejected}
-        if isinstance(sample, Pair)
+        if isinstance(sample, RankedPair)
         else {"": sample}
     )
 

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 from transformers import PreTrainedTokenizerBase
 
 from maingrad.data.cache import Cache, CacheEntry, digest
-from maingrad.data.collate import IGNORED, Judged, Pair
+from maingrad.data.collate import IGNORED, Judged, RankedPair
 from maingrad.data.formats import Pretokenized, Ranked, Text
 from maingrad.data.notes import described, merged
 from maingrad.data.options import DataOptions
@@ -134,7 +134,7 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
 class PairSamples(TokenSamples):
     def __getitem__(self, index: int) -> Any:
         index = range(len(self))[index]
-        return Pair(self._answer(2 * index)[0], self._answer(2 * index + 1)[0])
+        return RankedPair(self._answer(2 * index)[0], self._answer(2 * index + 1)[0])
 
     def _answer(self, number: int) -> tuple[dict[str, torch.Tensor], bool]:
         *segment, desirable = np.frombuffer(self._mapped(self._index.path), np.int64, 4, 32 * number).tolist()

@@ -141,6 +141,11 @@ def make_estimator(
     hardware: Hardware,
 ) -> Estimator:
     """Only the model's config is read, and the device need not be on this machine."""
+    if arguments.objective != "sft":
+        raise MaingradError(
+            f"the estimates leave out the second model that objective={arguments.objective} runs. Plan with "
+            "--objective sft, and give the layout's flags yourself"
+        )
     model, _ = load_model(replace(arguments, from_scratch=True))
     length = sample_length(model, arguments.max_length)
     model = with_lora(model, arguments)

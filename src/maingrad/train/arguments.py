@@ -13,6 +13,7 @@ from maingrad.data.options import DataOptions
 from maingrad.errors import MaingradError
 from maingrad.options import COUNT, FRACTION, NAME, NOT_NEGATIVE, POSITIVE, Rule, changed, option, require
 from maingrad.train.foreign_names import knows_foreign_names
+from maingrad.train.objective_options import ObjectiveOptions
 
 ADAPTER_OPTIONS = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target_modules", "lora_modules_to_save")
 RIVALS = (
@@ -121,7 +122,8 @@ class OptimizerOptions:
     )
     learning_rate: float | None = option(
         None,
-        "peak rate (default: 1e-3 from scratch, 5e-5 from pretrained weights, 2e-4 with LoRA)",
+        "peak rate (default: 1e-3 from scratch, 5e-5 from pretrained weights, 2e-4 with LoRA; "
+        "for another objective than sft, 1e-6, or 1e-5 with LoRA)",
         NOT_NEGATIVE,
     )
     weight_decay: float = option(0.0, "decoupled decay; norms and biases get none", NOT_NEGATIVE)
@@ -238,7 +240,14 @@ class RunOptions:
 @knows_foreign_names
 @dataclass(frozen=True, kw_only=True)
 class TrainingArguments(
-    RunOptions, EvaluationOptions, ScheduleOptions, OptimizerOptions, DataOptions, BatchOptions, ModelOptions
+    ObjectiveOptions,
+    RunOptions,
+    EvaluationOptions,
+    ScheduleOptions,
+    OptimizerOptions,
+    DataOptions,
+    BatchOptions,
+    ModelOptions,
 ):
     """The options of a run, under Hugging Face's and PaddleNLP's names. Every field is also a flag."""
 
@@ -258,6 +267,15 @@ class TrainingArguments(
         for source in self.by_source():
             if os.path.expanduser(source) not in (*self.data, *self.eval_sources()):
                 raise MaingradError(f"source_options names {source}, but neither data nor eval_data does")
+        self.check_objective()
+        self.require(
+            "packing", not self.ranks_answers, "objective=sft or distill: an answer is a row of its own"
+        )
+        self.require("lora_dropout", self.drops_out, "disable_dropout=false")
+        if self.ranks_answers and self.assistant_only_loss is not True:
+            raise MaingradError(
+                f"objective={self.objective} scores the answers alone: leave assistant_only_loss out"
+            )
         decay = self.lr_scheduler_type
         self.require(" ".join(ADAPTER_OPTIONS), bool(self.lora_rank), "lora_rank")
         self.require("power", decay == "polynomial", "lr_scheduler_type=polynomial")

@@ -77,8 +77,16 @@ class DataPreparer:
 
     def prepare(self, train_dataset: Any, eval_dataset: Any, pad_token_id: int | None) -> Data:
         arguments = self.arguments
+        if arguments.ranks_answers and self.collate is not None:
+            raise MaingradError(
+                f"objective={arguments.objective} makes its own batches: leave data_collator out"
+            )
         arguments.require("data", train_dataset is None, "no train_dataset")
         arguments.require("eval_data eval_fraction", eval_dataset is None, "no eval_dataset")
+        if arguments.ranks_answers and not (arguments.data or train_dataset is not None):
+            raise MaingradError(
+                f"objective={arguments.objective} needs preference records: name them in --data"
+            )
         whole = self.read(arguments.data) if train_dataset is None else self.samples(train_dataset)
         train: Samples = whole
         evaluation, sets = {} if eval_dataset is None else self.named(eval_dataset), arguments.eval_sets()
@@ -132,6 +140,10 @@ class DataPreparer:
         if not len(dataset):
             raise MaingradError("the data set is empty")
         samples: Samples = dataset
+        if self.arguments.ranks_answers:
+            if not isinstance(dataset[0], Mapping):
+                raise MaingradError(f"objective={self.arguments.objective} needs records, with named fields")
+            return self.read([self._write_records(dataset)])
         # A collator of the user's own may want any field, and do its own tokenising.
         stock = self.collate is None or type(self.collate).__module__.startswith("transformers.")
         if not stock or not isinstance(first := dataset[0], Mapping):

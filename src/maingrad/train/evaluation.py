@@ -11,13 +11,11 @@ from maingrad.errors import MaingradError
 from maingrad.optim.results import EvalResult, mean_loss
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import TrainerState
-from maingrad.train.losses import TaskLoss
+from maingrad.train.losses import Sums, TaskLoss, added
 from maingrad.train.metrics import NOT_FINITE
 
 # The exponential of anything larger overflows.
 _LARGEST_LOSS = 700
-
-Sums = dict[str | None, float]
 
 
 def evaluate(
@@ -29,7 +27,7 @@ def evaluate(
     """
     found = {name: _run(engine, world, task, name, calls) for name, calls in sets.items()}
     every = [result for results, _ in found.values() for result in results]
-    pooled = {"": (every, reduce(_added, (sums for _, sums in found.values())))}
+    pooled = {"": (every, reduce(added, (sums for _, sums in found.values())))}
     return {
         full_name(name, metric): value
         for name, (results, sums) in (pooled | found).items()
@@ -41,23 +39,17 @@ def full_name(dataset: str, metric: str) -> str:
     return "_".join(filter(None, ["eval", dataset, metric]))
 
 
-def _added(first: Sums, second: Sums) -> Sums:
-    return {key: first.get(key, 0.0) + second.get(key, 0.0) for key in first | second}
-
-
 def _run(
     engine: Engine, world: World, task: TaskLoss, name: str, calls: Iterable[list[Any]]
 ) -> tuple[list[EvalResult], Sums]:
-    sums: Sums = {}
-    task.sums = sums
+    task.sums = {}
     try:
-        results = [result for result in map(engine.evaluate, calls) if result.count]
+        results = [result for result in map(engine.evaluate, task.prepare(calls)) if result.count]
     finally:
-        task.sums = None
+        sums, task.sums = task.take(), None
     if not results:
         raise MaingradError(f"the evaluation {name or 'data'} has no target: every label is ignored")
-    # Ranks that see the same output add the same to a metric and to the count, which cancels.
-    return results, world.host.fold(sums, _added)
+    return results, world.host.fold(sums, added)
 
 
 def _metrics(task: TaskLoss, results: list[EvalResult], sums: Sums) -> dict[str, float]:
@@ -65,9 +57,7 @@ def _metrics(task: TaskLoss, results: list[EvalResult], sums: Sums) -> dict[str,
     metrics = {"loss": total.loss if math.isfinite(total.loss) else NOT_FINITE}
     if task.perplexity and math.isfinite(total.loss):
         metrics["perplexity"] = math.exp(min(total.loss, _LARGEST_LOSS))
-    if count := sums.get(None):
-        metrics |= {str(name): value / count for name, value in sums.items() if name is not None}
-    return metrics | {"count": total.count}
+    return metrics | task.means(sums) | {"count": total.count}
 
 
 def criterion(arguments: TrainingArguments) -> tuple[str, bool]:

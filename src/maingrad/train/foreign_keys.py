@@ -61,6 +61,14 @@ IGNORED = {
     "every run writes report.html, with its curves": "plot_loss",
     "a run that diverges is stopped, and its good checkpoints are kept": """loss_watchdog_threshold
         loss_watchdog_patience""",
+    "the reference is sharded like the model, and scores each step's answers": """precompute_ref_log_probs
+        precompute_ref_batch_size""",
+    "they are for SimPO, other divergences and a moving reference, which are off": """simpo_gamma
+        f_alpha_divergence_coef ref_model_mixup_alpha ref_model_sync_steps""",
+    "they are for generation, and nothing is generated": """ds3_gather_for_generation cache_implementation
+        vllm_mode vllm_model_impl vllm_enable_sleep_mode vllm_server_base_url vllm_server_host
+        vllm_server_port vllm_server_timeout vllm_group_port vllm_gpu_memory_utilization vllm_max_model_length
+        vllm_tensor_parallel_size num_completions_to_print log_unique_prompts""",
     "copies of a weight stay bit-equal": """auto_parallel_sync_shared_params pp_sync_moment pp_sync_param
         tp_sync_moment tp_sync_param""",
     "the model and its tokenizer say what they are": """tokenizer_type use_fast_tokenizer tokenizer_use_fast
@@ -144,15 +152,38 @@ UNSUPPORTED = {
         _OFF,
     ),
     "the loss is plain cross-entropy. Pass another loss_fn to maingrad.Trainer": (
-        "label_smoothing_factor label_names past_index loss_type use_dft_loss dsa_indexer_loss_coeff",
-        f"{_OFF} nll chunked_nll",
+        "label_smoothing_factor label_names past_index use_dft_loss dsa_indexer_loss_coeff",
+        _OFF,
     ),
     "embeddings get no noise. Turn it off": ("neftune neftune_noise_alpha", _OFF),
     "dropout is a field of the model's config. Use --config_overrides": (
         "hidden_dropout_prob attention_probs_dropout_prob",
         "",
     ),
-    "flags fine-tune or pre-train a causal language model": (
+    "the reference is frozen, unquantised and whole. Leave it out, or name it with --ref_model": (
+        "sync_ref_model reference_free ref_model_adapters ref_model_quantization_bit",
+        _OFF,
+    ),
+    "the losses are those of --loss_type. For this one, use TRL's trainer with maingrad.attach": (
+        "f_divergence_type use_weighting",
+        f"{_OFF} reverse_kl",
+    ),
+    "loss_type discopop has a tau of 0.05. Leave it out": ("discopop_tau", "0.05"),
+    "losses are added by --loss_type and --loss_weights, as in --loss_type sigmoid sft": (
+        "pref_ftx pref_bco_weight rpo_alpha",
+        _OFF,
+    ),
+    "for noisy pairs, use --loss_type robust --label_smoothing": ("dpo_label_smoothing", _OFF),
+    "a prompt and its answer have one limit, --max_length": ("max_prompt_length max_completion_length", ""),
+    "distillation is on the data's answers, and nothing is sampled. Leave it out": (
+        """use_vllm lmbda seq_kd top_k min_p generation_kwargs vllm_structured_outputs_regex log_completions
+        max_tool_calling_iterations""",
+        _OFF,
+    ),
+    "nothing is sampled. Leave it out": ("top_p repetition_penalty", "1"),
+    "the teacher runs as the model does. Use --teacher_model_revision": ("teacher_model_init_kwargs", ""),
+    "the template gets no variables. Set them in a --chat_template": ("chat_template_kwargs", ""),
+    "flags train a causal language model, with --objective sft, dpo, kto or distill": (
         "stage rl lora_task_type",
         "sft pt causal_lm",
     ),
@@ -260,6 +291,10 @@ TRANSLATED = {
     "lora_rank": "lora use_peft adapter finetuning_type fine_tuning",
     "lora_target_modules": "lora_target lora_target_linear",
     "lora_modules_to_save": "additional_target",
+    "beta": "pref_beta rl_beta",
+    "loss_type": "pref_loss",
+    "desirable_weight": "kto_chosen_weight kto_desirable_weight",
+    "undesirable_weight": "kto_rejected_weight kto_undesirable_weight",
     "optim": "optimizer",
     "lr_scheduler_type": "lr_scheduler",
     "min_learning_rate": "lr_end min_lr cosine_min_lr_ratio lr_scheduler_kwargs",

@@ -17,6 +17,8 @@ _REMEDIES = {
     "optimizer_cls_and_kwargs": "give `optimizer`",
     "compute_loss_func": "give `loss_fn(output, labels)`, which returns a sum and a count",
     "preprocess_logits_for_metrics": "do it in `compute_metrics`, which gets one micro-batch",
+    "ref_model": "give TrainingArguments(ref_model_name_or_path=...)",
+    "teacher_model": "give TrainingArguments(teacher_model_name_or_path=...)",
     "model_init": "give `model`",
     "peft_config": "give the model from get_peft_model, or TrainingArguments(lora_rank=...)",
     "formatting_func": "map it over the data set, to a field named text",

@@ -133,6 +133,10 @@ class Loop:
         rate, scale = float(self.optimizer.param_groups[0]["lr"]), float(engine.loss_scale)
         self.flops.add(micro_batches)
         run.watch.enter(f"step {number}")
+        if run.loss.token_loss_fn is not None:
+            with self._phase("reference", f"step {number}"):
+                [micro_batches] = run.loss.prepare([micro_batches])
+        tokens = run.loss.tokens
         with engine._world.phases.recording() as phases:
             if self._splits_step:
                 engine.accumulate(micro_batches)
@@ -144,7 +148,7 @@ class Loop:
             rate = previous.learning_rate  # the schedule was rewound after `rate` was read
 
         def read() -> Step:
-            outcome = asdict(result)
+            outcome = asdict(result) | {"tokens": tokens}
             outcome["expert_imbalance"] = outcome.pop("_imbalance")
             run.meter.add_times(phases())
             since, self._counted_until = max(start, self._counted_until), time.perf_counter()
@@ -161,7 +165,7 @@ class Loop:
         if read is None:
             return None
         self.run.host.last_step = step = read()
-        self.run.progress.num_tokens += step.count
+        self.run.progress.num_tokens += step.targets
         self.run.meter.add(step)
         self._health.add(step)
         self.display.on_step(step)
@@ -256,11 +260,14 @@ class Loop:
         # Every rank of a replica has counted that replica's micro-batches.
         flops = torch.tensor([self.flops.take() * run.engine.dp_size / run.world.size], dtype=torch.float64)
         run.world.host.all_reduce(flops).wait()
+        run.gather_scores()
+        means, run.meter.scores = run.loss.means(run.meter.scores), {}
         record = {
             "step": run.progress.global_step,
             "epoch": run.progress.epoch,
             "num_tokens": run.progress.num_tokens,
             **run.meter.record(),
+            **{name: value for name, value in means.items() if math.isfinite(value)},
             **({"mfu": self._utilisation.of(flops.item(), seconds)} if flops.item() else {}),
             "peak_memory_gib": self._memory / 2**30,
             **scores,

@@ -1,6 +1,6 @@
 """The default loss for each kind of Hugging Face head, and the metrics that are computed with it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,11 @@ from torch.nn import functional
 from maingrad.data.collate import IGNORED
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import is_transformers_model
-from maingrad.loss.objective import LossFunction
+from maingrad.loss.objective import LossFunction, TokenLoss
 from maingrad.train.model import without_adapters
 
 MetricsFn = Callable[[Any, Any], Mapping[str, Any]]
+Sums = dict[str | None, float]
 
 _LABELLING = ("Classification", "ForMaskedLM", "ForMultipleChoice")
 
@@ -26,8 +27,12 @@ class TaskLoss:
     compute_metrics: MetricsFn | None
     causal: bool = False
     perplexity: bool = False
-    sums: dict[str | None, float] | None = None
+    sums: Sums | None = None
     """Set during an evaluation: each metric's sum by its name, and the count under None."""
+    token_loss_fn: TokenLoss | None = None
+    """The engine's, for an objective that scores the next tokens in another way."""
+    tokens: int | None = None
+    """The targets in the last step that was prepared, if the loss counts something else."""
 
     def for_engine(self) -> LossFunction | None:
         """None selects the engine's fused next-token loss, which has no whole logits for a metric."""
@@ -36,7 +41,7 @@ class TaskLoss:
     @property
     def predicts_tokens(self) -> bool:
         """Whether it is the engine's default loss, even if it runs as a `loss_fn`."""
-        return self.loss_fn is _next_token
+        return self.loss_fn is next_token
 
     def __call__(self, output: Any, labels: Any) -> tuple[torch.Tensor, Any]:
         loss, count = self.loss_fn(output, labels)
@@ -45,12 +50,29 @@ class TaskLoss:
                 self.sums[name] = self.sums.get(name, 0.0) + float(value)
         return loss, count
 
+    def prepare(self, calls: Iterable[list[Any]]) -> Iterator[list[Any]]:
+        """Adds what the loss needs to the micro-batches of one step, or of one evaluation set. Collective."""
+        return iter(calls)
+
+    def take(self) -> Sums:
+        """This rank's sums: of the evaluation that is running, else of the steps since the last call."""
+        return self.sums or {}
+
+    def means(self, sums: Sums) -> dict[str, float]:
+        """Ranks that see the same output add the same to a metric and to the count, which cancels."""
+        count = sums.get(None)
+        return {name: value / count for name, value in sums.items() if name is not None} if count else {}
+
     def metric_names(self) -> list[str] | None:
         """The metrics of an evaluation, or None if only running the user's function can tell."""
         if self.compute_metrics not in (None, _accuracy):
             return None
         more = ["perplexity"] * self.perplexity + ["accuracy"] * (self.compute_metrics is _accuracy)
         return ["loss", *more, "count"]
+
+
+def added(first: Sums, second: Sums) -> Sums:
+    return {key: first.get(key, 0.0) + second.get(key, 0.0) for key in first | second}
 
 
 def choose_loss(model: Any, loss_fn: LossFunction | None, compute_metrics: MetricsFn | None) -> TaskLoss:
@@ -61,7 +83,7 @@ def choose_loss(model: Any, loss_fn: LossFunction | None, compute_metrics: Metri
     if loss_fn is not None:
         return TaskLoss(loss_fn, compute_metrics, causal)
     if causal or not known:
-        return TaskLoss(_next_token, compute_metrics, causal=True, perplexity=True)
+        return TaskLoss(next_token, compute_metrics, causal=True, perplexity=True)
 
     names = [kind.__name__ for kind in type(core).__mro__]
     problem = getattr(core.config, "problem_type", None)
@@ -94,7 +116,7 @@ def _cross_entropy(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, tor
     return loss, (labels != IGNORED).sum()
 
 
-def _next_token(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def next_token(output: Any, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return _cross_entropy(output, functional.pad(labels[..., 1:], (0, 1), value=IGNORED))
 
 

@@ -25,6 +25,12 @@ class Step:
     seconds: float
     aux_loss: float = 0.0
     expert_imbalance: float = 0.0
+    tokens: float | None = None
+    """The target tokens, if `count` is of pairs or answers."""
+
+    @property
+    def targets(self) -> float:
+        return self.count if self.tokens is None else self.tokens
 
 
 @dataclass
@@ -44,6 +50,8 @@ class Meter:
 
     def __init__(self) -> None:
         self.sums = Sums()
+        self.scores: dict[str | None, float] = {}
+        """The sums of the objective's own metrics, over all ranks."""
         self._steps: list[Step] = []
         self._phases: dict[str, float] = defaultdict(float)
 
@@ -77,7 +85,7 @@ class Meter:
             "learning_rate": steps[-1].learning_rate,
             "loss_scale": steps[-1].loss_scale,
             "skipped": sums.skipped,
-            "tokens_per_second": sum(step.count for step in steps) / self.seconds,
+            "tokens_per_second": sum(step.targets for step in steps) / self.seconds,
             "step_seconds": self.seconds / len(steps),
             **{f"time_{phase}": seconds / len(steps) for phase, seconds in self._phases.items()},
         }

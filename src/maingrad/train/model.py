@@ -64,12 +64,18 @@ def quiet_transformers(world: World) -> Iterator[None]:
 
 
 def pin_names(arguments: TrainingArguments, world: World | None = None) -> TrainingArguments:
-    """With the model and the tokenizer fixed at one commit each. With a `world` it is collective."""
+    """With the models and the tokenizer fixed at one commit each. With a `world` it is collective."""
     model = pin(arguments.model_name_or_path, world, arguments.model_revision, arguments.cache_dir)
     arguments.require("model_revision", isinstance(model, HubName), "a model on the Hub")
     tokenizer = arguments.tokenizer_name_or_path
     tokenizer = pin(model if tokenizer == model else tokenizer, world, cache=arguments.cache_dir)
-    return replace(arguments, model_name_or_path=model, tokenizer_name_or_path=tokenizer)
+    pinned: dict[str, Any] = {"model_name_or_path": model, "tokenizer_name_or_path": tokenizer}
+    if arguments.objective != "sft":
+        key = "ref_model_name_or_path" if arguments.ranks_answers else "teacher_model_name_or_path"
+        frozen = pin(getattr(arguments, key), world, arguments.teacher_model_revision, arguments.cache_dir)
+        arguments.require("teacher_model_revision", isinstance(frozen, HubName), "a teacher on the Hub")
+        pinned[key] = frozen
+    return replace(arguments, **pinned)
 
 
 def load_model(arguments: TrainingArguments, *, text_class: bool = False) -> tuple[Any, str | None]:
@@ -106,7 +112,7 @@ def load_tokenizer(
     """The named tokenizer, else the model's. A model trained from scratch falls back on bytes."""
     named = arguments.tokenizer_name_or_path
     name = named or arguments.model_name_or_path or model_name or None
-    tokenizer = None if name is None else _find_tokenizer(pin(name), arguments.trust_remote_code)
+    tokenizer = None if name is None else find_tokenizer(pin(name), arguments.trust_remote_code)
     if tokenizer is not None:
         if named is None or pretrained:
             return tokenizer
@@ -257,7 +263,7 @@ def _is_multimodal(config: Any) -> bool:
     return "input_ids" in inputs and not sees_targets and all("kwargs" in name for name in needed)
 
 
-def _find_tokenizer(name: str, trust: bool) -> PreTrainedTokenizerBase | None:
+def find_tokenizer(name: str, trust: bool) -> PreTrainedTokenizerBase | None:
     folder = _folder("tokenizer", name, _OF_TOKENIZER, trust)
     # Without its files, AutoTokenizer makes up an empty tokenizer for some families.
     if not any(os.path.isfile(os.path.join(folder, file)) for file in _TOKENIZER_FILES):

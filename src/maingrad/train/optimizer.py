@@ -26,7 +26,8 @@ def choose_optimizers(
 ) -> list[Optimizer]:
     """Those that the user has `given`, or else new ones."""
     if given is None:
-        usual = 2e-4 if is_peft_model(model) else 5e-5 if pretrained else 1e-3
+        whole, adapters = (5e-5, 2e-4) if arguments.objective == "sft" else (1e-6, 1e-5)
+        usual = adapters if is_peft_model(model) else whole if pretrained else 1e-3
         return build_optimizers(model, arguments, usual)
     remedy = "an optimizer that the Trainer builds, but one was passed"
     arguments.require(OptimizerOptions, False, remedy)

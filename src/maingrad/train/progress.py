@@ -11,6 +11,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from maingrad.errors import printable
 from maingrad.train.metrics import NOT_FINITE, Step
 
+_REWARDS = {"rewards/margins": "margin", "rewards/accuracies": "accuracy"}
+
 
 class Display:
     """Shows one run. With `quiet`, as on every rank but 0, it shows nothing."""
@@ -58,7 +60,7 @@ class Display:
         self._step += 1
         self._recent.append(step)
         if self.live:
-            speed = sum(one.count for one in self._recent) / sum(one.seconds for one in self._recent)
+            speed = sum(one.targets for one in self._recent) / sum(one.seconds for one in self._recent)
             text = f"loss {step.loss:.4f}  {speed:,.0f} tokens/s  {self._time_left()} left"
             self._bar.update(self._task, completed=self._step, description=text + " (skipped)" * step.skipped)
 
@@ -72,6 +74,7 @@ class Display:
                 f"{step}  loss {_measured(record['loss'])}  grad_norm {_measured(record['grad_norm'])}"
                 f"  lr {record['learning_rate']:.2e}  {record['tokens_per_second']:,.0f} tokens/s"
                 f"  {self._time_left()} left"
+                + "".join(f"  {word} {record[name]:.3f}" for name, word in _REWARDS.items() if name in record)
                 + (f"  aux_loss {record['aux_loss']:.4f}" if "aux_loss" in record else "")
                 + (f"  imbalance {record['expert_imbalance']:.2f}" if "expert_imbalance" in record else "")
                 + (f"  ({record['skipped']} skipped)" if record["skipped"] else "")

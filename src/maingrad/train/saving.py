@@ -23,6 +23,7 @@ from maingrad.train.callbacks import Callback, TrainerState
 from maingrad.train.evaluation import criterion
 from maingrad.train.metrics import Sums
 from maingrad.train.model import companion_files
+from maingrad.train.objective_options import ObjectiveOptions
 from maingrad.train.output import read_history, read_run, refuse_foreign, writing
 from maingrad.train.state import RunState, on_main
 
@@ -32,7 +33,11 @@ T = TypeVar("T")
 _VERSION = 1
 # A resumed run follows its own values of these, and says so if they are not the checkpoint's.
 _MAY_CHANGE = [
-    *(option.name for group in (OptimizerOptions, ScheduleOptions) for option in fields(group)),
+    *(
+        option.name
+        for group in (OptimizerOptions, ScheduleOptions, ObjectiveOptions)
+        for option in fields(group)
+    ),
     *("max_steps", "num_train_epochs", "max_grad_norm", "dataloader_drop_last", "lora_alpha", "lora_dropout"),
     *("router_aux_loss_coef", "router_bias_update_rate"),
 ]
@@ -53,6 +58,7 @@ def _trainer_state(run: RunState, fingerprint: str | None) -> dict[str, Any]:
         "order": run.order.state_dict(),
         "data": fingerprint,
         "unlogged": asdict(run.meter.sums),
+        "scores": run.meter.scores if math.isfinite(sum(run.meter.scores.values())) else {},
         "callbacks": callbacks,
         "options": {name: getattr(run.args, name) for name in _MAY_CHANGE},
     }
@@ -72,9 +78,16 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         order = {name: saved["order"][name] for name in run.order.state_dict()}
         best_by = saved["best_by"]["metric"], saved["best_by"]["greater_is_better"]
         data, options, callbacks = saved["data"], dict(saved["options"]), dict(saved["callbacks"])
+        scores = {name: float(value) for name, value in saved.get("scores", {}).items()}
+        options = {name: tuple(old) if isinstance(old, list) else old for name, old in options.items()}
         batch, position = reached.global_batch_size, order["position"]
         if batch < 1 or type(position) is not int or min(position, reached.global_step) < 0:
             raise ValueError(f"step {reached.global_step} of {batch} samples, at sample {position!r}")
+    if (objective := options.get("objective", "sft")) != args.objective:
+        raise MaingradError(
+            f"its objective is {objective}, not {args.objective}. To begin another stage from its weights, "
+            "use `maingrad export` and --model"
+        )
     if args.global_batch_size not in (None, batch):
         raise MaingradError(
             f"its steps have {batch} samples, not global_batch_size={args.global_batch_size}. Leave that out"
@@ -101,7 +114,7 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         state.best_step, state.best_metric, state.evaluations_without_gain = None, None, 0
     # A run that a callback stopped may continue; one whose patience is still exhausted may not.
     state.stopped_early = state.evaluations_without_gain >= (args.early_stopping_patience or math.inf)
-    run.meter.sums = sums
+    run.meter.sums, run.meter.scores = sums, scores
     for name, callback in _by_name(run.host.callbacks).items():
         if name in callbacks:
             callback.load_state_dict(callbacks[name])
@@ -213,6 +226,7 @@ class Checkpoints:
         """Returns once the state is copied to the host. The write overlaps the next steps."""
         self.finish()
         run = self._run
+        run.gather_scores()
         with run.world.together():
             extra = {"trainer": _trainer_state(run, self._fingerprint)}
             files = self._companions if run.world.rank == 0 else {}

@@ -9,6 +9,7 @@ from maingrad.data import SampleOrder
 from maingrad.engine import Engine
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import Callback, Control, TrainerState
+from maingrad.train.losses import TaskLoss, added
 from maingrad.train.metrics import Meter, Step
 from maingrad.train.watch import Watch
 
@@ -33,7 +34,13 @@ class RunState:
     world: World
     watch: Watch
     host: CallbackHost
+    loss: TaskLoss
     meter: Meter = field(default_factory=Meter)
+
+    def gather_scores(self) -> None:
+        """Adds the objective's metrics of the latest steps to the meter. Collective."""
+        if self.args.ranks_answers:
+            self.meter.scores = added(self.meter.scores, self.world.host.fold(self.loss.take(), added))
 
     def notify(self, event: str, *details: Any) -> None:
         for callback in self.host.callbacks:

@@ -39,6 +39,7 @@ from maingrad.train.losses import MetricsFn, choose_loss
 from maingrad.train.metrics import Step
 from maingrad.train.model import pin_names, quiet_transformers, save_companions
 from maingrad.train.model_setup import ModelSetup
+from maingrad.train.objectives import choose_objective, describe_objective
 from maingrad.train.optimizer import Schedule, choose_optimizers
 from maingrad.train.output import METRICS, OutputFolder, writing
 from maingrad.train.saving import Checkpoints, find_checkpoints
@@ -52,7 +53,7 @@ from maingrad.transforms.compile import compiles
 _SAME_ON_ALL_RANKS = """seed shuffle dataloader_drop_last per_device_train_batch_size
     gradient_accumulation_steps global_batch_size per_device_eval_batch_size max_steps num_train_epochs
     logging_steps eval_steps save_steps metric_for_best_model greater_is_better load_best_model_at_end
-    early_stopping_patience early_stopping_threshold"""
+    early_stopping_patience early_stopping_threshold objective beta loss_type"""
 
 
 @knows_foreign_names
@@ -145,6 +146,7 @@ class Trainer:
                 self._data = data = self._preparer.prepare(train_dataset, eval_dataset, pad_token_id)
                 args.require(EvaluationOptions, bool(data.evaluation), "eval_data or eval_fraction")
                 setup.add_adapters()
+                self._loss, self._reference = choose_objective(pinned, setup, self._loss)
                 self._balancing.check_export(adapters_alone=is_peft_model(setup.model) and not setup.merges)
                 self.optimizers = choose_optimizers(setup.model, args, optimizer, pretrained=setup.pretrained)
                 self._schedule = Schedule(self.optimizers, args, lambda: self.state.max_steps, scheduler)
@@ -153,12 +155,14 @@ class Trainer:
         self.tokenizer, self.schedulers = setup.tokenizer, self._schedule.schedulers
         self._flops = FlopCounter(self.model, causal=self._loss.causal)
         self._rows = setup.describe() | data.rows | setup.stop_at(data.stop_tokens)
+        self._rows |= describe_objective(args, self._reference)
 
     def _choose_balancing(self) -> Balancing:
         balancing = Balancing(self.args.router_aux_loss_coef, self.args.router_bias_update_rate)
         balancing.check(plan := plan_model(self._setup.model))
-        # With `compute_metrics` the default loss is a loss_fn, and must still get the balancing loss.
-        hidden = plan.routers and self._loss.predicts_tokens and self._loss.for_engine() is not None
+        # With `compute_metrics` or another objective the engine gets a function, and would add none to it.
+        own = self._loss.for_engine() is not None or self.args.objective != "sft"
+        hidden = plan.routers and self._loss.predicts_tokens and own
         weight = balancing.weight(plan, own_loss=False)
         return replace(balancing, router_aux_loss_coef=weight) if hidden and weight else balancing
 
@@ -183,12 +187,13 @@ class Trainer:
         """Built on first use, which loads the weights and is collective."""
         self._watch.enter("loading the weights")
         with quiet_transformers(self._world):
-            return Engine(
+            engine = Engine(
                 self.model,
                 self.optimizers,
                 self.strategy,
                 max_grad_norm=self.args.max_grad_norm or None,
                 loss_fn=self._loss.for_engine(),
+                token_loss_fn=self._loss.token_loss_fn,
                 scheduler=self.schedulers,
                 seed=self.args.seed,
                 device=self.args.device,
@@ -196,6 +201,9 @@ class Trainer:
                 timeout=self.args.timeout,
                 **asdict(self._balancing),
             )
+            if self._reference is not None:
+                self._reference.start(engine, self._world)
+        return engine
 
     @property
     def run_name(self) -> str:
@@ -261,7 +269,7 @@ class Trainer:
         micro, state.global_batch_size = sizes.batch_sizes(self._replicas, self._setup.usual_micro_batch)
         sampling = {"shuffle": args.shuffle, "drop_last": args.dataloader_drop_last}
         order = SampleOrder(len(data.train), state.global_batch_size, args.seed, **sampling)
-        run = RunState(args, state, order, self.engine, world, self._watch, self)
+        run = RunState(args, state, order, self.engine, world, self._watch, self, self._loss)
         checkpoints = Checkpoints(run, data.fingerprint, self._setup.processor)
         if found:
             self._watch.enter("loading the checkpoint")

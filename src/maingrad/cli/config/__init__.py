@@ -78,7 +78,7 @@ def resolve(flags: argparse.Namespace, options: Sequence[type[Any]]) -> Resolved
     config = {} if file is None else _read(file, notes)
     inline = config.pop("deepspeed", None)
     dialect = dialects.NAMED[given["dialect"]] if "dialect" in given else dialects.detect(config.keys())
-    ours = own.keys() - {*dialect.homonyms.split(), *["optim"] * dialect.foreign}
+    ours = own.keys() - {*dialect.homonyms.split(), *["optim", "loss_type"] * dialect.foreign}
     foreign = {key: ConfigValue(text, file) for key, text in config.items() if key not in ours}
     for key in sorted(given.keys() & foreign_keys.KEYS):
         foreign[key] = ConfigValue(" ".join(given[key]) if given[key] else "true", None)

@@ -42,7 +42,10 @@ _LIMITS = {
         "roles_to_train train_on_eos train_on_eot",
         "assistant gpt model turn",
     ),
-    "preference data is for another kind of training": ("ranking", NOT_ON),
+    "the better answer is read from chosen. Rename the field in the data": ("columns.chosen", "chosen"),
+    "the worse answer is read from rejected. Rename the field in the data": ("columns.rejected", "rejected"),
+    "it is read from label or kto_tag. Rename the field in the data": ("columns.kto_tag", "label kto_tag"),
+    "preference data needs stage: dpo, or --objective dpo": ("ranking", NOT_ON),
     "a data set is read whole, or up to --max_records": ("num_samples shards fraction", "1"),
 }
 
@@ -79,7 +82,8 @@ def _rendering(keys: Translation, dialect: Dialect) -> None:
         keys.set(key, assistant_only_loss=not keys.take(key, bool))
     if dialect is dialects.TRL:
         chats, pairs = (keys.take(f"{name}_only_loss", bool) for name in ("assistant", "completion"))
-        loss = True if chats else False if pairs is False else "completions"
+        answers = chats or keys.settings.get("objective", "sft") != "sft"
+        loss = True if answers else False if pairs is False else "completions"
         for key, given in (("assistant_only_loss", chats), ("completion_only_loss", pairs)):
             if given is not None:
                 keys.set(key, assistant_only_loss=loss)
@@ -194,6 +198,8 @@ def _fields(keys: Translation, one: str, sources: list[str], form: str | None) -
         for key in keys.present(names, one):
             own["dataset_text_field" if form == "text" else option] = keys.take(key, str)
     keys.add(one, "source_options", [f"{at}:{name}={value}" for at in sources for name, value in own.items()])
+    if keys.settings.get("objective") in ("dpo", "kto"):
+        keys.ignore_all({"the records' fields show it": "ranking"}, one)
     keys.refuse_unless_off(_LIMITS, one)
 
 

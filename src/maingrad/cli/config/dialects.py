@@ -113,7 +113,16 @@ NAMED = {
 _ONLY_OURS = {
     *({one.name for one in fields(Strategy)} - {"sequence_parallel", "recompute", "recompute_modules"}),
     *("model", "tokenizer", "data", "eval_data", "eval_fraction", "global_batch_size", "from_scratch"),
-    *("merge_lora", "shuffle", "record_format", "file_format", "encoding", "separator", "max_records"),
+    *(
+        "objective",
+        "merge_lora",
+        "shuffle",
+        "record_format",
+        "file_format",
+        "encoding",
+        "separator",
+        "max_records",
+    ),
     *("dataset_messages_field", "dataset_prompt_field", "dataset_completion_field", "dataset_split"),
     *("apply_chat_template", "source_options", "data_cache_dir", "warmup_type", "peak_tflops", "timeout"),
 }

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from maingrad.cli.config import datasets, dialects, models
+from maingrad.cli.config import datasets, dialects, models, objectives
 from maingrad.cli.config.dialects import Dialect
 from maingrad.cli.config.translation import FLAG, OFF, Translation
 from maingrad.errors import suggestion
@@ -34,6 +34,7 @@ _FSDP_STAGES = {"full_shard": 3, "true": 3, "hybrid_shard": 3, "shard_grad_op": 
 
 def translate(keys: Translation, dialect: Dialect) -> None:
     """Every trainer's keys are read in any file, and as flags. The dialect gives the defaults."""
+    objectives.translate(keys, dialect)
     models.translate(keys, dialect)
     _layout(keys)
     _fsdp(keys)

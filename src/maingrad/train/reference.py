@@ -1,0 +1,95 @@
+"""The frozen model that a run compares its own with: DPO's and KTO's reference, or a teacher."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from maingrad.comm.world import World
+from maingrad.engine import Engine
+from maingrad.errors import MaingradError
+from maingrad.hf.model_info import copy_of, is_peft_model
+from maingrad.train.arguments import TrainingArguments
+from maingrad.train.model import context_length, find_tokenizer, load_model, sample_length, text_config
+from maingrad.train.model_setup import ModelSetup
+
+
+class Reference:
+    """Made before an engine changes the trained model. No weight is read until `start`."""
+
+    world: World
+    trained: Engine
+    engine: Engine
+    """The trained one, if `model` is None."""
+
+    def __init__(self, arguments: TrainingArguments, setup: ModelSetup) -> None:
+        self._arguments, self.weights = arguments, setup.weights
+        self.role = "teacher" if arguments.objective == "distill" else "reference"
+        name = arguments.teacher_model_name_or_path or arguments.ref_model_name_or_path
+        self.model: Any = None
+        """None where the trained model serves, with its adapters off."""
+        if name is not None:
+            self.model, self.weights = self._load(name, setup)
+            self.description = str(name)
+        elif arguments.objective == "distill":
+            raise MaingradError("objective=distill needs a teacher: give --teacher_model_name_or_path")
+        elif _adapters_add_nothing(setup.model):
+            self.description = "the model with its adapters off"
+        else:
+            self.model, self.description = copy_of(setup.model), "a frozen copy of the model as it starts"
+        if self.model is not None:
+            self.model.requires_grad_(False)
+
+    def _load(self, name: str, setup: ModelSetup) -> tuple[Any, str | None]:
+        arguments, role = self._arguments, self.role
+        model, weights = load_model(
+            TrainingArguments(model_name_or_path=name, trust_remote_code=arguments.trust_remote_code)
+        )
+        if weights is None:
+            raise MaingradError(f"the {role} {name} has no weights")
+        ours, theirs = (getattr(text_config(one), "vocab_size", None) for one in (setup.model, model))
+        tokenizer = find_tokenizer(name, arguments.trust_remote_code) if setup.tokenizer else None
+        # Added tokens may differ, as between a base model and its chat model.
+        plain = [one.get_vocab().items() - one.get_added_vocab().items() for one in (tokenizer,) if one]
+        if ours not in (None, theirs) or (plain and not plain[0] <= setup.tokenizer.get_vocab().items()):
+            how = (
+                "its tokenizer numbers them differently" if ours == theirs else f"it has {theirs}, not {ours}"
+            )
+            raise MaingradError(f"the {role} {name} must have the model's tokens, but {how}. Name another")
+        length, context = sample_length(setup.model, arguments.max_length), context_length(model)
+        if context is not None and context < length:
+            raise MaingradError(
+                f"the {role} {name} has a context of {context} tokens: give --max_length {context}"
+            )
+        return model, weights
+
+    def start(self, trained: Engine, world: World) -> None:
+        """Shards it on the layout of `trained`, with an engine of that class. Collective."""
+        self.trained, self.engine, self.world, arguments = trained, trained, world, self._arguments
+        if self.model is not None:
+            settings: dict[str, Any] = {"seed": arguments.seed, "timeout": arguments.timeout}
+            self.engine = type(trained)(
+                self.model, None, trained.strategy, device=trained.device, weights=self.weights, **settings
+            )
+
+    @property
+    def copies(self) -> int:
+        """The ranks that have the same micro-batches."""
+        return self.world.size // self.trained.dp_size
+
+    def log_probs(self, micro_batches: Sequence[Any]) -> list[torch.Tensor]:
+        if self.model is not None:
+            return self.engine.log_probs(micro_batches)
+        adapted: Any = self.trained.model
+        with adapted.disable_adapter():
+            return self.trained.log_probs(micro_batches)
+
+
+def _adapters_add_nothing(model: Any) -> bool:
+    """True of new LoRA adapters. Those of an earlier stage are part of the model as it starts."""
+    if not is_peft_model(model) or any(
+        getattr(one, "bias", "none") != "none" for one in model.peft_config.values()
+    ):
+        return False
+    zeros = [p for name, p in model.named_parameters() if ".lora_B." in name or ".lora_embedding_A." in name]
+    return bool(zeros) and not any(not one.is_meta and one.any() for one in zeros)
