@@ -130,7 +130,8 @@ _ONLY_OURS = {
 
 def detect(keys: Set[str]) -> Dialect:
     ours = not _ONLY_OURS.isdisjoint(keys)
-    if foreign_keys.KEYS.isdisjoint(keys) and not {"assistant_only_loss", "completion_only_loss"} <= keys:
+    theirs = keys & foreign_keys.KEYS or {"assistant_only_loss", "completion_only_loss"} <= keys
+    if not theirs and (ours or "loss_type" not in keys):
         return SHARED if keys & {"dataset_name", "train_file"} and not ours else MAINGRAD
     marked = [one for one in NAMED.values() if keys & {*one.marks.split()}]
     hinted = [one for one in NAMED.values() if keys & {*one.hints.split()}] + [TRL] * ("dataset_name" in keys)
