@@ -65,6 +65,7 @@ class Strategy:
     compile: bool | Literal["auto"] = option(
         "auto", "compile each block and capture CUDA graphs; auto means on a GPU"
     )
+    reproducible: bool = option(False, "the same bits on any number of replicas, ZeRO stage and pipeline cut")
 
     initial_loss_scale: float = option(2.0**8, "fp16: the first loss scale, a power of two", _SCALE)
     min_loss_scale: float = option(2.0**-14, "fp16: the floor of the loss scale, a power of two", _SCALE)
@@ -103,6 +104,11 @@ class Strategy:
             raise MaingradError(
                 "pp_schedule='interleaved' with one chunk on each stage would be 1f1b: set pp_chunks=2 or "
                 "more, or leave pp_schedule out"
+            )
+        if self.reproducible and self.compile is True:
+            raise MaingradError(
+                "reproducible=True cannot keep compile=True: the compiler chooses its kernels by timing them, "
+                "and by the shapes that each rank has met. Leave one of the two out"
             )
         if self.initial_loss_scale < self.min_loss_scale:
             raise MaingradError(

@@ -136,6 +136,7 @@ def draw(seed):
     sizes_of_ep = [n for n in (2, 3, 4) if peers % n == 0]
     share = 0.6 if left > 1 else 0.2
     strategy["ep"] = mixing.choice(sizes_of_ep) if sizes_of_ep and mixing.random() < share else 1
+    strategy["reproducible"] = seed % 5 == 3
     assert strategy.keys() == {option.name for option in fields(Strategy)}, "draw the new field too"
     frozen = sometimes(0.2, ("embed", "wte"), (".0.",), ("mlp", "norm"), otherwise=())
     chosen = {name: value for name, value in strategy.items() if value is not None}

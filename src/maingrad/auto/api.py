@@ -123,6 +123,11 @@ def adopt(training: Training, layer: nn.Module, optimizer: Any, strategy: Strate
         raise MaingradError(f"{odd[0]} has no effect here: the placements and meshes are the layout")
     if strategy.compact_masters:
         raise MaingradError("compact_masters=True needs the Engine: here the masters are FP32 tensors")
+    if strategy.reproducible:
+        raise MaingradError(
+            "reproducible=True needs the Engine: here one batch is split over the ranks, so no micro-batch "
+            "stays the same when their number changes"
+        )
     if odd := changed(strategy, "recompute_modules", "offload_activations"):
         raise MaingradError(f"{odd[0]} needs the Engine: here use recompute, with blocks to say of what")
     strategy = _with_stage(strategy, training.stage)

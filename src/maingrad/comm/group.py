@@ -5,11 +5,11 @@ import os
 import pickle
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -145,6 +145,26 @@ class Group:
             return Work([scatter(own, whole, group=self._group, async_op=True)])
         parts = _owned_parts(whole, bounds)
         return Work([dist.reduce(part, group=self._group, group_dst=r, async_op=True) for r, part in parts])
+
+    def even_part(self, count: int, rank: int | None = None) -> tuple[int, int]:
+        """A rank's range, by default this one's, where `count` elements are divided evenly."""
+        rank = self.rank if rank is None else rank
+        return count * rank // self.size, count * (rank + 1) // self.size
+
+    def scatter_terms(self, whole: torch.Tensor) -> tuple[Work, Iterable[torch.Tensor]]:
+        """A reduce-scatter without its sum: every rank's values of this rank's `even_part`, in rank order."""
+        if self.size == 1:
+            return Work(), [whole]
+        count, own = len(whole), whole[slice(*self.even_part(len(whole)))]
+        if self._direct and self._starts("all_to_all", whole):  # its own term needs no copy
+            sends = self._parts_of_peers(whole, [count * rank // self.size for rank in range(self.size + 1)])
+            arrived = {peer: torch.empty_like(own) for peer in sends}
+            return Work(self._post(sends, arrived)), [arrived.get(peer, own) for peer in range(self.size)]
+        terms, rows = own.new_empty(self.size, len(own)), cast(Any, (None, None))
+        if count % self.size:
+            parts = (self.even_part(count, rank) for rank in range(self.size))
+            rows = [stop - start for start, stop in parts], [len(own)] * self.size
+        return self.all_to_all(whole, terms.view(-1), rows), terms
 
     def all_gather(self, whole: torch.Tensor, bounds: Sequence[int]) -> Work:
         """In place on a flat tensor that already holds this rank's part."""

@@ -196,7 +196,13 @@ def extended(first: torch.Tensor, rows: int) -> torch.Tensor:
 
 
 def _add_rows(sink: Sink, ids: torch.Tensor, rows: torch.Tensor) -> None:
-    sink.write(lambda target: target.index_add_(0, ids, rows))
+    def add_sums(target: torch.Tensor) -> None:
+        """A token's repeats are summed first, so that it is all one if a tied head's term comes later."""
+        before = target.index_select(0, ids)
+        target.index_fill_(0, ids.long(), 0).index_add_(0, ids, rows)
+        target.index_copy_(0, ids.long(), before.add_(target.index_select(0, ids)))
+
+    sink.write(add_sums if sink.reproducible else lambda target: target.index_add_(0, ids, rows))
 
 
 def _add_whole(sink: Sink, gradient: torch.Tensor) -> None:

@@ -23,6 +23,8 @@ class Sink(ABC):
         self.handle = new_handle(self)
         self.hooked = False
         """Whether the user has a gradient hook on the weight, which must then go through autograd."""
+        self.reproducible = False
+        """Whether a write's bits must not depend on what lies beside the gradient, or is already in it."""
 
     @property
     @abstractmethod

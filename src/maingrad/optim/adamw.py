@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,8 @@ from maingrad.state.bucket import Bucket
 from maingrad.state.offload import HostUpdate, OffloadPipeline
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_VISITING = 2**22
+"""Elements of offloaded state that are on the device at once: 64 MiB in all."""
 
 
 class _Span(NamedTuple):
@@ -29,8 +31,14 @@ class FusedAdamW:
     """The moments are flat like the masters. ``optimizer.state`` holds views of them, under torch's keys."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, pieces: Sequence[Piece], device: torch.device
+        self,
+        optimizer: torch.optim.Optimizer,
+        pieces: Sequence[Piece],
+        device: torch.device,
+        *,
+        on_host: bool,
     ) -> None:
+        """Without `on_host`, state that is offloaded visits the device for its update."""
         self._optimizer, self._pieces = optimizer, pieces
         # Where a bucket is shared with another optimizer, only our range of it needs moments.
         self._first: dict[Bucket, int] = {}
@@ -45,7 +53,7 @@ class FusedAdamW:
         self.steps = torch.zeros(len(pieces), dtype=torch.float32, device="cpu")
         self._states = [self._views(piece, step) for piece, step in zip(pieces, self.steps, strict=True)]
         offloaded = [len(bucket.weight_shard) for bucket in self._first if bucket.offloaded]
-        self._staging = OffloadPipeline(device, max(offloaded)) if offloaded else None
+        self._staging = OffloadPipeline(device, max(offloaded)) if offloaded and on_host else None
         self.adopt_state()
 
     @staticmethod
@@ -83,6 +91,9 @@ class FusedAdamW:
         self.adopt_state()
         if self._staging is None:
             for span in self._spans(used):
+                if span.bucket.offloaded:
+                    self._update_on_device(span, divisor)
+                    continue
                 bucket, where = span.bucket, slice(span.start, span.stop)
                 weight = bucket.weight_shard[where] if bucket.masters.apart else None
                 self._update(span, divisor, bucket.grad_shard[where], weight)
@@ -104,12 +115,24 @@ class FusedAdamW:
     def _update(
         self, span: _Span, divisor: torch.Tensor, grad: torch.Tensor, weight: torch.Tensor | None
     ) -> None:
+        adamw(self._range(span, grad, weight), span.settings, divisor)
+
+    def _update_on_device(self, span: _Span, divisor: torch.Tensor) -> None:
+        bucket, where = span.bucket, slice(span.start, span.stop)
+        whole = self._range(span, bucket.grad_shard[where], bucket.weight_shard[where])
+        for start in range(0, span.stop - span.start, _VISITING):
+            homes: Any = whole.part(start, start + _VISITING)
+            visitors = AdamRange._make(home.to(divisor.device) for home in homes)
+            adamw(visitors, span.settings, divisor)
+            for home, visitor in zip(homes, visitors, strict=True):
+                home.copy_(visitor)
+
+    def _range(self, span: _Span, grad: torch.Tensor, weight: torch.Tensor | None) -> AdamRange:
         first = self._first[span.bucket]
         exp_avg, exp_avg_sq = (
             flat[span.start - first : span.stop - first] for flat in self._moments[span.bucket]
         )
-        master = span.bucket.masters.held[span.start : span.stop]
-        adamw(AdamRange(master, grad, exp_avg, exp_avg_sq, weight), span.settings, divisor)
+        return AdamRange(span.bucket.masters.held[span.start : span.stop], grad, exp_avg, exp_avg_sq, weight)
 
     def _spans(self, used: Sequence[bool]) -> list[_Span]:
         groups = [

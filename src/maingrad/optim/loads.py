@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from maingrad.errors import MaingradError
+from maingrad.kernels.exact import Sum
 from maingrad.plan.model import ModelPlan
 from maingrad.plan.spec import ParamSpec
 from maingrad.state.store import Store
@@ -77,9 +78,10 @@ class Loads:
     def __init__(self, model: nn.Module, plan: ModelPlan, options: Balancing, device: torch.device) -> None:
         self._model, self.options, self._biases = model, options, options.biases(plan)
         experts = [router.experts for router in plan.routers.values()] or [1]
-        self.sums = torch.zeros(1 + len(experts) * max(experts), dtype=torch.float64, device=device)
-        self.loss, self.by_layer = self.sums[0], self.sums[1:].view(len(experts), -1)
-        """The balancing losses times their counts, and each expert's tokens."""
+        self.losses = Sum(device)
+        """The balancing losses times their counts."""
+        self.by_layer = torch.zeros(len(experts), max(experts), dtype=torch.float64, device=device)
+        """Each expert's tokens."""
         self._experts = torch.tensor(experts, dtype=torch.float64, device=device)[:, None]
         moving = set(self._biases.values())
         self.parameters = {
@@ -88,6 +90,13 @@ class Loads:
         """The positions of the biases that are no buffers."""
         for buffer in map(model.get_buffer, moving - self.parameters.keys()):
             buffer.data = buffer.data.float()  # 16 bits would round the steps away
+
+    sums = property(lambda self: self.by_layer)
+    loss = property(lambda self: self.losses.target(), lambda self, total: None)
+
+    def clear(self) -> None:
+        self.losses.clear()
+        self.by_layer.zero_()
 
     def with_biases(self, specs: Sequence[ParamSpec]) -> list[ParamSpec]:
         """A bias that is a parameter is held like a buffer: whole, untrained, and in FP32."""
@@ -100,7 +109,7 @@ class Loads:
 
     @torch.no_grad()
     def finish(self, totals: torch.Tensor, stepped: torch.Tensor, store: Store) -> list[torch.Tensor]:
-        """`totals` are all ranks' `sums`. Returns the loss's, and the highest load over its layer's mean."""
+        """`totals` are all ranks' loss, then loads. Returns that loss, and the highest load over its mean."""
         loads = totals[1:].view_as(self.by_layer)
         tokens = loads.sum(1, keepdim=True)
         if self._biases:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from maingrad.errors import DivergenceError
+from maingrad.kernels.exact import LIMBS, Sum, limbs_of_squares, value_of
 from maingrad.kernels.norm import sum_of_squares
 from maingrad.optim.loads import Loads
 from maingrad.optim.results import HostCopy, StepResult, lazy_result, mean_loss
@@ -21,35 +22,48 @@ from maingrad.state.store import Store
 class LossSums:
     """This rank's sum of losses and of counts. Adding causes no device sync."""
 
-    def __init__(self, device: torch.device, *, contributes: bool, loads: Loads | None = None) -> None:
+    def __init__(
+        self, device: torch.device, *, contributes: bool, loads: Loads | None = None, exact: bool = False
+    ) -> None:
         """`contributes` is false on a rank that duplicates another's loss, as under tensor parallel."""
-        self._sums = torch.zeros(2, dtype=torch.float64, device=device)
-        self.loss = self._sums[0]
-        self._count, self.contributes = 0.0, contributes
-        self.loads, self.empty = loads, True
+        self._loss, self._count = Sum(device, exact=exact), Sum(device, exact=exact)
+        self.contributes, self.loads, self.empty = contributes, loads, True
+        if loads is not None:
+            loads.losses.exact = exact
+
+    @property
+    def loss(self) -> torch.Tensor:
+        """The float64 scalar that one micro-batch's loss is added to, in place."""
+        return self._loss.target()
 
     def add(self, loss: torch.Tensor | None, count: float | torch.Tensor) -> None:
         self.empty = False
         if loss is not None:
-            self.loss += loss.detach().reshape(())
-        if isinstance(count, torch.Tensor) and not count.is_cpu:
-            self._sums[1] += count.detach().reshape(())
-        else:
-            self._count += float(count)
+            self._loss.add(loss)
+        self._count.add(count if isinstance(count, torch.Tensor) and not count.is_cpu else float(count))
 
     def clear(self) -> None:
-        self._sums.zero_()
+        self._loss.clear()
+        self._count.clear()
         if self.loads is not None:
-            self.loads.sums.zero_()
-        self._count, self.empty = 0.0, True
+            self.loads.clear()
+        self.empty = True
 
-    def over_all_ranks(self, store: Store, *more: torch.Tensor) -> torch.Tensor:
-        """Loss, count and any further float64 values, in one all-reduce."""
-        own = self._sums.clone() if self.contributes else torch.zeros_like(self._sums)
-        own[1] += self._count * self.contributes
-        sums = torch.cat([own, *(value.reshape(-1) for value in more)])
+    def over_all_ranks(self, store: Store, squares: torch.Tensor | None = None) -> torch.Tensor:
+        """Loss and count in one all-reduce. A step gives its `squares`, and gets them and the loads too."""
+        own = [self._loss.part(), self._count.part()]
+        parts = own if self.contributes else [torch.zeros_like(part) for part in own]
+        if squares is not None:
+            parts += [
+                squares,
+                *(() if self.loads is None else (self.loads.losses.part(), self.loads.by_layer)),
+            ]
+        sums = torch.cat([part.reshape(-1) for part in parts])
         store.world.group(store.world.everyone).all_reduce(sums).wait()
-        return sums
+        if not self._loss.exact:
+            return sums
+        count = min(len(parts), 4)  # the loads are whole numbers, and need no limbs
+        return torch.cat([value_of(sums[: count * LIMBS].view(count, LIMBS)), sums[count * LIMBS :]])
 
 
 @dataclass(eq=False)
@@ -83,9 +97,8 @@ class Stepper:
             store.rest()
             used = store.gradients.finish(store.world.host)
             store.weights.await_all()  # a gather that is still in flight reads the shards
-            loads = [] if self.sums.loads is None else [self.sums.loads.sums]
-            sums = self.sums.over_all_ranks(store, self._sum_of_squares(), *loads)
-        with store.world.phases("update"):
+            sums = self.sums.over_all_ranks(store, self._sum_of_squares())
+        with store.world.phases("update"), store.kernels():
             return self._update(used, sums)
 
     def _update(self, used: Sequence[bool], sums: torch.Tensor) -> StepResult:
@@ -164,6 +177,8 @@ class Stepper:
     def _sum_of_squares(self) -> torch.Tensor:
         buckets = [bucket for bucket in self.store.buckets if bucket.trainable]
         device = self.store.world.device
+        if self.store.reproducible:  # all holders of a shard have the same bits
+            return limbs_of_squares((bucket.grad_shard for bucket in buckets if bucket.peers.first), device)
         total = torch.zeros((), dtype=torch.float64, device=device)
         # Each of the k ranks that hold a shard counts a k-th of it, so a NaN on any of them is seen.
         for holders in sorted({bucket.peers.holders for bucket in buckets}):

@@ -13,6 +13,7 @@ from maingrad.optim.adamw import FusedAdamW
 from maingrad.optim.muon import step_stacks
 from maingrad.optim.pieces import point_at_masters
 from maingrad.optim.threads import host_threads
+from maingrad.plan.policy import check_update_on_device
 from maingrad.state.store import Store
 
 
@@ -24,11 +25,16 @@ class Updater:
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self.pieces = point_at_masters(optimizer, store)
         self._lengths = self._group_lengths()
-        self._fused = (
-            FusedAdamW(optimizer, self.pieces, store.world.device) if FusedAdamW.fits(optimizer) else None
-        )
         self._device, self._offloaded = store.world.device, any(p.bucket.offloaded for p in self.pieces)
-        self._threads = host_threads if self._offloaded else nullcontext
+        # The host's kernels round differently from a GPU's.
+        self._on_host = not (
+            store.reproducible and store.comms.policy.offload_state and self._device.type == "cuda"
+        )
+        fits = FusedAdamW.fits(optimizer)
+        self._fused = (
+            FusedAdamW(optimizer, self.pieces, self._device, on_host=self._on_host) if fits else None
+        )
+        self._threads = host_threads if self._offloaded and not store.reproducible else nullcontext
         self._own_step: Callable[[], Any] = optimizer.step
         self._replace_methods()
 
@@ -43,6 +49,8 @@ class Updater:
         return self.fused is None or not (self._offloaded or runs_triton(self._device))
 
     def check(self) -> None:
+        if not self._on_host:
+            check_update_on_device(fused=self.fused is not None)
         if self._group_lengths() != self._lengths:
             raise MaingradError(
                 "the optimizer's parameter groups changed after the Engine was built: give it all groups "

@@ -61,6 +61,8 @@ def comm_order(buckets: Sequence[BucketLayout], policy: ShardPolicy, kind: Pass,
         # A bucket that several chunks use has no last backward of its own: the step flushes it.
         final = kind.last and len(bucket.like.chunks) == 1
         sharded = policy.of_spec(bucket.like).shard_gradients
+        if policy.reproducible and chunk > bucket.like.chunks[0]:  # it is carried to the first that uses it
+            return False
         return bucket.like.trainable and kind is not Pass.INPUT_GRADIENTS and (sharded or final)
 
     if kind.catches_up:

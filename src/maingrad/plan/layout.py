@@ -60,6 +60,12 @@ class BucketLayout:
         """Forward needs the buckets in this order, and backward completes them in the reverse."""
         return min(slot.position for slot in self.slots)
 
+    @property
+    def folds_in_place(self) -> bool:
+        """Whether an even split over the folding ranks gives each a piece of its own shard."""
+        ranks = self.like.ranks
+        return ranks.shards == 1 or (isinstance(self.bounds, range) and ranks.shards == len(ranks.folding[0]))
+
     def shard(self, rank: int) -> Span:
         return self.bounds[rank], self.bounds[rank + 1]
 

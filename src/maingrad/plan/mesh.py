@@ -82,7 +82,8 @@ class Mesh:
             shape = self.pp, -1, shards // math.gcd(shards, ep), ep, parts, self.tp // parts
             ranks = np.arange(self.size).reshape(shape)[list(stages)]
             repeating = frozenset([] if partial else ranks[..., 1:].flatten().tolist())
-            return RankGroups(groups_along(ranks, [2]), groups_along(ranks, [0, 1, 5]), repeating)
+            folding = groups_along(ranks, [1, 2, 5] if partial else [1, 2])
+            return RankGroups(groups_along(ranks, [2]), groups_along(ranks, [0, 1, 5]), repeating, folding)
 
         return [
             replace(

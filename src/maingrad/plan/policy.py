@@ -15,11 +15,14 @@ class ShardPolicy:
     shards: int = 1
     """How many ranks share one set of masters and optimizer state."""
     shard_gradients: bool = False
+    """Whether every backward reduces its gradients, so that a rank keeps only its shard of them."""
     shard_weights: bool = False
     offload_state: bool = False
     offload_weights: bool = False
     compact_masters: bool = False
     """Whether a bf16 weight doubles as the high half of its master."""
+    reproducible: bool = False
+    """Whether each micro-batch's gradient is reduced by itself, and added in the global order."""
 
     @classmethod
     def of(cls, strategy: Strategy, data_ranks: int) -> "ShardPolicy":
@@ -33,11 +36,12 @@ class ShardPolicy:
         return cls(
             shards=shards,
             # One shard is the whole: releasing and gathering it would only cost time.
-            shard_gradients=strategy.zero >= 2 and shards > 1,
+            shard_gradients=strategy.reproducible or (strategy.zero >= 2 and shards > 1),
             shard_weights=strategy.zero >= 3 and (shards > 1 or strategy.offload_weights),
             offload_state=strategy.offload,
             offload_weights=strategy.offload_weights,
             compact_masters=strategy.compact_masters,
+            reproducible=strategy.reproducible,
         )
 
     def of_spec(self, spec: ParamSpec) -> "ShardPolicy":
@@ -48,7 +52,7 @@ class ShardPolicy:
         return replace(
             self,
             shards=shards,
-            shard_gradients=self.shard_gradients and shards > 1,
+            shard_gradients=self.shard_gradients and (shards > 1 or self.reproducible),
             shard_weights=self.shard_weights and (shards > 1 or self.offload_weights),
         )
 
@@ -62,3 +66,12 @@ def check_compact_masters(strategy: Strategy, weights: torch.dtype, *, fused: bo
     for need, met in needs.items():
         if strategy.compact_masters and not met:
             raise MaingradError(f"compact_masters=True needs {need}. Set that, or leave compact_masters out")
+
+
+def check_update_on_device(*, fused: bool) -> None:
+    """For `reproducible` with `offload` on a GPU, where only the fused AdamW takes its state to the device."""
+    if not fused:
+        raise MaingradError(
+            "reproducible=True with offload needs torch's AdamW, without amsgrad, maximize or step hooks: any "
+            "other optimizer would run on the host, which rounds differently from a GPU. Leave one of the two out"
+        )

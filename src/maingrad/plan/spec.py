@@ -31,13 +31,15 @@ class RankGroups:
     """The ranks that hold the same shard: they all-reduce its gradient."""
     repeating: frozenset[int] = frozenset()
     """Ranks whose gradient only repeats another holder's, as for a norm's weight under tensor parallel."""
+    folding: Partition = ()
+    """The ranks of one stage that each compute a term of the same gradient, whatever ZeRO shards."""
 
     @property
     def shards(self) -> int:
         return len(self.sharing[0])
 
 
-_ONE_RANK = RankGroups(((0,),), ((0,),))
+_ONE_RANK = RankGroups(((0,),), ((0,),), folding=((0,),))
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def assemble(
     )
     updaters = [Updater(optimizer, store) for optimizer in optimizers]
     scaler = LossScaler.of(strategy, dynamic=scales_loss)
-    sums = LossSums(world.device, contributes=place.tp == 0, loads=loads)
+    sums = LossSums(world.device, contributes=place.tp == 0, loads=loads, exact=policy.reproducible)
     stepper = Stepper(store, updaters, schedulers, scaler, sums, max_grad_norm, strategy.max_skipped_steps)
     return Executor(store, stepper, seed, (place.dp, 1 if mesh is None else mesh.dp))
 

@@ -20,6 +20,7 @@ from maingrad.plan.model import ModelPlan
 from maingrad.plan.policy import ShardPolicy, check_compact_masters
 from maingrad.plan.spec import ParamSpec
 from maingrad.plan.stages import Stages
+from maingrad.runtime.reproducible import check_reproducible
 from maingrad.runtime.specs import check_recompute, describe_parameters
 from maingrad.strategy import Strategy
 from maingrad.transforms.fuse import check_embeddings
@@ -78,5 +79,7 @@ def plan_engine(
     specs = [splits.apply_to(spec) for spec in specs]
     specs = plan_expert_parallel(model, plan, mesh, specs, groups)
     stages, specs = plan_stages(model, plan, strategy, specs)
+    if strategy.reproducible:
+        check_reproducible(model, plan.blocks, specs)
     specs = mesh.with_ranks(specs, policy.shards)
     return EnginePlan(strategy, mesh, policy, plan, in_fp32, specs, stages, splits, stack, choices)

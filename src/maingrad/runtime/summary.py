@@ -32,7 +32,7 @@ def describe(store: Store, stepper: Stepper, engine_plan: EnginePlan, precision:
     compact = " (compact)" * any(bucket.masters.compact for bucket in trained)
     options = [f"ep {mesh.ep}"] * (mesh.ep > 1)
     options += [f"zero {strategy.zero}"] * bool(strategy.zero) + ["recompute"] * bool(strategy.recompute)
-    options += changed(strategy, "recompute_modules", "offload_activations")
+    options += changed(strategy, "recompute_modules", "offload_activations", "reproducible")
     optimizers = [type(u.optimizer).__name__ + (" (fused)" if u.fused else "") for u in stepper.updaters]
     return {
         "layout": f"{mesh.size} x {store.world.device.type}: " + ", ".join([" x ".join(axes), *options]),

@@ -1,7 +1,7 @@
 """Bucket: one flat buffer of parameters, with its all-gather, gradient accumulation and reduction."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import torch
@@ -30,6 +30,8 @@ class Peers:
     counts: bool = True
     """False where this rank's gradients only repeat another's. It takes theirs all the same: kernels that are
     not deterministic would otherwise let the copies of a weight drift apart."""
+    folding: Group = field(default_factory=Group)
+    """Under `reproducible`, the ranks whose terms of the gradient are added in rank order."""
 
     @property
     def holders(self) -> int:
@@ -191,6 +193,12 @@ class Bucket:
             _zero(self.open, [(slot.offset, slot.stop) for slot in slots])
             self.overwritten(slots)
 
+    def clear(self, slot: Slot) -> None:
+        """Zeroes one parameter's gradient so far."""
+        self.grad_shard[slice(*slot.within(self.span)[1])].zero_()
+        if self.open is not None:
+            self.open[slot.offset : slot.stop].zero_()
+
     def expose(self, slot: Slot) -> None:
         """The user's code has this gradient, and may keep a view of it: from now on it is never stale."""
         self._exposed[slot.position] = slot
@@ -216,6 +224,11 @@ class Bucket:
     def scattered(self) -> bool:
         """Whether `grad` lacks some of this rank's gradients, or has been reduce-scattered."""
         return self.late or (self.sealed and self.peers.sharing.size > 1)
+
+    @property
+    def reducing_ranks(self) -> int:
+        """How many ranks take part in `reduce`."""
+        return self.peers.sharing.size
 
     def reduce(self, *, final: bool) -> Work:
         """Starts the reduce-scatter of the collected gradients. A rank that has none joins with zeros."""

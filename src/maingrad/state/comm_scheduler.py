@@ -51,7 +51,7 @@ class CommScheduler:
         self.order: list[Op] = []
         self.pinned = [i for i, b in enumerate(buckets) if b.layout.transient and b.layout.like.block is None]
         """Transient buckets outside the blocks. They are gathered at a step's first pass, and stay."""
-        self._buckets, self._policy, self._peers, self._overlap = buckets, policy, peers, overlap
+        self._buckets, self.policy, self._peers, self._overlap = buckets, policy, peers, overlap
         self._lockstep = lockstep
         self._meets = policy.shard_gradients or policy.shard_weights or lockstep
         self._orders: dict[tuple[Pass, int], list[Op]] = {}
@@ -68,7 +68,7 @@ class CommScheduler:
         return self.kind is not Pass.NOTHING
 
     def begin(self, kind: Pass, chunk: int = 0) -> None:
-        communicates = self._policy.shard_weights or self._lockstep or self._order(kind, chunk)
+        communicates = self.policy.shard_weights or self._lockstep or self._order(kind, chunk)
         self._load(self._meet(kind, chunk) if communicates else kind, chunk)
         self.kind = kind
 
@@ -137,13 +137,13 @@ class CommScheduler:
 
     def _order(self, kind: Pass, chunk: int) -> list[Op]:
         if (kind, chunk) not in self._orders:
-            order = comm_order([bucket.layout for bucket in self._buckets], self._policy, kind, chunk)
-            self._orders[kind, chunk] = [op for op in order if op.gather or self._has_peers(op.bucket)]
+            order = comm_order([bucket.layout for bucket in self._buckets], self.policy, kind, chunk)
+            self._orders[kind, chunk] = [op for op in order if op.gather or self._reduces(op.bucket)]
         return self._orders[kind, chunk]
 
-    def _has_peers(self, index: int) -> bool:
+    def _reduces(self, index: int) -> bool:
         peers = self._buckets[index].peers
-        return peers.sharing.size * peers.summing.size > 1
+        return peers.sharing.size * peers.summing.size > 1 or self.policy.reproducible
 
     def _meet(self, kind: Pass, argument: int) -> Pass:
         while self._meets:
@@ -185,7 +185,7 @@ class CommScheduler:
 
     def _queue(self, bucket: Bucket, scatter: Work) -> None:
         self._scatters.append(scatter)
-        limit = _SCATTERS_IN_FLIGHT if self._overlap and bucket.peers.sharing.size > 1 else 0
+        limit = _SCATTERS_IN_FLIGHT if self._overlap and bucket.reducing_ranks > 1 else 0
         while len(self._scatters) > limit:
             self._scatters.popleft().wait()
         if not self._overlap:

@@ -13,6 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from maingrad.comm.group import Group
 from maingrad.compat import gradient_hooks, no_subclass_dispatch, post_accumulate_hooks, will_execute
 from maingrad.errors import MaingradError
+from maingrad.plan.comm_order import Pass
 from maingrad.plan.spec import ParamSpec
 from maingrad.state.backward_scan import BackwardGraph
 from maingrad.state.bucket import Bucket
@@ -76,6 +77,8 @@ class Gradients:
         """By the parameter's position."""
         self.reached: set[int] = set()
         """The positions that a backward has reached, even with nothing to add here. `reset` keeps them."""
+        self.carried: dict[int, torch.Tensor] = {}
+        """By position, the micro-batch's gradients from later pipeline chunks: see `one_micro_batch`."""
         # With placed parameters every rank runs the whole model, so backward also reaches those it lacks.
         positions = [at for at, spec in enumerate(specs) if spec.trainable and (placed or at in self.sinks)]
         with no_subclass_dispatch():
@@ -128,6 +131,38 @@ class Gradients:
             with torch.no_grad():
                 write()
             self._comms.arrived(sink.index)
+
+    @contextmanager
+    def one_micro_batch(self, chunk: int) -> Iterator[None]:
+        """Under `reproducible`, around a backward: each bucket must hold this micro-batch's whole term, alone.
+
+        A gradient that several chunks share is `carried` down the pipeline, and reduced by the first of them.
+        A split backward sets aside what it cannot defer, since the bucket still awaits an earlier term.
+        """
+        carried, self.carried = self.carried, {}
+        splits = self._comms.kind is Pass.INPUT_GRADIENTS
+        sinks = {at: sink for at, sink in self.sinks.items() if chunk in sink.slot.spec.chunks}
+        ending = {at: sink for at, sink in sinks.items() if chunk == sink.slot.spec.chunks[0]}
+        for at, sink in sinks.items():
+            sink.aside = carried if at not in ending or (splits and sink.never_deferred) else None
+            if sink.aside is None and at in carried:
+                sink.add(carried.pop(at))
+        try:
+            yield
+        finally:
+            for sink in sinks.values():
+                sink.aside = None
+        for at in ending.keys() & carried.keys():
+            ending[at].add(carried.pop(at))
+
+    def refuse_late(self) -> None:
+        for bucket in (bucket for bucket in self._buckets if bucket.late):
+            name = next(slot.spec.name for slot in bucket.layout.slots if slot.position not in bucket.stale)
+            raise MaingradError(
+                f"reproducible=True cannot keep the gradient of {name}, of which a part came after its "
+                "reduction. That happens to a weight that reentrant checkpoints share (use recompute), and at "
+                "zero 3 to blocks that run twice or out of their order (use zero 2)"
+            )
 
     def find_hooks(self) -> None:
         with no_subclass_dispatch():

@@ -34,6 +34,9 @@ class MainGrad(Sink):
         """Whether a split backward writes here at once, because the operands are too large to keep."""
         self.exposed: torch.Tensor | None = None
         """What `expose` put into ``.grad``."""
+        self.reproducible = comms.policy.reproducible
+        self.aside: dict[int, torch.Tensor] | None = None
+        """If set, this pass's writes go into a tensor in there, by position, and not into the bucket."""
         self._comms, self._deferred, self._shape = comms, deferred, parameter.shape
         self._view = None if bucket.grad is None else self.within(bucket.grad)
         parameter.grad = None
@@ -62,20 +65,18 @@ class MainGrad(Sink):
     def add(self, gradient: torch.Tensor) -> None:
         gradient = gradient.detach()
         # A vector that came early would make a sharded bucket allocate its whole gradient early.
-        write = self.write if gradient.dim() <= 1 else self._write
+        write = self.write if gradient.dim() <= 1 or self.reproducible else self._write
         copy = (lambda target: target.copy_(gradient)) if gradient.layout is torch.strided else None
         write(lambda target: target.add_(gradient), copy)
 
     def clear(self) -> None:
         self.used = False
-        _, (start, stop) = self.slot.within(self.bucket.span)
-        self.bucket.grad_shard[start:stop].zero_()
-        if self.bucket.open is not None:
-            self.within(self.bucket.open).zero_()
+        self.bucket.clear(self.slot)
 
     def precedes(self, other: Sink) -> bool:
         return (
             isinstance(other, MainGrad)
+            and not self.reproducible
             and other.bucket is self.bucket
             and other.slot.offset == self.slot.stop
         )
@@ -99,7 +100,11 @@ class MainGrad(Sink):
     def reclaim(self) -> None:
         exposed, given, self.exposed = self.exposed, self.parameter.grad, None
         self.parameter.grad = None
-        if isinstance(exposed, ShardedGradient) and given is not exposed and given is not None:
+        if (
+            (self.reproducible or isinstance(exposed, ShardedGradient))
+            and given is not exposed
+            and given is not None
+        ):
             raise MaingradError(
                 f"the gradient of {self.slot.spec.name} is sharded over the ranks, so it cannot be replaced. "
                 "Change it in a hook from parameter.register_hook(...)"
@@ -119,12 +124,18 @@ class MainGrad(Sink):
 
     @property
     def _defers(self) -> bool:
-        return self._comms.kind is Pass.INPUT_GRADIENTS and not self.never_deferred
+        at_once = self.aside is not None if self.reproducible else self.never_deferred
+        return self._comms.kind is Pass.INPUT_GRADIENTS and not at_once
 
     def _write(self, add: Writer, overwrite: Writer | None, following: Sequence["MainGrad"] = ()) -> None:
         bucket, slots = self.bucket, [sink.slot for sink in (self, *following)]
         for sink in (self, *following):
             sink.used = True
+        if self.aside is not None:
+            if first := self.slot.position not in self.aside:
+                self.aside[self.slot.position] = bucket.grad_shard.new_zeros(self._shape)
+            (overwrite or add if first else add)(self.aside[self.slot.position])
+            return
         whole = bucket.collector()
         target = self._view if self._view is not None and whole is bucket.grad else self.within(whole)
         if overwrite is not None and all(sink.stale for sink in (self, *following)):

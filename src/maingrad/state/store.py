@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 
 import torch
@@ -12,6 +12,7 @@ from maingrad.comm.group import Group
 from maingrad.comm.world import World
 from maingrad.compat import gradient_hooks, no_subclass_dispatch
 from maingrad.errors import MaingradError
+from maingrad.kernels.determinism import deterministic
 from maingrad.plan.comm_order import Pass
 from maingrad.plan.layout import BucketLayout, Slot
 from maingrad.plan.policy import ShardPolicy
@@ -20,6 +21,7 @@ from maingrad.plan.spec import ParamSpec, Partition, WeightSource
 from maingrad.state.backward_scan import scan_backward
 from maingrad.state.bucket import Bucket, Peers
 from maingrad.state.comm_scheduler import CommScheduler
+from maingrad.state.folding import FoldingBucket
 from maingrad.state.gradients import Gradients
 from maingrad.state.placed import PlacedParameter
 from maingrad.state.weights import Weights
@@ -44,10 +46,12 @@ def make_buckets(
     peers = {}
     for kind in kinds:
         shares, sums = own_group(kind.sharing, "state"), own_group(kind.holding, "sums")
+        folds = own_group(kind.folding, "state") if policy.reproducible else None
         if shares is not None and sums is not None:
-            peers[kind] = Peers(shares, sums, counts=world.rank not in kind.repeating)
+            peers[kind] = Peers(shares, sums, world.rank not in kind.repeating, folds or Group())
+            peers[kind].folding.connect(world.device, all_to_all=True)
     return [
-        Bucket(
+        (FoldingBucket if policy.reproducible else Bucket)(
             layout,
             policy.of_spec(layout.like),
             peers[layout.like.ranks],
@@ -81,6 +85,7 @@ class Store:
         each. It is None where all ranks run one program. `placed` is empty, or has one for each parameter.
         """
         self.buckets, self.specs, self.parameters, self.world = buckets, specs, parameters, world
+        self.reproducible = policy.reproducible
         self.homes = {slot.position: (bucket, slot) for bucket in buckets for slot in bucket.layout.slots}
         """By position, for the parameters that this rank holds."""
         for position, parameter in enumerate(parameters):
@@ -130,17 +135,25 @@ class Store:
             comms.begin(kind, chunk)
             if kind is Pass.INPUT_GRADIENTS:
                 self.gradients.deferred.append([])
-            if kind.catches_up:
-                self.gradients.catch_up()
-            elif kind.backward and comms.order and roots is not None:
-                graph = scan_backward(roots, self.weights.visit_of if self.weights.cycles else None)
-                self.gradients.expect(graph)
-            self.weights.begin(graph)
-            yield
+            folds = self.reproducible and kind.backward
+            with self.kernels(), self.gradients.one_micro_batch(chunk) if folds else nullcontext():
+                if kind.catches_up:
+                    self.gradients.catch_up()
+                elif kind.backward and comms.order and roots is not None:
+                    graph = scan_backward(roots, self.weights.visit_of if self.weights.cycles else None)
+                    self.gradients.expect(graph)
+                self.weights.begin(graph)
+                yield
             comms.drain()
+            if folds:
+                self.gradients.refuse_late()
         finally:
             comms.abandon()
             self.weights.end()
+
+    def kernels(self) -> AbstractContextManager[None]:
+        """Around all that computes a step's result."""
+        return deterministic(self.world.device) if self.reproducible else nullcontext()
 
     def rest(self) -> None:
         """Joins the other ranks' remaining collectives, and frees the gathered weights."""

@@ -26,7 +26,9 @@ GraphPass = Callable[[fx.GraphModule], Callable[[Run], Run]]
 
 
 def compiles(strategy: Strategy, device: torch.device) -> bool:
-    return device.type == "cuda" if strategy.compile == "auto" else bool(strategy.compile)
+    if strategy.compile == "auto":
+        return device.type == "cuda" and not strategy.reproducible
+    return bool(strategy.compile)
 
 
 @dataclass
