@@ -257,7 +257,9 @@ class Engine:
     def evaluate(self, micro_batches: Iterable[Any]) -> EvalResult:
         """The mean loss over all ranks' micro-batches, in eval mode. Training is not affected."""
         batches = self._objective.prepare_each(micro_batches)
-        sums = LossSums(self.device, contributes=self._stepper.sums.contributes)
+        sums = LossSums(
+            self.device, contributes=self._stepper.sums.contributes, exact=self.strategy.reproducible
+        )
         with self._evaluating():
             self._runner.evaluate(batches, sums)
         return mean_loss(*sums.over_all_ranks(self._store).tolist())

@@ -107,8 +107,8 @@ class Strategy:
             )
         if self.reproducible and self.compile is True:
             raise MaingradError(
-                "reproducible=True cannot keep compile=True: the compiler chooses its kernels by timing them, "
-                "and by the shapes that each rank has met. Leave one of the two out"
+                "reproducible=True cannot keep compile=True: the compiler chooses its kernels by timing "
+                "them, and by the shapes that each rank has met. Leave one of the two out"
             )
         if self.initial_loss_scale < self.min_loss_scale:
             raise MaingradError(

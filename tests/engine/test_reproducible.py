@@ -6,7 +6,6 @@ That those bits are also right is for test_random_layouts.py, which draws the op
 
 import math
 import os
-import random
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,11 +14,8 @@ import pytest
 import torch
 import zoo
 from ranks import close_groups, run_ranks
-from splitting import with_lora
-from torch import nn
 
-import maingrad
-from maingrad import Engine, MaingradError, Strategy
+from maingrad import Engine, Strategy
 from maingrad.state.digest import MODULUS, piece_term
 
 SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:4").split(":")))
@@ -58,7 +54,7 @@ class Run:
 
 
 def trace(run, load=None, save=None):
-    """Every figure of a run, with tensors as their bytes. The optimizer's state is this rank's terms of it."""
+    """Every figure of a run, with tensors as bytes; and this rank's digests of the optimizer's state."""
     model = run.model()
     strategy = Strategy(**{"reproducible": True} | run.strategy)
     engine = Engine(

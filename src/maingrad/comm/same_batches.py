@@ -55,7 +55,11 @@ class SameBatches:
             )
         return -fewest, most
 
-    def lend(self, batch: Any) -> Any:
-        """The micro-batch of the first replica that has one."""
+    def lend(self, batch: Any, *, last: bool) -> Any:
+        """The micro-batch of the first replica that gives one, or of the `last`."""
         on_host = tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), batch)
-        return self._in_step.fold(on_host, lambda lower, higher: higher if lower is None else lower)
+
+        def choose(lower: Any, higher: Any) -> Any:
+            return higher if lower is None or (last and higher is not None) else lower
+
+        return self._in_step.fold(on_host, choose)

@@ -26,9 +26,10 @@ def deterministic(device: torch.device) -> Iterator[None]:
     except RuntimeError as error:
         if "a deterministic implementation" not in str(error):
             raise
+        cause = first_line(error).split(", but")[0]
         raise MaingradError(
-            f"reproducible=True cannot run this model on {device.type}: {first_line(error).split(', but')[0]}. "
-            "Replace that operation, or leave reproducible out"
+            f"reproducible=True cannot run this model on {device.type}: {cause}. Replace that operation, or "
+            "leave reproducible out"
         ) from error
     finally:
         torch.set_deterministic_debug_mode(mode)

@@ -91,9 +91,6 @@ class Loads:
         for buffer in map(model.get_buffer, moving - self.parameters.keys()):
             buffer.data = buffer.data.float()  # 16 bits would round the steps away
 
-    sums = property(lambda self: self.by_layer)
-    loss = property(lambda self: self.losses.target(), lambda self, total: None)
-
     def clear(self) -> None:
         self.losses.clear()
         self.by_layer.zero_()

@@ -69,9 +69,10 @@ def check_compact_masters(strategy: Strategy, weights: torch.dtype, *, fused: bo
 
 
 def check_update_on_device(*, fused: bool) -> None:
-    """For `reproducible` with `offload` on a GPU, where only the fused AdamW takes its state to the device."""
+    """For `reproducible` with `offload` on a GPU, where only the fused AdamW updates on the device."""
     if not fused:
         raise MaingradError(
-            "reproducible=True with offload needs torch's AdamW, without amsgrad, maximize or step hooks: any "
-            "other optimizer would run on the host, which rounds differently from a GPU. Leave one of the two out"
+            "reproducible=True with offload needs torch's AdamW, without amsgrad, maximize or step hooks: "
+            "any other optimizer would run on the host, which rounds differently from a GPU. Leave one of "
+            "the two out"
         )

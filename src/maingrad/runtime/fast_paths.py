@@ -21,6 +21,7 @@ from maingrad.transforms.fuse import FusedLinear, FusedWeight
 
 NO_GPU = "no GPU"
 FROZEN = "nothing is trained"
+REPRODUCIBLE = "reproducible is on"
 
 
 def why_uncompiled(model: nn.Module, plan: ModelPlan) -> str | None:
@@ -43,6 +44,8 @@ def why_no_graphs(
         return NO_GPU
     if not any(spec.trainable for spec in engine_plan.specs):
         return FROZEN
+    if policy.reproducible:
+        return REPRODUCIBLE
     if not compiles(engine_plan.strategy, device):
         return "compile is off"
     if engine_plan.strategy.offload_activations:
@@ -76,6 +79,7 @@ def describe_paths(paths: FastPaths, updaters: Sequence[Updater]) -> dict[str, s
     no_adamw = _unless(any(updater.fused for updater in updaters), "the optimizer is no plain AdamW")
     if compiler is None:
         not_compiled: str | None = NO_GPU + ", and compile is auto" if strategy.compile else "compile is off"
+        not_compiled = REPRODUCIBLE if strategy.reproducible else not_compiled
     else:
         not_compiled = why_uncompiled(runner.module, engine_plan.plan) or compiler.failure
     reasons = {
@@ -84,7 +88,9 @@ def describe_paths(paths: FastPaths, updaters: Sequence[Updater]) -> dict[str, s
         "chunked loss": no_loss,
         "fused AdamW": no_adamw,
         "Triton loss": no_triton or no_loss,
-        "Triton AdamW": no_triton or no_adamw or _unless(not strategy.offload, "offload updates on the host"),
+        "Triton AdamW": no_triton
+        or no_adamw
+        or _unless(strategy.reproducible or not strategy.offload, "offload updates on the host"),
         "variable-length attention": no_gpu
         or _unless(has_varlen(device) and precision.name != "fp32", "it needs 16 bits, and Ampere or later")
         or _unless(objective.annotate is not None, "the model is no causal transformers decoder with sdpa"),

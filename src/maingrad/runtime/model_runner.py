@@ -120,14 +120,21 @@ class ModelRunner(Wrapper):
         fewest, most = self.same.counts([batch.digest for batch in batches])
         stand_ins = []
         if self.same.lockstep and fewest < most:
-            lent = None if fewest else self.same.lend(batches[0].given if batches else None)
-            spare = batches[-1] if batches else self.objective.prepare(lent)
-            stand_ins = [replace(spare, stand_in=True)] * (most - len(batches))
+            stand_ins = [replace(self._spare(batches, fewest, most), stand_in=True)] * (most - len(batches))
         if most or train:
             self._run([*batches, *stand_ins], sums, train=train, last=last, longest=most)
         for key in self.executor.forwards:  # so that stand-ins shift no dropout mask
             self.executor.forwards[key] -= len(stand_ins) * (key[0] == train)
         return most > 0
+
+    def _spare(self, batches: Sequence[MicroBatch], fewest: int, most: int) -> MicroBatch:
+        """What a replica runs when it has no more micro-batches."""
+        if self._store.reproducible:
+            # Its tokens share the experts' GEMMs with real ones, so it is the same on every layout: the last.
+            last = batches[-1].given if len(batches) == most else None
+            return self.objective.prepare(self.same.lend(last, last=True))
+        lent = None if fewest else self.same.lend(batches[0].given if batches else None, last=False)
+        return batches[-1] if batches else self.objective.prepare(lent)
 
     def _run(
         self, batches: Sequence[MicroBatch], sums: LossSums, *, train: bool, last: bool, longest: int = 0

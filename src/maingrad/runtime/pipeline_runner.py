@@ -89,6 +89,8 @@ class _InFlight:
     handed_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
     """By the tensor's place among those that need one."""
     given_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    carried: dict[int, torch.Tensor] = field(default_factory=dict)
+    """As `Gradients.carried`. They travel behind the activations' gradients."""
 
 
 class Pipeline(OneStage):
@@ -116,6 +118,15 @@ class Pipeline(OneStage):
         self.chunks = Chunks(model, plan.blocks, stages, store)
         self._schedule = cache(partial(plan_schedule, pipe=self._pipe, stage=self._stage))
         self._flights: dict[tuple[int, int], _InFlight] = defaultdict(_InFlight)
+        self._crossing = [
+            {
+                position: Form(spec.local_shape(world.rank), torch.float32, True, False)
+                for position, spec in enumerate(store.specs)
+                if store.reproducible and spec.trainable and spec.chunks[0] <= chunk < spec.chunks[-1]
+            }
+            for chunk in range(self._pipe.chunks)
+        ]
+        """For each chunk, the parameters whose gradients the next carries back to it."""
         self._failure: MaingradError | None = None
         self._stopped = False
         self._anchor = torch.zeros((), device="cpu", requires_grad=True)
@@ -149,6 +160,8 @@ class Pipeline(OneStage):
                 # Ranks that share experts run a pass together or not at all.
                 self._stopped = bool(self._partners.maximum(torch.tensor([self._stopped], device="cpu")))
             if real and not self._stopped and not step.kind.catches_up:
+                if step.kind.backward:
+                    self._store.gradients.carried = self._flights[step.micro_batch, step.chunk].carried
                 yield step
             else:
                 with (
@@ -248,6 +261,10 @@ class Pipeline(OneStage):
             # The receive was posted before anyone knew which gradients there would be, so all are sent.
             found, device = flight.given_gradients, self._world.device
             forms = [form for form in flight.given_forms if form.requires_grad]
+            for position, form in self._crossing[target].items():
+                if position in flight.carried:
+                    found[len(forms)] = flight.carried.pop(position)
+                forms.append(form)
             tensors = [
                 found[at].to(device) if at in found else torch.zeros(f.shape, dtype=f.dtype, device=device)
                 for at, f in enumerate(forms)
@@ -256,7 +273,8 @@ class Pipeline(OneStage):
             found.clear()
         else:
             flight.note = p2p.expect_note(peer)
-            flight.incoming = self._buffers([form for form in flight.handed_forms if form.requires_grad])
+            forms = [form for form in flight.handed_forms if form.requires_grad]
+            flight.incoming = self._buffers([*forms, *self._crossing[target].values()])
             flight.arriving = p2p.expect_tensors(peer, flight.incoming)
 
     def _buffers(self, forms: Sequence[Form]) -> list[torch.Tensor]:
@@ -271,6 +289,10 @@ class Pipeline(OneStage):
                 flight.handed_gradients |= {
                     at: t for at, t in enumerate(flight.incoming) if present >> at & 1
                 }
+                crossing = self._crossing[action.chunk]
+                for at, position in enumerate(crossing, len(flight.incoming) - len(crossing)):
+                    if at in flight.handed_gradients:
+                        flight.carried[position] = flight.handed_gradients.pop(at)
                 flight.note, flight.incoming = None, []
 
     def _attach(self, flight: _InFlight) -> list[torch.Tensor]:

@@ -21,13 +21,14 @@ def check_reproducible(model: nn.Module, blocks: Sequence[str], specs: Sequence[
         kinds = getattr(module, "rope_type", None)
         if "dynamic" in (kinds.values() if isinstance(kinds, Mapping) else [kinds]):
             raise MaingradError(
-                f"reproducible=True cannot keep {name}, whose dynamic frequencies follow the longest sequence "
-                "that each replica has met: use another rope_type, or leave reproducible out"
+                f"reproducible=True cannot keep {name}, whose dynamic frequencies follow the longest "
+                "sequence that each replica has met: use another rope_type, or leave reproducible out"
             )
     for spec in specs:
         in_block = any(inside_any(name, blocks) for name in (spec.name, *spec.aliases))
         if spec.trainable and len(spec.chunks) > 1 and in_block:
             raise MaingradError(
                 f"reproducible=True cannot keep {spec.name}, which blocks in several pipeline chunks share: "
-                "its gradient would be summed in another order. Keep them in one chunk with pp_cuts, or use pp=1"
+                "its gradient would be summed in another order. Keep them in one chunk with pp_cuts, or use "
+                "pp=1"
             )

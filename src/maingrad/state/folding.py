@@ -20,12 +20,16 @@ class FoldingBucket(Bucket):
 
     def allocate_gradients(self) -> None:
         super().allocate_gradients()
-        self._apart = not self.layout.folds_in_place
         start, stop = self._piece
         if self._apart:
             self._folded = self.grad_shard.new_zeros(stop - start)
         else:
             self._folded = self.grad_shard[start - self.span[0] : stop - self.span[0]]
+
+    @cached_property
+    def _apart(self) -> bool:
+        """Whether the piece has a buffer of its own, and goes to the shards at the step's end."""
+        return self.trainable and not self.layout.folds_in_place
 
     @cached_property
     def _piece(self) -> Span:

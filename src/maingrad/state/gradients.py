@@ -134,7 +134,7 @@ class Gradients:
 
     @contextmanager
     def one_micro_batch(self, chunk: int) -> Iterator[None]:
-        """Under `reproducible`, around a backward: each bucket must hold this micro-batch's whole term, alone.
+        """Under `reproducible`, around a backward: a bucket must hold this micro-batch's whole term, alone.
 
         A gradient that several chunks share is `carried` down the pipeline, and reduced by the first of them.
         A split backward sets aside what it cannot defer, since the bucket still awaits an earlier term.
@@ -160,8 +160,8 @@ class Gradients:
             name = next(slot.spec.name for slot in bucket.layout.slots if slot.position not in bucket.stale)
             raise MaingradError(
                 f"reproducible=True cannot keep the gradient of {name}, of which a part came after its "
-                "reduction. That happens to a weight that reentrant checkpoints share (use recompute), and at "
-                "zero 3 to blocks that run twice or out of their order (use zero 2)"
+                "reduction. That happens to a weight that reentrant checkpoints share (use recompute), and "
+                "at zero 3 to blocks that run twice or out of their order (use zero 2)"
             )
 
     def find_hooks(self) -> None:

@@ -112,10 +112,18 @@ class Routing:
 
     def sums(self) -> torch.Tensor:
         """Over all layers so far and all real tokens, each expert's choices, probabilities, and tokens."""
+        if not self.balancer.reproducible:
+            own = self._sums_of(self.choices)
+            return own + self.arrived[-1] if self.arrived else own
+        # Layer by layer, so that it is all one where the pipeline is cut.
+        earlier = self.arrived[-1] if self.arrived else self._sums_of([])
+        return sum((self._sums_of([choice]) for choice in self.choices), earlier)
+
+    def _sums_of(self, choices: Sequence[_Choice]) -> torch.Tensor:
         balancer = self.balancer
         experts = next(iter(balancer.plan.routers.values())).experts
-        by_kind = {False: balancer.loads.sums.new_zeros(3, experts, dtype=torch.float32)}
-        for choice in self.choices:
+        by_kind = {False: balancer.loads.by_layer.new_zeros(3, experts, dtype=torch.float32)}
+        for choice in choices:
             logits, form = choice.logits(), choice.router.form
             if logits.shape[1] != experts:
                 raise MaingradError(
@@ -133,7 +141,7 @@ class Routing:
         sums = by_kind[False] + Cut(balancer.tp).sum(by_kind[True]) if True in by_kind else by_kind[False]
         if balancer.cp.size > 1:
             sums = Cut(balancer.cp).replicate(Cut(balancer.cp).sum(sums))
-        return sums + self.arrived[-1] if self.arrived else sums
+        return sums
 
     def loss(self) -> torch.Tensor:
         sums = self.sums()
@@ -154,7 +162,7 @@ class Routing:
             return root
         total = loss.float() * count
         if not self.balancer.tp.rank:
-            self.balancer.loads.loss += total.detach()
+            self.balancer.loads.losses.add(total)
         return root + self.weight * total
 
     @torch.no_grad()
@@ -190,7 +198,7 @@ class Balancer:
     ) -> None:
         """`groups` are tp's and cp's."""
         self.plan, self.loads, (self.tp, self.cp) = plan, loads, groups
-        self._notes = notes
+        self._notes, self.reproducible = notes, strategy.reproducible
         self._sliced, self._staged = strategy.cp > 1 or strategy.sequence_parallel, strategy.pp > 1
         self._routing: Routing | None = None
         self._pending: list[tuple[range, Routing]] = []
