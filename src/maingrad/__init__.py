@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from maingrad.engine import Engine
     from maingrad.loading.meta import empty_weights
     from maingrad.train.arguments import TrainingArguments
+    from maingrad.train.attach import attach
     from maingrad.train.callbacks import Callback
     from maingrad.train.trainer import Trainer
     from maingrad.verification.run import verify
@@ -23,6 +24,7 @@ __all__ = [
     "Strategy",
     "Trainer",
     "TrainingArguments",
+    "attach",
     "auto",
     "empty_weights",
     "verify",
@@ -38,6 +40,7 @@ def __getattr__(name: str) -> Any:
         "Trainer": "maingrad.train.trainer",
         "TrainingArguments": "maingrad.train.arguments",
         "Engine": "maingrad.engine",
+        "attach": "maingrad.train.attach",
         "empty_weights": "maingrad.loading.meta",
         "verify": "maingrad.verification.run",
     }.get(name)

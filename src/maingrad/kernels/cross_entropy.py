@@ -1,5 +1,6 @@
 """Cross-entropy and the labels' log-probabilities, over chunks of the head's logits."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from maingrad.kernels.head import Head, Transform, head_sum, in_blocks, sweep
 from maingrad.kernels.triton_support import runs_triton
 
 IGNORED = -100
+
+Observe = Callable[[slice, torch.Tensor, torch.Tensor, torch.Tensor], object]
+"""Gets some tokens, their logits, their log-sum-exp and their targets' logits."""
 
 
 def head_loss(
@@ -29,12 +33,16 @@ def head_loss(
 
 
 def head_log_probs(
-    hidden: torch.Tensor, head: Head, transform: Transform, targets: torch.Tensor
+    hidden: torch.Tensor,
+    head: Head,
+    transform: Transform,
+    targets: torch.Tensor,
+    observe: Observe | None = None,
 ) -> torch.Tensor:
     """In FP32, with the shape of `targets`; 0 where one is ignored. Backward makes the logits again."""
     flat = hidden.reshape(-1, hidden.shape[-1])
     values: torch.Tensor = apply(
-        _LogProbs, flat, head.weight, head.bias, head, transform, targets.reshape(-1)
+        _LogProbs, flat, head.weight, head.bias, head, transform, targets.reshape(-1), observe
     )
     return values.view(targets.shape)
 
@@ -44,12 +52,14 @@ class _LogProbs(Collective):
     def forward(
         ctx: Any, hidden: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, *rest: Any
     ) -> torch.Tensor:
-        head, transform, targets = rest
+        head, transform, targets, observe = rest
         counted, columns = _counted(targets, head), targets - head.first
         normaliser, chosen = hidden.new_empty(2, len(hidden), dtype=torch.float32)
 
         def note(rows: slice, logits: torch.Tensor) -> None:
             normaliser[rows], chosen[rows] = normalised(logits, columns[rows], transform, head.group)
+            if observe is not None:
+                observe(rows, logits, normaliser[rows], chosen[rows])
 
         with torch.autocast(hidden.device.type, enabled=False):
             sweep(hidden, head, note)
@@ -65,7 +75,7 @@ class _LogProbs(Collective):
         def overwrite(rows: slice, logits: torch.Tensor) -> None:
             _kernels(logits)[1](logits, columns[rows], normaliser[rows], factor[rows], ctx.transform)
 
-        return *sweep(hidden, ctx.head, overwrite, ctx.needs_input_grad[:3]), None, None, None
+        return *sweep(hidden, ctx.head, overwrite, ctx.needs_input_grad[:3]), *[None] * 4
 
 
 def _counted(targets: torch.Tensor, head: Head) -> torch.Tensor:

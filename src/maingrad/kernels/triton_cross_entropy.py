@@ -1,4 +1,4 @@
-"""`statistics` and `differentiate` of the fused cross-entropy, one program per token.
+"""`statistics`, `differentiate` and `moments` of the fused cross-entropy, one program per token.
 
 A row has WIDTH logits, then zeros up to STRIDE. Only masks at that aligned end allow wide loads and stores.
 """
@@ -81,6 +81,41 @@ def _differentiate(
     tl.store(place, gradient.to(logits.dtype.element_ty), mask=at < STRIDE)
 
 
+@triton.jit  # type: ignore[untyped-decorator]
+def _moments(
+    logits: tl.tensor,
+    columns: tl.tensor,
+    normalisers: tl.tensor,
+    chosen: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    scale: tl.tensor,
+    cap: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    row = logits + token * STRIDE
+    column, target, shift = tl.load(columns + token), tl.load(chosen + token), tl.load(normalisers + token)
+    entropy, squares = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    total, rivals = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        values = transformed(tl.load(row + at, mask=at < STRIDE, other=0.0), scale, cap, CAPPED)
+        shares = tl.where(at < WIDTH, tl.exp(values - shift), 0.0)
+        entropy += tl.sum(shares * (shift - values), 0)
+        squares += tl.sum(shares * shares, 0)
+        total += tl.sum(tl.where(at < WIDTH, values, 0.0), 0)
+        beats = tl.where(at < column, values >= target, values > target) & (at != column) & (at < WIDTH)
+        rivals += tl.sum(tl.where(beats, 1.0, 0.0), 0)
+    tl.store(out + token, entropy)
+    tl.store(out + tokens + token, squares)
+    tl.store(out + 2 * tokens + token, total)
+    tl.store(out + 3 * tokens + token, rivals)
+
+
 def row_settings(logits: torch.Tensor, transform: _ScaleAndCap, most: int = 8192) -> dict[str, Any]:
     width, (scale, cap) = logits.shape[1], transform
     return {
@@ -111,3 +146,15 @@ def differentiate(
     grid = (len(logits), triton.cdiv(logits.shape[1], settings["BLOCK"]))
     _differentiate[grid](logits, columns, normaliser, factor, **settings)
     return logits
+
+
+def moments(
+    logits: torch.Tensor,
+    columns: torch.Tensor,
+    normaliser: torch.Tensor,
+    chosen: torch.Tensor,
+    transform: _ScaleAndCap,
+) -> torch.Tensor:
+    out, tokens = logits.new_empty(4, len(logits), dtype=torch.float32), len(logits)
+    _moments[(tokens,)](logits, columns, normaliser, chosen, out, tokens, **row_settings(logits, transform))
+    return out

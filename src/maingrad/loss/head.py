@@ -8,7 +8,7 @@ import torch
 
 from maingrad.comm.autograd import Cut
 from maingrad.comm.group import Group
-from maingrad.compat import never_compile_alone, no_subclass_dispatch, tree_map_only
+from maingrad.compat import never_compile_alone, no_subclass_dispatch, own_parameters, tree_map_only
 from maingrad.errors import MaingradError
 from maingrad.kernels.head import Head, Transform
 from maingrad.kernels.linear import product_dtype
@@ -114,25 +114,31 @@ class DeferringHead(Wrapper):
         super().__init__(layer.module)
         self.deferring: Callable[[], bool] = lambda: False
         self._layer, self._rows = layer, rows
-        self._group = Group() if rows is None else rows.group
-        self._first = 0 if rows is None else sum(rows.sizes[: rows.group.rank])
 
     def __call__(self, input: torch.Tensor) -> Any:
         if not self.deferring():
             return self.__wrapped__(input)
-        layer, weight, bias = self._layer, self.module.weight, self.module.bias
-        vocabulary = len(weight) if self._rows is None else self._rows.length
-        head = Head(weight, bias, layer.sink_of(weight), vocabulary, layer.emulate, self._group, self._first)
-        call = HeadCall(input.to(product_dtype(weight)), head)
+        head = head_of(self._layer, self._rows)
+        call = HeadCall(input.to(product_dtype(head.weight)), head)
         return DeferredLogits.create(
             call, Transform(), call.hidden.dtype, lambda: self.__wrapped__(call.hidden)
         )
 
 
+def head_of(layer: FusedLinear, rows: Cut | None) -> Head:
+    """`rows` is how tensor parallel splits the vocabulary."""
+    if rows is None:
+        weight, bias = layer.module.weight, layer.module.bias
+        return Head(weight, bias, layer.sink_of(weight), len(weight), layer.emulate, Group())
+    own: Any = own_parameters(layer.module)  # its attributes refuse to be read
+    weight, first = own["weight"], sum(rows.sizes[: rows.group.rank])
+    return Head(weight, own.get("bias"), layer.sink_of(weight), rows.length, layer.emulate, rows.group, first)
+
+
 def defer_head(
     plan: ModelPlan, fused: Mapping[str, Fused], in_fp32: Sequence[str], rows: Cut | None = None
 ) -> DeferringHead | None:
-    """None where the model has no plain linear head. `rows` is how tensor parallel splits the vocabulary."""
+    """None where the model has no plain linear head."""
     layer = fused.get(plan.head or "")
     if plan.head is None or not isinstance(layer, FusedLinear) or layer.transposed:
         return None

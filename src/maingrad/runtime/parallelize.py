@@ -21,7 +21,7 @@ from maingrad.parallel.pipeline.apply import Chunks
 from maingrad.parallel.proof.search import prove
 from maingrad.parallel.proof.specimen import left_out
 from maingrad.parallel.splitting import apply_splits, what_stays_whole
-from maingrad.parallel.tensor.apply import direct_use_check
+from maingrad.parallel.tensor.direct_use import direct_use_check, guard_split_weights
 from maingrad.parallel.tensor.rng import TensorRng, rewrite_dropout
 from maingrad.plan.choices import Choices
 from maingrad.runtime.assembly import with_weights
@@ -86,6 +86,7 @@ def parallelize(
     fused = fuse(model, plan, sinks, emulate=precision.emulate)
     layers = [*fused.values(), *fuse_experts(model, plan, sinks, ep, emulate=precision.emulate)]
     slicer = apply_splits(model, splits, stack, fused, (tp, cp), rng)
+    guard_split_weights(model, engine_plan.specs, plan.blocks, splits)
     head = defer_head(plan, fused, engine_plan.in_fp32, splits.rows_of(plan.head, tp))
     apply_precision(model, precision, engine_plan.in_fp32, plan.head)
     notes = note_routers(model, plan, splits.summed)

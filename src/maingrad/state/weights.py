@@ -135,6 +135,19 @@ class Weights:
             self._follow(block, outputs)
             self._hold(set(), self._ahead)
 
+    @contextmanager
+    def whole(self) -> Iterator[None]:
+        """At the start of a forward pass: gathers every weight once, for many calls of the model."""
+        sticky, self._sticky = self._sticky, self._sticky | self._cycling
+        try:
+            self._hold(set(), set())
+            self._comms.drain()
+            yield
+        finally:
+            self._sticky = sticky
+            for index in self._cycling - sticky:
+                self._guard(index)
+
     @property
     def cycles(self) -> bool:
         """Whether weights are gathered and freed block by block."""

@@ -1,6 +1,6 @@
 """Applies tensor parallel: wraps each sharded layer in the collectives that make it act as the whole one."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, takewhile
@@ -12,15 +12,13 @@ from torch import nn
 from maingrad.comm.autograd import Collective, Cut, apply
 from maingrad.comm.group import Group
 from maingrad.comm.opaque import in_graph
-from maingrad.compat import FUNCTION_OF_NODE, tree_map_only, version_of
-from maingrad.errors import MaingradError
+from maingrad.compat import tree_map_only, version_of
 from maingrad.parallel.tensor.experts import SplitExperts
 from maingrad.parallel.tensor.linear import ColumnInput, column_parallel, row_parallel
 from maingrad.parallel.tensor.recurrent import Recurrence
 from maingrad.parallel.tensor.rng import TensorRng
 from maingrad.parallel.tensor.splits import Layer, SplitPlan, indices
 from maingrad.parallel.tensor.styles import parent_of
-from maingrad.plan.spec import ParamSpec
 from maingrad.transforms.fuse import Fused, FusedEmbedding, FusedLinear
 from maingrad.transforms.wrap import ByName, Method, Overlay, Wrapper, shadowed, uncompiled
 
@@ -234,31 +232,6 @@ class _SwitchesRng(Wrapper):
         result = self.__wrapped__(*args, **kwargs)
         switch(self._shards)
         return result
-
-
-def direct_use_check(model: nn.Module, specs: Sequence[ParamSpec], group: Group) -> Callable[[Any], None]:
-    """It refuses a user's loss that reads a parameter which is sharded, or has a partial gradient."""
-    pairs = zip(model.parameters(), specs, strict=True)
-    return partial(_refuse_direct_use, {id(p): s.name for p, s in pairs if s.boxes or s.partial}, group)
-
-
-def _refuse_direct_use(divided: Mapping[int, str], group: Group, loss: torch.Tensor) -> None:
-    seen: set[Any] = set()
-    nodes: list[Any] = [loss.grad_fn] if divided else []
-    while nodes:
-        node = nodes.pop()
-        if node is None or node in seen or issubclass(getattr(node, FUNCTION_OF_NODE, object), Collective):
-            continue
-        seen.add(node)
-        if name := divided.get(id(getattr(node, "variable", None))):
-            raise MaingradError(
-                f"the loss uses {name} directly, but tp or ep divides it, or its work, among the ranks. "
-                "Call its module instead; for a penalty on weights, use the optimizer's weight_decay"
-            )
-        children = [child for child, _ in node.next_functions]
-        # A compiled block that takes the group's handle runs its collectives inside.
-        if not any(getattr(child, "variable", None) is group.handle for child in children):
-            nodes += children
 
 
 def split_layers(

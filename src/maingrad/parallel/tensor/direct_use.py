@@ -1,0 +1,168 @@
+"""Refuses code that would take this rank's shard of a weight, under tp or ep, for the whole."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from maingrad.comm.autograd import Collective
+from maingrad.comm.group import Group
+from maingrad.compat import (
+    FUNCTION_OF_NODE,
+    after_backward,
+    never_compile_alone,
+    own_parameters,
+    tree_leaves,
+    tree_map_only,
+)
+from maingrad.errors import MaingradError
+from maingrad.parallel.tensor.splits import SplitPlan
+from maingrad.plan.model import inside, inside_any
+from maingrad.plan.spec import ParamSpec
+from maingrad.state.guards import WITHOUT_VALUES
+from maingrad.transforms.wrap import Wrapper, uncompiled
+
+_T = torch.Tensor
+_ALIASES = frozenset({_T.data.__get__, _T.detach})  # type: ignore[attr-defined]
+_EDITS = frozenset({_T.add_, _T.sub_, _T.mul_, _T.div_, _T.clamp_, _T.fill_, _T.zero_})
+
+
+class SplitWeight(nn.Parameter):
+    """What ``module.weight`` gives outside the calls that know of the split. It has all but the values."""
+
+    shard: torch.Tensor
+    label: str
+
+    @staticmethod
+    def of(shard: torch.Tensor, label: str) -> "SplitWeight":
+        weight = SplitWeight(torch.empty(0, device="cpu"), requires_grad=False)
+        weight.shard, weight.label = shard, label
+        return weight
+
+    @classmethod
+    @never_compile_alone
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        tensors = [one for one in tree_leaves((args, kwargs)) if isinstance(one, torch.Tensor)]
+        first = next(one for one in tensors if isinstance(one, SplitWeight))
+        if func in _ALIASES:
+            return SplitWeight.of(func(first.shard), first.label)
+        edits = func in _EDITS and all(isinstance(one, SplitWeight) for one in tensors)
+        if not edits and func not in WITHOUT_VALUES:
+            raise MaingradError(
+                f"{first.label} is read directly, but tp or ep divides it among the ranks. Call the model, "
+                "a block or the head instead, or read engine.full_parameters(); for a penalty on weights, "
+                "use the optimizer's weight_decay"
+            )
+        args, kwargs = tree_map_only(SplitWeight, shard_of, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        return first if result is first.shard else result
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["shard"], name)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"SplitWeight({self.label})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.shard, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return shard_of, (self.shard,)
+
+
+def shard_of(weight: Any) -> Any:
+    return weight.shard if isinstance(weight, SplitWeight) else weight
+
+
+_Guard = tuple[nn.Module, str, SplitWeight]
+
+
+@uncompiled
+def _place(guards: Sequence[_Guard]) -> None:
+    for owner, key, guard in guards:
+        vars(owner)[key] = guard  # found before the parameter, which only `__getattr__` gives
+
+
+@uncompiled
+def _lift(guards: Sequence[_Guard]) -> list[_Guard]:
+    """Returns those that were in place."""
+    return [guard for guard in guards if vars(guard[0]).pop(guard[1], None) is not None]
+
+
+class _Unguarded(Wrapper):
+    """Lifts the guards within a module for its forward, and for a backward that may recompute parts of it."""
+
+    outside_graph = True
+
+    def __init__(self, module: nn.Module, guards: Sequence[_Guard]) -> None:
+        super().__init__(module)
+        self._guards = guards
+        _place(guards)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        lifted = _lift(self._guards)
+        try:
+            output = self.__wrapped__(*args, **kwargs)
+        finally:
+            _place(lifted)
+        self._follow(output)
+        return output
+
+    def _enter_backward(self, _: Any) -> None:
+        after_backward(partial(_place, _lift(self._guards)))
+
+    @uncompiled
+    def _follow(self, output: Any) -> None:
+        for leaf in tree_leaves(output):
+            if type(leaf) is torch.Tensor and leaf.grad_fn is not None:
+                leaf.grad_fn.register_prehook(self._enter_backward)
+
+
+def guard_split_weights(
+    model: nn.Module, specs: Sequence[ParamSpec], blocks: Sequence[str], splits: SplitPlan
+) -> None:
+    """A weight can then be read only within its block, or outside the blocks within its own layer."""
+    pairs = zip(model.parameters(), specs, strict=True)
+    guards = {id(p): SplitWeight.of(p, spec.name) for p, spec in pairs if spec.boxes}
+    found = [
+        (name, (module, key, guards[id(parameter)]))
+        for name, module in model.named_modules()
+        for key, parameter in own_parameters(module).items()
+        if id(parameter) in guards
+    ]
+    # The first sibling to be called computes for all.
+    callers = [name for name, sublayer in splits.sublayers.items() if len(sublayer.siblings) > 1]
+    others = [name for name in (*dict(found), *callers) if not inside_any(name, blocks)]
+    for unit in dict.fromkeys([*blocks, *others]):
+        if within := [guard for name, guard in found if inside(name, unit)]:
+            _Unguarded(model.get_submodule(unit), within)
+
+
+def direct_use_check(model: nn.Module, specs: Sequence[ParamSpec], group: Group) -> Callable[[Any], None]:
+    """It refuses a user's loss that reads a parameter which is sharded, or has a partial gradient."""
+    pairs = zip(model.parameters(), specs, strict=True)
+    return partial(_refuse_direct_use, {id(p): s.name for p, s in pairs if s.boxes or s.partial}, group)
+
+
+def _refuse_direct_use(divided: Mapping[int, str], group: Group, loss: torch.Tensor) -> None:
+    seen: set[Any] = set()
+    nodes: list[Any] = [loss.grad_fn] if divided else []
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in seen or issubclass(getattr(node, FUNCTION_OF_NODE, object), Collective):
+            continue
+        seen.add(node)
+        if name := divided.get(id(getattr(node, "variable", None))):
+            raise MaingradError(
+                f"the loss uses {name} directly, but tp or ep divides it, or its work, among the ranks. "
+                "Call its module instead; for a penalty on weights, use the optimizer's weight_decay"
+            )
+        children = [child for child, _ in node.next_functions]
+        # A compiled block that takes the group's handle runs its collectives inside.
+        if not any(getattr(child, "variable", None) is group.handle for child in children):
+            nodes += children
