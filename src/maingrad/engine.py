@@ -157,7 +157,7 @@ class Engine:
         self._objective, self._pipeline = self._runner.objective, self._runner.pipeline
         self._structure = Structure(model)
         self._failed = False
-        self._state = EngineState(model, export_info, executor, self._pipeline, mesh)
+        self._state = EngineState(model, export_info, executor, self._pipeline, mesh, self._weights)
         self._ownership.claim(self._release)
 
     def _release(self) -> None:

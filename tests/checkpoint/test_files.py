@@ -185,7 +185,7 @@ def cut_short(path):
         (lambda at: cut_short(at / TABLE), f"{TABLE} is truncated: it has 503 bytes, not 512"),
         (lambda at: (at / TABLE).unlink(), f"{TABLE} is missing"),
         (lambda at: shutil.copy(filled(at / "other", 2) / TABLE, at), f"{TABLE} was altered: bytes 0 to 512"),
-        (lambda at: rewrite_index(at, lambda x: x.update(version=3)), "version 3, .* up to 2: upgrade"),
+        (lambda at: rewrite_index(at, lambda x: x.update(version=4)), "version 4, .* up to 3: upgrade"),
         (lambda at: rewrite_index(at, lambda x: x.update(generation="/../x")), "malformed: '/../x' is not"),
         (lambda at: rewrite_index(at, lambda x: x.update(block=0)), "malformed"),
         (lambda at: rewrite_index(at, lambda x: x.pop("tensors")), "malformed: it lacks 'tensors'"),
@@ -322,8 +322,8 @@ def test_the_newest_is_never_a_silent_step_back(tmp_path):
     older = filled(tmp_path / "checkpoint-9")
     with pytest.warns(UserWarning, match=r"checkpoint-10.* is truncated"):
         assert newest_checkpoint(tmp_path) == older
-    rewrite_index(filled(tmp_path / "checkpoint-11"), lambda index: index.update(version=3))
-    with pytest.raises(CheckpointError, match="format version 3"):
+    rewrite_index(filled(tmp_path / "checkpoint-11"), lambda index: index.update(version=4))
+    with pytest.raises(CheckpointError, match="format version 4"):
         newest_checkpoint(tmp_path)
 
 

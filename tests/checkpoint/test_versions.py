@@ -2,14 +2,19 @@
 
 Two ranks wrote each fixtures/checkpoint-vN after two steps of `case`, under ZeRO 1 in fp16.
 Beside it is what they had in memory then, and the logits of their model.
+
+Each fixtures/lora-vN is the same for `lora_case`, whose base is fixtures/lora-base. That has since moved.
 """
 
 import shutil
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 import transformers
 from paths import FIXTURES
+from peft import LoraConfig, PeftModel, get_peft_model
 from ranks import run_ranks
 from reference import Case
 from resuming import build, rewrite_index, state, train
@@ -50,6 +55,15 @@ def case():
     return Case(strategy, model, lambda step: batches, optimizer=optimizer)
 
 
+def adapted(base):
+    config = LoraConfig(r=2, target_modules=["q_proj", "down_proj"], modules_to_save=["norm"])
+    return get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+
+
+def lora_case(base=FIXTURES / "lora-base"):
+    return replace(case(), model=partial(adapted, base))
+
+
 @each_version
 def test_every_version_resumes(saved):
     engine, expected = build(case(), schedule, seed=0), load_file(saved.with_suffix(".safetensors"))
@@ -75,6 +89,25 @@ def test_every_version_exports(saved, tmp_path):
     logits = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits
     torch.testing.assert_close(logits, load_file(saved.with_suffix(".safetensors"))["logits"])
     assert (tmp_path / "chat_template.jinja").read_text() == "{{ messages }}"
+
+
+@pytest.mark.parametrize("version", range(2, VERSION + 1))
+def test_every_version_of_a_lora_checkpoint_resumes_and_exports(version, tmp_path):
+    saved, whole = FIXTURES / f"lora-v{version}", version == 2
+    expected = load_file(saved.with_suffix(".safetensors"))
+    logits, engine = expected.pop("logits"), build(lora_case(), schedule, scramble=whole)
+    assert engine.load(saved) == EXTRA
+    found = state(engine)
+    torch.testing.assert_close({name: found[name] for name in expected}, expected, rtol=0, atol=0)
+    assert len(expected) == sum(isinstance(value, torch.Tensor) for value in found.values())
+
+    base = [] if whole else ["--model", str(FIXTURES / "lora-base")]
+    assert main(["export", str(saved), str(tmp_path / "merged"), "--merge_lora", *base]) == 0
+    assert main(["export", str(saved), str(tmp_path / "adapters"), *base]) == 0
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    on_base = PeftModel.from_pretrained(load(FIXTURES / "lora-base"), tmp_path / "adapters")
+    for exported in (load(tmp_path / "merged"), on_base):
+        torch.testing.assert_close(exported(IDS).logits, logits)
 
 
 def load_in_shards():

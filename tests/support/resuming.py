@@ -63,7 +63,7 @@ LM_16 = replace(LM, model=partial(frozen_lm, torch.bfloat16)).using(precision="b
 ODD = replace(REGRESSION, model=Odd)
 
 
-def build(case, schedule=warm_cosine, seed=3, scramble=False):
+def build(case, schedule=warm_cosine, seed=3, scramble=False, **arguments):
     """`scramble` gives other initial values, so that whatever a load leaves out shows."""
     model = case.model()
     if scramble:
@@ -81,6 +81,7 @@ def build(case, schedule=warm_cosine, seed=3, scramble=False):
         max_grad_norm=case.max_grad_norm,
         seed=seed + scramble,
         device=case.device,
+        **case.balancing | arguments,
     )
 
 

@@ -129,7 +129,8 @@ def test_the_processor_of_a_model_on_the_hub_is_exported(tmp_path):
     multimodal.save("llava", tmp_path, torch.bfloat16)
     with Hub({"acme/llava": [contents(tmp_path / "model")]}) as hub, machine(hub.url, tmp_path / "disk"):
         train(arguments_for(tmp_path, model_name_or_path="acme/llava", lora_rank=2))
-    assert main(["export", str(tmp_path / "out/checkpoint-2"), str(tmp_path / "again"), "--merge_lora"]) == 0
+        words = [str(tmp_path / "out/checkpoint-2"), str(tmp_path / "again"), "--merge_lora"]
+        assert main(["export", *words]) == 0
     assert_whole(tmp_path / "again", tmp_path / "model")
     adapters = json.loads((tmp_path / "out/adapter_config.json").read_text())
     assert adapters["base_model_name_or_path"] == "acme/llava"

@@ -49,10 +49,21 @@ class Adapters:
     def __init__(self, model: nn.Module) -> None:
         from peft.tuners.tuners_utils import BaseTunerLayer
 
-        self._model: Any = meta_copy(model)
-        modules = self._model.named_modules()
+        self.model: Any = meta_copy(model)
+        modules = self.model.named_modules()
         self._layers: dict[str, Any] = {path: one for path, one in modules if isinstance(one, BaseTunerLayer)}
         self._trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+    def needed(self, *, grown: bool = True) -> set[str]:
+        """The parameters that `write` takes. `grown` is whether the vocabulary may have grown."""
+        ends = [self.model.get_input_embeddings(), self.model.get_output_embeddings()]
+        ends = [end for end in ends if end is not None]
+        adapted = any(one in self._layers.values() for end in ends for one in end.modules())
+        # PEFT saves the embeddings too in these two cases.
+        embeddings = {id(one) for end in ends for one in end.parameters() if grown or adapted}
+        prefix = getattr(self.model.base_model, "prefix", None) or "prompt_encoder"
+        named = self.model.named_parameters()
+        return self._trained | {name for name, one in named if prefix in name or id(one) in embeddings}
 
     def write(
         self,
@@ -63,24 +74,20 @@ class Adapters:
     ) -> None:
         """Writes the adapters alone, as a folder that ``PeftModel.from_pretrained`` loads."""
         check_adapter_folder(folder)
-        ends = [self._model.get_input_embeddings(), self._model.get_output_embeddings()]
-        # PEFT saves these too if the vocabulary has grown, or they are adapted.
-        embeddings = {id(parameter) for end in ends if end is not None for parameter in end.parameters()}
-        named = list(self._model.named_parameters(remove_duplicate=False))
-        prefix = getattr(self._model.base_model, "prefix", None) or "prompt_encoder"
+        named, wanted = list(self.model.named_parameters(remove_duplicate=False)), self.needed()
         found = {
-            id(self._model.get_parameter(name)): tensor.to(dtypes[name])
+            id(self.model.get_parameter(name)): tensor.to(dtypes[name])
             for name, tensor in tensors
-            if name in self._trained or prefix in name or id(self._model.get_parameter(name)) in embeddings
+            if name in wanted
         }
         state = {name: found[id(parameter)] for name, parameter in named if id(parameter) in found}
         for name, parameter in named:
             if name.startswith("prompt_encoder."):
-                _assign(self._model, name, found[id(parameter)])
+                _assign(self.model, name, found[id(parameter)])
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder, prefix=".adapter.partial") as staging:
-                self._model.save_pretrained(staging, state_dict=state | dict(buffers))
+                self.model.save_pretrained(staging, state_dict=state | dict(buffers))
                 # An empty model card, which must not replace a README of the user's.
                 Path(staging, "README.md").unlink(missing_ok=True)
                 _move_in(Path(staging), folder)
@@ -88,7 +95,7 @@ class Adapters:
     def check_mergeable(self) -> None:
         if not self._layers:
             raise MaingradError("This kind of PEFT model has no weights to merge. Export the adapters alone.")
-        uses = Counter(id(parameter) for _, parameter in self._model.named_parameters(remove_duplicate=False))
+        uses = Counter(id(parameter) for _, parameter in self.model.named_parameters(remove_duplicate=False))
         for path, layer in self._layers.items():
             if any(uses[id(parameter)] > 1 for parameter in layer.parameters()):
                 raise MaingradError(

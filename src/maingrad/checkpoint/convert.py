@@ -1,13 +1,17 @@
 """From a checkpoint to a ``from_pretrained`` folder, in one process and a tensor at a time."""
 
 import json
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from maingrad.checkpoint import buffers, parameters
 from maingrad.checkpoint.adapters import Adapters
+from maingrad.checkpoint.base import BaseLocation, BaseWeights, NamedBase
 from maingrad.checkpoint.disk import damage, writing
 from maingrad.checkpoint.export import SHARD_BYTES
 from maingrad.checkpoint.index import as_folder, under
@@ -18,7 +22,10 @@ from maingrad.checkpoint.values import decode
 from maingrad.errors import CheckpointError, DamagedCheckpointError, MaingradError
 from maingrad.loading.conversion import meta_model
 from maingrad.loading.files import is_inner_path
+from maingrad.loading.hub import pin
 from maingrad.options import AnyPath
+from maingrad.state.digest import digest_term
+from maingrad.state.whole import Named
 
 
 def export_checkpoint(
@@ -29,8 +36,12 @@ def export_checkpoint(
     merge_adapters: bool = False,
     max_shard_bytes: int | None = None,
     files: Mapping[str, bytes] | None = None,
+    base_model: str | None = None,
 ) -> list[str]:
-    """Writes what `Engine.export` would, then the stored files, overridden by `files`. Lists those."""
+    """Writes what `Engine.export` would, then the stored files, overridden by `files`. Lists those.
+
+    `base_model` stands in for the one that the checkpoint names.
+    """
     checkpoint, folder = open_engine_checkpoint(checkpoint_dir), as_folder(directory)
     with damage(checkpoint.index_path):
         dtypes, described = source_dtypes(checkpoint), checkpoint.values["model"]
@@ -43,9 +54,18 @@ def export_checkpoint(
         raise MaingradError("the size of a shard cannot be chosen for adapters alone, which are one file")
     files = _stored_files(checkpoint) | dict(files or {})
     buffer_names = under(buffers.PREFIX, checkpoint.tensors)
+    base = NamedBase.of(checkpoint)
+    if base is not None and adapters is not None:
+        tensors = _with_base(checkpoint, base, adapters, base_model, folder, merge=merge_adapters)
+    elif base_model is None:
+        tensors = ((name, checkpoint.tensor(parameters.PREFIX + name).float()) for name in dtypes)
+    else:
+        raise MaingradError(
+            f"{checkpoint.folder} holds all its weights, and needs no base: leave --model out"
+        )
     source.write(
         folder,
-        ((name, checkpoint.tensor(parameters.PREFIX + name).float()) for name in dtypes),
+        tensors,
         {name: checkpoint.tensor(buffers.PREFIX + name) for name in buffer_names},
         dtype,
         merge_adapters=merge_adapters,
@@ -57,6 +77,45 @@ def export_checkpoint(
             path.unlink(missing_ok=True)  # It may be a link into the hub's cache.
             path.write_bytes(content)
     return list(files)
+
+
+def _with_base(
+    checkpoint: Checkpoint,
+    base: NamedBase,
+    adapters: Adapters,
+    moved: str | None,
+    folder: Path,
+    *,
+    merge: bool,
+) -> Iterator[Named]:
+    """The parameters that the export needs. Adapters alone usually need none of their base's."""
+    dtypes = source_dtypes(checkpoint)
+    location = base.location if moved is None else BaseLocation.of(pin(moved))
+    for one in (base.location, location):
+        one.check_overwrite(folder, checkpoint.folder)
+    weights = cache(lambda: BaseWeights(location.pinned(), adapters.model, dtypes))
+
+    def read(name: str) -> torch.Tensor:
+        if name not in base.digests:
+            return checkpoint.tensor(parameters.PREFIX + name).float()
+        with base.needed_by(checkpoint):
+            tensor = weights().read(name).float() if name in weights() else torch.empty(0)
+            base.check(location, {name: digest_term(tensor) if tensor.numel() else None})
+        return tensor
+
+    needed = dtypes.keys() if merge else adapters.needed(grown=False)
+    # The adapters will name this base. A commit on the Hub cannot have changed, and is not downloaded.
+    try:
+        for name in base.digests if not merge and (moved or not location.revision) else ():
+            read(name)
+    except CheckpointError as error:
+        if moved or not base.digests.keys().isdisjoint(needed):
+            raise
+        warnings.warn(f"{error}. The adapters are exported all the same.", stacklevel=1)
+    for config in adapters.model.peft_config.values() if moved else ():
+        config.base_model_name_or_path, config.revision = location.name, location.revision
+    wanted = needed if merge else needed | (adapters.needed() - base.digests.keys())
+    return ((name, read(name)) for name in dtypes if name in wanted)
 
 
 class _TextConfig:
@@ -124,6 +183,8 @@ def _adapters(checkpoint: Checkpoint, config: Any, saved: Mapping[str, Any]) -> 
             f"cannot build the adapters of {checkpoint.folder}: {error}. "
             "Load it into an Engine, and use engine.export"
         ) from error
+    if tokens := getattr(model, "prompt_tokens", None):  # a learnt prompt's, which were lost on meta
+        tokens.update({name: torch.arange(len(one)) for name, one in tokens.items()})
     trained = {name for group in checkpoint.values["groups"] for name in group["parameters"]}
     shapes = {}
     for name, parameter in model.named_parameters():

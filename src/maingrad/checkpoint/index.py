@@ -20,7 +20,7 @@ from maingrad.errors import CheckpointError
 
 INDEX = "index.json"
 FORMAT = "maingrad-checkpoint"
-VERSION = 2
+VERSION = 3
 OUR_FILE = re.compile(r"maingrad-(\d{5,}(\.\d+)?\.safetensors|table(\.\d+)?\.bin)")
 """All of a checkpoint's files but its index."""
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from maingrad.checkpoint.base import NamedBase
 from maingrad.checkpoint.index import Part, under
 from maingrad.checkpoint.reader import Checkpoint
 from maingrad.checkpoint.rectangles import Shape
@@ -62,8 +63,8 @@ def shares(store: Store) -> dict[int, Share]:
 
 
 def saved(store: Store, shares: dict[int, Share]) -> Iterator[Part]:
+    """The masters must have adopted the user's edits."""
     for bucket in store.buckets:
-        bucket.adopt_edits()
         for slot, _, where in bucket.pieces():
             if slot.position in shares:
                 name, values = PREFIX + slot.spec.name, bucket.masters.values(where)
@@ -80,30 +81,37 @@ def verify(store: Store, checkpoint: Checkpoint) -> None:
     checkpoint.verify(
         part
         for bucket in store.buckets
-        for part in _wanted(store, bucket, torch.empty_like(bucket.weight_shard, device="meta"))
+        for part in _wanted(store, bucket, checkpoint, torch.empty_like(bucket.weight_shard, device="meta"))
     )
 
 
 def load(store: Store, checkpoint: Checkpoint) -> None:
-    """Sets the shards. `Store.publish_all` then brings the other ranks'."""
+    """Sets the shards of the parameters that it stores. `Store.publish_all` then brings the other ranks'."""
     for bucket in store.buckets:
         bucket.await_weights()
-        dtypes = {checkpoint.tensors[PREFIX + slot.spec.name].dtype for slot, _, _ in bucket.pieces()}
-        if not bucket.masters.apart and dtypes - {bucket.masters.dtype}:
-            bucket.masters.store_as_fp32("cpu")  # a frozen 16-bit weight cannot hold these digits
+        entries = (checkpoint.tensors.get(PREFIX + slot.spec.name) for slot, _, _ in bucket.pieces())
+        make_room(bucket, {entry.dtype for entry in entries if entry})
         values = bucket.masters.values()
-        checkpoint.read(_wanted(store, bucket, values))
+        checkpoint.read(_wanted(store, bucket, checkpoint, values))
         bucket.masters.keep(values)
 
 
-def _wanted(store: Store, bucket: Bucket, values: torch.Tensor) -> Iterator[Part]:
+def make_room(bucket: Bucket, dtypes: set[torch.dtype]) -> None:
+    """For values of these dtypes, whose digits a frozen 16-bit weight may not hold."""
+    if not bucket.masters.apart and dtypes - {bucket.masters.dtype}:
+        bucket.masters.store_as_fp32("cpu")
+
+
+def _wanted(store: Store, bucket: Bucket, checkpoint: Checkpoint, values: torch.Tensor) -> Iterator[Part]:
     for slot, span, where in bucket.pieces():
-        yield from Share(slot.spec, store.world.rank, span).parts(PREFIX + slot.spec.name, values[where])
+        if (name := PREFIX + slot.spec.name) in checkpoint.tensors:
+            yield from Share(slot.spec, store.world.rank, span).parts(name, values[where])
 
 
 def check_parameters(checkpoint: Checkpoint, own: dict[str, Shape]) -> None:
     stored = {name: entry.shape for name, entry in under(PREFIX, checkpoint.tensors).items()}
-    check_same(checkpoint, "parameter", stored, own)
+    base = NamedBase.of(checkpoint)
+    check_same(checkpoint, "parameter", {**(base.shapes if base else {}), **stored}, own)
 
 
 def check_same(checkpoint: Checkpoint, kind: str, stored: dict[str, Shape], own: dict[str, Shape]) -> None:

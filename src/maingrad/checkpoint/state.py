@@ -9,8 +9,10 @@ import torch
 from torch import nn
 
 from maingrad.checkpoint import parameters
+from maingrad.checkpoint.base import NamedBase
 from maingrad.checkpoint.buffers import Buffers
 from maingrad.checkpoint.disk import damage
+from maingrad.checkpoint.frozen import FrozenWeights
 from maingrad.checkpoint.index import DTYPES, Part
 from maingrad.checkpoint.optimizers import Optimizers
 from maingrad.checkpoint.parameters import check_parameters
@@ -40,12 +42,15 @@ class EngineState:
     executor: Executor
     pipeline: OneStage
     mesh: Mesh
+    weights: AnyPath | None = None
+    """The pinned name from which the engine has read the weights, if it has."""
 
     def __post_init__(self) -> None:
         self._store, self._stepper = self.executor.store, self.executor.stepper
         self._world, self._saver = self._store.world, Saver(self._store.world)
         self._optimizers = Optimizers(self._stepper)
         self._buffers = Buffers(self.model, self._world, self.mesh, self.pipeline.stage_of)
+        self._frozen = FrozenWeights(self.model, self.source, self._store, self.weights)
         self._stepper.before_update = self._saver.await_lent
 
     def finish_save(self, *, wait: bool) -> bool:
@@ -59,6 +64,9 @@ class EngineState:
         self._saver.finish()
         self.pipeline.share_buffers()
         differing = self._buffers.differing()
+        for bucket in self._store.buckets:
+            bucket.adopt_edits()
+        base = self._frozen.describe(directory)
 
         def contents() -> Contents:
             if self._store.gradients.any_used:
@@ -67,8 +75,9 @@ class EngineState:
                     "so those batches would be lost. Save after the step"
                 )
             shares = parameters.shares(self._store)
-            parts = list(parameters.saved(self._store, shares))
-            values = self._replicated_values(extra) if self._world.rank == 0 else {}
+            stored = {at: one for at, one in shares.items() if not base or one.spec.name not in base.digests}
+            parts = list(parameters.saved(self._store, stored))
+            values = self._replicated_values(extra, base) if self._world.rank == 0 else {}
             for more, described in (self._optimizers.saved(shares), self._buffers.saved(differing)):
                 parts, values = parts + more, values | described
             return [*parts, *(_file_parts(files or {}) if self._world.rank == 0 else ())], values
@@ -89,11 +98,16 @@ class EngineState:
                 if not weights_only:
                     loads += [self._optimizers.prepare(checkpoint), self._prepare_progress(checkpoint)]
                 dtypes, extra = source_dtypes(checkpoint), decode(checkpoint.values["extra"])
+            base = NamedBase.of(checkpoint)
             parameters.verify(store, checkpoint)
         if world.difference(checkpoint.identity):
             raise CheckpointError(
                 f"the ranks see different checkpoints at {directory}: all must load the same"
             )
+        if base is not None:
+            for bucket in store.buckets:
+                bucket.adopt_edits()
+            loads.append(self._frozen.prepare(checkpoint, base, dtypes))
 
         # Validation is complete, and nothing has been changed yet.
         self._stepper.discard()
@@ -103,7 +117,7 @@ class EngineState:
                 parameters.load(store, checkpoint)
                 for load in loads:
                     load()
-            except CheckpointError as error:
+            except MaingradError as error:
                 raise CheckpointError(
                     f"{error}, after the load had begun: load again before training"
                 ) from error
@@ -117,6 +131,7 @@ class EngineState:
         tensors, failure = self.whole_parameters(), None
         try:
             if self._world.rank == 0:
+                self._frozen.check_export(directory, saving=self._saver.pending)
                 buffers = persistent_buffers(self.model)
                 self.source.write(directory, tensors, buffers, dtype, merge_adapters=merge_adapters)
         except MaingradError as error:
@@ -132,7 +147,7 @@ class EngineState:
         self._saver.await_lent()  # gathering copies the user's edits into the masters
         return whole_parameters(self._store)
 
-    def _replicated_values(self, extra: Any) -> dict[str, Any]:
+    def _replicated_values(self, extra: Any, base: NamedBase | None) -> dict[str, Any]:
         scaler = self._stepper.scaler
         engine = {
             "maingrad": version("maingrad"),
@@ -145,6 +160,7 @@ class EngineState:
         return {
             "engine": engine,
             "model": self.source.describe(self._store.specs),
+            **({"base": base.describe()} if base else {}),
             "extra": encode(extra, "extra"),
             **self._optimizers.settings(),
         }

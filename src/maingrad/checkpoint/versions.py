@@ -57,7 +57,7 @@ def load_json(path: Path) -> dict[str, Any]:
 
 
 def _version_2(content: Mapping[str, Any], path: Path, checksum: str) -> Index:
-    """The chunks, the files and their checksums are in the table."""
+    """The chunks, the files and their checksums are in the table. Version 3 has the same files."""
     given = content["table"]
     chunks, files, checksums = (_count(given[key]) for key in ("chunks", "files", "checksums"))
     table = Table(

@@ -36,6 +36,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--merge_lora", action="store_true", help="write the model with its adapters merged in"
     )
+    parser.add_argument(
+        "--model_name_or_path",
+        "--model",
+        metavar="NAME",
+        help="the base model of a LoRA checkpoint, if it has moved",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace a model in DIR")
 
 
@@ -61,6 +67,7 @@ def run(flags: argparse.Namespace, argv: Sequence[str]) -> int:
         merge_adapters=flags.merge_lora,
         max_shard_bytes=flags.max_shard_size,
         files=None if name is None else _tokenizer_files(name, folder),
+        base_model=flags.model_name_or_path or None,
     )
     lacks = not any("tokenizer" in file for file in files) and (folder / "config.json").exists()
     note = ". The checkpoint has no tokenizer: name one with --tokenizer" * lacks

@@ -37,7 +37,7 @@ class HubName(str):
         if self.commit is None:
             raise self.not_found()
         with self._lock():
-            folder = _cached_snapshot(self, self.commit)
+            folder = cached_snapshot(self, self.commit, self.cache)
             missing = [file for file in files if folder is None or not (folder / file).exists()]
             if missing:
                 # snapshot_download would list the files again, which not every mirror of the Hub can do.
@@ -48,10 +48,10 @@ class HubName(str):
                 except Exception as error:  # The client's network errors share no base class across versions.
                     what = listed(missing)
                     raise MaingradError(f"Cannot download {what} of {self}: {_reason(error)}") from error
-            if (folder := _cached_snapshot(self, self.commit)) is None:
+            if (folder := cached_snapshot(self, self.commit, self.cache)) is None:
                 return Path(os.devnull)  # No file was wanted, and none will be found in this.
             # An offline run starts from this ref, which a download by commit does not write.
-            if _cached_snapshot(self, self.revision) != folder:
+            if cached_snapshot(self, self.revision, self.cache) != folder:
                 with suppress(OSError):  # The cache may be read-only.
                     (ref := folder.parents[1] / "refs" / self.revision).parent.mkdir(
                         parents=True, exist_ok=True
@@ -118,21 +118,32 @@ def _look_up(name: str, revision: str, cache: str | None) -> HubName:
         found.commit, found.files = info.sha, tuple(file.rfilename for file in info.siblings or ())
     except Exception as error:
         found.unreachable = _reason(error)
-        if folder := _cached_snapshot(found, revision):
+        if folder := cached_snapshot(name, revision, cache):
             paths = filter(Path.is_file, sorted(folder.rglob("*")))
             found.files = tuple(path.relative_to(folder).as_posix() for path in paths)
             found.commit = folder.name if found.files else None
     return found
 
 
-def _cached_snapshot(name: HubName, revision: str) -> Path | None:
+def cached_commits(name: str, revision: str) -> list[str]:
+    """Those that the usual cache has a folder for: this revision's first, and then the newest."""
+    from huggingface_hub import constants
+
+    asked = cached_snapshot(name, revision)
+    folders = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots").glob("*")
+    with suppress(OSError):
+        return [one.name for one in sorted(folders, key=lambda one: (one != asked, -one.stat().st_mtime))]
+    return []
+
+
+def cached_snapshot(name: str, revision: str, cache: str | None = None) -> Path | None:
     """The revision's folder in the cache, however few of its files are there. It makes no request."""
     from huggingface_hub import snapshot_download
 
     with suppress(OSError, ValueError):
         return Path(
             snapshot_download(
-                str(name), revision=revision, cache_dir=name.cache, ignore_patterns="*", local_files_only=True
+                str(name), revision=revision, cache_dir=cache, ignore_patterns="*", local_files_only=True
             )
         )
     return None
