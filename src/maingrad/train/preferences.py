@@ -50,6 +50,11 @@ def pair_losses(name: str, ratios: Tensor, lengths: Tensor, beta: float, flipped
     return -right
 
 
+def _addable(values: Tensor) -> Tensor:
+    """On a grid where float64 sums are exact, so that they have the same bits in any order."""
+    return (values * 2**26).round() / 2**26
+
+
 class PreferenceLoss(TaskLoss):
     """What depends on more than one sample is taken over the whole step, or over the whole evaluation set:
     KTO's KL term, and the tokens that the `sft` loss is a mean over. So no layout changes it.
@@ -97,7 +102,7 @@ class PreferenceLoss(TaskLoss):
             for own, base in zip(
                 reference.trained.log_probs(batches), reference.log_probs(batches), strict=True
             ):
-                sums[0] += (own - base).sum(dtype=torch.float64)
+                sums[0] += _addable((own - base).sum(dtype=torch.float64))
                 sums[1] += len(own)
         world.group(world.everyone, "objective").all_reduce(sums).wait()
         return (sums[0] / sums[1]).clamp(min=0).float()
@@ -145,7 +150,9 @@ class PreferenceLoss(TaskLoss):
         by_side = (values[:, None] * torch.stack([chosen, ~chosen])).sum(2, dtype=torch.float64)
         rest = torch.stack([wins.double(), by_side[0].sum() * extras["kl"]])
         training = self.sums is None
-        self._totals[training] = torch.cat([by_side.flatten(), rest]) + self._totals.get(training, 0)
+        self._totals[training] = _addable(torch.cat([by_side.flatten(), rest])) + self._totals.get(
+            training, 0
+        )
 
     def take(self) -> Sums:
         totals = self._totals.pop(self.sums is None, None)

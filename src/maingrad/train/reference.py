@@ -1,14 +1,18 @@
 """The frozen model that a run compares its own with: DPO's and KTO's reference, or a teacher."""
 
+import operator
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from maingrad.checkpoint.parameters import shares
 from maingrad.comm.world import World
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
 from maingrad.hf.model_info import copy_of, is_peft_model
+from maingrad.state.digest import MODULUS, piece_term
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.model import context_length, find_tokenizer, load_model, sample_length, text_config
 from maingrad.train.model_setup import ModelSetup
@@ -23,7 +27,7 @@ class Reference:
     """The trained one, if `model` is None."""
 
     def __init__(self, arguments: TrainingArguments, setup: ModelSetup) -> None:
-        self._arguments, self.weights = arguments, setup.weights
+        self.arguments, self.weights = arguments, setup.weights
         self.role = "teacher" if arguments.objective == "distill" else "reference"
         name = arguments.teacher_model_name_or_path or arguments.ref_model_name_or_path
         self.model: Any = None
@@ -33,7 +37,7 @@ class Reference:
             self.description = str(name)
         elif arguments.objective == "distill":
             raise MaingradError("objective=distill needs a teacher: give --teacher_model_name_or_path")
-        elif _adapters_add_nothing(setup.model):
+        elif _adapters_add_nothing(setup.model) and not arguments.router_bias_update_rate:
             self.description = "the model with its adapters off"
         else:
             self.model, self.description = copy_of(setup.model), "a frozen copy of the model as it starts"
@@ -41,7 +45,7 @@ class Reference:
             self.model.requires_grad_(False)
 
     def _load(self, name: str, setup: ModelSetup) -> tuple[Any, str | None]:
-        arguments, role = self._arguments, self.role
+        arguments, role = self.arguments, self.role
         model, weights = load_model(
             TrainingArguments(model_name_or_path=name, trust_remote_code=arguments.trust_remote_code)
         )
@@ -65,7 +69,7 @@ class Reference:
 
     def start(self, trained: Engine, world: World) -> None:
         """Shards it on the layout of `trained`, with an engine of that class. Collective."""
-        self.trained, self.engine, self.world, arguments = trained, trained, world, self._arguments
+        self.trained, self.engine, self.world, arguments = trained, trained, world, self.arguments
         if self.model is not None:
             settings: dict[str, Any] = {"seed": arguments.seed, "timeout": arguments.timeout}
             self.engine = type(trained)(
@@ -76,6 +80,20 @@ class Reference:
     def copies(self) -> int:
         """The ranks that have the same micro-batches."""
         return self.world.size // self.trained.dp_size
+
+    @cached_property
+    def digest(self) -> dict[str, str]:
+        """Of its weights in 16 bits, by that dtype: fp32 and bf16 runs agree. Collective on first use."""
+        if self.model is None:  # the checkpoint has its own digests of the base
+            return {}
+        store, total = self.engine._store, 0
+        dtype = torch.float16 if self.engine.strategy.precision == "fp16" else torch.bfloat16
+        for position, share in shares(store).items():
+            bucket, slot = store.homes[position]
+            piece = bucket.masters.values(slice(*slot.within(bucket.span)[1]))[share.start :]
+            flat = piece[: share.span[1] - share.span[0]].to(dtype)
+            total += piece_term(share.spec, share.rank, share.span, flat, self.world.device)
+        return {str(dtype): f"{self.world.host.fold(total, operator.add) % MODULUS:016x}"}
 
     def log_probs(self, micro_batches: Sequence[Any]) -> list[torch.Tensor]:
         if self.model is not None:

@@ -18,6 +18,7 @@ from maingrad.optim.muon import step_stacks
 from maingrad.optim.results import EvalResult
 from maingrad.state.module_buffers import state_buffers
 from maingrad.strategy import Strategy
+from maingrad.train.reference import Reference
 from maingrad.transforms.compile import compiles
 from maingrad.transforms.precision import Precision
 from maingrad.verification.plain import Outcome, Plain, Tensors
@@ -50,7 +51,12 @@ def rounds_differently(strategy: Strategy) -> bool:
 
 class Comparison:
     def __init__(
-        self, plain: Plain, optimizers: Sequence[Any], strategy: Strategy, max_grad_norm: float | None
+        self,
+        plain: Plain,
+        optimizers: Sequence[Any],
+        strategy: Strategy,
+        max_grad_norm: float | None,
+        reference: Reference | None = None,
     ) -> None:
         precision = Precision.of(strategy, plain.device)
         self._plain, self._optimizers, self._max_grad_norm = plain, optimizers, max_grad_norm
@@ -73,7 +79,9 @@ class Comparison:
             same: dict[str, Any] = {"loss_fn": plain.loss_fn, "router_aux_loss_coef": plain.coefficient}
             self._half = (
                 plain.in_16_bits(precision.compute, autocast=precision.autocast),
-                SingleProcessEngine(model, still, numeric, device=precision.device, **same),
+                SingleProcessEngine(
+                    model, still, numeric, device=precision.device, reference=reference, **same
+                ),
             )
 
     def start(self, weights: Tensors) -> None:

@@ -19,6 +19,8 @@ from maingrad.hf.model_info import config_of
 from maingrad.hf.structure import find_routers, kept_in_fp32
 from maingrad.loss.objective import LossFunction
 from maingrad.state.module_buffers import head_tables
+from maingrad.train.objective_options import ObjectiveOptions
+from maingrad.verification.plain_objectives import PlainObjective
 
 Tensors = dict[str, torch.Tensor]
 _LOWEST_SCALE = 2.0**-24
@@ -50,6 +52,8 @@ class Plain:
     ) -> None:
         """`coefficient` is the Engine's `router_aux_loss_coef`."""
         self.model, self.loss_fn, self._dtype, self._autocast = model, loss_fn, dtype, autocast
+        self._frozen: Plain | None = None
+        self._objective: PlainObjective | None = None
         self.parameters = dict(model.named_parameters())
         self.device = next(model.parameters()).device
         configs = _text_configs(model)
@@ -62,11 +66,38 @@ class Plain:
         self._keywords = {"output_router_logits": True} if asks or coefficient else {}
         self._auxiliary = self._auxiliary * (loss_fn is None) if coefficient is None else coefficient
 
+    def against(self, frozen: "Plain", options: ObjectiveOptions) -> "Plain":
+        """Makes its loss that of an objective, with this reference or teacher."""
+        self._frozen, self._objective = frozen, PlainObjective(options, frozen.logits)
+        return self
+
+    def _likewise(self, other: "Plain", convert: Callable[["Plain"], "Plain"]) -> "Plain":
+        if self._frozen is None or self._objective is None:
+            return other
+        return other.against(convert(self._frozen), self._objective.options)
+
+    def logits(self, batch: Mapping[str, Any]) -> torch.Tensor:
+        """In eval mode, without gradients."""
+        inputs = {key: one.to(self.device) for key, one in batch.items() if key not in ("labels", "extras")}
+        training = self.model.training
+        self.model.eval()
+        with torch.no_grad():
+            logits: torch.Tensor = self._output(_floats_as(self._dtype, inputs)).logits
+        self.model.train(training)
+        return logits
+
+    def _output(self, inputs: Any) -> Any:
+        with torch.autocast(self.device.type, self._dtype if self._autocast else None, self._autocast):
+            if isinstance(inputs, dict):
+                return self.model(**self._keywords | inputs)
+            return self.model(*inputs) if isinstance(inputs, tuple) else self.model(inputs)
+
     def in_float64(self) -> "Plain":
         model = copy.deepcopy(self.model).double()
         for _, config in _text_configs(model):
             config._experts_implementation = "eager"  # the grouped GEMM has no float64 kernel
-        return Plain(model, self.loss_fn, torch.float64, coefficient=self.coefficient)
+        exact = Plain(model, self.loss_fn, torch.float64, coefficient=self.coefficient)
+        return self._likewise(exact, Plain.in_float64)
 
     def in_16_bits(self, dtype: torch.dtype, *, autocast: bool) -> "Plain":
         """With `from_pretrained`'s dtypes, but BatchNorm and most buffers stay in FP32, as in the engine."""
@@ -79,7 +110,8 @@ class Plain:
                     parameter.data = parameter.data.to(dtype)
                 if type(module).forward.__module__.startswith("torch.nn."):
                     module.register_forward_pre_hook(lambda _, inputs: _floats_as(dtype, inputs))
-        return Plain(model, self.loss_fn, dtype, autocast=autocast, coefficient=self.coefficient)
+        half = Plain(model, self.loss_fn, dtype, autocast=autocast, coefficient=self.coefficient)
+        return self._likewise(half, lambda frozen: frozen.in_16_bits(dtype, autocast=autocast))
 
     @torch.no_grad()
     def load(self, weights: Tensors) -> None:
@@ -105,6 +137,9 @@ class Plain:
         trained = {name: p for name, p in self.parameters.items() if p.requires_grad}
         sums: Tensors = {}
         parts, balanced = [], 0.0
+        if self._objective is not None:
+            with self._arithmetic():
+                self._objective.begin(self.logits, batches)
         for batch in batches:
             with self._arithmetic():
                 loss, targets, balancing = self._loss(batch)
@@ -156,7 +191,8 @@ class Plain:
         """The sum of losses, the count, and the balancing loss times that count."""
         batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device), _as_dicts(batch))
         if isinstance(batch, dict):
-            inputs, labels = batch, batch.pop("labels", None)
+            inputs: Any = {key: one for key, one in batch.items() if key != "extras" or not self._objective}
+            labels = inputs.pop("labels", None)
         else:
             inputs, labels = batch
         shifted = inputs.pop("shift_labels", None) if isinstance(inputs, dict) and not self.loss_fn else None
@@ -165,12 +201,13 @@ class Plain:
         if decodes and isinstance(inputs, dict) and getattr(self.model, "can_generate", bool)():
             given = any(inputs.get(key) is not None for key in ("decoder_input_ids", "decoder_inputs_embeds"))
             inputs |= {} if given else {"labels": labels}  # It makes the decoder's inputs of them.
-        with torch.autocast(self.device.type, self._dtype if self._autocast else None, self._autocast):
-            if isinstance(inputs, dict):
-                output = self.model(**self._keywords | inputs)
-            else:
-                output = self.model(*inputs) if isinstance(inputs, tuple) else self.model(inputs)
-        loss, count = self.loss_fn(output, labels) if self.loss_fn else _next_token(output, labels, shifted)
+        output = self._output(inputs)
+        if self.loss_fn:
+            loss, count = self.loss_fn(output, labels)
+        elif self._objective:
+            loss, count = self._objective.loss(output.logits, batch)
+        else:
+            loss, count = _next_token(output, labels, shifted)
         if self._auxiliary and isinstance(output, Mapping) and torch.is_tensor(output.get("aux_loss")):
             named, given = inputs if isinstance(inputs, dict) else {}, labels if shifted is None else shifted
             return loss, count, count * _balancing_loss(self._core, output, named, given)

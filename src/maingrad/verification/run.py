@@ -11,11 +11,13 @@ from torch import nn
 
 from maingrad.comm.group import default_variable
 from maingrad.errors import MaingradError
+from maingrad.hf.model_info import copy_of
 from maingrad.loss.objective import LossFunction
 from maingrad.optim.groups import as_list
 from maingrad.options import AnyPath
 from maingrad.runtime.specs import check_model
 from maingrad.strategy import Strategy
+from maingrad.train.reference import Reference
 from maingrad.transforms.precision import Precision
 from maingrad.verification.compare import Comparison, rounds_differently
 from maingrad.verification.inputs import materialize, random_steps, usual_micro_batches, without_dropout
@@ -53,24 +55,30 @@ def verify(
             random tokens.
         optimizer: makes the optimizer, or a list of them, for a copy of the model. The default is AdamW.
     """
+    settings: dict[str, Any] = {"loss_fn": loss_fn, "max_grad_norm": max_grad_norm, "seed": seed}
+    settings |= {"device": device, "weights": weights, "timeout": timeout}
+    return compare_run(
+        model, strategy, batches, optimizer, router_aux_loss_coef=router_aux_loss_coef, **settings
+    )
+
+
+def compare_run(
+    model: nn.Module,
+    strategy: Strategy | None,
+    batches: Sequence[Sequence[Any]] | None,
+    optimizer: Callable[[nn.Module], Any] | None,
+    reference: Reference | None = None,
+    **settings: Any,
+) -> Report:
+    """`settings` are the Engine's. With a `reference`, the loss is that of its run's objective."""
+    seed, coefficient = settings["seed"], settings["router_aux_loss_coef"]
     check_model(model)
     _check(batches, optimizer)
     make = optimizer or (lambda one: torch.optim.AdamW(one.parameters(), LEARNING_RATE, weight_decay=0.1))
     training = model.training
     model, had_dropout = without_dropout(model)
     trained = copy.deepcopy(model).train(training)
-    engine = ObservedEngine(
-        trained,
-        make(trained),
-        strategy,
-        max_grad_norm=max_grad_norm,
-        loss_fn=loss_fn,
-        seed=seed,
-        device=device,
-        weights=weights,
-        timeout=timeout,
-        router_aux_loss_coef=router_aux_loss_coef,
-    )
+    engine = ObservedEngine(trained, make(trained), strategy, reference=reference, **settings)
     # A model's own code may run at a change of mode, and undo what the engine has done to it.
     trained.eval()
     trained.train()
@@ -84,8 +92,15 @@ def verify(
     with world.together():
         if world.rank == 0:
             materialize(model, engine.weights, seed, world.device)
-            plain = Plain(model, loss_fn, coefficient=router_aux_loss_coef)
-            comparison = Comparison(plain, as_list(make(model)), strategy, max_grad_norm)
+            plain = Plain(model, settings.get("loss_fn"), coefficient=coefficient)
+            if reference is not None:
+                frozen = copy_of(model if reference.model is None else reference.model)
+                if reference.model is not None:
+                    materialize(frozen, reference.weights, seed, world.device)
+                plain.against(Plain(frozen, None), reference.arguments)
+            comparison = Comparison(
+                plain, as_list(make(model)), strategy, settings["max_grad_norm"], reference
+            )
             comparison.start(before)
             unevaluated = plain.why_not_evaluated(batches[-1][0])
     unevaluated = world.first(unevaluated)
@@ -94,7 +109,7 @@ def verify(
             own = step[engine.dp_rank :: engine.dp_size]
             # After an update where there is one, and before another, which shows what it has left behind.
             if number == len(batches) - 1 and not unevaluated:
-                results.append(astuple(evaluated := engine.evaluate(own)))
+                results.append(astuple(evaluated := engine.evaluate(engine.prepared(own))))
                 with world.together():
                     if comparison is not None:
                         comparison.evaluation(step, before, evaluated, trained)

@@ -1,5 +1,6 @@
 """Reads an engine's gradients as its optimizer gets them."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,12 @@ import torch
 
 from maingrad.comm.world import World
 from maingrad.engine import Engine
+from maingrad.hf.model_info import copy_of
 from maingrad.optim.results import StepResult
 from maingrad.options import AnyPath
 from maingrad.state.whole import whole_gradients
+from maingrad.train.objectives import objective_loss
+from maingrad.train.reference import Reference
 from maingrad.verification.plain import Outcome, Tensors
 
 
@@ -55,6 +59,18 @@ def observe_step(engine: Engine, batches: Sequence[Any], *, overlapped: bool) ->
 
 
 class ObservedEngine(Engine):
+    def __init__(self, *args: Any, reference: Reference | None = None, **settings: Any) -> None:
+        """With a `reference`, of which it starts a copy, its loss is that of the run's objective."""
+        own = copy.copy(reference)
+        self._task = None if own is None else objective_loss(own.arguments, own)
+        super().__init__(*args, token_loss_fn=self._task.token_loss_fn if self._task else None, **settings)
+        if own is not None:
+            own.model = None if own.model is None else copy_of(own.model)
+            own.start(self, self._world)
+
+    def prepared(self, batches: Sequence[Any]) -> Sequence[Any]:
+        return batches if self._task is None else next(self._task.prepare([list(batches)]))
+
     @property
     def world(self) -> World:
         return self._world
@@ -66,6 +82,7 @@ class ObservedEngine(Engine):
 
     def observe(self, batches: Sequence[Any], *, overlapped: bool = True) -> Observation:
         """One step. After an overflow in fp16 it is tried again, until the loss scale can fall no further."""
+        batches = self.prepared(batches)
         while True:
             seen = observe_step(self, batches, overlapped=overlapped)
             if not (seen.result.skipped and seen.result.count and seen.scale > self._stepper.scaler.floor):

@@ -81,6 +81,8 @@ def _charts(runs: Sequence[Run]) -> Iterable[str]:
     evaluated = lines("eval_loss", " (evaluation)")
     yield line_chart("Loss" + " (dashed: evaluation)" * bool(evaluated), lines("loss") + evaluated)
     yield line_chart("Gradient norm, before clipping", lines("grad_norm"), log=True)
+    yield line_chart("Reward margin, chosen over rejected", lines("rewards/margins"))
+    yield line_chart("Share of pairs whose chosen answer has the higher reward", lines("rewards/accuracies"))
     yield line_chart("Balancing loss, before its weight", lines("aux_loss"))
     yield line_chart("Busiest expert's load over the mean, worst layer", lines("expert_imbalance"))
     yield line_chart("Learning rate", lines("learning_rate"), from_zero=True)
