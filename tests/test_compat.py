@@ -444,6 +444,17 @@ def test_a_shape_keeps_its_first_graph():
     assert ran == [0, 1, 0]
 
 
+def test_a_hidden_worker_has_no_worker_info():
+    def info(_):
+        before = torch.utils.data.get_worker_info()
+        compat.hide_worker()
+        return before.id, torch.utils.data.get_worker_info()
+
+    assert list(DataLoader([0], collate_fn=info, num_workers=1, multiprocessing_context="fork")) == [
+        (0, None)
+    ]
+
+
 def stop_a_loader():
     batches = iter(DataLoader(range(100), num_workers=1, multiprocessing_context="fork"))
     next(batches)

@@ -130,6 +130,11 @@ def stop_workers(loader_iterator: Any) -> None:
         worker.join()
 
 
+def hide_worker() -> None:
+    """In a DataLoader's worker, `get_worker_info` then gives None. torch has no setter for it."""
+    torch.utils.data._utils.worker._worker_info = None
+
+
 def cpu_has_bf16() -> bool:
     """oneDNN also says yes where it only emulates, and alone obeys ONEDNN_MAX_CPU_ISA, so both must agree."""
     onednn = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

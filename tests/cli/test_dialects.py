@@ -265,7 +265,7 @@ def test_every_name_of_paddleformers_is_known():
         ("datasets: [{path: a.jsonl, weight: 2}]", "unknown key datasets.0.weight"),
         ("datasets: [{type: alpaca}]", "each data set needs a path"),
         ("dataset: nowhere", "nowhere is no file, and data/dataset_info.json does not list it"),
-        ("mix_strategy: interleave_under", "data sets are joined"),
+        ("mix_strategy: by_length", "it takes concat"),
         ("loss_type: dft", "the loss is plain cross-entropy"),
         ("plugins: [mine.Plugin]", "plugins do not run here"),
         ("lr_scheduler_kwargs: {timescale: 3}", "unknown key lr_scheduler_kwargs.timescale"),

@@ -25,6 +25,7 @@ _HELP = {
     "global_batch_size": "samples in a step (default: 8 for each rank, and fewer above 4M tokens)",
     "per_device_train_batch_size": "samples in a micro-batch (default: searched)",
     "gradient_accumulation_steps": "sets the samples in a step, as under plain data parallel",
+    "streaming": "as in train; it changes no estimate",
     "device": "what the ranks run on; it need not be here (default: cuda)",
 }
 
@@ -36,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", type=count, default=10, metavar="N", help="layouts to list (default: 10)")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     config.add_flags(parser)
-    add_fields(parser, "model and step", TrainingArguments, (*_MODEL, *_STEP, "device"), _HELP)
+    add_fields(parser, "model and step", TrainingArguments, (*_MODEL, *_STEP, "streaming", "device"), _HELP)
     add_fields(parser, "hardware", Hardware)
     add_fields(parser, "precision and layout: what is given is kept, and the rest is searched", Strategy)
 

@@ -9,7 +9,7 @@ from maingrad.cli import config, launch
 from maingrad.cli.flags import add_fields, from_flags, say
 from maingrad.data.options import DataOptions
 from maingrad.data.sources import check_sources
-from maingrad.errors import MaingradError
+from maingrad.errors import MaingradError, printable
 from maingrad.strategy import Strategy
 from maingrad.train import arguments as groups
 from maingrad.train.arguments import TrainingArguments
@@ -82,6 +82,7 @@ def _preview(arguments: TrainingArguments, count: int) -> int:
     if count < 0:
         raise MaingradError(f"preview must be zero or a positive number, not {count}")
     from rich.console import Console
+    from rich.text import Text
 
     from maingrad.data import preview
     from maingrad.train.datasets import DataPreparer
@@ -89,9 +90,15 @@ def _preview(arguments: TrainingArguments, count: int) -> int:
     from maingrad.train.model_setup import ModelSetup
 
     setup = ModelSetup(arguments := pin_names(arguments))
-    samples = DataPreparer(arguments, setup.model, setup.load_tokenizer, progress=True).read(arguments.data)
+    sources = DataPreparer(arguments, setup.model, setup.load_tokenizer, progress=True).sources()
     console = Console(soft_wrap=True)
     with console.capture() as shown:
-        console.print(preview(samples, setup.tokenizer, count), end="")
+        for at, (name, samples) in enumerate(sources.items()):
+            if len(sources) > 1:
+                share = arguments.data_weights[at] / sum(arguments.data_weights)
+                console.print(
+                    Text("\n\n" * bool(at) + f"{printable(name)}: {share:.1%} of the samples\n", "bold")
+                )
+            console.print(preview(samples, setup.tokenizer, count), end="")
     say(shown.get(), styled=True)
     return 0

@@ -12,7 +12,8 @@ from maingrad.data.sources import check_sources
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import ModelOptions, OptimizerOptions, TrainingArguments
 
-_STEP = "data max_length per_device_train_batch_size gradient_accumulation_steps global_batch_size seed"
+_STEP = """data data_weights streaming shuffle_buffer max_length per_device_train_batch_size
+    gradient_accumulation_steps global_batch_size seed"""
 _GROUPS = {
     "model": {option.name for option in fields(ModelOptions)} - {"merge_lora"},
     "data and steps": {*_STEP.split(), "device", "timeout"},

@@ -3,6 +3,8 @@
 sources -> readers (decoding, jsons, tables) -> formats -> tokens (chats, templates) -> tokenise (cache) ->
 packing -> samples -> batches (collate). A new file format is a suffix in `sources.FORMATS` and a branch in
 `readers.Reader`; a new record format is a row in `formats.Formats`.
+
+Two other kinds of source skip the cache: token_files, and shards -> streams. A mixture joins all three.
 """
 
 from importlib import import_module

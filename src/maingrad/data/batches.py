@@ -11,21 +11,36 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
+from itertools import count
 from multiprocessing.util import Finalize
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import numpy.typing as npt
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from maingrad.data.collate import Collator
+from maingrad.data.collate import IGNORED, Collator, Judged
+from maingrad.data.shuffling import permuted, shuffled
 from maingrad.errors import MaingradError
 
 # A micro-batch before it is fetched: its first sample's position in the run, and its samples' indices.
-_Indices = tuple[int, list[int]]
+_Indices = tuple[int, list[Any]]
+# The size of a micro-batch, this replica's number, and the number of replicas.
+Share = tuple[int, int, int]
+
+
+class StepPlan(NamedTuple):
+    """One replica's part of a step. `outcome` goes back to the order, once the step is taken."""
+
+    micro_batches: list[_Indices]
+    outcome: Any = None
+
+
+# The micro-batches, the plan's outcome, and perhaps each sample's targets.
+_Fetched = tuple[list[Any], Any, list[int]]
 
 
 class Samples(Protocol):
@@ -36,13 +51,8 @@ class Samples(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-def _shuffled(size: int, *key: int) -> npt.NDArray[np.int64]:
-    # NumPy freezes RandomState's stream, but may change Generator's in any release.
-    return np.random.RandomState(key).permutation(size)
-
-
 class Subset:
-    def __init__(self, whole: Samples, indices: npt.NDArray[np.int64]) -> None:
+    def __init__(self, whole: Samples, indices: npt.NDArray[np.int64] | range) -> None:
         self.whole = whole
         self.indices = indices
         self.draws_random_numbers = getattr(whole, "draws_random_numbers", True)
@@ -58,15 +68,35 @@ def hold_out(
     samples: Samples, fraction: float, seed: int = 0, *, most: int | None = None
 ) -> tuple[Subset, Subset]:
     """Samples to train on, and a random `fraction` (up to `most`) to evaluate on: at least one of each."""
-    size = len(samples)
+    held = _held_count(size := len(samples), fraction, most)
+    # The key is longer than an epoch's, so the shuffles differ.
+    order = shuffled(size, seed, 0, 1)
+    return Subset(samples, np.sort(order[held:])), Subset(samples, np.sort(order[:held]))
+
+
+class _Spread(Subset):
+    """`size` samples at even distances. Rounded down and up, two of them share out the whole."""
+
+    def __init__(self, whole: Samples, size: int, *, up: bool) -> None:
+        super().__init__(whole, range(size))
+        self._up = up
+
+    def __getitem__(self, index: int) -> Any:
+        return self.whole[((int(self.indices[index]) + self._up) * len(self.whole) - self._up) // len(self)]
+
+
+def hold_out_evenly(samples: Samples, fraction: float, *, most: int | None = None) -> tuple[Subset, Subset]:
+    """As `hold_out`, but every so many samples, which takes no memory."""
+    held = _held_count(len(samples), fraction, most)
+    return _Spread(samples, len(samples) - held, up=False), _Spread(samples, held, up=True)
+
+
+def _held_count(size: int, fraction: float, most: int | None) -> int:
     if not 0 < fraction < 1:
         raise MaingradError(f"the held-out fraction must be above 0 and below 1, not {fraction!r}")
     if size < 2:
         raise MaingradError(f"cannot hold out a part of {size} sample(s). Give more data, or eval_data")
-    count = min(max(round(fraction * size), 1), size - 1, most or size)
-    # The key is longer than an epoch's, so the shuffles differ.
-    order = _shuffled(size, seed, 0, 1)
-    return Subset(samples, np.sort(order[count:])), Subset(samples, np.sort(order[:count]))
+    return min(max(round(fraction * size), 1), size - 1, most or size)
 
 
 @dataclass(eq=False)
@@ -84,6 +114,9 @@ class SampleOrder:
     _: KW_ONLY
     shuffle: bool = True
     drop_last: bool = False
+
+    # Whether `_advance` gets each sample's targets, and whether `_plans` does the reading.
+    _counts_targets = _reads = False
 
     def __post_init__(self) -> None:
         if self.size == 0:
@@ -110,12 +143,23 @@ class SampleOrder:
         stop = min(start + self.global_batch_size, self.size)
         dropped = self.drop_last and self.size - stop < self.global_batch_size
         self.position += (self.size if dropped else stop) - start
-        if not self.shuffle:
-            return list(range(start, stop))
+        return self._indices(epoch, start, stop) if self.shuffle else list(range(start, stop))
+
+    def _indices(self, epoch: int, start: int, stop: int) -> list[int]:
         if epoch != self._shuffled_epoch:
-            self._shuffled, self._shuffled_epoch = _shuffled(self.size, self.seed, epoch), epoch
+            self._shuffled, self._shuffled_epoch = shuffled(self.size, self.seed, epoch), epoch
         indices: list[int] = self._shuffled[start:stop].tolist()
         return indices
+
+    def _plans(self, share: Share) -> Iterator[StepPlan]:
+        """The steps from here on. The order itself moves only in `_advance`."""
+        ahead = copy.copy(self)
+        while True:
+            position = ahead.position
+            yield StepPlan(deal(ahead.take(), position, *share))
+
+    def _advance(self, outcome: Any, targets: list[int]) -> None:
+        self.take()
 
     def state_dict(self) -> dict[str, Any]:
         return {"position": self.position, "size": self.size, "seed": self.seed, "shuffle": self.shuffle}
@@ -133,37 +177,65 @@ class SampleOrder:
         self.position = state["position"]
 
 
+class ComputedOrder(SampleOrder):
+    """Its shuffles take no memory, however many samples there are."""
+
+    def _indices(self, epoch: int, start: int, stop: int) -> list[int]:
+        return list(permuted(np.arange(start, stop), self.size, self.seed, epoch).tolist())
+
+
 @dataclass(frozen=True)
-class _Fetcher(Dataset[list[Any]]):
+class _Fetcher(Dataset[_Fetched]):
     """Fetches and collates a step's micro-batches, seeding the global RNGs for each."""
 
     samples: Samples
     collate: Callable[[list[Any]], Any]
     seed: int
+    counts_targets: bool = False
 
     @property
     def draws_random_numbers(self) -> bool:
         return getattr(self.samples, "draws_random_numbers", True) or type(self.collate) is not Collator
 
-    def __getitem__(self, step: Sequence[_Indices]) -> list[Any]:
-        if not self.draws_random_numbers:
-            return [self._fetch(indices) for _, indices in step]
-        batches = []
-        with _forked_rngs():
-            for position, indices in step:
-                key = int(np.random.SeedSequence([self.seed, position]).generate_state(1)[0])
-                random.seed(key)
-                np.random.seed(key)
-                torch.default_generator.manual_seed(key)
-                batches.append(self._fetch(indices))
-        return batches
+    def __getitem__(self, step: StepPlan) -> _Fetched:
+        batches, targets = [], []
+        with forked_rngs() if self.draws_random_numbers else nullcontext():
+            for position, indices in step.micro_batches:
+                if self.draws_random_numbers:
+                    seed_rngs(self.seed, position)
+                samples = [self.samples[index] for index in indices]
+                targets += [_targets(sample) for sample in samples if self.counts_targets]
+                batches.append(self.collate(samples))
+        return batches, step.outcome, targets
 
-    def _fetch(self, indices: list[int]) -> Any:
-        return self.collate([self.samples[index] for index in indices])
+
+def _targets(sample: Any) -> int:
+    """Of a sample made of text, or of each answer in one."""
+    if isinstance(sample, tuple):
+        return _targets(sample.answer) if isinstance(sample, Judged) else sum(map(_targets, sample))
+    return int(np.count_nonzero(sample["labels"].numpy() != IGNORED))
+
+
+@dataclass(frozen=True)
+class _NextStep(Dataset[_Fetched]):
+    """Whatever the index, so that the plans too are made in the thread or the worker."""
+
+    fetcher: _Fetcher
+    steps: Iterator[StepPlan]
+
+    def __getitem__(self, index: int) -> _Fetched:
+        return self.fetcher[next(self.steps)]
+
+
+def seed_rngs(*key: int) -> None:
+    seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 @contextmanager
-def _forked_rngs() -> Iterator[None]:
+def forked_rngs() -> Iterator[None]:
     states = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
         yield
@@ -173,7 +245,8 @@ def _forked_rngs() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def _shard(indices: Sequence[int], position: int, size: int, dp_rank: int, dp_size: int) -> list[_Indices]:
+def deal(indices: Sequence[int], position: int, size: int, dp_rank: int, dp_size: int) -> list[_Indices]:
+    """This replica's micro-batches of a step. The cut is the same for any number of replicas."""
     starts = range(dp_rank * size, len(indices), dp_size * size)
     return [(position + at, list(indices[at : at + size])) for at in starts]
 
@@ -203,11 +276,11 @@ class StepBatches:
     ) -> None:
         self.samples = samples
         self.order = order
-        self._fetcher = _Fetcher(samples, collate, order.seed)
+        self._fetcher = _Fetcher(samples, collate, order.seed, order._counts_targets)
         self._share = (micro_batch_size, dp_rank, dp_size)
         self._prefetch = prefetch
         self._workers = workers
-        self._ahead: Generator[list[Any], None, None] | None = None
+        self._ahead: Generator[_Fetched, None, None] | None = None
         self._expected: int | None = None
 
     def take(self) -> list[Any]:
@@ -217,17 +290,20 @@ class StepBatches:
             self._ahead = self._fetched()
         # If the fetch raises, the position stays and the next call starts afresh.
         self._expected = None
-        batches = next(self._ahead)
-        self.order.take()
+        batches, outcome, targets = next(self._ahead)
+        self.order._advance(outcome, targets)
         self._expected = self.order.position
         return batches
 
-    def _fetched(self) -> Generator[list[Any], None, None]:
-        fetcher, steps = self._fetcher, _steps(copy.copy(self.order), self._share)
+    def _fetched(self) -> Generator[_Fetched, None, None]:
+        fetcher, steps, depth = self._fetcher, self.order._plans(self._share), max(self._prefetch, 1)
+        if self._workers and self.order._reads:
+            # A stream is read in order, so by one worker.
+            return _in_workers(_NextStep(fetcher, steps), count(), depth, 1)
         if self._workers:
-            return _in_workers(fetcher, steps, max(self._prefetch, 1), self._workers)
+            return _in_workers(fetcher, steps, depth, self._workers)
         if self._prefetch and not fetcher.draws_random_numbers:
-            return _in_thread(fetcher, steps, self._prefetch)
+            return _in_thread(_NextStep(fetcher, steps), depth)
         return (fetcher[step] for step in steps)
 
     def state_dict(self) -> dict[str, Any]:
@@ -250,18 +326,18 @@ class StepBatches:
         self.close()
 
 
-def _steps(order: SampleOrder, share: tuple[int, int, int]) -> Iterator[list[_Indices]]:
-    while True:
-        position = order.position
-        yield _shard(order.take(), position, *share)
-
-
 def _in_workers(
-    fetcher: _Fetcher, steps: Iterator[list[_Indices]], depth: int, workers: int
-) -> Generator[list[Any], None, None]:
+    fetcher: Dataset[_Fetched], steps: Iterator[Any], depth: int, workers: int
+) -> Generator[_Fetched, None, None]:
     # Imported here: it loads torch's compiler, 150 MB that tokenising does not need.
-    from maingrad.compat import stop_workers
+    from maingrad.compat import hide_worker, stop_workers
 
+    def start_alone(worker: int) -> None:
+        _start_worker(worker)
+        # An iterable data set that finds itself in a worker may give its items in another order.
+        hide_worker()
+
+    alone = isinstance(fetcher, _NextStep)
     loader = DataLoader(
         fetcher,
         batch_size=None,
@@ -269,7 +345,9 @@ def _in_workers(
         collate_fn=list,
         num_workers=workers,
         prefetch_factor=depth,
-        worker_init_fn=_start_worker,
+        # A stream's open files and generators cannot be pickled.
+        multiprocessing_context="fork" if alone else None,
+        worker_init_fn=start_alone if alone else _start_worker,
         # Without its own generator, starting the workers would advance the global one.
         generator=torch.Generator(),
     )
@@ -303,14 +381,12 @@ def _start_worker(worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _in_thread(
-    fetcher: _Fetcher, steps: Iterator[list[_Indices]], depth: int
-) -> Generator[list[Any], None, None]:
+def _in_thread(steps: _NextStep, depth: int) -> Generator[_Fetched, None, None]:
     pool = ThreadPoolExecutor(1, thread_name_prefix="maingrad-prefetch")
-    pending: deque[Future[list[Any]]] = deque()
+    pending: deque[Future[_Fetched]] = deque()
     try:
-        for step in steps:
-            pending.append(pool.submit(fetcher.__getitem__, step))
+        for number in count():
+            pending.append(pool.submit(steps.__getitem__, number))
             if len(pending) > depth:
                 yield pending.popleft().result()
     finally:
@@ -333,4 +409,4 @@ def eval_batches(
     fetcher, size = _Fetcher(samples, collate, seed=0), micro_batch_size * dp_size * per_call
     for start in range(0, len(samples), size):
         indices = range(start, min(start + size, len(samples)))
-        yield fetcher[_shard(indices, start, micro_batch_size, dp_rank, dp_size)]
+        yield fetcher[StepPlan(deal(indices, start, micro_batch_size, dp_rank, dp_size))][0]

@@ -35,6 +35,17 @@ _DECOMPRESSORS: dict[bytes, Any] = {
 }
 
 
+class _Until(io.RawIOBase):
+    def __init__(self, file: io.BufferedReader, stop: int) -> None:
+        self._file, self._stop = file, stop
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto(memoryview(buffer)[: self._stop - self._file.tell()])
+
+
 def detect_encoding(file: BinaryIO) -> tuple[str, str | None]:
     """The file's encoding and, unless that is UTF-8, a note that lets the user check it."""
     # The first accent may follow megabytes of ASCII, so chardet gets only the text around other bytes.
@@ -59,23 +70,44 @@ def detect_encoding(file: BinaryIO) -> tuple[str, str | None]:
 
 
 class TextFile:
-    """`blocks` and `lines` each start at the top. LF, CRLF and CR end a line, and all become LF."""
+    """`blocks` and `lines` each start at the top. LF, CRLF and CR end a line, and all become LF.
 
-    def __init__(self, path: str, encoding: str | None, limit: int, notes: list[str]) -> None:
-        self.path = path
-        self.limit = limit
+    A `streamed` file's encoding is detected from its start. If it is `divisible`, a `span` can be read.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        encoding: str | None,
+        limit: int,
+        notes: list[str],
+        streamed: bool = False,
+        span: tuple[int, int] | None = None,
+    ) -> None:
+        self._name, self._span, self.limit = path, span, limit
+        self.path = f"{path} from byte {span[0]:,}" if span and span[0] else path
+        self._encoding, self.divisible = "utf-8", True
+        if span:
+            return
+        with self._unpacked() as file:
+            head = file.read(BLOCK)
         with self._unpacked() as file:
             # A byte-order mark overrules the flag, which applies to all the files.
-            if encoding is None or file.peek(3).startswith(codecs.BOM_UTF8):
-                encoding, note = detect_encoding(file)
+            if encoding is None or head.startswith(codecs.BOM_UTF8):
+                encoding, note = detect_encoding(io.BytesIO(head) if streamed else file)
                 notes += [f"{self.path}: {note} (--encoding names another)"] if note else []
-        self._encoding = encoding
+            plain = file is self._raw and codecs.lookup(encoding).name.startswith("utf-8")
+        self._encoding, self.divisible = encoding, plain and (b"\n" in head or b"\r" not in head)
 
     @contextmanager
     def _unpacked(self) -> Iterator[Any]:
         # Opened for each pass, because a zstd stream cannot rewind.
-        with open(self.path, "rb") as raw:
+        with open(self._name, "rb") as raw:
             magic, self._raw = raw.peek(10), raw
+            if self._span:
+                raw.seek(self._span[0])
+                yield io.BufferedReader(_Until(raw, self._span[1]), BLOCK)
+                return
             yield next((read(raw) for start, read in _DECOMPRESSORS.items() if re.match(start, magic)), raw)
 
     def tell(self) -> int:

@@ -110,6 +110,10 @@ def _add_sample(
 
 
 def _decoded(tokenizer: PreTrainedTokenizerBase, before: list[int], ids: list[int]) -> str:
+    if not tokenizer:  # Token files need none.
+        return "".join(f" {token}" for token in ids[: _LONGEST_RUN // 4]) + " ..." * (
+            len(ids) > _LONGEST_RUN // 4
+        )
     # Decoded after the previous token, because many tokenizers drop the space that a text starts with.
     context, joined, alone = (
         str(tokenizer.decode(part, clean_up_tokenization_spaces=False))

@@ -6,15 +6,17 @@ import shutil
 import tempfile
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, BinaryIO
 
 import numpy as np
+import torch
 
 from maingrad.data.cache import CacheEntry, Report
+from maingrad.data.collate import IGNORED
 from maingrad.data.options import DataOptions
-from maingrad.data.tokens import Kind
+from maingrad.data.tokens import Kind, Tokens, ids_of
 
 # Segments are packed this many at a time, which keeps memory flat. More would pack no tighter.
 _BLOCK = 1 << 14
@@ -86,26 +88,45 @@ def _segments(
 ) -> Iterator[Segment]:
     # Read, not mapped: mapped pages would count as this process's memory.
     with open(entry.path, "rb") as file:
-        end = 0
-        for length, targets, kind in documents_of(file, entry):
-            start, end = end, end + length
-            counts["records"] += kind != Kind.FURTHER
-            if not targets:
-                counts["dropped"] += 1
-            elif kind == Kind.WINDOWED or length <= max_length:
-                counts["targets"] += targets
-                yield from ((number, start + at, size) for at, size in windows(length, max_length))
-            elif mode == "error":
-                raise TooLong(counts["records"], length)
+        for start, length in segments_of(file, documents_of(file, entry), max_length, mode, counts):
+            yield number, start, length
+
+
+def segments_of(
+    file: BinaryIO, documents: Iterable[list[int]], max_length: int, mode: str, counts: Counter[str]
+) -> Iterator[tuple[int, int]]:
+    """The start and length of each. `file` has the tokens, and a document is its length, targets and kind."""
+    end = 0
+    for length, targets, kind in documents:
+        start, end = end, end + length
+        counts["records"] += kind != Kind.FURTHER
+        if not targets:
+            counts["dropped"] += 1
+        elif kind == Kind.WINDOWED or length <= max_length:
+            counts["targets"] += targets
+            yield from ((start + at, size) for at, size in windows(length, max_length))
+        elif mode == "error":
+            raise TooLong(counts["records"], length)
+        else:
+            start = end - max_length if mode == "keep_end" else start
+            left = targets_in(file, start, max_length)
+            if left and mode != "drop":
+                counts.update(truncated=1, targets=left)
+                yield start, max_length
             else:
-                start = end - max_length if mode == "keep_end" else start
-                left = targets_in(file, start, max_length)
-                if left and mode != "drop":
-                    counts.update(truncated=1, targets=left)
-                    yield number, start, max_length
-                else:
-                    counts.update(dropped=1, too_long=1)
-                    counts["longest"] = max(counts["longest"], length)
+                counts.update(dropped=1, too_long=1)
+                counts["longest"] = max(counts["longest"], length)
+
+
+def sample_of(segments: Sequence[Tokens], packed: bool) -> dict[str, torch.Tensor]:
+    tokens = np.concatenate(segments)
+    positions = np.concatenate([np.arange(len(segment)) for segment in segments])
+    sample = {
+        "input_ids": ids_of(tokens),
+        "labels": np.where((tokens >= 0) & (positions > 0), tokens, IGNORED),
+        **({"position_ids": positions} if packed else {}),
+    }
+    return {name: torch.from_numpy(row.astype(np.int64)) for name, row in sample.items()}
 
 
 def targets_in(file: BinaryIO, start: int, length: int) -> int:

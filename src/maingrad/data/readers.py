@@ -56,20 +56,31 @@ def read_records(sources: Names, options: DataOptions | None = None) -> Iterator
 
 
 class Reader:
-    """One pass over a source. Plain text comes in pieces, so memory is flat for a file of any size."""
+    """One pass over a source. Plain text comes in pieces, so memory is flat for a file of any size.
 
-    def __init__(self, source: Source, options: DataOptions) -> None:
+    `dataset` stands in for a hub data set's name.
+    """
+
+    def __init__(self, source: Source, options: DataOptions, dataset: Any = None) -> None:
+        if source.kind == "tokens":
+            raise MaingradError(
+                f"{source.name} holds token ids, not records: name it in a run's data, with no text beside "
+                "it, or give each source its share with --data_weights"
+            )
         self.source, self.objective = source, options.objective
         options = options.of_source(source.name) if options.source_options else options
         self.notes: list[str] = []
         self.formats = formats_for(self.objective, options, self.notes)
-        self.dataset = _from_hub(source.name, options) if source.kind == "hub" else None
+        self.dataset = from_hub(source.name, options) if source.kind == "hub" and dataset is None else dataset
         self.size = os.path.getsize(source.name) if source.kind == "file" else 0
-        if self.dataset is not None:
+        if self.dataset is not None and not source.streamed:
             self.size = int(self.dataset.data.nbytes)
         self.options, self._limit = options, options.max_record_mb << 20
         self._tell: Callable[[], int] | None = None
         self._arrow_bytes = 0
+        self.layout: str | None = None
+        """Once reading has begun: "lines", "text" or "parquet", if the file can be read in parts."""
+        self.row_groups: list[int] = []
 
     @property
     def bytes_read(self) -> int:
@@ -78,7 +89,7 @@ class Reader:
     def __iter__(self) -> Iterator[Record | Text]:
         items: Iterator[Record | Text]
         if self.dataset is not None:
-            items = self._rows(self.dataset.with_format("arrow").iter(_ROWS))
+            items = self._hub_rows()
         else:
             items = self._file() if self.source.kind == "file" else _language_reference(self.source.name)
         if (first := next(items, None)) is not None:
@@ -86,7 +97,7 @@ class Reader:
             yield from items if isinstance(first, Text) else self._limited(items)
         elif self.source.alone:
             raise MaingradError(f"data file {self.source.name} is empty: it holds no record")
-        else:
+        elif not self.source.span:
             self.notes.append(f"{self.source.name}: passed over, as it is empty")
         self.notes[:] = map(printable, self.notes)
 
@@ -96,9 +107,21 @@ class Reader:
         if next(rest, None) is not None:
             self.notes.append(f"{self.source.name}: only the first {most:,} record(s) are read")
 
+    def _hub_rows(self) -> Iterator[Record]:
+        name, row = self.source.name + (f", shard {self.source.span[1]}" if self.source.span else ""), 0
+        try:
+            for record in self._rows(self.dataset.with_format("arrow").iter(_ROWS), name):
+                row = record.line
+                yield record
+        except MaingradError:
+            raise
+        except Exception as error:
+            raise MaingradError(f"cannot read {name} after row {row:,}: {_cause(error)}") from None
+
     def _file(self) -> Iterator[Record | Text]:
         path, chosen = self.source.name, self.options.file_format
         form: str = FORMATS.get(suffix_of(path), "text") if chosen == "auto" else chosen
+        last = None
         try:
             with open(path, "rb") as raw:
                 start = raw.peek(len(_LFS_POINTER))
@@ -106,16 +129,20 @@ class Reader:
                     raise MaingradError(f"{path} is a Git LFS pointer, not the data. Run: git lfs pull")
                 form = next((name for magic, name in _BINARY.items() if start.startswith(magic)), form)
                 columnar = start and form in _BINARY.values()
-                yield from self._columnar(raw, form) if columnar else self._textual(form)
+                for last in self._columnar(raw, form) if columnar else self._textual(form):
+                    yield last
         except UnicodeError as error:
             raise MaingradError(f"{path}: {error}. Save it as UTF-8, or set --encoding") from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
             cause = getattr(error, "strerror", None) or f"its compression is damaged or cut short ({error})"
-            raise MaingradError(f"cannot read data file {path}: {cause}") from None
+            raise MaingradError(f"cannot read data file {path}: {cause}{_after(last)}") from None
 
     def _textual(self, form: str) -> Iterator[Record | Text]:
-        file = TextFile(self.source.name, self.options.encoding, self._limit, self.notes)
+        name, _, _, streamed, span, layout = self.source
+        file = TextFile(name, self.options.encoding, self._limit, self.notes, streamed, span)
         self._tell = file.tell
+        if span:
+            return pieces_of(file.blocks()) if layout == "text" else jsons.read_lines(file)
         if not any(map(str.strip, file.blocks())):
             return iter(())
         start = next(file.blocks(), "")
@@ -124,6 +151,7 @@ class Reader:
             form = found
             self.notes.append(f"{file.path}: read as {form} (--file_format text reads it as it is)")
         if form == "text":
+            self.layout = "text" if file.divisible else None
             return pieces_of(file.blocks())
         if first.startswith("```"):
             line = start.count("\n", 0, start.index("```")) + 1
@@ -132,6 +160,7 @@ class Reader:
             return read_table(file, usual, self.options, self.formats.knows, self.notes)
         if form == "json" or first == "{" or first.startswith("["):
             return jsons.read_values(file, self.formats.knows)
+        self.layout = "lines" if file.divisible else None
         return jsons.read_lines(file)
 
     def _sniff(self, start: str, first: str) -> str | None:
@@ -150,24 +179,29 @@ class Reader:
         import pyarrow
         import pyarrow.parquet
 
-        self._tell = raw.tell
+        self._tell, first = raw.tell, 0
         try:
             if form == "parquet":
                 # Buffered, or a whole row group would be read at once.
                 file = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-                batches = file.iter_batches(_ROWS, use_threads=False)
+                groups = range(*self.source.span or [file.num_row_groups])
+                self.row_groups = [file.metadata.row_group(at).num_rows for at in range(groups.stop)]
+                self.layout, first = form, sum(self.row_groups[: groups.start])
+                batches = file.iter_batches(_ROWS, list(groups), use_threads=False)
             elif raw.peek(6).startswith(b"ARROW1"):
                 file = pyarrow.ipc.open_file(raw)
                 batches = map(file.get_batch, range(file.num_record_batches))
             else:
                 batches = pyarrow.ipc.open_stream(raw)
-            yield from self._rows(batches)
+            for last in self._rows(batches, self.source.name, first):
+                first = last.line
+                yield last
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             cause = getattr(error, "strerror", None) or str(error).partition("\n")[0]
-            raise MaingradError(f"cannot read {raw.name} as {form.capitalize()}: {cause}") from None
+            where = f", after row {first:,}" if first else ""
+            raise MaingradError(f"cannot read {raw.name} as {form.capitalize()}: {cause}{where}") from None
 
-    def _rows(self, batches: Iterable[Any]) -> Iterator[Record]:
-        name, row = self.source.name, 0
+    def _rows(self, batches: Iterable[Any], name: str, row: int = 0) -> Iterator[Record]:
         for batch in (one.slice(at, _ROWS) for one in batches for at in range(0, len(one), _ROWS)):
             if not row and any("arguments: struct<" in str(kind) for kind in batch.schema.types):
                 self.notes.append(_SHARED_ARGUMENTS)
@@ -182,6 +216,15 @@ class Reader:
                 row += 1
                 fields = {column: cells[at] for column, cells in columns.items()}
                 yield record_of(fields, name, row, f"{name}, row {row}")
+
+
+def _after(last: Record | Text | None) -> str:
+    return f", after line {last.line:,}" if isinstance(last, Record) else ""
+
+
+def _cause(error: Exception) -> str:
+    """The datasets library raises anything from ValueError to its HTTP client's own errors."""
+    return " ".join(str(error).split())[:400] or type(error).__name__
 
 
 def _cells(column: Any) -> list[Any]:
@@ -219,7 +262,7 @@ def _language_reference(name: str) -> Iterator[Record]:
         yield Record(name, number, {"text": text}, f"{name}, topic {number}")
 
 
-def _from_hub(name: str, options: DataOptions) -> Any:
+def from_hub(name: str, options: DataOptions, *, streaming: bool = False) -> Any:
     import datasets
 
     repository, _, split = name.partition(":")
@@ -227,11 +270,9 @@ def _from_hub(name: str, options: DataOptions) -> Any:
     repository, _, revision = repository.partition("@")
     config, split = config or options.dataset_config or "", split or options.dataset_split
     try:
-        pinned = {"revision": revision} if revision else {}
+        pinned = ({"revision": revision} if revision else {}) | ({"streaming": True} if streaming else {})
         return datasets.load_dataset(repository, config or None, split=split, **pinned)
     except Exception as error:
-        # The library raises anything from ValueError to its HTTP client's own errors.
-        cause = " ".join(str(error).split())[:400] or type(error).__name__
         raise MaingradError(
-            f"{name} does not exist here, and could not be loaded from the Hugging Face hub: {cause}"
+            f"{name} does not exist here, and could not be loaded from the Hugging Face hub: {_cause(error)}"
         ) from None

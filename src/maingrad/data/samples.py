@@ -18,12 +18,12 @@ from maingrad.data.collate import IGNORED, Judged, RankedPair
 from maingrad.data.formats import Pretokenized, Ranked, Text
 from maingrad.data.notes import described, merged
 from maingrad.data.options import DataOptions
-from maingrad.data.packing import TooLong, build_index
+from maingrad.data.packing import TooLong, build_index, sample_of
 from maingrad.data.ranked import build_ranked_index
 from maingrad.data.readers import Reader
 from maingrad.data.sources import Names, Source, find_sources
 from maingrad.data.tokenise import items_of, tokenise
-from maingrad.data.tokens import Encoder, ids_of
+from maingrad.data.tokens import Encoder
 from maingrad.errors import MaingradError, cannot, listed
 
 # Each map holds a file descriptor, of which a process often has only 1,024.
@@ -90,16 +90,10 @@ class TokenSamples(Dataset[dict[str, torch.Tensor]]):
         )
 
     def _joined(self, segments: list[list[int]]) -> dict[str, torch.Tensor]:
-        tokens = np.concatenate(
-            [np.frombuffer(self._mapped(self._paths[n]), np.int32, size, 4 * at) for n, at, size in segments]
-        )
-        positions = np.concatenate([np.arange(size) for _, _, size in segments])
-        sample = {
-            "input_ids": ids_of(tokens),
-            "labels": np.where((tokens >= 0) & (positions > 0), tokens, IGNORED),
-            **({"position_ids": positions} if self.packed else {}),
-        }
-        return {name: torch.from_numpy(row.astype(np.int64)) for name, row in sample.items()}
+        rows = [
+            np.frombuffer(self._mapped(self._paths[n]), np.int32, size, 4 * at) for n, at, size in segments
+        ]
+        return sample_of(rows, self.packed)
 
     def _mapped(self, path: Path) -> mmap.mmap:
         if (mapped := self._maps.get(path)) is None:

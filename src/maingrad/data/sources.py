@@ -29,21 +29,48 @@ _UNSUPPORTED = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "Save the sheet as CSV"),
     **dict.fromkeys((".pdf", ".docx", ".doc", ".odt", ".rtf"), "Save it as plain text"),
     **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar"), "Unpack it first"),
-    **dict.fromkeys((".npy", ".npz", ".bin", ".idx", ".pt", ".pkl"), "Save it as JSONL or Parquet"),
+    **dict.fromkeys((".npz", ".pt", ".pkl"), "Save it as JSONL or Parquet"),
+    **dict.fromkeys((".bin", ".idx"), "A token file is NAME.bin with NAME.idx, or an array in a .npy file"),
 }
 _METADATA = re.compile(
-    r"(readme|licen[sc]e|notice)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow", re.I
+    r"(readme|licen[sc]e|notice)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow"
+    # The sample orders that Megatron and PaddleNLP keep beside their token files.
+    r"|.*[-_](doc|document|sample|shuffle|dataset)_(idx|index)\.npy|.*Dataset.*-description\.txt",
+    re.I,
 )
+# The end of a token file's name, and of its index's.
+_INDEXED = {".bin": ".idx", "_ids.npy": "_idx.npz"}
 _HUB_PREFIX = "hf://datasets/"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?(#[\w.-]+)?(:[^/]+)?", re.ASCII)
 
 
 class Source(NamedTuple):
-    """`alone` is whether there is no other, so that it must not be empty."""
+    """`alone` is whether there is no other, so that it must not be empty.
+
+    A stream may read a `span` of it: bytes in the `layout` "lines" or "text", row groups, or a hub's shards.
+    """
 
     name: str
-    kind: Literal["file", "hub", "builtin"] = "file"
+    kind: Literal["file", "hub", "builtin", "tokens"] = "file"
     alone: bool = True
+    streamed: bool = False
+    span: tuple[int, int] | None = None
+    layout: str | None = None
+
+
+def is_compressed(path: str) -> bool:
+    return Path(path.lower()).suffix in _COMPRESSED
+
+
+def token_file(name: str) -> str | None:
+    """The token file that this is, or is the index or the prefix of."""
+    for ending, index in _INDEXED.items():
+        prefix = name.removesuffix(ending).removesuffix(index)
+        # Beside NAME.bin, a file or a folder called NAME is itself.
+        meant = prefix != name or not os.path.exists(name)
+        if meant and os.path.isfile(prefix + ending) and os.path.isfile(prefix + index):
+            return prefix + ending
+    return name if name.endswith(".npy") and os.path.isfile(name) else None
 
 
 def suffix_of(path: str) -> str:
@@ -77,7 +104,7 @@ def find_sources(names: Names, held_out: Names = ()) -> tuple[list[Source], list
 
 
 def _expand(name: str, notes: list[str]) -> list[Source]:
-    if os.path.exists(name):
+    if os.path.exists(name) or token_file(name):
         return _local(name, notes)
     if is_hub_name(name):
         if find_spec("datasets") is None:
@@ -94,19 +121,23 @@ def _expand(name: str, notes: list[str]) -> list[Source]:
     # `**` matches a folder and also the files in it.
     paths = set(map(Path, matches))
     outermost = [match for match in matches if paths.isdisjoint(Path(match).parents)]
-    return [source for match in outermost for source in _local(match, notes)]
+    # A pattern may match a token file and also its index, or its loss mask.
+    outermost = [one for one in outermost if not (one.endswith(".lsm") and token_file(one[:-4] + ".bin"))]
+    return list(dict.fromkeys(source for match in outermost for source in _local(match, notes)))
 
 
 def is_hub_name(name: str) -> bool:
     if name.startswith(_HUB_PREFIX):
         return True
-    local = suffix_of(name) in FORMATS.keys() | _UNSUPPORTED.keys() or os.path.isdir(name.partition("/")[0])
+    local = suffix_of(name) in {*FORMATS, *_UNSUPPORTED, ".npy"} or os.path.isdir(name.partition("/")[0])
     return not local and _HUB_NAME.fullmatch(name) is not None
 
 
 def _local(path: str, notes: list[str]) -> list[Source]:
     if os.path.isdir(path):
         return [source for file in _data_files(path, notes) for source in _local(file, notes)]
+    if tokens := token_file(path):
+        return [Source(tokens, "tokens")]
     if not stat.S_ISREG(os.stat(path).st_mode):
         raise MaingradError(f"{path} is not a regular file: every rank must be able to read the data")
     if advice := _UNSUPPORTED.get(suffix_of(path)):
@@ -120,6 +151,7 @@ def _data_files(folder: str, notes: list[str]) -> list[str]:
 
     data: list[str] = []
     others: list[str] = []
+    tokens: list[str] = []
     seen = set()
     for root, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         seen.add(os.path.realpath(root))
@@ -130,12 +162,25 @@ def _data_files(folder: str, notes: list[str]) -> list[str]:
         )
         # `~$` starts the name of Excel's lock files.
         for name in sorted(name for name in files if not name.startswith((".", "~$"))):
-            wanted = suffix_of(name) in FORMATS and not _METADATA.fullmatch(name)
-            (data if wanted else others).append(os.path.join(root, name))
+            path, metadata = os.path.join(root, name), _METADATA.fullmatch(name)
+            if metadata or not (own := token_file(path)):
+                (data if suffix_of(name) in FORMATS and not metadata else others).append(path)
+            elif own == path:
+                tokens.append(path)
+    # A folder with both holds a corpus and its tokens, or tokens and some notes. The larger kind is the data.
+    if sum(map(os.path.getsize, tokens)) > sum(map(os.path.getsize, data)):
+        data, tokens = tokens, data
+        if halves := [path for path in others if path.endswith((".bin", ".idx"))]:
+            raise MaingradError(f"{halves[0]} lacks its other half: a token file is NAME.bin with NAME.idx")
+    others = sorted(
+        tokens + [path for path in others if not (path.endswith(".lsm") and path[:-4] + ".bin" in data)]
+    )
     some = listed([os.path.relpath(path, folder) for path in others])
     if not data:
         advice = f" Name others, such as {some}, by a pattern" if others else ""
-        raise MaingradError(f"the folder {folder} holds no data file ({' '.join(FORMATS)}).{advice}")
+        raise MaingradError(
+            f"the folder {folder} holds no data file ({' '.join(FORMATS)} .bin .npy).{advice}"
+        )
     if others:
         notes.append(f"{folder}: passed over {len(others)} file(s) ({some})")
     return data

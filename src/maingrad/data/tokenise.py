@@ -159,7 +159,7 @@ def items_of(reader: Reader, counts: Counter[str]) -> Iterator[Item]:
             yield record.place, piece
 
 
-def _size(item: Example) -> int:
+def size_of(item: Example) -> int:
     match item:
         case Text():
             return len(item.text)
@@ -168,7 +168,7 @@ def _size(item: Example) -> int:
         case Pretokenized():
             return len(item.ids)
         case Ranked():
-            return sum(map(_size, item.answers))
+            return sum(map(size_of, item.answers))
         case Chat():
             return sum(len(message["content"]) + 200 for message in item.messages)
 
@@ -180,7 +180,7 @@ def _chunks(readers: list[Reader], options: DataOptions, counts: Counter[str]) -
         for reader in readers:
             for place, item in items_of(reader, counts):
                 items.append((place, item))
-                if (size := size + _size(item) + 100) >= _CHUNK_CHARACTERS:
+                if (size := size + size_of(item) + 100) >= _CHUNK_CHARACTERS:
                     yield items, done + reader.bytes_read
                     items, size = [], 0
             done += reader.size

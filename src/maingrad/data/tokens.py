@@ -147,6 +147,9 @@ class Encoder:
         # Retry after a line break, which never merges with a word.
         return self._ids(text, "" if before == "\n" else "\n") if ids is None else ids
 
+    def last_token(self, text: str) -> Tokens:
+        return _with_mask(self._call(text)[-1:], True)
+
     def _with_bos(self, ids: list[int]) -> list[int]:
         return ids if ids[:1] == self._bos else self._bos + ids
 

@@ -82,10 +82,17 @@ class ModelOptions:
 class BatchOptions:
     data: Sequence[str] = option(
         (),
-        "files, folders, globs or hub data sets (default: Python's language reference)",
+        "files, token files, folders, globs or hub data sets (default: Python's language reference)",
         NAME,
         aliases=("train_file", "dataset_name"),
         path=True,
+    )
+    data_weights: Sequence[float] = option(
+        (), "one for each of data: its share of the samples (default: each sample once in an epoch)", POSITIVE
+    )
+    streaming: bool = option(False, "read and tokenise the data as the run goes; needs max_steps")
+    shuffle_buffer: int | None = option(
+        None, "records of a stream that are shuffled together (default: 10,000)", COUNT
     )
     max_length: int | None = option(
         None,
@@ -264,6 +271,11 @@ class TrainingArguments(
         for first, second in RIVALS:
             if self.given(first) and self.given(second):
                 raise MaingradError(f"{first} and {second} set the same thing: give only one")
+        if self.data_weights and not len(self.data_weights) == len(self.data) == len(set(self.data)):
+            raise MaingradError(
+                f"data_weights has {len(self.data_weights)} number(s), and data names {len(set(self.data))} "
+                "source(s). Name each once, with one weight; quote a pattern, so that it stays one source"
+            )
         for source in self.by_source():
             if os.path.expanduser(source) not in (*self.data, *self.eval_sources()):
                 raise MaingradError(f"source_options names {source}, but neither data nor eval_data does")

@@ -3,13 +3,14 @@
 import inspect
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from maingrad.data import (
     Collator,
@@ -17,7 +18,6 @@ from maingrad.data import (
     Samples,
     TokenSamples,
     eval_batches,
-    hold_out,
     load_samples,
     needs_document_mask,
 )
@@ -25,13 +25,20 @@ from maingrad.data.batches import Subset
 from maingrad.data.cache import Cache
 from maingrad.data.collate import IGNORED
 from maingrad.data.formats import BadRecord, positions_of
+from maingrad.data.mixture import MixedSamples
+from maingrad.data.shards import IterableShard
+from maingrad.data.streams import Stream
+from maingrad.data.token_files import TokenFiles
 from maingrad.data.writer import write_records
 from maingrad.errors import MaingradError
 from maingrad.hf.structure import plan_model
 from maingrad.optim.loads import Balancing
 from maingrad.train.arguments import TrainingArguments
+from maingrad.train.corpora import Corpora, Listed
+from maingrad.train.mixing import check_sampling, hold_out_each, mixed
 from maingrad.train.model import context_length, sample_length, text_config, without_adapters
 
+S = TypeVar("S", bound=Samples)
 Collate = Callable[[list[Any]], Any]
 # How many samples are searched for one that has a prompt.
 _SEARCHED = 256
@@ -65,7 +72,7 @@ class DataPreparer:
 
     arguments: TrainingArguments
     model: Any
-    tokenizer: Callable[[], Any]
+    tokenizer: Callable[..., Any]
     collate: Collate | None = None
     _: KW_ONLY
     causal: bool = True
@@ -74,6 +81,7 @@ class DataPreparer:
 
     def __post_init__(self) -> None:
         self._inputs = set(inspect.signature(without_adapters(self.model).forward).parameters)
+        self._corpora = Corpora(self.arguments, self.model, self.tokenizer)
 
     def prepare(self, train_dataset: Any, eval_dataset: Any, pad_token_id: int | None) -> Data:
         arguments = self.arguments
@@ -87,82 +95,122 @@ class DataPreparer:
             raise MaingradError(
                 f"objective={arguments.objective} needs preference records: name them in --data"
             )
-        whole = self.read(arguments.data) if train_dataset is None else self.samples(train_dataset)
-        train: Samples = whole
+        wholes = self.sources() if train_dataset is None else {"train_dataset": self.samples(train_dataset)}
+        streamed = train_dataset is None or isinstance(wholes["train_dataset"], Stream)
+        arguments.require("streaming", streamed, "data, or an iterable train_dataset")
+        check_sampling(wholes, arguments)
+        trains = dict(wholes)
         evaluation, sets = {} if eval_dataset is None else self.named(eval_dataset), arguments.eval_sets()
         evaluation |= {name: self.read(sources, evaluation=True) for name, sources in sets.items()}
-        source = "train_dataset" if train_dataset is not None else ", ".join(arguments.data)
-        rows = {"data": _described(source or "pydoc_data.topics", whole)}
+        titles = {name: f"data {at}" if len(wholes) > 1 else "data" for at, name in enumerate(wholes, 1)}
+        rows = {titles[name]: _described(name, samples) for name, samples in wholes.items()}
         for name, samples in evaluation.items():
             rows[f"evaluation {name}".strip()] = _described(
                 ", ".join(sets.get(name, ["eval_dataset"])), samples
             )
         if arguments.eval_fraction:
-            most = arguments.max_eval_samples
-            train, evaluation[""] = hold_out(whole, arguments.eval_fraction, arguments.seed, most=most)
+            trains, evaluation[""] = hold_out_each(wholes, arguments)
             rows["evaluation"] = f"{len(evaluation['']):,} of those samples, held out"
-        parts = [whole, *evaluation.values()]
+        parts = [*wholes.values(), *evaluation.values()]
         arguments.require("max_eval_samples", bool(evaluation), "eval_data or eval_fraction")
-        train = _first(train, arguments.max_train_samples, rows, "data")
+        for name, samples in trains.items():
+            trains[name] = _first(samples, arguments.max_train_samples, rows, titles[name])
         for name, samples in evaluation.items():
             evaluation[name] = _first(samples, arguments.max_eval_samples, rows, f"evaluation {name}".strip())
 
-        from_text = any(isinstance(samples, TokenSamples) for samples in parts)
+        from_text = any(map(_from_text, parts))
         remedy = "text to tokenise, but the data set holds ready samples"
         arguments.require(DataOptions, from_text, remedy)
         arguments.require("max_length", from_text, remedy)
         arguments.require(
             "packing", self.collate is None, "the default collator, which keeps documents apart"
         )
-        fingerprint = whole.fingerprint if isinstance(whole, TokenSamples) else None
+        train = mixed(trains, arguments)
+        ours: list[Any] = [one for one in wholes.values() if _from_text(one)]
+        fingerprint = (
+            train.fingerprint if isinstance(train, MixedSamples) else ours[0].fingerprint if ours else None
+        )
         collate = self.collate or self._collator(parts, pad_token_id)
-        stop_tokens = whole.stop_tokens if isinstance(whole, TokenSamples) else ()
+        stop_tokens = sorted({token for one in ours for token in one.stop_tokens})
         return Data(train, evaluation, collate, fingerprint, rows, stop_tokens)
 
-    def named(self, datasets: Any) -> dict[str, Samples]:
-        """A user's data set, or a mapping of several."""
-        if not isinstance(datasets, Mapping) or not datasets or datasets.keys() & self._inputs:
-            return {"": self.samples(datasets)}
-        return {str(name): self.samples(one) for name, one in datasets.items()}
+    def sources(self) -> dict[str, Samples]:
+        """Those of the arguments, by name. Without weights they are one."""
+        data = self.arguments.data
+        if self.arguments.data_weights:
+            return {name: self.read([name]) for name in data}
+        return {", ".join(data) or "pydoc_data.topics": self.read(data)}
 
-    def samples(self, dataset: Any) -> Samples:
+    def named(self, datasets: Any) -> dict[str, Samples]:
+        """A user's data set to evaluate on, or a mapping of several."""
+        if not isinstance(datasets, Mapping) or not datasets or datasets.keys() & self._inputs:
+            datasets = {"": datasets}
+        sets = {str(name): self.samples(one, "eval_dataset") for name, one in datasets.items()}
+        most = self.arguments.max_eval_samples
+        return {name: Listed(one, most) if isinstance(one, Stream) else one for name, one in sets.items()}
+
+    def samples(self, dataset: Any, name: str = "train_dataset") -> Samples:
         """A user's data set, tokenised if it holds records of text."""
         kind = type(dataset).__name__
         if isinstance(dataset, Mapping | str | os.PathLike):
             raise MaingradError(
                 f"a data set holds samples, not a {kind}: pick a split, or name files in `data`"
             )
-        if not hasattr(dataset, "__len__") or not hasattr(dataset, "__getitem__") or "Iterable" in kind:
-            raise MaingradError(
-                f"{kind} has no length or no index, so its samples cannot be dealt to ranks, nor a run be "
-                "resumed. Pass a map-style data set, or name its files in `data`"
-            )
+        indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if not indexed or isinstance(dataset, IterableDataset) or "Iterable" in kind:
+            if not isinstance(dataset, Iterable) or isinstance(dataset, DataLoader):
+                raise MaingradError(f"a {kind} is no data set: pass one that is map-style, or iterable")
+            return self._streamed(IterableShard(dataset, name, self.arguments.seed).tried())
         if not len(dataset):
             raise MaingradError("the data set is empty")
-        samples: Samples = dataset
         if self.arguments.ranks_answers:
             if not isinstance(dataset[0], Mapping):
                 raise MaingradError(f"objective={self.arguments.objective} needs records, with named fields")
-            return self.read([self._write_records(dataset)])
-        # A collator of the user's own may want any field, and do its own tokenising.
-        stock = self.collate is None or type(self.collate).__module__.startswith("transformers.")
-        if not stock or not isinstance(first := dataset[0], Mapping):
-            return samples
-        if self.collate is None and self.causal and not first.keys() & (self._inputs | {"input_ids"}):
-            return self.read([self._write_records(dataset)])
+            return self._tokenised([self._write_records(dataset)])
+        first = dataset[0] if self._is_stock() else None
+        return (
+            self._tokenised([self._write_records(dataset)])
+            if self._is_text(first)
+            else self._ready(first)(dataset)
+        )
+
+    def _streamed(self, shard: IterableShard) -> Stream:
+        _, first = next(shard.read().items, (None, None))
+        if self._is_text(first) or self.arguments.ranks_answers:
+            return self._checked(self._corpora.iterable(replace(shard, options=self.arguments), None))
+        ready = self._ready(first if self._is_stock() else None)
+        return self._corpora.iterable(shard, lambda sample: ready([sample])[0])
+
+    def _is_stock(self) -> bool:
+        """A collator of the user's own may want any field, and do its own tokenising."""
+        return self.collate is None or type(self.collate).__module__.startswith("transformers.")
+
+    def _is_text(self, first: Any) -> bool:
+        usual = self.collate is None and self.causal and isinstance(first, Mapping)
+        return usual and not first.keys() & (self._inputs | {"input_ids"})
+
+    def _ready(self, first: Any) -> Callable[[Samples], Samples]:
+        """What makes the model's inputs of a data set that starts with this sample."""
+        if not isinstance(first, Mapping):
+            return lambda dataset: dataset
         wanted = self._inputs | {"labels", "label", "label_ids", "completion_mask", "assistant_masks"}
         if self.causal:
             # Whether or not forward names them, they say where packed documents start.
             wanted.add("position_ids")
         packed = self.causal and {"input_ids", "seq_lengths"} <= first.keys() and "position_ids" not in first
         unused = first.keys() - wanted if first.keys() & self._inputs else set()
-        return _ModelInputs(dataset, unused, packed) if unused or packed else samples
+        return lambda dataset: _ModelInputs(dataset, unused, packed) if unused or packed else dataset
 
-    def read(self, sources: Sequence[str], *, evaluation: bool = False) -> TokenSamples:
+    def read(self, sources: Sequence[str], *, evaluation: bool = False) -> Samples:
         if not self.causal:
             raise MaingradError(
                 "text files give samples for a causal language model only: for this one, pass a train_dataset"
             )
+        if (uncached := self._corpora.open(sources, evaluation=evaluation)) is not None:
+            return self._checked(uncached)
+        return self._tokenised(sources, evaluation=evaluation)
+
+    def _tokenised(self, sources: Sequence[str], *, evaluation: bool = False) -> TokenSamples:
         arguments, tokenizer = self.arguments, self.tokenizer()
         length = sample_length(self.model, arguments.max_length)
         held_out = () if evaluation else arguments.eval_sources()
@@ -176,11 +224,14 @@ class DataPreparer:
                 f"has vocab_size={vocabulary}. Give a config with vocab_size of {len(tokenizer)} or more, "
                 "or another --tokenizer_name_or_path"
             )
+        return self._checked(samples)
+
+    def _checked(self, samples: S) -> S:
         if self.collate is not None:
             _check_labels_kept(samples, self.collate)
-        if samples.chat_template is not None:
+        if (template := getattr(samples, "chat_template", None)) is not None:
             # The exported tokenizer must have the chat template that the model was trained with.
-            tokenizer.chat_template = samples.chat_template
+            self.tokenizer().chat_template = template
         return samples
 
     def _write_records(self, dataset: Any) -> str:
@@ -208,7 +259,7 @@ class DataPreparer:
             isinstance(first, Mapping) and "position_ids" in first for first in firsts
         )
         # The user's own samples are not cut to max_length.
-        cut = isinstance(parts[0], TokenSamples)
+        cut = _from_text(parts[0])
         # The balancing of experts is the one thing in a causal model that would see the padding.
         rate = self.arguments.router_bias_update_rate
         weight = Balancing(self.arguments.router_aux_loss_coef).weight(plan_model(self.model), own_loss=False)
@@ -225,7 +276,14 @@ class DataPreparer:
         )
 
 
-def _check_labels_kept(samples: TokenSamples, collate: Collate) -> None:
+def _from_text(samples: Samples) -> bool:
+    """Whether they were made here, of text or of token ids."""
+    if isinstance(samples, Stream | Listed):
+        return samples.from_text
+    return isinstance(samples, TokenSamples | TokenFiles)
+
+
+def _check_labels_kept(samples: Samples, collate: Collate) -> None:
     """Refuses a collator that makes its own labels of the ids, and so would train on the prompts."""
     count = min(len(samples), _SEARCHED)
     spread = (samples[at * len(samples) // count] for at in range(count))
@@ -281,5 +339,6 @@ def _first(samples: Samples, most: int | None, rows: dict[str, str], row: str) -
 
 
 def _described(source: str, samples: Samples) -> str:
-    contents = samples.describe() if isinstance(samples, TokenSamples) else f"{len(samples):,} samples"
-    return f"{source}: {contents}"
+    if isinstance(samples, TokenSamples | TokenFiles | Stream):
+        return f"{source}: {samples.describe()}"
+    return f"{source}: {len(samples):,} samples"

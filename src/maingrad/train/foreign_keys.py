@@ -52,7 +52,6 @@ IGNORED = {
         greedy_zero_padding dataloader_multiprocessing_context dataloader_in_order length_column_name
         prefetch_factor preprocessing_batch_size pad_to_sequence_len dataset_prepared_path eval_packing
         eval_sample_packing sample_packing_bin_size sample_packing_group_size greedy_intokens""",
-    "the data is tokenised first, into a cache on disk": "streaming dataset_streaming buffer_size",
     "the first rank logs to output_dir, with time, memory and tokens": """log_on_each_node logging_dir
         logging_first_step skip_memory_metrics skip_profile_timer metrics_output_path count_trained_tokens
         log_level include_num_input_tokens_seen include_tokens_per_second prediction_loss_only
@@ -191,10 +190,6 @@ UNSUPPORTED = {
         "mask_history",
         _OFF,
     ),
-    "data sets are joined and shuffled, each sample once in an epoch": (
-        "mix_strategy interleave_probs",
-        "concat",
-    ),
     "text is tokenised here. Name the records in --data": ("tokenized_path", ""),
     "the optimizers are AdamW and Muon, with FP32 state. Pass another to maingrad.Trainer": (
         "optim_args optim_target_modules use_lowprecision_moment use_galore use_apollo use_badam",
@@ -231,7 +226,7 @@ UNSUPPORTED = {
         _OFF,
     ),
     "a multimodal model's towers stay frozen": ("freeze_vision_tower freeze_multi_modal_projector", "true"),
-    "data sets are not weighted. Name them in --data": ("dataset_mixture dataset_mixer", ""),
+    "name the data sets in --data, and their shares of the samples in --data_weights": ("dataset_mixer", ""),
     "use --tp, --cp and --zero": ("parallelism_config", ""),
     "nothing is fetched from a store. Copy the folder yourself": ("pdc_download_ckpt", _OFF),
     "wandb reads its key and proxy from the environment": ("wandb_api_key wandb_http_proxy", ""),
@@ -304,10 +299,14 @@ TRANSLATED = {
     "per_device_eval_batch_size": "eval_batch_size",
     "router_bias_update_rate": "moe_router_bias_update_rate",
     "data": """input_dir dataset_name_or_path dataset dataset_dir datasets train_dataset_path
-        train_dataset_prob dataset_kwargs""",
+        dataset_kwargs dataset_mixture data_path train_data_path""",
+    "data_weights": "train_dataset_prob mix_strategy interleave_probs",
+    "streaming": "dataset_streaming",
+    "shuffle_buffer": "buffer_size",
     "record_format": "train_dataset_type eval_dataset_type",
     "dataset_split": "dataset_train_split",
-    "eval_data": "do_eval eval_dataset test_datasets dataset_test_split eval_dataset_path eval_dataset_prob",
+    "eval_data": """do_eval eval_dataset test_datasets dataset_test_split eval_dataset_path eval_dataset_prob
+        valid_data_path""",
     "eval_fraction": "split val_size val_set_size test_split_size validation_split_percentage",
     "max_records": "max_samples",
     "max_length": "src_length cutoff_len sequence_len max_seq_len",

@@ -18,6 +18,7 @@ from maingrad.train.callbacks import Control, overrides
 from maingrad.train.evaluation import track_best
 from maingrad.train.health import Health
 from maingrad.train.metrics import Step
+from maingrad.train.mixing import source_metrics
 from maingrad.train.output import OutputFolder
 from maingrad.train.progress import Display
 from maingrad.train.saving import Checkpoints
@@ -266,6 +267,7 @@ class Loop:
             "step": run.progress.global_step,
             "epoch": run.progress.epoch,
             "num_tokens": run.progress.num_tokens,
+            **source_metrics(run),
             **run.meter.record(),
             **{name: value for name, value in means.items() if math.isfinite(value)},
             **({"mfu": self._utilisation.of(flops.item(), seconds)} if flops.item() else {}),

@@ -11,6 +11,7 @@ from maingrad.data.templates import markers
 from maingrad.errors import MaingradError, listed
 from maingrad.hf.model_info import is_peft_model
 from maingrad.hf.towers import frozen_towers
+from maingrad.loading.hub import pin
 from maingrad.loading.pretrained import STORED_VOCABULARY
 from maingrad.plan.model import inside_any
 from maingrad.runtime.ownership import attach, attached, was_taken_back
@@ -18,6 +19,7 @@ from maingrad.train import vocabulary
 from maingrad.train.arguments import ADAPTER_OPTIONS, TrainingArguments
 from maingrad.train.lora import with_lora
 from maingrad.train.model import (
+    find_tokenizer,
     load_model,
     load_tokenizer,
     processor_files,
@@ -98,8 +100,12 @@ class ModelSetup:
         arguments.require("config_overrides", False, "no model. Change the config of the one that you pass")
         return model, None if arguments.from_scratch else arguments.model_name_or_path
 
-    def load_tokenizer(self) -> Any:
-        """Loaded on demand: a run on ready samples needs none."""
+    def load_tokenizer(self, *, optional: bool = False) -> Any:
+        """Loaded on demand: a run on ready samples needs none. One on token files takes it if it is there."""
+        if self.tokenizer is None and optional and not self._arguments.tokenizer_name_or_path:
+            name = self._arguments.model_name_or_path or self._model_name
+            if not name or find_tokenizer(pin(name), self._arguments.trust_remote_code) is None:
+                return None
         if self.tokenizer is None:
             self.tokenizer = load_tokenizer(
                 self._arguments, self.model, pretrained=self.pretrained, model_name=self._model_name

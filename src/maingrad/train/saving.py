@@ -14,7 +14,8 @@ from maingrad.checkpoint import Checkpoint, list_checkpoints, newest_checkpoint,
 from maingrad.checkpoint.adapters import plain_name
 from maingrad.checkpoint.disk import damage
 from maingrad.checkpoint.index import INDEX
-from maingrad.errors import DamagedCheckpointError, MaingradError
+from maingrad.data.mixture import MixedOrder
+from maingrad.errors import DamagedCheckpointError, MaingradError, listed
 from maingrad.hf.model_info import config_of
 from maingrad.hf.towers import frozen_towers
 from maingrad.plan.model import inside_any
@@ -22,6 +23,7 @@ from maingrad.train.arguments import OptimizerOptions, ScheduleOptions, Training
 from maingrad.train.callbacks import Callback, TrainerState
 from maingrad.train.evaluation import criterion
 from maingrad.train.metrics import Sums
+from maingrad.train.mixing import saved_sources
 from maingrad.train.model import companion_files
 from maingrad.train.objective_options import ObjectiveOptions
 from maingrad.train.output import read_history, read_run, refuse_foreign, writing
@@ -30,7 +32,8 @@ from maingrad.train.state import RunState, on_main
 T = TypeVar("T")
 
 # The format of the trainer's state. docs/reference/checkpoints.md describes it; later releases must read it.
-_VERSION = 1
+# Version 2 adds `sources`, and only a mixture or a stream writes it.
+_VERSION = 2
 # A resumed run follows its own values of these, and says so if they are not the checkpoint's.
 _MAY_CHANGE = [
     *(
@@ -43,7 +46,7 @@ _MAY_CHANGE = [
 ]
 
 
-def _trainer_state(run: RunState, fingerprint: str | None) -> dict[str, Any]:
+def _trainer_state(run: RunState, fingerprint: str | None, sources: Any) -> dict[str, Any]:
     """What the trainer keeps in a checkpoint, as JSON. None of it depends on the layout."""
     callbacks = {name: callback.state_dict() for name, callback in _by_name(run.host.callbacks).items()}
     try:
@@ -52,7 +55,7 @@ def _trainer_state(run: RunState, fingerprint: str | None) -> dict[str, Any]:
         raise MaingradError(f"a callback's state_dict must hold JSON values: {error}") from None
     metric, greater = criterion(run.args)
     return {
-        "version": _VERSION,
+        **({"version": _VERSION, "sources": sources} if sources else {"version": 1}),
         "best_by": {"metric": metric, "greater_is_better": greater},
         "state": asdict(run.progress),
         "order": run.order.state_dict(),
@@ -94,8 +97,15 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         )
     changes = [f"its {batch} samples a step are kept"] * (batch != state.global_batch_size)
     run.order.global_batch_size = batch
-    if (data, order["size"]) != (fingerprint, run.order.size):
+    mixture = run.order if isinstance(run.order, MixedOrder) else None
+    changed = (data, order["size"]) != (fingerprint, run.order.size)
+    with damage(index):
+        sources = saved["sources"] if saved["version"] > 1 else []
+        new = mixture.load_sources(sources, changed=changed) if mixture else []
+    if changed:
         counts = f"{order['size']} then, {run.order.size} now"
+        if mixture or sources:
+            counts = f"new or changed: {listed(new)}" if new else "other sources or weights"
         if not args.allow_changed_data:
             raise MaingradError(
                 f"it was trained on other samples ({counts}). Resume with the same data, options, tokenizer "
@@ -104,7 +114,10 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         # Where a run on these samples would be, so that the epochs still end with the steps.
         epochs, steps = divmod(reached.global_step, run.order.steps_per_epoch)
         order |= {"size": run.order.size, "position": epochs * run.order.size + steps * batch}
-        changes.append(f"the samples have changed ({counts}), so this epoch may repeat or miss some")
+        effect = (
+            "only unchanged sources keep their places" if mixture else "this epoch may repeat or miss some"
+        )
+        changes.append(f"the samples have changed ({counts}), so {effect}")
     run.order.load_state_dict(order)
     changes += [f"{name} was {old}" for name, old in options.items() if getattr(args, name, old) != old]
     vars(state).update(vars(reached))
@@ -227,8 +240,9 @@ class Checkpoints:
         self.finish()
         run = self._run
         run.gather_scores()
+        sources = saved_sources(run)
         with run.world.together():
-            extra = {"trainer": _trainer_state(run, self._fingerprint)}
+            extra = {"trainer": _trainer_state(run, self._fingerprint, sources)}
             files = self._companions if run.world.rank == 0 else {}
         path = path or self.path(run.progress.global_step)
         run.engine.save(path, wait=False, extra=extra, files=files)

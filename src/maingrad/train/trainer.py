@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from maingrad.checkpoint.adapters import check_adapter_folder
 from maingrad.comm.world import join
-from maingrad.data import SampleOrder, StepBatches, eval_batches
+from maingrad.data import StepBatches, eval_batches
 from maingrad.engine import Engine
 from maingrad.errors import DivergenceError, MaingradError
 from maingrad.hf.model_info import is_peft_model
@@ -37,6 +37,7 @@ from maingrad.train.loggers import build_loggers
 from maingrad.train.loop import Loop
 from maingrad.train.losses import MetricsFn, choose_loss
 from maingrad.train.metrics import Step
+from maingrad.train.mixing import check_length, describe_repeats, order_of
 from maingrad.train.model import pin_names, quiet_transformers, save_companions
 from maingrad.train.model_setup import ModelSetup
 from maingrad.train.objectives import choose_objective, describe_objective
@@ -64,9 +65,9 @@ class Trainer:
 
     Args:
         model: any module, a PEFT model too. One on the meta device reads `args.model_name_or_path`.
-        train_dataset, eval_dataset: map-style data sets, torch's or Hugging Face's, the same on every rank.
-            For a causal language model they may hold text or conversations, which are then tokenised.
-            `eval_dataset` may be a mapping of several, each of which then gets its `eval_NAME_loss`.
+        train_dataset, eval_dataset: map-style or iterable data sets, torch's or Hugging Face's, the same on
+            every rank. For a causal language model they may hold text or conversations, which are then
+            tokenised. `eval_dataset` may be a mapping of several, each of which gets its `eval_NAME_loss`.
         data_collator: makes a micro-batch of a list of samples. The default pads on the right.
         tokenizer: tokenises text, and is exported with the model.
         optimizer, scheduler: the user's own, one or a list of each.
@@ -266,9 +267,12 @@ class Trainer:
         found = on_main(world, lambda: find_checkpoints(args))
 
         sizes = replace(args, gradient_accumulation_steps=None) if found and args.global_batch_size else args
+        if self.strategy.reproducible and not args.per_device_train_batch_size:
+            # The usual size would follow the number of replicas, and the bits would follow that size.
+            sizes = replace(sizes, per_device_train_batch_size=self._setup.usual_micro_batch)
         micro, state.global_batch_size = sizes.batch_sizes(self._replicas, self._setup.usual_micro_batch)
-        sampling = {"shuffle": args.shuffle, "drop_last": args.dataloader_drop_last}
-        order = SampleOrder(len(data.train), state.global_batch_size, args.seed, **sampling)
+        check_length(data.train, args)
+        order = order_of(data.train, state.global_batch_size, args)
         run = RunState(args, state, order, self.engine, world, self._watch, self, self._loss)
         checkpoints = Checkpoints(run, data.fingerprint, self._setup.processor)
         if found:
@@ -290,6 +294,7 @@ class Trainer:
         evaluator = self.evaluate if data.evaluation else None
         loop = Loop(run, batches, self.optimizers[0], evaluator, self._flops, checkpoints, output)
 
+        rows |= describe_repeats(order, state.max_steps - state.global_step)
         accumulation = math.ceil(state.global_batch_size / micro / self._replicas)
         rows["steps"] = (
             f"{state.max_steps:,} of {state.global_batch_size} samples: {accumulation} micro-batch(es) of "

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from maingrad.comm.world import join
-from maingrad.data import DataOptions, SampleOrder, StepBatches
+from maingrad.data import DataOptions, StepBatches
 from maingrad.errors import MaingradError
 from maingrad.hf.experts import find_experts
 from maingrad.hf.towers import freeze_towers
@@ -19,6 +19,7 @@ from maingrad.strategy import Strategy
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.datasets import DataPreparer
 from maingrad.train.lora import with_lora
+from maingrad.train.mixing import order_of
 from maingrad.train.model import pin_names, quiet_transformers, sample_length, text_config
 from maingrad.train.model_setup import ModelSetup
 from maingrad.train.optimizer import build_optimizers
@@ -103,10 +104,10 @@ def _batches(arguments: TrainingArguments, setup: ModelSetup, mesh: Mesh, steps:
         samples = rows * usual_micro_batches(mesh.dp, mesh.pp)
     if not arguments.data:
         arguments.require(DataOptions, False, "--data")
-        arguments.require("tokenizer_name_or_path", False, "--data")
+        arguments.require("tokenizer_name_or_path streaming shuffle_buffer", False, "--data")
         length = arguments.max_length and sample_length(model, arguments.max_length)
         return random_steps(model, steps, math.ceil(samples / rows), arguments.seed, rows=rows, length=length)
     data = DataPreparer(arguments, model, setup.load_tokenizer).prepare(None, None, 0)
-    order = SampleOrder(len(data.train), samples, arguments.seed, shuffle=arguments.shuffle)
+    order = order_of(data.train, samples, arguments)
     with StepBatches(data.train, order, data.collate, micro_batch_size=rows, dp_rank=0, dp_size=1) as source:
         return [source.take() for _ in range(steps)]

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from maingrad.cli.config import dialects
+from maingrad.cli.config import dialects, mixtures
 from maingrad.cli.config.dialects import Dialect
 from maingrad.cli.config.files import ConfigValue, read_config
 from maingrad.cli.config.translation import FLAG, Translation
@@ -46,7 +46,7 @@ _LIMITS = {
     "the worse answer is read from rejected. Rename the field in the data": ("columns.rejected", "rejected"),
     "it is read from label or kto_tag. Rename the field in the data": ("columns.kto_tag", "label kto_tag"),
     "preference data needs stage: dpo, or --objective dpo": ("ranking", NOT_ON),
-    "a data set is read whole, or up to --max_records": ("num_samples shards fraction", "1"),
+    "a data set is read whole, or up to --max_records": ("num_samples shards", "1"),
 }
 
 
@@ -57,14 +57,19 @@ def translate(keys: Translation, dialect: Dialect, evaluates: bool) -> bool:
     keys.rename("max_samples", "max_records", int)
     for key, name in (("datasets", "data"), ("test_datasets", "eval_data")):
         _listed(keys, key, name)
+    if keys.open("dataset_mixture"):
+        _listed(keys, "dataset_mixture.datasets", "data")
+        keys.ignore_all({"samples are shuffled by --seed": "seed"}, "dataset_mixture")
     folder = keys.take("dataset_dir", str)
     if folder is not None:
         keys.ignore("dataset_dir", "it says where dataset_info.json is")
     for key, name in (("dataset", "data"), ("eval_dataset", "eval_data")):
         _catalogued(keys, key, name, folder or "data")
     _paddleformers(keys, evaluates)
+    mixtures.interleaved(keys)
+    mixtures.blended(keys)
     _named(keys, dialect, evaluates)
-    for key in keys.present("val_size val_set_size test_split_size"):
+    for key in keys.present("val_size val_set_size test_split_size dataset_mixture.test_split_size"):
         if (size := keys.take(key, float)) < 1:
             keys.set_if(size, key, eval_fraction=size)
         elif size < math.inf:
@@ -131,16 +136,23 @@ def _listed(keys: Translation, key: str, name: str) -> None:
     if keys.has(key) and keys.settings.priority(name) == FLAG:
         keys.ignore(key, "a flag overrides it")
     sources: list[str] = []
+    shares = []
     for one in keys.open(key):
         keys.open(one)
-        path, files = keys.take(f"{one}.path", str), keys.take(f"{one}.data_files", Sequence[str]) or []
+        path = keys.take(f"{one}.path", str) or keys.take(f"{one}.id", str)
+        files = keys.take(f"{one}.data_files", Sequence[str]) or []
         if path is None:
             keys.refuse(one, "each data set needs a path")
             continue
         if files and is_hub_name(path):
             keys.refuse(f"{one}.data_files", "a hub data set is read by its split. Download these files")
         own = [os.path.join(path, file) if os.path.isdir(path) else file for file in files]
-        sources += (own := own or [_source(keys, path, one, "name")])
+        sources += (
+            own := own or [_source(keys, path, one, "config" if keys.has(f"{one}.config") else "name")]
+        )
+        shares.append(mixtures.share(keys, one))
+        if isinstance(keys.peek(f"{one}.columns"), list):
+            keys.differs(f"{one}.columns", "a record's fields are recognised among all its columns")
         keys.ignore_all({"the files are named, and tell their format": "ds_type split"}, one)
         form = {"alpaca": "alpaca", "completion": "text"}.get(str(keys.peek(f"{one}.type")).lower())
         if form == "alpaca":
@@ -149,7 +161,7 @@ def _listed(keys: Translation, key: str, name: str) -> None:
             _template(keys, template)
         _fields(keys, one, own, form)
     if sources:
-        keys.set(key, **{name: sources})
+        keys.set(key, **{name: sources}, **mixtures.weights(keys, key, shares, name == "data", len(sources)))
 
 
 def _catalogued(keys: Translation, key: str, name: str, folder: str) -> None:
@@ -208,13 +220,10 @@ def _paddleformers(keys: Translation, evaluates: bool) -> None:
         keys.set("train_dataset_path", data=paths)
     if paths := keys.words("eval_dataset_path"):
         keys.set_if(evaluates, "eval_dataset_path", "evaluation is off", eval_data=paths)
-    for key in keys.present("train_dataset_prob eval_dataset_prob"):
-        if len(set(keys.words(key))) < 2:
-            keys.ignore(key, "no data set is weighted")
-        else:
-            keys.differs(key, "data sets are joined, each sample once in an epoch")
     formats = ("train_dataset_type eval_dataset_type", "erniekit messages chatml alpaca sharegpt")
-    keys.refuse_unless_off({"Paddle's tokenised files are not read. Name the records in --data": formats})
+    keys.refuse_unless_off(
+        {"Paddle's tokenised files for fine-tuning are not read. Name the records in --data": formats}
+    )
 
 
 def _named(keys: Translation, dialect: Dialect, evaluates: bool) -> None:
@@ -235,11 +244,6 @@ def _named(keys: Translation, dialect: Dialect, evaluates: bool) -> None:
 
 def _paddlenlp(keys: Translation, evaluates: bool) -> bool:
     settings = keys.settings
-    if (folder := keys.take("input_dir", str)) is not None:
-        if len(folder.split()) > 1 and not os.path.exists(folder) and settings.priority("data") != FLAG:
-            keys.refuse("input_dir", "data sets cannot be weighted. Name their files with --data")
-        else:
-            keys.set("input_dir", data=[folder])
     if (folder := keys.take("dataset_name_or_path", str)) is not None:
         train, dev = (_split_path(folder, name) for name in ("train", "dev"))
         held_out = {"eval_data": [dev]} if dev and evaluates else {}

@@ -123,6 +123,7 @@ _ONLY_OURS = {
         "separator",
         "max_records",
     ),
+    *("data_weights", "shuffle_buffer"),
     *("dataset_messages_field", "dataset_prompt_field", "dataset_completion_field", "dataset_split"),
     *("apply_chat_template", "source_options", "data_cache_dir", "warmup_type", "peak_tflops", "timeout"),
 }

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from maingrad.cli.config import datasets, dialects, models, objectives
+from maingrad.cli.config import datasets, dialects, mixtures, models, objectives
 from maingrad.cli.config.dialects import Dialect
 from maingrad.cli.config.translation import FLAG, OFF, Translation
 from maingrad.errors import suggestion
@@ -51,6 +51,7 @@ def translate(keys: Translation, dialect: Dialect) -> None:
     _precision(keys, dialect)
     for key in keys.present(foreign_keys.TOKEN_LISTS):
         _tokens(keys, key)
+    mixtures.streamed(keys, dialect)
     keys.ignore_all(foreign_keys.IGNORED)
     for how, (names, harmless) in foreign_keys.DIFFERENT.items():
         for key in keys.present(names):
