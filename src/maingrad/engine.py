@@ -27,6 +27,7 @@ from maingrad.optim.loads import Balancing, Loads
 from maingrad.optim.results import EvalResult, StepResult, mean_loss
 from maingrad.optim.stepper import LossSums
 from maingrad.options import AnyPath
+from maingrad.plan.policy import check_update_on_device
 from maingrad.runtime import replicas
 from maingrad.runtime.assembly import assemble
 from maingrad.runtime.engine_plan import plan_engine
@@ -111,6 +112,8 @@ class Engine:
         balancing = self._balancing = Balancing(router_aux_loss_coef, router_bias_update_rate)
         replicas.agree(world, replicas.facts(model, optimizers, strategy, **same, **vars(balancing)))
         groups = memberships(optimizers, dict(model.named_parameters())) if optimizers else {}
+        if strategy.reproducible and strategy.offload and world.device.type == "cuda":
+            check_update_on_device(fused=all(one.fused for one in groups.values()))
         plan = partial(plan_engine, model, groups, strategy, world.size, precision.weights)
         engine_plan = plan()
         balancing.check(engine_plan.plan)

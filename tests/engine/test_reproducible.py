@@ -6,20 +6,29 @@ That those bits are also right is for test_random_layouts.py, which draws the op
 
 import math
 import os
-from collections import Counter, defaultdict
+import random
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from functools import partial
 
+import composition
+import families
 import pytest
 import torch
 import zoo
 from ranks import close_groups, run_ranks
+from splitting import FAMILIES, with_lora
+from torch import nn
 
-from maingrad import Engine, Strategy
-from maingrad.state.digest import MODULUS, piece_term
+from maingrad import Engine, MaingradError, Strategy
+from maingrad.kernels.exact import limbs_of_squares, limbs_of_sum, value_of
+from maingrad.state.whole import weights_hash
+from maingrad.verification.bits import state_digests
 
-SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:4").split(":")))
-KEPT = ("precision", "amp_level", "tp", "cp", "ep", "sequence_parallel", "initial_loss_scale", "reproducible")
+SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:2").split(":")))
+KEPT = """precision amp_level keep_fp32 tp sequence_parallel tp_plan cp ep blocks reproducible
+    initial_loss_scale loss_scale_growth_interval"""
 """What the reference shares with a run. All else is layout."""
 LENGTHS = [(9, 5, 12, 7, 3, 11, 6, 10), (8, 13), (6, 9, 4, 7, 12)]
 
@@ -48,13 +57,13 @@ class Run:
     own_loop: bool = False
 
     def smallest(self):
-        kept = {key: value for key, value in self.strategy.items() if key in KEPT}
+        kept = {key: value for key, value in self.strategy.items() if key in KEPT.split()}
         world = kept.get("tp", 1) * math.lcm(kept.get("cp", 1), kept.get("ep", 1))
         return world, replace(self, strategy=kept)
 
 
 def trace(run, load=None, save=None):
-    """Every figure of a run, with tensors as bytes; and this rank's digests of the optimizer's state."""
+    """Every figure of a run, with its weights as bytes and its optimizer's state as digests."""
     model = run.model()
     strategy = Strategy(**{"reproducible": True} | run.strategy)
     engine = Engine(
@@ -79,18 +88,9 @@ def trace(run, load=None, save=None):
     if save:
         engine.save(save)
     found["evaluation"] = engine.evaluate(run.batches(0)[engine.dp_rank :: engine.dp_size])
-    found |= {name: _bytes(value) for name, value in engine.full_parameters().items()}
-    found |= {
-        name: _bytes(value) for name, value in model.named_buffers() if strategy.pp == 1 or "e_score" in name
-    }
-    state = {
-        f"{key} of {piece.spec.name}": piece_term(piece.spec, engine.rank, piece.span, value.reshape(-1))
-        for updater in engine._stepper.updaters
-        for piece in updater.pieces
-        for key, value in updater.optimizer.state[piece.master].items()
-        if piece.bucket.peers.first and key != "step"
-    }
-    return found, state
+    found |= {f"values of {name}": _bytes(value) for name, value in engine.full_parameters().items()}
+    found |= {name: _bytes(value) for name, value in model.named_buffers() if "e_score" in name}
+    return found | {"hash": weights_hash(engine._store), **state_digests(engine)}
 
 
 def _bytes(tensor):
@@ -115,14 +115,8 @@ def traces(world, runs, **folders):
         if world > 1
         else [trace_all(runs, **folders)]
     )
-    whole = []
-    for parts in zip(*ranks, strict=True):
-        assert all(found == parts[0][0] for found, _ in parts)
-        state = sum((Counter(terms) for _, terms in parts), Counter())
-        whole.append(
-            parts[0][0] | {name: total % MODULUS for name, total in state.items() if total % MODULUS}
-        )
-    return whole
+    assert all(found == ranks[0] for found in ranks)
+    return ranks[0]
 
 
 def differences(found, expected):
@@ -137,24 +131,24 @@ def assert_same_bits(world, *runs):
     faults = []
     for run, found in zip(runs, traces(world, runs), strict=True):
         size, reference = run.smallest()
-        assert any("skipped=False" in found[f"step {step}"][0] for step in run.steps)
+        assert any("skipped=False" in found[f"step {step}"][0] for step in run.steps), run
         if odd := differences(found, expected[size][references[size].index(reference)]):
             faults.append(f"{run} on {world}: {len(odd)} differ, as {odd[:4]}")
     assert not faults, "\n".join(faults)
 
 
 BF16, FP16, FP32 = ({"precision": name} for name in ("bf16", "fp16", "fp32"))
+ZERO_BUBBLE = {"pp_schedule": "zero_bubble"}
+slow = pytest.mark.slow
 
 
 def test_three_replicas_at_every_stage():
     assert_same_bits(
         3,
         Run(BF16),
-        Run(BF16 | {"zero": 1, "bucket_mb": 0.01, "recompute": True}),
-        Run(BF16 | {"zero": 2, "offload": True, "overlap": False}),
-        Run(BF16 | {"zero": 3, "bucket_mb": 0.002, "offload_activations": True}),
-        Run(FP16 | {"zero": 2, "initial_loss_scale": 2.0**16}, gpt2),
-        Run(FP32 | {"zero": 1}, optimizer=zoo.muon_and_adamw),
+        Run(BF16 | {"zero": 1, "bucket_mb": 0.01, "recompute": True, "offload": True}),
+        Run(BF16 | {"zero": 2, "overlap": False, "compact_masters": True}),
+        Run(BF16 | {"zero": 3, "bucket_mb": 0.01, "offload_activations": True}),
     )
 
 
@@ -163,25 +157,314 @@ def test_without_it_the_same_comparison_fails():
         assert_same_bits(2, Run(FP32 | {"reproducible": False}, steps=range(1)))
 
 
-@pytest.mark.slow
+def test_pipelines_with_tied_weights():
+    assert_same_bits(
+        4,
+        Run(BF16 | {"pp": 4} | ZERO_BUBBLE),
+        Run(BF16 | {"pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2, "zero": 1}),
+    )
+
+
+@slow
 @pytest.mark.parametrize("world", [5, 7, 9])
 def test_more_replicas_than_micro_batches(world):
-    """Above 8 ranks, gloo takes the collectives that NCCL takes."""
+    """Above 8 ranks, gloo takes the all-to-all that NCCL takes."""
     assert_same_bits(
         world, *(Run(BF16 | {"zero": zero}) for zero in range(4)), Run({"zero": 2}, optimizer=sgd)
     )
 
 
-def test_pipelines():
+class OwnHead(nn.Module):
+    """Its head is no module, so that use of the tied weight goes through autograd, and the other does not."""
+
+    def __init__(self, lookups=1):
+        super().__init__()
+        torch.manual_seed(0)
+        self.lookups, self.embedding = lookups, nn.Embedding(zoo.VOCABULARY, 12)
+        self.layers = nn.ModuleList(zoo.mlp(depth=4)[1:-1])
+
+    def forward(self, input_ids):
+        x = sum(self.embedding((input_ids + shift) % 7) for shift in range(self.lookups))
+        for layer in self.layers:
+            x = layer(x)
+        return x @ self.embedding.weight.T
+
+
+def adafactor(model):
+    return torch.optim.Adafactor(model.parameters())
+
+
+def preference(log_probs, extras):
+    return -log_probs.sum(1).tanh().sum(), len(log_probs) / 3
+
+
+@slow
+def test_other_models_losses_and_optimizers():
+    regression = {"model": zoo.mlp, "batches": zoo.vector_batches, "options": {"loss_fn": zoo.squared_error}}
     assert_same_bits(
         4,
+        Run(FP16 | {"zero": 2, "initial_loss_scale": 2.0**15}, gpt2),
+        Run(FP32 | {"zero": 1}, optimizer=zoo.muon_and_adamw),
+        Run(BF16 | {"zero": 3, "zero_group": 2, "offload": True}, optimizer=adafactor),
+        Run(BF16 | {"zero": 2, "zero_group": 2, "amp_level": "O1"}),
         Run(BF16 | {"pp": 2, "zero": 3, "pp_cuts": [1]}),
-        Run(BF16 | {"pp": 4, "pp_schedule": "zero_bubble"}),
-        Run(BF16 | {"pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2, "zero": 1}),
-        Run(BF16 | {"pp": 2, "pp_schedule": "zero_bubble", "zero": 2}, llama),
-        Run(BF16 | {"zero": 2, "zero_group": 2}),
+        Run(BF16 | {"pp": 2, "zero": 2} | ZERO_BUBBLE, llama),
+        Run(FP32 | {"pp": 2, "pp_schedule": "gpipe", "pp_shared": ["*Embedding"]}, OwnHead),
+        Run(BF16 | {"pp": 2} | ZERO_BUBBLE, options={"token_loss_fn": preference}),
+        Run(BF16 | {"zero": 3}, partial(with_lora, dropout=0.1)),
+        Run(FP32 | {"zero": 3}, own_loop=True, **regression),
+        Run(FP32 | {"pp": 2} | ZERO_BUBBLE, **regression),
     )
 
 
-def test_mixtures():
-    assert_same_bits(4, Run(BF16 | {"ep": 2, "zero": 2}, mixtral), Run(BF16 | {"pp": 2}, mixtral))
+@slow
+def test_split_layers():
+    assert_same_bits(
+        8,
+        Run(BF16 | {"tp": 4, "sequence_parallel": True, "zero": 2}),
+        Run(BF16 | {"tp": 2, "pp": 2, "zero": 3}, partial(tied, "qwen3")),
+        Run(FP32 | {"cp": 2, "zero": 1, "zero_group": 4}),
+    )
+
+
+@slow
+def test_mixtures_keep_their_balancing_loss_and_their_routers_bias():
+    deepseek = partial(families.build, "deepseek_v3", num_hidden_layers=3, n_group=1)
+    balancing = {"router_aux_loss_coef": 0.05, "router_bias_update_rate": 0.01}
+    assert_same_bits(
+        6,
+        Run(BF16 | {"ep": 2, "zero": 2}, mixtral),
+        Run(FP32 | {"ep": 2, "pp": 3}, mixtral),
+        Run(FP32 | {"pp": 2, "zero": 1, "recompute": True}, deepseek, options=balancing),
+        Run(FP32 | {"tp": 2, "sequence_parallel": True, "pp": 3}, mixtral),
+        Run(FP32 | {"cp": 2, "ep": 2, "pp": 3}, mixtral),
+    )
+
+
+@slow
+def test_through_checkpoints_of_other_layouts(tmp_path):
+    settings = FP16 | {"initial_loss_scale": 2.0**12, "loss_scale_growth_interval": 2}
+    (whole,), found = traces(1, [Run(settings)]), {}
+    for step, (world, layout) in enumerate(
+        [(3, {"zero": 3}), (4, {"pp": 2}), (2, {"zero": 1, "offload": True})]
+    ):
+        folders = {"load": step and tmp_path / str(step - 1), "save": tmp_path / str(step)}
+        found |= traces(world, [Run(settings | layout, steps=range(step, step + 1))], **folders)[0]
+    assert found == whole
+
+
+def test_the_number_of_threads_changes_nothing_and_is_left_as_it_was():
+    batches = partial(zoo.vector_batches, sizes=(20_000, 15_000))
+    run = Run(FP32, zoo.mlp, options={"loss_fn": zoo.squared_error}, batches=batches, steps=range(1))
+    found, before = defaultdict(list), torch.get_num_threads()
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            for on in (True, False):
+                found[on].append(trace(replace(run, strategy=FP32 | {"reproducible": on})))
+            assert torch.get_num_threads() == threads and not torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.set_num_threads(before)
+    assert not differences(*found[True]) and differences(*found[False])
+
+
+def draw(seed):
+    """The world, and a run on it."""
+    chance = random.Random(seed)
+
+    def sometimes(share, *values):
+        return chance.choice(values) if chance.random() < share else None
+
+    tp, cp, pp = (sometimes(share, 2, 2, most) or 1 for share, most in ((0.2, 2), (0.2, 2), (0.5, 3)))
+    pp = pp if tp * cp * pp <= 8 else 1
+    dp = chance.randint(1 + (pp == 1), max(8 // (tp * cp * pp), 2)) if seed >= 2 else 2
+    ep = sometimes(0.3 * (dp * cp % 2 == 0), 2) or 1
+    family = chance.choice(["mixtral", "qwen2_moe"] if ep > 1 else [*FAMILIES, "granite", "mixtral"])
+    schedule = sometimes(pp > 1, "gpipe", "1f1b", "interleaved", "zero_bubble")
+    chunks = 2 if schedule == "interleaved" else 1
+    layers = pp * chunks + chance.randint(pp == 1, 2)
+    precision, zero, offload = (
+        chance.choice(["fp32", "bf16", "fp16"]),
+        chance.randint(0, 3),
+        sometimes(0.25, True),
+    )
+    recompute = sometimes(0.4, True, 0.5)
+    strategy = {
+        "tp": tp,
+        "cp": cp,
+        "pp": pp,
+        "ep": ep,
+        "precision": precision,
+        "zero": zero,
+        "offload": offload,
+        "amp_level": sometimes(0.2, "O1"),
+        "keep_fp32": sometimes(0.2, ["*Norm"]),
+        "sequence_parallel": sometimes(0.5 * (tp > 1), True),
+        "zero_group": sometimes(0.4 * bool(zero), *(n for n in range(1, dp * cp + 1) if dp * cp % n == 0)),
+        "keep_whole": sometimes(0.3 * (zero == 3), ["*.mlp"], ["*Embedding"]),
+        "offload_weights": sometimes(0.5 * (zero == 3 and bool(offload)), True),
+        "pp_schedule": schedule,
+        "pp_chunks": chunks,
+        "pp_cuts": sometimes(0.5 * (pp > 1), sorted(chance.sample(range(1, layers), pp * chunks - 1))),
+        "pp_shared": sometimes(0.2 * (pp > 1), ["*Embedding"]),
+        "recompute": recompute,
+        "recompute_modules": sometimes(0.3 * (not recompute), ["*.mlp"], ["*Attention"]),
+        "offload_activations": sometimes(0.25, True),
+        "overlap": sometimes(0.25, False),
+        "bucket_mb": sometimes(0.7, 0.001, 0.01, 0.05),
+        "loss_scale_growth_interval": sometimes(0.5 * (precision == "fp16"), 1),
+    }
+    config = {"num_hidden_layers": layers, "tie_word_embeddings": chance.random() < 0.5}
+    config |= dict.fromkeys(["resid_pdrop", "attn_pdrop"] if family == "gpt2" else ["attention_dropout"], 0.1)
+    config |= {"num_experts": 4} if family == "qwen2_moe" else {}
+    optimizer = chance.choice([zoo.adamw, zoo.adamw, sgd])
+    chosen = {name: value for name, value in strategy.items() if value is not None}
+    model = partial(zoo.causal_lm, family, **config)
+    return tp * cp * pp * dp, Run(chosen, model, optimizer, batches=partial(drawn_batches, seed))
+
+
+def drawn_batches(seed, step):
+    """One to nine, of which some are padded or packed."""
+    chance = random.Random(f"{seed} {step}")
+    lengths = [chance.randint(4, 30) for _ in range(chance.randint(1, 9))]
+    batches = zoo.token_batches(3 * seed + step, lengths, rows=chance.randint(1, 3))
+    for batch in batches:
+        shape, kind = batch["labels"].shape, chance.choice(["plain", "plain", "padded", "packed"])
+        places, cut = torch.arange(shape[1]).expand(shape), chance.randint(3, shape[1])
+        if kind == "padded":
+            batch["attention_mask"] = (places < cut).long()
+            batch["labels"][places >= cut] = -100
+        elif kind == "packed":
+            batch["position_ids"] = places % cut
+            batch["labels"][places % cut == 0] = -100
+    return batches
+
+
+def check_draw(seed, **options):
+    world, run = draw(seed)
+    if reason := composition.refusal(run.model(), run.optimizer, run.strategy, world):
+        pytest.skip(f"also without reproducible: {reason}")
+    assert_same_bits(world, replace(run, options=options))
+
+
+@pytest.mark.parametrize(
+    "seed", [*SEEDS, *(pytest.param(seed, marks=slow) for seed in range(2, 12) if seed not in SEEDS)]
+)
+def test_a_draw(seed):
+    check_draw(seed)
+
+
+GPU = {"device": "cuda:0"}
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+def test_three_replicas_on_a_gpu():
+    assert_same_bits(3, *(Run(BF16 | {"zero": zero}, options=GPU, steps=range(2)) for zero in (0, 3)))
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+def test_pipelines_and_experts_on_a_gpu():
+    assert_same_bits(
+        4,
+        Run(BF16 | {"pp": 2, "zero": 2} | ZERO_BUBBLE, options=GPU),
+        Run(FP16 | {"zero": 3, "zero_group": 2, "offload": True, "offload_weights": True}, options=GPU),
+        Run(BF16 | {"ep": 2, "zero": 1}, mixtral, options=GPU),
+    )
+
+
+@slow
+@pytest.mark.gpu
+def test_offloaded_state_is_updated_by_the_gpus_kernel():
+    small = {"model": partial(tied, num_hidden_layers=1), "options": GPU, "steps": range(1, 3)}
+    assert_same_bits(2, Run(BF16 | {"zero": 1, "offload": True}, **small))
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_refuses_an_optimizer_that_would_run_on_the_host():
+    model = zoo.mlp()
+    with pytest.raises(MaingradError, match="with offload needs torch's AdamW"):
+        Engine(model, sgd(model), Strategy(reproducible=True, offload=True), **GPU)
+
+
+def step_of(model, **settings):
+    engine = Engine(
+        model, sgd(model), Strategy(reproducible=True, **settings), loss_fn=zoo.squared_error, device="cpu"
+    )
+    return engine, partial(engine.train_step, zoo.vector_batches(0))
+
+
+def test_running_statistics_are_refused_unless_they_stand_still():
+    model = nn.Sequential(nn.Linear(6, 3), nn.BatchNorm1d(3))
+    with pytest.raises(MaingradError, match="cannot keep 1, whose running statistics"):
+        step_of(model)
+    _, step = step_of(model.eval())
+    assert not step().skipped
+    model.train()
+    with pytest.raises(MaingradError, match=r"cannot keep 1\.\w+, which the forward changes"):
+        step()
+
+
+class Scattering(nn.Module):
+    def forward(self, x):
+        return x.clone().put_(torch.tensor([0]), x[0, :1])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 3)), "which the forward changes"),
+        (lambda: nn.Sequential(nn.Linear(6, 3), Scattering()), "put_ does not have a deterministic"),
+        (lambda: zoo.Unruly("reentrant"), "of which a part came after its reduction"),
+        (partial(llama, rope_parameters={"rope_type": "dynamic", "factor": 2.0}), "dynamic frequencies"),
+    ],
+)
+def test_what_it_cannot_keep_is_refused(make, message):
+    with pytest.raises(MaingradError, match=message):
+        step_of(make(), bucket_mb=0.0001)[1]()
+
+
+def test_layouts_that_it_cannot_keep_are_refused():
+    with pytest.raises(MaingradError, match="cannot keep compile=True"):
+        Strategy(reproducible=True, compile=True)
+    model = llama()
+    model.model.layers[3].mlp = model.model.layers[0].mlp
+    assert "several pipeline chunks share" in composition.refusal(
+        model, sgd, {"pp": 2, "reproducible": True}, 2
+    )
+    twice = Run(FP32 | {"pp": 2, "pp_shared": ["*Embedding"]}, partial(OwnHead, lookups=2))
+    with pytest.raises(AssertionError, match="uses more than once"):
+        traces(2, [twice])
+
+
+def test_a_gradient_cannot_be_set_from_outside_and_zero_grad_drops_the_fold():
+    model, other = zoo.mlp(), zoo.mlp()
+    engine, step = step_of(model)
+    engine.accumulate(zoo.vector_batches(1))
+    model.zero_grad()
+    assert step() == step_of(other)[1]()
+    model[0].bias.grad = torch.ones(12)
+    with pytest.raises(MaingradError, match="cannot be replaced"):
+        step()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_sums_are_exact_in_any_order_and_in_any_parts(seed):
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(640, generator=generator) * 2.0 ** torch.randint(
+        -60, 60, (640,), generator=generator
+    )
+    values = torch.cat([values, -values[values.abs() > 2.0 ** (12 * seed)]])
+    limbs, shuffled = limbs_of_sum(values), values[torch.randperm(len(values), generator=generator)]
+    assert torch.equal(limbs, sum(map(limbs_of_sum, shuffled.split(37))))
+    assert float(value_of(limbs)) == pytest.approx(float(sum(map(Fraction, values.tolist()))), rel=1e-14)
+    squares = [limbs_of_squares(values[:640].split(size), values.device) for size in (640, 192, 64)]
+    assert all(torch.equal(squares[0], other) for other in squares)
+    assert float(value_of(squares[0])) == pytest.approx(float(values[:640].double().square().sum()), rel=1e-6)
+
+
+@pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan])
+def test_what_is_not_finite_stays_so(value):
+    assert repr(float(value_of(limbs_of_sum(torch.tensor([1.5, value]))))) == repr(value)

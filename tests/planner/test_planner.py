@@ -22,6 +22,7 @@ from transformers import LlamaConfig, Qwen3MoeConfig
 from maingrad import Engine, Strategy, empty_weights
 from maingrad.cli import main
 from maingrad.comm.group import Group
+from maingrad.comm.p2p import PointToPoint
 from maingrad.optim.groups import as_list, memberships
 from maingrad.plan.schedule import Pipe, idle_fraction, timeline
 from maingrad.planner.estimate import Estimator, Workload, payloads
@@ -65,7 +66,9 @@ def held(engine, optimizer):
         return fresh
 
     weights = size(tensor for bucket in buckets for tensor in (bucket.weight, bucket.weight_shard))
-    gradients = size(bucket.grad_shard for bucket in buckets)
+    gradients = size(
+        t for bucket in buckets for t in (bucket.grad_shard, getattr(bucket, "_folded", bucket.grad_shard))
+    )
     moments = [value for state in optimizer.state.values() for key, value in state.items() if key != "step"]
     masters = [bucket.masters.held for bucket in buckets if bucket.trainable]
     masters = [part for one in masters for part in ([one] if torch.is_tensor(one) else vars(one).values())]
@@ -101,11 +104,11 @@ def plan_and_measure(cases):
         plan = planned(model, optimizer, strategy, dist.get_world_size(), dist.get_rank(), 3)
         engine = Engine(model, optimizer, strategy, device="cpu")
         before = Counter(engine._world.traffic.payload)
-        calls = engine._world.traffic.calls["send"]
-        engine.train_step(zoo.token_batches(0, lengths=(LENGTH,) * 3, rows=ROWS))
+        with patch.object(PointToPoint, "send", autospec=True, side_effect=PointToPoint.send) as messages:
+            engine.train_step(zoo.token_batches(0, lengths=(LENGTH,) * 3, rows=ROWS))
         traffic = engine._world.traffic.payload - before
-        # The plan leaves out what the hosts tell each other. A message is a note in two parts, and a tensor.
-        traffic["send"] -= (engine._world.traffic.calls["send"] - calls) // 3 * NOTE_BYTES
+        # The plan leaves out what the hosts tell each other. A message is a note, and tensors.
+        traffic["send"] -= messages.call_count * NOTE_BYTES
         del traffic["agreement"]
         engine._store.weights.await_all()
         found.append((plan, (held(engine, optimizer), dict(+traffic))))
@@ -137,6 +140,17 @@ LAYOUTS += [
     ("qwen3_moe", {"ep": 2, "cp": 2, "zero": 2, "amp_level": "O1"}),
     ("qwen3_moe", {"ep": 2, "pp": 2, "zero": 1, "precision": "fp32"}),
     ("deepseek_v3", {"ep": 2, "zero": 3}),
+]
+LAYOUTS += [
+    (kind, settings | {"reproducible": True})
+    for kind, settings in [
+        *((True, {"zero": zero}) for zero in range(4)),
+        (False, {"zero": 3, "zero_group": 2}),
+        (False, {"zero": 1, "tp": 2, "sequence_parallel": True}),
+        (True, {"zero": 2, "pp": 2, "pp_schedule": "zero_bubble"}),
+        (True, {"pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2}),
+        ("qwen3_moe", {"ep": 2, "zero": 2}),
+    ]
 ]
 ROUTED = [("qwen3_moe", {"ep": 4}, 4, 32), ("qwen3_moe", {"ep": 2}, 1, 4)]
 

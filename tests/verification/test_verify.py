@@ -49,7 +49,7 @@ def dropped_micro_batch():
 
     def faulty(self, loss, action):
         scale = self._scale
-        self._scale = scale * (action.micro_batch != 1 or self.executor._replica[1] == 1)
+        self._scale = scale * (action.micro_batch != 1 or self.executor.replica[1] == 1)
         backward(self, loss, action)
         self._scale = scale
 
@@ -100,7 +100,7 @@ def evaluation_of_one_replica():
 
     def faulty(self, batches, sums):
         evaluate(self, batches, sums)
-        if self.executor._replica[0]:
+        if self.executor.replica[0]:
             sums.clear()
 
     return patch.object(ModelRunner, "evaluate", faulty)

@@ -49,7 +49,7 @@ class Updater:
         return self.fused is None or not (self._offloaded or runs_triton(self._device))
 
     def check(self) -> None:
-        if not self._on_host:
+        if not self._on_host:  # its settings may have changed
             check_update_on_device(fused=self.fused is not None)
         if self._group_lengths() != self._lengths:
             raise MaingradError(

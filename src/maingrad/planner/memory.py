@@ -92,6 +92,10 @@ class BucketGroup(NamedTuple):
     ep: int
     """1, unless they hold experts that ep splits."""
     buckets: int = 1
+    folds: int = 0
+    """Under `reproducible`, all-to-alls per step. A reduce-scatter then only moves the sums to the shards."""
+    folding: int = 1
+    """The ranks of those all-to-alls."""
 
 
 class Stage(NamedTuple):
@@ -112,6 +116,10 @@ class Stage(NamedTuple):
     """The most micro-batches that wait for their weight gradients at once."""
     offloads: bool = False
     """Whether the blocks' activations wait on the host."""
+    carried: int = 0
+    """Under `reproducible`, the bytes of shared weights' gradients that it sends back for a micro-batch."""
+    aside: int = 0
+    """The most bytes of gradients that wait outside the buckets: those, and a split backward's head's."""
 
 
 class RunShape(NamedTuple):
@@ -170,7 +178,8 @@ class Memory(NamedTuple):
 
 def state_memory(stage: Stage) -> Memory:
     weights = gradients = optimizer = host = 0
-    buffers, collectors = 2 * stage.gathered, []  # the block that runs, and the one that is prefetched
+    buffers = stage.aside + 2 * stage.gathered  # the block that runs, and the one that is prefetched
+    collectors, arriving = [], []
     for group in stage.groups:
         policy = group.policy
         if not group.transient:
@@ -185,12 +194,19 @@ def state_memory(stage: Stage) -> Memory:
             continue
         gradients += group.buckets * (group.shard if policy.shard_gradients else group.size) * _FP32
         collectors += [group.size * _FP32] * min(group.buckets, _COLLECTORS) * policy.shard_gradients
+        if policy.reproducible:
+            gradients += group.buckets * group.scatters * (group.size // group.folding) * _FP32
+            arriving += [group.size * _FP32] * min(group.buckets, _COLLECTORS) * (group.folding > 1)
         if policy.offload_state:
             host += group.buckets * (group.shard + group.moments) * _FP32
         else:
             masters = group.shard * _COMPACT_BITS // 8 if policy.compact_masters else group.shard * _FP32
             optimizer += group.buckets * (masters * (group.itemsize != _FP32) + group.moments * _FP32)
-    return Memory(weights, gradients, optimizer, 0, buffers + sum(sorted(collectors)[-_COLLECTORS:]), host)
+    waits = any(group.folding * group.policy.shards > 1 for group in stage.groups)  # for another rank
+    buffers += sum(sorted(collectors)[-_COLLECTORS if waits else -1 :]) + sum(
+        sorted(arriving)[1 - _COLLECTORS :]
+    )
+    return Memory(weights, gradients, optimizer, 0, buffers, host)
 
 
 def block_activations(run: RunShape) -> int:

@@ -137,15 +137,19 @@ def exact_stage(
             policy=policy.of_spec(like),
             ep=like.ep,
         )
+        if policy.reproducible:
+            moves, folds = like.trainable and not layout.folds_in_place, ops[Op(index, gather=False)]
+            group = group._replace(scatters=int(moves), folds=folds, folding=len(like.ranks.folding[0]))
         groups[group] += 1
         if layout.transient and like.block is not None:
             gathered[like.block] += layout.size * group.itemsize
 
     depth = len(engine_plan.plan.blocks)
     blocks = {block for block in range(depth) if engine_plan.stages.chunk_of(block) % mesh.pp == stage}
-    waiting = accumulate(
-        (one.action.kind is Pass.INPUT_GRADIENTS) - one.action.kind.catches_up for one in passes
+    waiting = max(
+        accumulate((one.action.kind is Pass.INPUT_GRADIENTS) - one.action.kind.catches_up for one in passes)
     )
+    carried, aside = _carried(engine_plan, layouts, stage, waiting) if policy.reproducible else (0, 0)
     return Stage(
         [group._replace(buckets=count) for group, count in groups.items()],
         blocks=len(blocks),
@@ -155,9 +159,29 @@ def exact_stage(
         last=stage == mesh.pp - 1,
         in_flight=peak_activations(pipe, 1 + max(one.action.micro_batch for one in passes), stage),
         gathered=max(gathered.values(), default=0),
-        deferred=max(waiting) / pipe.chunks_per_stage,
+        deferred=waiting / pipe.chunks_per_stage,
         offloads=engine_plan.strategy.offload_activations,
+        carried=carried,
+        aside=aside,
     )
+
+
+def _carried(
+    engine_plan: EnginePlan, layouts: Sequence[BucketLayout], stage: int, waiting: int
+) -> tuple[int, int]:
+    """A `Stage`'s `carried` and `aside`, with so many micro-batches `waiting` for their weight gradients."""
+    pipe, head = engine_plan.stages.pipe, engine_plan.plan.head
+    sent = aside = 0
+    for slot in (slot for layout in layouts if layout.like.trainable for slot in layout.slots):
+        (first, *_), last, size = slot.spec.chunks, slot.spec.chunks[-1], slot.numel * torch.float32.itemsize
+        own = range(stage, pipe.chunks, pipe.stages)
+        sends, receives = sum(first < c <= last for c in own), sum(first <= c < last for c in own)
+        sent += sends * size
+        # Two sends are in flight while the next is made, and one arrives while the last is used.
+        aside += (3 if sends else min(receives, 1)) * size
+        if first == last and last in own and head is not None and inside_any(slot.spec.name, [head]):
+            aside += waiting * size
+    return sent, aside
 
 
 class RoughModel:
@@ -241,7 +265,11 @@ class RoughModel:
             gathers = 2 * count if policy.shard_weights and in_block else int(trained or policy.shard_weights)
             scatters = trained * (count if policy.shard_gradients else 1)
             kind = (self._itemsize, trained, policy.shard_weights, in_block, holders)
-            groups.append(BucketGroup(size, shard, 2 * shard, *kind, gathers, scatters, policy, ep, buckets))
+            group = BucketGroup(size, shard, 2 * shard, *kind, gathers, scatters, policy, ep, buckets)
+            if policy.reproducible:
+                moves = trained and min(holders, policy.shards) > 1
+                group = group._replace(scatters=int(moves), folds=scatters, folding=holders * policy.shards)
+            groups.append(group)
         return Stage(groups, blocks, {}, chunks, first, last, in_flight, gathered)
 
 

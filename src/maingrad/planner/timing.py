@@ -47,6 +47,8 @@ def step_seconds(
         computing = compute * run.micro_batches
         busy = max(busy, computing + waits + _exposed(per_pass, computing * overlap))
         speed = hardware.host_gb_per_s if run.policy.offload_state else hardware.memory_gb_per_s
+        if run.policy.offload_state and run.policy.reproducible:  # the state visits the device
+            speed = hardware.host_link_gb_per_s
         updated = sum(group.buckets * group.shard for group in stage.groups if group.trainable)
         once = max(once, _exposed(per_step, compute * overlap) + updated * _BYTES_PER_UPDATE / (speed * 1e9))
     return busy / (1 - idle) + once

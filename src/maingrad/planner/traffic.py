@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from maingrad.kernels.exact import LIMBS
 from maingrad.parallel.tensor.partition import key_value_heads
 from maingrad.planner.memory import RunShape, Stage
 
@@ -33,16 +34,21 @@ class Flow(NamedTuple):
 
 def state_flows(stage: Stage, run: RunShape) -> list[Flow]:
     """The collectives on weights and gradients."""
-    flows = [Flow("all_reduce", (_LOSS_SUMS + run.shape.mixture.sums) * _FP64, 1, run.mesh.size, 1)]
+    values = _LOSS_SUMS + run.shape.mixture.sums
+    if run.policy.reproducible:
+        values += (LIMBS - 1) * (_LOSS_SUMS + bool(run.shape.mixture.sums))
+    flows = [Flow("all_reduce", values * _FP64, 1, run.mesh.size, 1)]
     for group in stage.groups:
         gathers, scatters = group.buckets * group.gathers, group.buckets * group.scatters
         sums, policy = group.buckets * (group.trainable and group.shard > 0), group.policy
         shards, stride = sharing = policy.shards, run.mesh.tp * group.ep
+        folds, often = group.buckets * group.folds, policy.shard_gradients and not policy.reproducible
         flows += [
             Flow(
                 "all_gather", gathers * group.size * group.itemsize, gathers, *sharing, policy.shard_weights
             ),
-            Flow("reduce_scatter", scatters * group.size * _FP32, scatters, *sharing, policy.shard_gradients),
+            Flow("reduce_scatter", scatters * group.size * _FP32, scatters, *sharing, often),
+            Flow("all_to_all", folds * group.size * _FP32, folds, group.folding, stride, in_every_pass=True),
             Flow("all_reduce", sums * group.shard * _FP32, sums, group.holders, stride * shards),
         ]
     return [flow for flow in flows if flow.ranks > 1 and flow.calls]
@@ -57,7 +63,11 @@ def activation_flows(stage: Stage, run: RunShape) -> list[Flow]:
         for ranks, stride, parts in (
             (mesh.tp, 1, _tensor(stage, run)),
             (mesh.cp, mesh.tp, _context(stage, run)),
-            (mesh.pp, mesh.size // mesh.pp, [("send", sends, run.stream)]),
+            (
+                mesh.pp,
+                mesh.size // mesh.pp,
+                [("send", sends, run.stream), ("send", bool(stage.carried), stage.carried)],
+            ),
         )
         if ranks > 1
         for collective, calls, size in parts

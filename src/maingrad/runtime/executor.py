@@ -19,7 +19,7 @@ class Executor:
     def __init__(self, store: Store, stepper: Stepper, seed: int, replica: tuple[int, int]) -> None:
         """`replica` is this rank's dp rank and the dp size: each replica numbers its own micro-batches."""
         self.store, self.stepper, self.seed = store, stepper, seed
-        self._replica = replica
+        self.replica = replica
         self.restart()
 
     def restart(self) -> None:
@@ -68,7 +68,7 @@ class Executor:
 
     def key(self, chunk: int = 0, *, training: bool) -> Key:
         """Of the next forward. Those without gradients are counted apart: an evaluation shifts no mask."""
-        replica, replicas = self._replica
+        replica, replicas = self.replica
         return self.seed, self.stepper.steps, self.forwards[training, chunk] * replicas + replica, training
 
     def step(self) -> StepResult:

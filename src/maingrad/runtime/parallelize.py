@@ -31,6 +31,7 @@ from maingrad.runtime.executor import Executor
 from maingrad.runtime.fast_paths import FROZEN, NO_GPU, FastPaths, why_no_graphs, why_uncompiled
 from maingrad.runtime.model_runner import ModelRunner
 from maingrad.runtime.pipeline_runner import OneStage, Pipeline
+from maingrad.runtime.reproducible import guard_buffers
 from maingrad.state.store import Store
 from maingrad.transforms.compile import Compiled, Compiler, compiles
 from maingrad.transforms.fuse import fuse
@@ -95,6 +96,8 @@ def parallelize(
     compiler = _wrap_blocks(model, engine_plan, store, pipeline.chunks, slicer, notes)
     cut_at_entry(model, stack, slicer)
     guard_state_dict(model, store)
+    if strategy.reproducible:
+        guard_buffers(model)
     annotate = install_host_masks(model, plan)
     install_eager_masks(model, plan, device, mesh.cp)
     balancer = Balancer(model, plan, strategy, notes, loads, (tp, cp))

@@ -1,13 +1,16 @@
 """What ``reproducible=True`` refuses, because its result would depend on the layout."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import nn
 
-from maingrad.compat import NormBase
+from maingrad.compat import NormBase, version_of
 from maingrad.errors import MaingradError
 from maingrad.plan.model import inside_any
 from maingrad.plan.spec import ParamSpec
+from maingrad.state.module_buffers import state_buffers
+from maingrad.transforms.wrap import Method, Wrapper
 
 
 def check_reproducible(model: nn.Module, blocks: Sequence[str], specs: Sequence[ParamSpec]) -> None:
@@ -32,3 +35,29 @@ def check_reproducible(model: nn.Module, blocks: Sequence[str], specs: Sequence[
                 "its gradient would be summed in another order. Keep them in one chunk with pp_cuts, or use "
                 "pp=1"
             )
+
+
+def guard_buffers(model: nn.Module) -> None:
+    """Refuses a forward that changes a buffer of the state dict, which each replica would do by itself."""
+    owners = {path: module for path, module in model.named_modules() if state_buffers(module)}
+
+    def marks() -> dict[str, tuple[int, int]]:
+        return {
+            f"{path}.{key}".lstrip("."): (id(buffer), version_of(buffer))
+            for path, module in owners.items()
+            for key, buffer in state_buffers(module).items()
+        }
+
+    def guarding(forward: Method, /, *args: Any, **kwargs: Any) -> Any:
+        before = marks()
+        try:
+            return forward(*args, **kwargs)
+        finally:  # a pipeline chunk's forward ends with an exception
+            if changed := [name for name, mark in marks().items() if before.get(name) != mark]:
+                raise MaingradError(
+                    f"reproducible=True cannot keep {changed[0]}, which the forward changes, and so follows "
+                    "each replica's own micro-batches: put its module in eval mode, or leave reproducible out"
+                )
+
+    if owners:
+        Wrapper(model, guarding)

@@ -14,8 +14,8 @@ Visit = tuple[int, int] | None
 
 @dataclass
 class BackwardGraph:
-    leaves: set[int] = field(default_factory=set)
-    """The ids of the tensors that will get a gradient."""
+    leaves: dict[int, int] = field(default_factory=dict)
+    """The ids of the tensors that will get a gradient, each with the number of its uses."""
     opaque: list[Any] = field(default_factory=list)
     """Reentrant checkpoints, whose graphs do not exist yet."""
     entries: dict[Any, int] = field(default_factory=dict)
@@ -31,7 +31,7 @@ def scan_backward(roots: Iterable[torch.Tensor], visit_of: Callable[[int], Visit
         node, source = edges.pop()
         if node not in visits:
             if hasattr(node, "variable"):
-                found.leaves.add(id(node.variable))
+                found.leaves[id(node.variable)] = found.leaves.get(id(node.variable), 0) + 1
                 continue
             visit = visits[node] = visit_of(sequence_number(node)) if visit_of else None
             if "Checkpoint" in type(node).__name__:

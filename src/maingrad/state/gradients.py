@@ -15,7 +15,7 @@ from maingrad.compat import gradient_hooks, no_subclass_dispatch, post_accumulat
 from maingrad.errors import MaingradError
 from maingrad.plan.comm_order import Pass
 from maingrad.plan.spec import ParamSpec
-from maingrad.state.backward_scan import BackwardGraph
+from maingrad.state.backward_scan import BackwardGraph, scan_backward
 from maingrad.state.bucket import Bucket
 from maingrad.state.comm_scheduler import CommScheduler
 from maingrad.state.main_grad import Deferred, MainGrad
@@ -133,7 +133,7 @@ class Gradients:
             self._comms.arrived(sink.index)
 
     @contextmanager
-    def one_micro_batch(self, chunk: int) -> Iterator[None]:
+    def one_micro_batch(self, chunk: int, roots: Sequence[torch.Tensor]) -> Iterator[None]:
         """Under `reproducible`, around a backward: a bucket must hold this micro-batch's whole term, alone.
 
         A gradient that several chunks share is `carried` down the pipeline, and reduced by the first of them.
@@ -143,7 +143,14 @@ class Gradients:
         splits = self._comms.kind is Pass.INPUT_GRADIENTS
         sinks = {at: sink for at, sink in self.sinks.items() if chunk in sink.slot.spec.chunks}
         ending = {at: sink for at, sink in sinks.items() if chunk == sink.slot.spec.chunks[0]}
+        uses = scan_backward(roots, None).leaves if carried.keys() & sinks.keys() else {}
         for at, sink in sinks.items():
+            if at in carried and uses.get(id(sink.parameter), 0) > 1:
+                raise MaingradError(
+                    f"reproducible=True cannot keep {sink.slot.spec.name}, which a pipeline chunk uses more "
+                    "than once and a later chunk uses too: its gradient would be summed in another order "
+                    "than without a pipeline. Use pp=1"
+                )
             sink.aside = carried if at not in ending or (splits and sink.never_deferred) else None
             if sink.aside is None and at in carried:
                 sink.add(carried.pop(at))

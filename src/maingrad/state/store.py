@@ -136,7 +136,10 @@ class Store:
             if kind is Pass.INPUT_GRADIENTS:
                 self.gradients.deferred.append([])
             folds = self.reproducible and kind.backward
-            with self.kernels(), self.gradients.one_micro_batch(chunk) if folds else nullcontext():
+            with (
+                self.kernels(),
+                self.gradients.one_micro_batch(chunk, roots or ()) if folds else nullcontext(),
+            ):
                 if kind.catches_up:
                     self.gradients.catch_up()
                 elif kind.backward and comms.order and roots is not None:

@@ -1,14 +1,19 @@
-"""Whole parameters and gradients, put together from the pieces that the ranks hold."""
+"""Whole parameters and gradients, and their digests, put together from the pieces that the ranks hold."""
 
+import hashlib
 import math
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 import torch
 
 from maingrad.plan.layout import Slot, fill
 from maingrad.plan.regions import regions
-from maingrad.plan.spec import Span
+from maingrad.plan.spec import ParamSpec, Span
 from maingrad.state.bucket import Bucket
+from maingrad.state.digest import MODULUS, piece_term
 from maingrad.state.store import Store
 
 _AT_ONCE = 2**24
@@ -16,6 +21,8 @@ _AT_ONCE = 2**24
 Named = tuple[str, torch.Tensor]
 Pieces = Callable[[Bucket, Slot], Iterable[tuple[Span, torch.Tensor]]]
 """This rank's terms of a parameter: each a range of it, with its values."""
+Held = tuple[str, Bucket, ParamSpec, Span, torch.Tensor]
+"""A tensor's name, and the flat range of it that lies beside a parameter's piece of the bucket's shard."""
 
 
 def whole_parameters(store: Store) -> Iterator[Named]:
@@ -30,6 +37,29 @@ def whole_gradients(store: Store) -> Iterator[Named]:
     """The sums of the gradients so far, over all ranks. The buckets stay as they are."""
     store.comms.await_gradients()
     return _assemble(store, _gradients, torch.float32)
+
+
+def digests(store: Store, more: Iterable[Held] = ()) -> dict[str, int]:
+    """Of the trained masters and of `more`, by name. Each rank digests its shards: only numbers travel."""
+    own: Counter[str] = Counter()
+    for name, bucket, spec, span, flat in chain(_trained(store), more):
+        if bucket.peers.first:
+            own[name] += piece_term(spec, store.world.rank, span, flat)
+    return {name: total % MODULUS for name, total in store.world.host.fold(own, operator.add).items()}
+
+
+def weights_hash(store: Store) -> int:
+    """48 bits, which any reader of JSON keeps."""
+    lines = repr(sorted(digests(store).items())).encode()
+    return int.from_bytes(hashlib.blake2b(lines, digest_size=6).digest(), "little")
+
+
+def _trained(store: Store) -> Iterator[Held]:
+    for bucket in store.buckets:
+        if bucket.trainable:
+            bucket.adopt_edits()
+            for slot, span, where in bucket.pieces():
+                yield slot.spec.name, bucket, slot.spec, span, bucket.masters.values(where)
 
 
 def _masters(bucket: Bucket, slot: Slot) -> Iterator[tuple[Span, torch.Tensor]]:

@@ -29,6 +29,7 @@ def _tagged(metrics: Mapping[str, float]) -> dict[str, float]:
         group, _, rest = name.partition("_")
         tag = f"{group}/{rest}" if group in ("eval", "time") else f"train/{name}"
         tagged[tag] = float("nan") if is_not_finite(name, value) else value
+    tagged.pop("train/weights_hash", None)  # it makes no curve, and a chart would round it
     return tagged
 
 
