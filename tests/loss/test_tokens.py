@@ -190,6 +190,7 @@ def test_a_frozen_engine_refuses_to_train():
         with pytest.raises(MaingradError, match="has no optimizer"):
             call()
     assert engine.evaluate(batches) == Case(model=TIED.model).engine().evaluate(batches)
+    assert "frozen" in engine.describe()["optimizer state"]
     with pytest.raises(MaingradError, match="need an optimizer"):
         frozen(TIED, max_grad_norm=1.0)
 

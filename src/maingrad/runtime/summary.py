@@ -34,7 +34,7 @@ def describe(store: Store, stepper: Stepper, engine_plan: EnginePlan, precision:
     options += [f"zero {strategy.zero}"] * bool(strategy.zero) + ["recompute"] * bool(strategy.recompute)
     options += changed(strategy, "recompute_modules", "offload_activations", "reproducible")
     optimizers = [type(u.optimizer).__name__ + (" (fused)" if u.fused else "") for u in stepper.updaters]
-    return {
+    rows = {
         "layout": f"{mesh.size} x {store.world.device.type}: " + ", ".join([" x ".join(axes), *options]),
         "weights": _names(bucket.weight.dtype for bucket in store.buckets)
         + (f" under {precision.name} autocast" if precision.autocast else "")
@@ -46,9 +46,10 @@ def describe(store: Store, stepper: Stepper, engine_plan: EnginePlan, precision:
         "optimizer state": f"{_names(masters + states)} masters{compact} and {', '.join(optimizers)}"
         + shards
         + host,
-        **engine_plan.stages.describe(len(engine_plan.plan.blocks)),
-        **_describe_splits(engine_plan),
     }
+    if not optimizers:
+        rows |= dict.fromkeys(("accumulation", "reduction", "optimizer state"), "none: the model is frozen")
+    return rows | engine_plan.stages.describe(len(engine_plan.plan.blocks)) | _describe_splits(engine_plan)
 
 
 def _describe_splits(engine_plan: EnginePlan) -> dict[str, str]:

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from maingrad.checkpoint.adapters import check_adapter_folder
@@ -43,6 +43,7 @@ from maingrad.train.model_setup import ModelSetup
 from maingrad.train.objectives import choose_objective, describe_objective
 from maingrad.train.optimizer import Schedule, choose_optimizers
 from maingrad.train.output import METRICS, OutputFolder, writing
+from maingrad.train.prediction import predict
 from maingrad.train.saving import Checkpoints, find_checkpoints
 from maingrad.train.signals import STOPS, handling
 from maingrad.train.state import RunState, on_main
@@ -340,6 +341,13 @@ class Trainer:
             sizes["micro_batch_size"] = size or self._setup.usual_micro_batch
             calls = {name: eval_batches(one, self._data.collate, **sizes) for name, one in sets.items()}
             return evaluate(self.engine, self._world, self._loss, calls)
+
+    def predict(self, dataset: Any) -> list[Tensor]:
+        """Each sample's logits, without padding and in the data's order: FP32, on the CPU, on every rank."""
+        size = self.args.per_device_eval_batch_size or self.args.per_device_train_batch_size
+        with self._watch.guard(), quiet_transformers(self._world):
+            samples, size = self._preparer.samples(dataset), size or self._setup.usual_micro_batch
+            return predict(self.engine, self._world, samples, self._data.collate, size)
 
     def save_model(self, folder: str | Path | None = None) -> None:
         """Export the model as it is now, with its tokenizer, by default to `args.output_dir`."""
