@@ -11,6 +11,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
+from unittest.mock import patch
 
 import composition
 import families
@@ -18,10 +19,13 @@ import pytest
 import torch
 import zoo
 from ranks import close_groups, run_ranks
+from runs import metrics, tiny_run, train
 from splitting import FAMILIES, with_lora
 from torch import nn
 
+import maingrad
 from maingrad import Engine, MaingradError, Strategy
+from maingrad.comm.group import Group
 from maingrad.kernels.exact import limbs_of_squares, limbs_of_sum, value_of
 from maingrad.state.whole import weights_hash
 from maingrad.verification.bits import state_digests
@@ -266,6 +270,57 @@ def test_the_number_of_threads_changes_nothing_and_is_left_as_it_was():
     finally:
         torch.set_num_threads(before)
     assert not differences(*found[True]) and differences(*found[False])
+
+
+def hashes(arguments, **settings):
+    train(arguments, Strategy(precision="bf16", **settings))
+    return metrics(arguments.output_dir)
+
+
+def test_the_metrics_have_a_hash_of_the_weights(tmp_path):
+    arguments = tiny_run(tmp_path, attention_dropout=0.1)
+    arguments = replace(
+        arguments, max_steps=2, logging_steps=1, global_batch_size=5, per_device_train_batch_size=1
+    )
+    alone = hashes(arguments, reproducible=True)
+    sharded = run_ranks(3, hashes, replace(arguments, output_dir=tmp_path / "3"), reproducible=True, zero=3)[
+        0
+    ]
+    for name in ("weights_hash", "loss", "grad_norm"):
+        assert [line[name] for line in alone] == [line[name] for line in sharded]
+    assert alone[0]["weights_hash"] != alone[1]["weights_hash"]
+    assert "weights_hash" not in hashes(replace(arguments, output_dir=tmp_path / "off"))[0]
+
+
+def test_the_hash_is_of_the_values_on_any_split_and_sees_one_bit():
+    model = tied()
+    engine = Engine(model, sgd(model), Strategy(precision="fp32"), device="cpu")
+    (split,) = traces(2, [Run(BF16 | {"tp": 2}, steps=range(0))])
+    assert weights_hash(engine._store) == split["hash"]
+    model.model.norm.weight.data.view(torch.int32)[5] ^= 1
+    assert weights_hash(engine._store) != split["hash"]
+
+
+def failed_checks(settings, faulty):
+    """The fault adds the replicas' terms in reverse, which is within every bound."""
+    scatter = Group.scatter_terms
+
+    def reverse(group, whole):
+        arriving, terms = scatter(group, whole)
+        return arriving, terms[::-1]
+
+    with patch.object(Group, "scatter_terms", reverse if faulty else scatter):
+        strategy = Strategy(precision="fp32", reproducible=True, **settings)
+        report = maingrad.verify(tied(num_hidden_layers=2), strategy, [tokens(2)], device="cpu")
+    return {
+        check.name: check.passed for check in report.checks if not check.passed or check.name == "same bits"
+    }
+
+
+@pytest.mark.parametrize(("world", "settings"), [(2, {"zero": 2}), pytest.param(4, {"tp": 2}, marks=slow)])
+@pytest.mark.parametrize("faulty", [pytest.param(False, marks=slow), True])
+def test_verify_checks_equality(world, settings, faulty):
+    assert run_ranks(world, failed_checks, settings, faulty)[0] == {"same bits": not faulty}
 
 
 def draw(seed):

@@ -13,6 +13,7 @@ import torch
 from maingrad.checkpoint.saver import await_writers
 from maingrad.data import StepBatches
 from maingrad.errors import DivergenceError, MaingradError
+from maingrad.state.whole import weights_hash
 from maingrad.train.arguments import interval
 from maingrad.train.callbacks import Control, overrides
 from maingrad.train.evaluation import track_best
@@ -272,6 +273,7 @@ class Loop:
             **{name: value for name, value in means.items() if math.isfinite(value)},
             **({"mfu": self._utilisation.of(flops.item(), seconds)} if flops.item() else {}),
             "peak_memory_gib": self._memory / 2**30,
+            **({"weights_hash": weights_hash(run.engine._store)} if run.engine.strategy.reproducible else {}),
             **scores,
         }
         run.progress.log_history.append(dict(record))

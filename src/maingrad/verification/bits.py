@@ -47,7 +47,7 @@ def _trace(engine: ObservedEngine, batches: Sequence[Sequence[Any]], replicas: i
     found: dict[str, object] = {}
     for number, step in enumerate(batches, 1):
         own = step[engine.dp_rank :: replicas] if engine.dp_rank < replicas else []
-        found[f"step {number}"] = repr(engine.train_step(own))
+        found[f"step {number}"] = repr(engine.train_step(engine.prepared(own)))
     return found | state_digests(engine)
 
 

@@ -39,7 +39,7 @@ _OUT_OF_REACH = _FP32 / 2
 _WITHIN_REACH = _FP32 / (1 + _FP32_MARGIN)
 # A 16-bit loss may be off by one rounding, plus this many times a micro-batch's error in plain 16 bits.
 _LOSS_MARGIN = 3
-_NUMERIC = "precision amp_level keep_fp32 compile blocks min_loss_scale initial_loss_scale"
+_NUMERIC = "precision amp_level keep_fp32 compile blocks min_loss_scale initial_loss_scale reproducible"
 
 Errors = dict[str, float]
 

@@ -19,6 +19,7 @@ from maingrad.runtime.specs import check_model
 from maingrad.strategy import Strategy
 from maingrad.train.reference import Reference
 from maingrad.transforms.precision import Precision
+from maingrad.verification.bits import same_bits
 from maingrad.verification.compare import Comparison, rounds_differently
 from maingrad.verification.inputs import materialize, random_steps, usual_micro_batches, without_dropout
 from maingrad.verification.plain import Plain
@@ -75,7 +76,7 @@ def compare_run(
     check_model(model)
     _check(batches, optimizer)
     make = optimizer or (lambda one: torch.optim.AdamW(one.parameters(), LEARNING_RATE, weight_decay=0.1))
-    training = model.training
+    given, training = model, model.training
     model, had_dropout = without_dropout(model)
     trained = copy.deepcopy(model).train(training)
     engine = ObservedEngine(trained, make(trained), strategy, reference=reference, **settings)
@@ -124,6 +125,11 @@ def compare_run(
                     comparison.step(step, before, seen, after)
             before = after
 
+    def build(kind: type[ObservedEngine], layout: Strategy) -> ObservedEngine:
+        fresh, pinned = copy_of(given), {"device": world.device, "weights": engine.weights}
+        return kind(fresh, make(fresh), layout, reference=reference, **settings | pinned)
+
+    bits = [same_bits(build, strategy, batches)] if strategy.reproducible else []
     by_rank = world.host.exchange(repr(results))
     agreement = {"": sum(other != by_rank[0] for other in by_rank) / len(by_rank)}
     paths, report = engine.paths(), None
@@ -134,6 +140,7 @@ def compare_run(
             [
                 *comparison.checks(),
                 Check("all ranks", "the first rank's loss, norm and count", 0.0, agreement),
+                *bits,
             ],
             *paths,
             comparison.worst("bf16 accumulation"),
