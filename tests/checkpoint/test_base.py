@@ -225,6 +225,24 @@ def test_an_edit_between_saves_is_saved_and_a_load_undoes_it(base, tmp_path, pre
     assert [frozen_in(tmp_path / name) for name in ("after", "undone", "redone")] == [{UP}, set(), {UP}]
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_whole_checkpoint_in_another_dtype_is_not_taken_for_a_changed_base(base, saved, tmp_path):
+    model = pretrained(base, torch.bfloat16, change=lambda model: setattr(model, "name_or_path", ""))
+    build(Case(model=lambda: model)).save(tmp_path / "whole")
+    saved[1].load(tmp_path / "whole")
+    saved[1].save(tmp_path / "later")
+    assert (frozen_in(tmp_path / "whole"), frozen_in(tmp_path / "later")) == (stored(base).keys(), set())
+
+
+def test_its_weights_load_into_a_model_that_trains_all_of_them_or_none(base, saved):
+    case = on(base, wrap=lambda model: lora(model).requires_grad_())
+    train(tuned := build(case.using(precision="bf16", compact_masters=True)), case, [0])
+    reference = maingrad.Engine(pretrained(base), None, maingrad.Strategy(precision="bf16"), device="cpu")
+    for engine in (tuned, reference):
+        engine.load(saved[0], weights_only=True)
+        assert_same(engine.full_parameters(), saved[1].full_parameters())
+
+
 def test_a_later_save_reads_no_base_and_digests_nothing(saved, tmp_path, monkeypatch):
     for name in ("BaseWeights", "digest_term", "piece_term"):
         monkeypatch.setattr(frozen, name, None)

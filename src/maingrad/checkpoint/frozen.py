@@ -63,6 +63,8 @@ class FrozenWeights:
         own = [] if peft is None else _locations(peft) if weights is None else [BaseLocation.of(weights)]
         self._history = _History([*dict.fromkeys(earlier.locations + own)], earlier.checkpoints)
         self._last: NamedBase | None = None
+        self._last_dtypes: Mapping[str, torch.dtype] = {}
+        """What the latest checkpoint says of its base, and the dtypes to which those digests are rounded."""
         self._held_terms: dict[str, tuple[int, int]] = {}
         self._stored_terms: dict[object, tuple[dict[Path, object], dict[str, int]]] = {}
 
@@ -75,7 +77,7 @@ class FrozenWeights:
         for location in self._world.first(history.locations):
             try:
                 stored = self._sum(self._remembered(location, shapes))
-                if self._last is not None and self._last.location == location:
+                if self._last and (self._last.location, self._last_dtypes) == (location, self._source.dtypes):
                     self._last.check(location, stored)
             except MaingradError as error:
                 if self._last is not None:
@@ -91,7 +93,7 @@ class FrozenWeights:
             same = {name: digest for name, digest in held.items() if digest == stored[name]}
             sizes = {name: math.prod(shape) for name, shape in shapes.items()}
             if sum(map(sizes.__getitem__, same)) > _LEAST_PART * sum(sizes.values()):
-                self._last = NamedBase(location, shapes, same)
+                self._last, self._last_dtypes = NamedBase(location, shapes, same), self._source.dtypes
                 self._note([location], directory)
                 return self._last
         return None
@@ -126,7 +128,7 @@ class FrozenWeights:
                 if weights is not None and (name := slot.spec.name) in stale:
                     parameters.make_room(bucket, {dtypes[name]})
                     store.write(position, partial(weights.read, name))
-            self._last = base if locations[0] == base.location else None
+            self._last, self._last_dtypes = base if locations[0] == base.location else None, dtypes
             self._note(locations, checkpoint.folder)
 
         return load
