@@ -86,6 +86,20 @@ def test_nor_do_mixed_layouts_experts_or_adapters(tmp_path, objective):
     check_layouts(tmp_path, 4, cases)
 
 
+def train_reproducibly(arguments):
+    return train(arguments, replace(FP32, reproducible=True)).log_history
+
+
+@pytest.mark.slow
+def test_reproducible_kto_has_the_same_bits_on_more_replicas(tmp_path):
+    arguments = evaluated_run(tmp_path, "kto", per_device_train_batch_size=1)
+    train_reproducibly(arguments)
+    run_ranks(3, train_reproducibly, replace(arguments, output_dir=tmp_path / "three"))
+    for name in ("loss", "kl", "rewards/margins"):
+        assert column(tmp_path / "three", name) == column(tmp_path / "out", name)
+    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("out", "three")}) == 1
+
+
 def log_ratios(model, reference):
     """Of each pair's chosen and rejected answer."""
 
@@ -129,6 +143,39 @@ def test_dropout_is_off_by_default_and_the_export_keeps_its_config(tmp_path, dis
     [record] = train(objective_run(tmp_path, "dpo", other=False, max_steps=1, **options)).log_history
     assert (abs(record["rewards/chosen"]) < 1e-6) == (disabled is None)
     assert json.loads((tmp_path / "out" / "config.json").read_text())["attention_dropout"] == 0.5
+
+
+def test_an_fp32_run_from_bf16_weights_exports_what_it_has_learned(tmp_path):
+    arguments = evaluated_run(tmp_path, "dpo", other=False, learning_rate=1e-5)
+    start = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype="bfloat16")
+    start.save_pretrained(tmp_path / "model")
+    margin = train(arguments).log_history[-1]["eval_rewards/margins"]
+    start = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype="float32")
+    chosen, rejected = log_ratios(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), start).T
+    assert 0.1 * (chosen - rejected).mean().item() == pytest.approx(margin, rel=0.01)
+
+
+def test_a_resume_needs_the_reference_that_the_run_began_with(tmp_path):
+    train(
+        arguments := objective_run(
+            tmp_path, "dpo", other=False, max_steps=1, save_steps=1, learning_rate=0.01
+        )
+    )
+    again = replace(arguments, max_steps=2, resume_from_checkpoint="auto")
+    shutil.copytree(tmp_path / "out", tmp_path / "export", ignore=shutil.ignore_patterns("checkpoint-*"))
+    with pytest.raises(MaingradError, match="Resume with the --model that the run began with"):
+        train(replace(again, model_name_or_path=tmp_path / "export"))
+    train(again, Strategy(precision="bf16"))
+    assert train(replace(again, max_steps=3, ref_model_name_or_path=tmp_path / "export")).global_step == 3
+
+
+def test_preference_files_may_be_weighted_but_not_streamed(tmp_path):
+    arguments = objective_run(tmp_path, "kto", other=False, max_steps=1, global_batch_size=4)
+    (pairs := tmp_path / "pairs.jsonl").write_text("".join(json.dumps(one) + "\n" for one in RECORDS["dpo"]))
+    mixed = replace(arguments, data=(*arguments.data, pairs), data_weights=(1, 3), eval_fraction=0.3)
+    assert train(mixed).log_history[0]["loss"] == pytest.approx(0.5)
+    with pytest.raises(MaingradError, match="does not read a stream"):
+        Trainer(args=replace(arguments, streaming=True))
 
 
 def test_the_best_step_may_go_by_a_reward(tmp_path):

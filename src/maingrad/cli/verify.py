@@ -11,12 +11,14 @@ from maingrad.data.options import DataOptions
 from maingrad.data.sources import check_sources
 from maingrad.strategy import Strategy
 from maingrad.train.arguments import ModelOptions, OptimizerOptions, TrainingArguments
+from maingrad.train.objective_options import ObjectiveOptions
 
 _STEP = """data data_weights streaming shuffle_buffer max_length per_device_train_batch_size
     gradient_accumulation_steps global_batch_size seed"""
 _GROUPS = {
     "model": {option.name for option in fields(ModelOptions)} - {"merge_lora"},
     "data and steps": {*_STEP.split(), "device", "timeout"},
+    "objective": {option.name for option in fields(ObjectiveOptions)},
     "optimizer": {option.name for option in fields(OptimizerOptions)}
     | {"max_grad_norm", "router_aux_loss_coef"},
     "reading the data": {option.name for option in fields(DataOptions)},

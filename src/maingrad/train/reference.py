@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -81,9 +80,8 @@ class Reference:
         """The ranks that have the same micro-batches."""
         return self.world.size // self.trained.dp_size
 
-    @cached_property
     def digest(self) -> dict[str, str]:
-        """Of its weights in 16 bits, by that dtype: fp32 and bf16 runs agree. Collective on first use."""
+        """Of its weights in 16 bits, by that dtype: fp32 and bf16 runs agree. Collective."""
         if self.model is None:  # the checkpoint has its own digests of the base
             return {}
         store, total = self.engine._store, 0

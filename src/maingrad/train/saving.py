@@ -62,6 +62,7 @@ def _trainer_state(run: RunState, fingerprint: str | None, sources: Any) -> dict
         "data": fingerprint,
         "unlogged": asdict(run.meter.sums),
         "scores": run.meter.scores if math.isfinite(sum(run.meter.scores.values())) else {},
+        "frozen": run.frozen_digest(),
         "callbacks": callbacks,
         "options": {name: getattr(run.args, name) for name in _MAY_CHANGE},
     }
@@ -81,6 +82,7 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         order = {name: saved["order"][name] for name in run.order.state_dict()}
         best_by = saved["best_by"]["metric"], saved["best_by"]["greater_is_better"]
         data, options, callbacks = saved["data"], dict(saved["options"]), dict(saved["callbacks"])
+        frozen = dict(saved.get("frozen", {}))
         scores = {name: float(value) for name, value in saved.get("scores", {}).items()}
         options = {name: tuple(old) if isinstance(old, list) else old for name, old in options.items()}
         batch, position = reached.global_batch_size, order["position"]
@@ -90,6 +92,13 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         raise MaingradError(
             f"its objective is {objective}, not {args.objective}. To begin another stage from its weights, "
             "use `maingrad export` and --model"
+        )
+    names = "ref_model_name_or_path", "teacher_model_name_or_path"
+    same_name = all(options.get(name) == getattr(args, name) for name in names)
+    if same_name and any(frozen.get(dtype, now) != now for dtype, now in run.frozen_digest().items()):
+        raise MaingradError(
+            "its reference or teacher had other weights. Resume with the --model that the run began with, "
+            "or name a frozen model anew with --ref_model or --teacher_model"
         )
     if args.global_batch_size not in (None, batch):
         raise MaingradError(
@@ -212,6 +221,7 @@ class Checkpoints:
     def resume(self, choices: list[Path]) -> str:
         """Loads the first that is not damaged. Returns which, and what differs from the run that saved it."""
         run, state, notes = self._run, self._run.progress, []
+        run.frozen_digest()
         for path in choices:
             try:
                 extra = run.engine.load(path)
@@ -240,6 +250,7 @@ class Checkpoints:
         self.finish()
         run = self._run
         run.gather_scores()
+        run.frozen_digest()
         sources = saved_sources(run)
         with run.world.together():
             extra = {"trainer": _trainer_state(run, self._fingerprint, sources)}

@@ -35,6 +35,8 @@ class RunState:
     watch: Watch
     host: CallbackHost
     loss: TaskLoss
+    frozen_digest: Callable[[], dict[str, str]]
+    """Of the reference or teacher. Collective on first use."""
     meter: Meter = field(default_factory=Meter)
 
     def gather_scores(self) -> None:

@@ -5,11 +5,12 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -50,6 +51,7 @@ from maingrad.train.state import RunState, on_main
 from maingrad.train.throughput import FlopCounter
 from maingrad.train.watch import Watch
 from maingrad.transforms.compile import compiles
+from maingrad.transforms.precision import Precision
 
 # The arguments that decide which samples a step has, and when the ranks run collectives.
 _SAME_ON_ALL_RANKS = """seed shuffle dataloader_drop_last per_device_train_batch_size
@@ -162,9 +164,8 @@ class Trainer:
     def _choose_balancing(self) -> Balancing:
         balancing = Balancing(self.args.router_aux_loss_coef, self.args.router_bias_update_rate)
         balancing.check(plan := plan_model(self._setup.model))
-        # With `compute_metrics` or another objective the engine gets a function, and would add none to it.
-        own = self._loss.for_engine() is not None or self.args.objective != "sft"
-        hidden = plan.routers and self._loss.predicts_tokens and own
+        # With `compute_metrics` the default loss is a loss_fn, and must still get the balancing loss.
+        hidden = plan.routers and self._loss.predicts_tokens and self._loss.for_engine() is not None
         weight = balancing.weight(plan, own_loss=False)
         return replace(balancing, router_aux_loss_coef=weight) if hidden and weight else balancing
 
@@ -274,7 +275,8 @@ class Trainer:
         micro, state.global_batch_size = sizes.batch_sizes(self._replicas, self._setup.usual_micro_batch)
         check_length(data.train, args)
         order = order_of(data.train, state.global_batch_size, args)
-        run = RunState(args, state, order, self.engine, world, self._watch, self, self._loss)
+        frozen = dict if self._reference is None else cache(self._reference.digest)
+        run = RunState(args, state, order, self.engine, world, self._watch, self, self._loss, frozen)
         checkpoints = Checkpoints(run, data.fingerprint, self._setup.processor)
         if found:
             self._watch.enter("loading the checkpoint")
@@ -353,7 +355,10 @@ class Trainer:
         """Export the model as it is now, with its tokenizer, by default to `args.output_dir`."""
         folder = self.args.output_dir if folder is None else os.path.expanduser(folder)
         with self._watch.guard(), quiet_transformers(self._world):
-            self.engine.export(folder, merge_adapters=self._setup.merges)
+            # At the rates of post-training, rounding FP32 weights to 16 bits would undo most updates.
+            in_fp32 = Precision.of(self.strategy, self._world.device).weights == torch.float32
+            dtype = torch.float32 if in_fp32 and self.args.objective != "sft" else None
+            self.engine.export(folder, dtype=dtype, merge_adapters=self._setup.merges)
             with self._world.together(), writing(folder):
                 if self.is_main:
                     save_companions(folder, self.model, self.tokenizer, self._setup.processor)

@@ -5,7 +5,11 @@ import math
 import re
 import warnings
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import Any
+
+import torch
 
 from maingrad.comm.world import join
 from maingrad.data import DataOptions, StepBatches
@@ -22,11 +26,13 @@ from maingrad.train.lora import with_lora
 from maingrad.train.mixing import order_of
 from maingrad.train.model import pin_names, quiet_transformers, sample_length, text_config
 from maingrad.train.model_setup import ModelSetup
+from maingrad.train.objectives import describe_objective
 from maingrad.train.optimizer import build_optimizers
+from maingrad.train.reference import Reference
 from maingrad.train.watch import Watch
 from maingrad.verification.inputs import random_steps, usual_micro_batches
 from maingrad.verification.report import Report
-from maingrad.verification.run import LEARNING_RATE, STEPS, verify
+from maingrad.verification.run import LEARNING_RATE, STEPS, compare_run
 
 _TOO_LARGE = (
     "verify keeps whole copies of the model beside the layout: check fewer layers with --layers, or use a "
@@ -54,13 +60,18 @@ def verify_arguments(
                 setup.model = _first_layers(setup.model, layers)
                 warnings.filterwarnings("ignore", "The model does not use")
             batches = _batches(arguments, setup, mesh, steps or STEPS)
-            model, weights = with_lora(setup.model, arguments), setup.weights
+            model = setup.model = with_lora(setup.model, arguments)
+            weights, reference = (
+                setup.weights,
+                None if arguments.objective == "sft" else Reference(arguments, setup),
+            )
         watch.enter("the verification")
-        report = verify(
+        report = compare_run(
             model,
             strategy,
             batches,
-            optimizer=lambda one: build_optimizers(one, arguments, LEARNING_RATE),
+            lambda one: build_optimizers(one, arguments, LEARNING_RATE),
+            reference,
             max_grad_norm=arguments.max_grad_norm or None,
             seed=arguments.seed,
             device=arguments.device,
@@ -74,7 +85,7 @@ def verify_arguments(
         "model": ", ".join([*about, f"{sum(p.numel() for p in model.parameters()):,} parameters"]),
         "data": ", ".join(arguments.data) or "random tokens",
     }
-    return replace(report, summary=rows | report.summary)
+    return replace(report, summary=rows | describe_objective(arguments, reference) | report.summary)
 
 
 def _first_layers(model: Any, layers: int) -> Any:
@@ -106,7 +117,13 @@ def _batches(arguments: TrainingArguments, setup: ModelSetup, mesh: Mesh, steps:
         arguments.require(DataOptions, False, "--data")
         arguments.require("tokenizer_name_or_path streaming shuffle_buffer", False, "--data")
         length = arguments.max_length and sample_length(model, arguments.max_length)
-        return random_steps(model, steps, math.ceil(samples / rows), arguments.seed, rows=rows, length=length)
+        draw = partial(random_steps, model, steps, math.ceil(samples / rows), length=length)
+        drawn: list[list[Any]] = draw(arguments.seed, rows=rows * (2 if arguments.objective == "dpo" else 1))
+        if arguments.objective == "kto":
+            others = draw(arguments.seed + 1, rows=rows)
+            for at, (batch, other) in enumerate(zip(chain(*drawn), chain(*others), strict=True)):
+                batch["extras"] = {"mismatched": other, "desirable": (torch.arange(rows) + at) % 2 == 0}
+        return drawn
     data = DataPreparer(arguments, model, setup.load_tokenizer).prepare(None, None, 0)
     order = order_of(data.train, samples, arguments)
     with StepBatches(data.train, order, data.collate, micro_batch_size=rows, dp_rank=0, dp_size=1) as source:
