@@ -21,6 +21,7 @@ from maingrad.kernels.cross_entropy import head_log_probs, head_loss
 from maingrad.kernels.divergence import divergence
 from maingrad.kernels.head import Head, Transform, head_sum
 from maingrad.kernels.masters import Remainder
+from maingrad.kernels.scores import SCORES, head_scores
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 LAYERS = {
@@ -119,6 +120,41 @@ def _log_probs(device):
     )
 
 
+def _scores(device):
+    torch.manual_seed(0)
+    for transform in (Transform(0.7), Transform(0.5, 3.0)):
+        hidden, weight, bias = torch.randn(12, 16), torch.randn(43, 16), torch.randn(43)
+        weight[9], bias[9], hidden[:2] = weight[4], bias[4], weight[4]  # the highest logit twice
+        targets = torch.cat(
+            [torch.tensor([4, 9]), (hidden[2:6] @ weight.t() + bias).argmax(1), torch.arange(6)]
+        )
+        factors = torch.randn(2, 12)
+
+        exact = [one.double().requires_grad_() for one in (hidden, weight, bias)]
+        logits = transform.scale * torch.nn.functional.linear(*exact)
+        logits = logits if transform.cap is None else transform.cap * logits.tanh()
+        logs = logits.log_softmax(1)
+        expected = [
+            logs[range(12), targets],
+            -(logs.exp() * logs).sum(1),
+            (2 * logs).logsumexp(1),
+            logits.mean(1),
+        ]
+        (torch.stack(expected[:2]) * factors).sum().backward()
+        top = logits.argmax(1) == targets
+        top[:2] = torch.tensor([True, False])
+
+        ours = [one.to(device).requires_grad_() for one in (hidden, weight, bias)]
+        head = Head(*ours[1:], None, 43, False, Group())
+        found = [*head_scores(ours[0], head, transform, targets.to(device), SCORES).values()]
+        (torch.stack(found[:2]) * factors.to(device)).sum().backward()
+        pairs = zip(
+            [*found, *(one.grad for one in ours)], [*expected, top, *(one.grad for one in exact)], strict=True
+        )
+        for got, wanted in pairs:
+            torch.testing.assert_close(got.cpu().double(), wanted.double(), rtol=1e-4, atol=2e-5)
+
+
 def _divergence(device):
     def ours(hidden, head, transform, teacher):
         def summand(rows, logits, upstream):
@@ -178,7 +214,7 @@ def _compact_adamw(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("kernel", [_cross_entropy, _log_probs, _divergence, _adamw, _compact_adamw])
+@pytest.mark.parametrize("kernel", [_cross_entropy, _log_probs, _scores, _divergence, _adamw, _compact_adamw])
 def test_kernel_against_float64(kernel, device):
     kernel(device)
 
@@ -189,6 +225,7 @@ def interpreted():
     assert cross_entropy._kernels(torch.ones(1))[0] is triton_cross_entropy.statistics
     _cross_entropy("cpu")
     _log_probs("cpu")
+    _scores("cpu")
     _divergence("cpu")
     _adamw("cpu")
     _compact_adamw("cpu")
@@ -220,6 +257,7 @@ def test_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
         (triton_adamw._adamw, "*i16 *u8" + adam, {"HAS_WEIGHT": True, "COMPACT": True, "BLOCK": 2048}),
         (triton_cross_entropy._statistics, "*bf16 *i64 *fp32 i32 fp32 fp32", row),
         (triton_cross_entropy._differentiate, "*bf16 *i64 *fp32 *fp32 fp32 fp32", row),
+        (triton_cross_entropy._moments, "*bf16 *i64 *fp32 *fp32 *fp32 i32 fp32 fp32", row),
         (triton_divergence._divergence, both, pair | {"END": -1, "GRADIENT": False, "BLOCK": 2048}),
         (triton_divergence._divergence, both, pair | {"END": 0, "GRADIENT": True, "BLOCK": 2048}),
     ]:

@@ -34,7 +34,12 @@ _FAMILIES = {
 _COMMON = {"learning_rate": 1e-3, "adam_epsilon": 1e-6, "weight_decay": 0.1, "warmup_steps": 1}
 _COMMON |= {"logging_steps": 1, "report_to": "none", "disable_tqdm": True, "save_strategy": "no"}
 _COMMON |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 3}
-_COMMON |= {"per_device_eval_batch_size": 2, "bf16": False, "dataloader_pin_memory": False}
+_COMMON |= {
+    "per_device_eval_batch_size": 2,
+    "log_level": "error",
+    "bf16": False,
+    "dataloader_pin_memory": False,
+}
 
 
 def write_models(folder):
@@ -100,6 +105,7 @@ def as_torchrun():
         rank, size = str(dist.get_rank()), str(dist.get_world_size())
         os.environ |= {"RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": "1"}
         os.environ |= {"LOCAL_RANK": "0" if torch.cuda.is_available() else rank, "MASTER_ADDR": "127.0.0.1"}
+    transformers.logging.set_verbosity_error()
     AcceleratorState._reset_state(reset_partial_state=True)
     GradientState._reset_state()
     datasets.disable_progress_bars()
@@ -162,6 +168,7 @@ def _each(function, runs, models, folder):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
+                warnings.filterwarnings("error", "maingrad (cannot|keeps|has not)")
                 results.append(function(run, models, Path(folder, str(number))))
         except Exception as error:
             raise AssertionError(f"in {run}") from error

@@ -62,6 +62,10 @@ class Ownership:
             self._changes.append((name, module, ours, {key: before[key] for key in ours if key in before}))
         self._before = []
 
+    def add(self, module: nn.Module, key: str) -> None:
+        """An attribute that a front end has set since, and that must go with the engine."""
+        self._changes.append(("", module, {key: vars(module)[key]}, {}))
+
     def check(self) -> None:
         for name, module, ours, _ in self._changes:
             now = vars(module).get("forward", ours.get("forward"))

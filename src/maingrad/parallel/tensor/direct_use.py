@@ -54,9 +54,9 @@ class SplitWeight(nn.Parameter):
         edits = func in _EDITS and all(isinstance(one, SplitWeight) for one in tensors)
         if not edits and func not in WITHOUT_VALUES:
             raise MaingradError(
-                f"{first.label} is read directly, but tp or ep divides it among the ranks. Call the model, "
-                "a block or the head instead, or read engine.full_parameters(); for a penalty on weights, "
-                "use the optimizer's weight_decay"
+                f"this code reads {first.label} directly, but tp or ep divides it among the ranks. Call "
+                "the model, a block or the head instead, or read engine.full_parameters(); for a penalty on "
+                "weights, use the optimizer's weight_decay"
             )
         args, kwargs = tree_map_only(SplitWeight, shard_of, (args, kwargs or {}))
         result = func(*args, **kwargs)

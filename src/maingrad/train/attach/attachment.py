@@ -17,7 +17,7 @@ from maingrad.state.whole import whole_parameters
 from maingrad.strategy import Strategy
 from maingrad.train.attach import arguments
 from maingrad.train.attach.accelerator import EngineAccelerator, EngineOptimizer
-from maingrad.train.attach.fused_head import FusedHeads
+from maingrad.train.attach.fused_head import FusedHeads, make_copyable
 from maingrad.train.attach.generation import Generation
 from maingrad.train.attach.replicas import ReplicaView, generator_states, set_generators
 from maingrad.train.attach.saves import Saves
@@ -83,7 +83,7 @@ class Attachment:
 
     def _engine_for(self, model: Any, optimizer: torch.optim.Optimizer | None) -> Engine:
         args = self._trainer.args
-        _bare(self._trainer, model)
+        make_copyable(_bare(self._trainer, model))
         engine = Engine(
             model, optimizer, self._strategy, seed=args.seed, device=args.device, timeout=args.ddp_timeout
         )

@@ -5,6 +5,8 @@ trainer runs, this takes the Function's place. If a release of TRL has none of t
 and a split weight refuses to be read.
 """
 
+import copy
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,6 +28,34 @@ from maingrad.transforms.fuse import FusedLinear
 from maingrad.transforms.wrap import wrapper_of
 
 _MODULE, _FUNCTION, _SKIPS_UNLABELLED = "trl.trainer.utils", "_ChunkedLogProbFunction", "_use_triton"
+
+
+class _Copyable:
+    """A copy of TRL's forward would call the original model, and the splits are proved on copies."""
+
+    def __init__(self, fused: Any) -> None:
+        self.__wrapped__ = fused
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.__wrapped__(*args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        forward = self.__wrapped__
+        while _is_trls(forward):
+            forward = inspect.getclosurevars(forward).nonlocals["original_forward"]
+        return copy.deepcopy(forward, memo)
+
+
+def _is_trls(forward: Any) -> bool:
+    function = getattr(forward, "__func__", None)
+    in_trl = inspect.isfunction(function) and function.__globals__.get("__name__") == _MODULE
+    return in_trl and "original_forward" in forward.__code__.co_freevars
+
+
+def make_copyable(model: Any) -> None:
+    for module in model.modules():
+        if _is_trls(vars(module).get("forward")):
+            module.forward = _Copyable(module.forward)
 
 
 class FusedHeads:

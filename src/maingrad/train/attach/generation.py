@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 from maingrad.engine import Engine
 from maingrad.plan.comm_order import Pass
-from maingrad.runtime.ownership import Released
 from maingrad.train.attach.replicas import share_generators
 from maingrad.transforms.rng import keyed
 from maingrad.transforms.wrap import Method, Wrapper, shadowed
@@ -19,13 +18,14 @@ class Generation(Wrapper):
     def __init__(self, core: Any, engine: Engine, *, gathers_once: bool) -> None:
         """With `gathers_once`, ZeRO 3 keeps the whole weights for a generation, and not block by block."""
         super().__init__(core, method="generate")
+        engine._ownership.add(core, "generate")
         self._engine, self._holds = engine, gathers_once or not engine._store.weights.cycles
         self._mesh = engine._engine_plan.mesh
         self._replica = engine._world.group(self._mesh.along("pp", "cp", "tp"), "host")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         engine = self._engine
-        if isinstance(engine, Released) or engine._store.comms.in_pass():
+        if engine._store.comms.in_pass():
             return self.__wrapped__(*args, **kwargs)
         store, compiler = engine._store, engine._paths.compiler
         share_generators(self._replica, engine.device)

@@ -1,5 +1,6 @@
 """The trainer's saves as the engine's checkpoints and exports."""
 
+import json
 import os
 import tempfile
 import warnings
@@ -10,12 +11,13 @@ from typing import Any
 import torch
 
 from maingrad.checkpoint.disk import damage
+from maingrad.checkpoint.export import export_configs
 from maingrad.checkpoint.index import INDEX
-from maingrad.checkpoint.source import ExportInfo
 from maingrad.checkpoint.state import open_engine_checkpoint
 from maingrad.checkpoint.values import decode, encode, keep
 from maingrad.engine import Engine
 from maingrad.errors import CheckpointError, cannot
+from maingrad.train.model import without_adapters
 from maingrad.transforms.wrap import Method, Wrapper
 
 # The format of the checkpoint's `extra`. docs/reference/attach.md describes it; later releases must read it.
@@ -66,7 +68,8 @@ class Saves:
             }
             engine.save(folder, extra={_KEY: saved}, files=self._companions)
             return
-        engine._state.source.configs = ExportInfo.of(trainer.model).configs  # the trainer aligns token ids
+        # The trainer aligns the configs' token ids with the tokenizer's, perhaps after the engine was built.
+        engine._state.source.configs = export_configs(without_adapters(trainer.model))
         engine.export(folder)
         with engine._world.together(), cannot(f"write {folder}"):
             if args.should_save:
@@ -153,8 +156,11 @@ def _read(folder: Any) -> tuple[Path, Any]:
     with damage(index):
         if extra[_KEY]["version"] > _VERSION:
             raise CheckpointError(f"a later release of maingrad saved {folder}: upgrade")
-    if not os.path.isfile(Path(folder, _STATE)):
+    try:
+        json.loads(Path(folder, _STATE).read_bytes())
+    except (OSError, ValueError) as error:
         raise CheckpointError(
-            f"{folder} lacks {_STATE}, so its save was cut short: resume from an earlier one"
-        )
+            f"cannot read {Path(folder, _STATE)} ({error}). If its save was cut short, resume from an "
+            "earlier checkpoint"
+        ) from None
     return index, extra[_KEY]

@@ -1,0 +1,184 @@
+"""An attached trainer against the stock one with a process for each replica: weights, and every log."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from trainers import Run, assert_same, build, on_ranks, outcome, train
+
+KINDS = ("Trainer", "SFT", "DPO", "GRPO")
+MOE = {"family": "qwen3_moe"}
+TP, CP, ZERO3 = {"tp": 2}, {"cp": 2}, {"zero": 3}
+TWENTY = {"max_steps": 20, "eval_strategy": "steps", "eval_steps": 10, "include_num_input_tokens_seen": "all"}
+ONE_STEP = {"max_steps": 1, "warmup_steps": 0, "optim": "sgd", "learning_rate": 0.1}
+
+
+def cases(title, world, replicas, runs, *marks):
+    """The runs share two spawns, which the first of their tests starts."""
+    group = {"world": world, "replicas": replicas, "runs": runs}
+    marks = [*marks, pytest.mark.xdist_group(f"attach {title}")]
+    return [pytest.param(group, at, id=f"{title}: {run}", marks=marks) for at, run in enumerate(runs)]
+
+
+def results(group, at, models):
+    if "found" not in group:
+        stock = {repr(run.stock()): run.stock() for run in group["runs"]}
+        group["found"] = None  # a failure costs its time once
+        expected = dict(zip(stock, on_ranks(group["replicas"], [*stock.values()], models), strict=True))
+        found = on_ranks(group["world"], group["runs"], models)
+        group["found"] = [
+            (one, expected[repr(run.stock())][0]) for run, one in zip(group["runs"], found, strict=True)
+        ]
+    assert group["found"], "the ranks failed: see the first test of this group"
+    return group["found"][at]
+
+
+slow = pytest.mark.slow
+LORA = {"target_modules": "all-linear", "init_lora_weights": False}
+FP32 = [
+    *cases("20 steps, tp", 2, 1, [Run(kind, TP, TWENTY) for kind in KINDS], slow),
+    *cases("20 steps, zero 3", 2, 2, [Run(kind, ZERO3, TWENTY) for kind in KINDS], slow),
+    *cases(
+        "replicas",
+        2,
+        2,
+        [
+            Run("Trainer", {}, {"average_tokens_across_devices": False, "max_grad_norm": 0.0}),
+            Run("Trainer", {"zero": 1}, {"optim": "adafactor", "label_smoothing_factor": 0.1}),
+            Run(
+                "SFT", {"zero": 2}, {"max_steps": -1, "num_train_epochs": 1, "per_device_train_batch_size": 5}
+            ),
+            Run("SFT", {"zero": 3, "ep": 2}, **MOE),
+            Run("DPO", {"ep": 2}, **MOE),
+            Run("DPO", {"zero": 3, "offload": True, "offload_weights": True}),
+            Run("DPO", ZERO3, lora=LORA),
+            Run("GRPO", {"ep": 2}, **MOE),
+            Run("GRPO", {"zero": 2, "offload": True}, {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+            Run("GRPO", ZERO3, {"ds3_gather_for_generation": False}, lora=LORA),
+        ],
+        slow,
+    ),
+    *cases(
+        "one replica",
+        2,
+        1,
+        [
+            Run("Trainer", CP, {"gradient_checkpointing": True}),
+            Run("Trainer", TP, lora=LORA),
+            Run("SFT", CP, {"packing": True, "max_length": 40}),
+            Run(
+                "SFT",
+                TP,
+                {"loss_type": "dft"},
+                lora={"modules_to_save": ["lm_head"], "target_modules": ["q_proj"]},
+                **MOE,
+            ),
+            Run("DPO", TP | {"sequence_parallel": True}, {"use_weighting": True}, family="gemma2"),
+            Run("DPO", CP, {"gradient_checkpointing": False}),
+            Run("GRPO", CP, {"num_iterations": 2}),
+            Run("GRPO", TP, {"entropy_coef": 0.1, "top_entropy_quantile": 0.5}, family="gemma2", lora=LORA),
+        ],
+        slow,
+    ),
+    *cases(
+        "mixed",
+        4,
+        2,
+        [Run("GRPO", TP | ZERO3), Run("SFT", TP | {"ep": 2}, **MOE), Run("DPO", CP | ZERO3)],
+        slow,
+    ),
+]
+
+
+@pytest.mark.parametrize(("group", "at"), FP32)
+def test_weights_and_logs_match_the_stock_trainers(group, at, models):
+    found, expected = results(group, at, models)
+    for rank in found:
+        assert_same(rank, expected)
+    assert_trained(expected, models / group["runs"][at].family)
+
+
+def assert_trained(result, folder):
+    assert all(entry["grad_norm"] > 0 for entry in result["logs"] if "grad_norm" in entry)
+    for name, weight in load_file(folder / "model.safetensors").items():
+        assert name not in result["weights"] or (result["weights"][name] - weight).abs().max() > 3e-4
+
+
+def test_each_trainer_under_tp_and_zero_3(models, tmp_path):
+    """One spawn, against one process: a step has the same samples on two replicas as on one."""
+    runs = [
+        Run("DPO", TP),
+        Run("GRPO", TP),
+        Run("Trainer", TP),
+        Run("SFT", ZERO3, {"gradient_accumulation_steps": 1}),
+    ]
+    for run, found in zip(runs, on_ranks(2, runs, models), strict=True):
+        expected = train(replace(run, strategy=None, args={}), models, tmp_path / run.kind)
+        assert_trained(expected, models / "llama")
+        for rank in found:
+            # TRL's other logs are means of batches' means.
+            assert_same(*(one if run.strategy == TP else losses(one) for one in (rank, expected)))
+
+
+def losses(result):
+    kept = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch")
+    logs = [entry for entry in result["logs"] if "loss" in entry]
+    return result | {"logs": [{key: entry[key] for key in kept} for entry in logs]}
+
+
+def update(result, folder):
+    before = load_file(folder / "model.safetensors")
+    return torch.cat(
+        [(weight - before[name]).flatten() for name, weight in sorted(result["weights"].items())]
+    )
+
+
+def same_samples(run, models, output):
+    """GRPO's completions do not depend on the precision here."""
+
+    def rollout(prompts, trainer):
+        ids = [[97, 32 + len(prompt[0]["content"])] for prompt in prompts]
+        return {
+            "prompt_ids": ids,
+            "completion_ids": [[40 + at, 50, 60 + at] for at in range(len(ids))],
+            "logprobs": None,
+        }
+
+    trainer, attached = build(run, models, output, **{"rollout_func": rollout} if run.kind == "GRPO" else {})
+    trainer.train()
+    return outcome(trainer, output) | {"dtype": attached and next(trainer.model.parameters()).dtype}
+
+
+@slow
+@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.04), ("fp16", 0.005)])
+def test_a_step_in_16_bits_is_the_stock_fp32_step_but_for_rounding(precision, bound, models):
+    """The bounds are 10 times the dtype's unit roundoff."""
+    layouts = dict(zip(KINDS, [CP, TP, TP | {"offload": True}, TP], strict=True))
+    runs = [Run(kind, layout, ONE_STEP | {precision: True}) for kind, layout in layouts.items()]
+    expected = on_ranks(1, [Run(kind, None, ONE_STEP) for kind in KINDS], models, same_samples)
+    for ranks, (stock,) in zip(on_ranks(2, runs, models, same_samples), expected, strict=True):
+        ours, exact = (update(one, models / "llama") for one in (ranks[0], stock))
+        assert 0 < (ours - exact).norm() / exact.norm() < bound
+        assert ranks[0]["logs"][0]["grad_norm"] == pytest.approx(stock["logs"][0]["grad_norm"], rel=bound)
+        assert ranks[0]["dtype"] == {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("group", "at"),
+    [
+        *cases(
+            "gpu, tp",
+            2,
+            1,
+            [Run("GRPO", TP | {"compile": False}, {"max_steps": 2, "max_completion_length": 4})],
+            slow,
+        ),
+        *cases("gpu, zero 3", 2, 2, [Run(kind, ZERO3, {"max_steps": 2}) for kind in KINDS], slow),
+    ],
+)
+def test_on_a_gpu(group, at, models, host_kernels):
+    found, expected = results(group, at, models)
+    for rank in found:
+        assert_same(rank, expected)
