@@ -136,7 +136,7 @@ def relay_and_resume(legs, folder):
     [
         (2, "cpu"),
         pytest.param(4, "cpu", marks=pytest.mark.slow),
-        pytest.param(2, "cuda:0", marks=pytest.mark.gpu),
+        pytest.param(2, "cuda:0", marks=[pytest.mark.gpu, pytest.mark.slow]),
     ],
 )
 @pytest.mark.usefixtures("host_kernels")
@@ -208,9 +208,10 @@ def test_a_learnt_prompt_is_saved_without_its_base_and_exported(base, tmp_path):
     torch.testing.assert_close(stored(tmp_path / "later"), stored(tmp_path / "direct"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_an_edit_between_saves_is_saved_and_a_load_undoes_it(base, tmp_path, precision):
-    engine = build(on(base).using(precision=precision))
+def test_an_edit_between_saves_is_saved_and_a_load_undoes_it(base, tmp_path, precision, device):
+    engine = build(replace(on(base), device=device).using(precision=precision))
     engine.save(tmp_path / "before")
     before = state(engine)
     engine.model.get_parameter(f"base_model.model.{UP}").data[0, 0] = 3
