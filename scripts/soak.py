@@ -1,12 +1,16 @@
 """Kills a random rank of `maingrad train` at random moments, and checks what the restarted runs end with.
 
     python scripts/soak.py --kills 100
+    python scripts/soak.py --elastic --kills 50
 
 Each run must end with the bits of one that was never stopped: weights, optimizer state and logged losses.
-The ranks are forked from this process, which has already imported torch, and talk over loopback.
+With --elastic, one reproducible run on a streamed mixture takes all the kills, and each restart has 1 to 7
+ranks and another ZeRO stage. The ranks are forked from this process, which has already imported torch, and
+talk over loopback.
 """
 
 import argparse
+import gzip
 import json
 import multiprocessing
 import os
@@ -23,6 +27,7 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
+import numpy as np
 import torch._dynamo  # noqa: F401 (each rank's optimizer would import it)
 import transformers.models.llama.modeling_llama as llama
 from torch.distributed import TCPStore
@@ -35,10 +40,11 @@ from maingrad.train.watch import read_heartbeats
 
 LOOPBACK = "127.0.0.1"
 STEPS = 8
+EXACT = r"step$|loss|grad_norm|num_tokens|epoch|weights"
 LAYOUTS = ["--zero 1 --precision fp16", "--zero 2 --offload", "--zero 3", "--tp 2", "--pp 2"]
 
 
-def prepare(folder):
+def prepare(folder, mixture=()):
     """The flags of a tiny run with dropout and shuffling, over more than two epochs."""
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     llama.LlamaConfig(vocab_size=256, attention_dropout=0.1, **sizes).save_pretrained(folder / "model")
@@ -49,8 +55,7 @@ def prepare(folder):
     paths = [
         "--model",
         folder / "model",
-        "--data",
-        folder / "data.jsonl",
+        *(mixture or ["--data", folder / "data.jsonl"]),
         "--data_cache_dir",
         folder / "cache",
     ]
@@ -60,6 +65,21 @@ def prepare(folder):
         "--logging_steps 1 --peak_tflops 1"
     )
     return [*map(str, paths), *rest.split()]
+
+
+def prepare_mixture(folder):
+    """A file that is read in several lanes, a compressed one that is repeated, and a token file."""
+
+    def lines(count, longest):
+        texts = (f"{number} cubed is {number**3}. " * (1 + number % longest) for number in range(count))
+        return "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+
+    paths = [folder / name for name in ("web.jsonl", "books.jsonl.gz", "code.npy")]
+    paths[0].write_bytes(lines(200_000, 7))
+    paths[1].write_bytes(gzip.compress(lines(40, 3)))
+    np.save(paths[2], np.arange(999, dtype=np.uint16) ** 2 % 256)
+    rest = "--data_weights 0.5 0.3 0.2 --streaming --shuffle_buffer 100 --packing"
+    return ["--data", *map(str, paths), *rest.split(), "--reproducible"]
 
 
 def run_rank(rank, size, listener, log, flags):
@@ -124,21 +144,20 @@ class Job:
         if not holds:
             sys.exit(f"FAILED: {what}. The run is in {self.out}, and it said:\n{self.log.read_text()}")
 
-    def finish(self):
+    def finish(self, steps=STEPS):
         """All that must not depend on the kills."""
         self.require(
             self.ended(600) and not any(rank.exitcode for rank in self.ranks), "the run did not end well"
         )
-        checkpoint = Checkpoint(self.out / f"checkpoint-{STEPS}")
+        checkpoint = Checkpoint(self.out / f"checkpoint-{steps}")
+        checkpoint.values["engine"].pop("replicas")
         lines = map(json.loads, (self.out / "metrics.jsonl").read_text().splitlines())
         return {
             "files": sorted(os.listdir(self.out)),
             "model": (self.out / "model.safetensors").read_bytes(),
             "tensors": {name: checkpoint.tensor(name).numpy().tobytes() for name in checkpoint.tensors},
             "values": {key: value for key, value in checkpoint.values.items() if key != "extra"},
-            "metrics": [
-                [line.get(key) for key in ("step", "loss", "grad_norm", "num_tokens")] for line in lines
-            ],
+            "metrics": [{key: line[key] for key in line if re.match(EXACT, key)} for line in lines],
         }
 
 
@@ -211,9 +230,54 @@ def soak(options, folder):
     print("Every run ended with the bits of the one that was never stopped.")
 
 
+def soak_elastic(options, folder):
+    # More steps than the starts can make before their kills.
+    chance, steps, out = random.Random(options.seed), 5 * options.kills + 4, folder / "run"
+    flags = [*prepare(folder, prepare_mixture(folder)), "--timeout", str(options.timeout)]
+    flags += ["--max_steps", str(steps), "--global_batch_size", "12", "--save_steps", "1"]
+    get_checkpoint_conversion_mapping("llama")
+    with Job(1, flags, folder / "whole") as job:
+        expected = job.finish(steps)
+    zero = 0
+    for number in range(options.kills + 1):
+        size, zero = chance.randint(1, 7), (zero + chance.randint(1, 3)) % 4
+        with Job(size, [*flags, "--zero", str(zero)], out) as job:
+            if number == options.kills:
+                found = job.finish(steps)
+                differing = [key for key in expected if found[key] != expected[key]]
+                job.require(not differing, f"these differ from the whole run's: {differing}")
+                break
+            print(f"{number + 1:4}: {size} rank(s), ZeRO {zero}, {kill_any(job, chance)}", flush=True)
+    print(f"After {options.kills} kills in {steps} steps, the run has the bits of one process that had none.")
+
+
+def kill_any(job, chance):
+    """While it starts, or after a few steps. The others end as under a launcher."""
+
+    def logged():
+        return re.findall(r"^step +(\d+)/", job.log.read_text(), re.M)
+
+    wanted, in_save, start = chance.choice([0, 1, 2, 3, 3, 4]), chance.random() < 0.3, time.monotonic()
+    delay, victim = chance.random(), chance.choice(job.ranks)
+
+    def due():
+        if not wanted:
+            return logged() or time.monotonic() - start > delay * len(job.ranks)
+        return len(logged()) >= wanted + (in_save and not job.saving()) * 2
+
+    job.require(job.until(due), "the run ended before its kill")
+    time.sleep(0 if in_save else delay / 20)
+    saving = job.saving()
+    victim.kill()
+    job.ended(chance.random() / 5)
+    where = f"after step {logged()[-1]}" if logged() else "before its first step"
+    return f"killed {where}" + ", in a save" * saving
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--elastic", action="store_true", help="one run, whose ranks and ZeRO stage change")
     parser.add_argument("--nproc", type=int, default=2)
     parser.add_argument("--layout", action="append", help='flags, as --layout="--zero 3"; may be repeated')
     parser.add_argument("--seed", type=int, default=0)
@@ -224,7 +288,9 @@ def main():
     options, folder = parser.parse_args(), Path(tempfile.mkdtemp(prefix="maingrad-soak-"))
     if options.kills < 1 or options.nproc < 2:
         parser.error("it needs at least one kill and two ranks")
-    soak(options, folder)
+    if options.elastic and (options.layout or options.grace is not None or options.nproc != 2):
+        parser.error("--elastic chooses its own ranks, layouts and grace")
+    (soak_elastic if options.elastic else soak)(options, folder)
     shutil.rmtree(folder)  # A failure leaves it, to be looked at.
 
 

@@ -33,6 +33,17 @@ def test_a_few_rounds_of_the_soak(tmp_path):
     assert "3 kills in" in done.stdout
 
 
+def test_a_few_rounds_of_the_elastic_soak(tmp_path):
+    command = [
+        sys.executable,
+        ROOT / "scripts" / "soak.py",
+        *["--elastic", "--kills", "2", "--seed", "51", "--timeout", "120"],
+    ]
+    done = subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "2 rank(s), ZeRO 3, killed after step" in done.stdout and "After 2 kills" in done.stdout
+
+
 @pytest.mark.slow
 def test_two_nodes_go_on_from_one_process_and_it_from_them(tmp_path):
     options = {"global_batch_size": 4, "save_steps": 2, "logging_steps": 1, "lr_scheduler_type": "constant"}
