@@ -6,6 +6,7 @@ import os
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pyarrow
 import pyarrow.parquet
@@ -18,6 +19,7 @@ from maingrad.data import decoding, shards, streams
 from maingrad.data.tokens import Encoder
 
 TEXTS = texts(400, longest=30)
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -56,14 +58,16 @@ def stream_of(job):
     return job.data.train.sources[0].samples
 
 
-@pytest.mark.parametrize("form", ["jsonl", "ndjson", "jsonl.gz", "json", "csv", "parquet"])
+@pytest.mark.parametrize(
+    "form", ["jsonl", "jsonl.gz", "parquet", *(slow(form) for form in ("ndjson", "json", "csv"))]
+)
 def test_an_epoch_has_the_samples_of_the_token_cache(tmp_path, form):
     path = write(tmp_path, form)
     cached = arguments_in(tmp_path, data=path, shuffle=False)
-    expected = Replicas(cached, size := len(prepared(cached).train), micro=size, prefetch=0).samples(1)
-    assert Replicas(replace(cached, streaming=True), size, micro=size, prefetch=0).samples(1) == expected
+    expected = Replicas(cached, size := len(prepared(cached).train), micro=size).samples(1)
+    assert Replicas(replace(cached, streaming=True), size, micro=size).samples(1) == expected
     # A prime, so that there is one lane, whose epochs are exact.
-    job = Replicas(streamed(tmp_path, path), 53, micro=53, prefetch=0)
+    job = Replicas(streamed(tmp_path, path), 53, micro=53)
     first, second = (both := job.samples(2 * size // 53 + 1))[:size], both[size : 2 * size]
     assert sorted(first) == sorted(second) == sorted(expected) and expected != first != second
     assert 0.8 < stream_of(job).estimate / size < 1.25
@@ -81,10 +85,17 @@ def test_a_plain_text_is_one_document_however_it_is_cut(tmp_path, form):
     assert b"".join(job.samples(len(expected) // 12)).startswith(expected + expected[:9])
 
 
+def test_a_character_across_the_end_of_the_first_block_is_still_utf_8(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "BLOCK", 64)
+    (path := tmp_path / "a.txt").write_text(text := "word " * 12 + "café noir", "utf-8")
+    samples = Replicas(streamed(tmp_path, path, shuffle=False, shuffle_buffer=None), 5).samples(1)
+    assert b"".join(samples) == text.encode()[1:] + b"\xff"
+
+
 def test_packing_fills_the_samples_and_keeps_every_target(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "_GROUP_CHARACTERS", 32)
     job = Replicas(streamed(tmp_path, write(tmp_path, "jsonl"), packing=True, max_length=32), 1)
-    samples = list(stream_of(job).once())
+    samples = list(stream_of(job).once(Counter()))
     assert sum(len(one["input_ids"]) for one in samples) > 0.9 * 32 * len(samples)
     assert all(((one["position_ids"] == 0) == (one["labels"] == -100)).all() for one in samples)
     targets = Counter(token for one in samples for token in one["labels"].tolist() if token >= 0)
@@ -99,7 +110,7 @@ def test_a_streamed_mixture_is_the_same_on_any_replicas_and_after_any_resume(tmp
     expected = whole.micro_batches(70)
     assert len(stream_of(whole).lanes(24)) > 3
     for replicas in (2, 7, 1, 3, 5, 13, 4):
-        job = Replicas(arguments, 24, replicas, micro=2, saved=saved, prefetch=replicas % 3)
+        job = Replicas(arguments, 24, replicas, micro=2, saved=saved, prefetch=int(replicas == 1))
         steps = 70 - done if replicas == 4 else chance.randint(1, 12)
         assert job.micro_batches(steps) == expected[done : done + steps]
         saved, done = job.save(), done + steps
@@ -117,14 +128,14 @@ def test_a_replica_reads_only_its_own_lanes_and_a_resume_only_their_blocks(tmp_p
     )
     work = []
     for replicas in (1, 2, 16):
-        job = Replicas(arguments, 2 * replicas, replicas, micro=2, prefetch=0)
+        job = Replicas(arguments, 2 * replicas, replicas, micro=2)
         seen.clear()
         for _ in range(100):
             job.batches[-1].take()
         work.append(seen.copy())
     assert all(200 <= one["records"] < 280 and one["bytes"] < 8000 for one in work), work
-    (job := Replicas(arguments, 4, prefetch=0)).samples(900)
-    job = Replicas(arguments, 4, saved=job.save(), prefetch=0)
+    (job := Replicas(arguments, 4)).samples(900)
+    job = Replicas(arguments, 4, saved=job.save())
     seen.clear()
     job.samples(1)
     assert 0 < seen["bytes"] < 5000 and seen["records"] < 150
@@ -197,13 +208,13 @@ def test_a_hub_data_set_is_streamed_by_its_shards(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", load)
     monkeypatch.setattr(streams, "_LANE_SHARDS", 2)
     arguments = streamed(tmp_path, "someone/texts", shuffle_buffer=8, eval_data="someone/texts:test")
-    expected = (job := Replicas(arguments, 4, prefetch=0)).samples(20)
+    expected = (job := Replicas(arguments, 4)).samples(20)
     assert sorted(expected[:40]) == sorted(row.encode()[1:] + b"\xff" for row in rows)
     assert len(stream_of(job).lanes(4)) == 2 and len(job.data.evaluation[""]) == 3
     assert "4 shard(s) cannot be entered in the middle" in job.data.rows["data"]
-    (job := Replicas(arguments, 4, 3, prefetch=0)).samples(7)
-    assert Replicas(arguments, 4, 2, saved=job.save(), prefetch=0).samples(13) == expected[28:]
-    job = Replicas(arguments, 4, prefetch=0)
+    (job := Replicas(arguments, 4, 3)).samples(7)
+    assert Replicas(arguments, 4, 2, saved=job.save()).samples(13) == expected[28:]
+    job = Replicas(arguments, 4)
     (tmp_path / "repo" / "train-2.jsonl").write_text('{"text": "cut')
     with pytest.raises(MaingradError, match="cannot read someone/texts, shard 3 after row 0"):
         job.samples(10)
@@ -238,7 +249,12 @@ def of_datasets(shuffled):
 
 @pytest.mark.parametrize(
     ("make", "seeks"),
-    [(Noisy, False), (Seeking, True), (lambda: of_datasets(False), True), (lambda: of_datasets(True), False)],
+    [
+        (Noisy, False),
+        (Seeking, True),
+        slow(lambda: of_datasets(False), True),
+        slow(lambda: of_datasets(True), False),
+    ],
 )
 def test_an_iterable_data_set_resumes_to_the_sample_and_says_how(tmp_path, make, seeks):
     arguments = arguments_in(tmp_path, shuffle_buffer=10, max_length=None, data_cache_dir=None)
@@ -255,6 +271,10 @@ def test_an_iterable_data_set_resumes_to_the_sample_and_says_how(tmp_path, make,
         assert first + job.samples(29) == expected[6 * at : 6 * at + 180]
         saved = job.save()
         job.batches[0].close()
+
+
+def test_the_state_of_a_shuffled_pipeline_is_not_trusted():
+    assert [shards.IterableShard(of_datasets(on), "", 0).tried().stateful for on in (0, 1)] == [True, False]
 
 
 @pytest.mark.parametrize(

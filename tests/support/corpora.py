@@ -75,8 +75,8 @@ class Replicas:
             if saved:
                 order.load_state_dict(saved[0])
                 order.load_sources(saved[1], changed=False)
-            share = {"micro_batch_size": micro, "dp_rank": rank, "dp_size": replicas}
-            self.batches.append(StepBatches(self.data.train, order, self.data.collate, **share, **options))
+            share = {"micro_batch_size": micro, "dp_rank": rank, "dp_size": replicas, "prefetch": 0}
+            self.batches.append(StepBatches(self.data.train, order, self.data.collate, **share | options))
 
     def micro_batches(self, steps):
         """Replica r's i-th is taken for the step's (i x replicas + r)-th."""

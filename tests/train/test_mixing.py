@@ -74,6 +74,7 @@ def _on_ranks(folder, arguments, strategy, stop):
             assert stop
 
 
+@pytest.mark.slow
 def test_a_streamed_mixture_resumes_on_other_ranks(mixture, tmp_path):
     arguments = replace(mixture, streaming=True, shuffle_buffer=30, eval_data="data.jsonl")
     _on_ranks(tmp_path, replace(arguments, output_dir="whole"), FP32, None)
@@ -149,12 +150,31 @@ def test_an_iterable_data_set_trains_and_evaluates_as_its_list_does(tmp_path, ki
         assert column(tmp_path / "stream", name) == column(tmp_path / "list", name) != []
 
 
+def test_predict_reads_all_of_an_iterable_data_set(tmp_path):
+    trainer = Trainer(args=tiny_run(tmp_path), strategy=FP32)
+    rows = [{"input_ids": [number] * (2 + number % 3)} for number in range(20)]
+    assert [len(one) for one in trainer.predict(Rows(rows))] == [len(row["input_ids"]) for row in rows]
+
+
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+def test_preferences_mix_too(mixture, tmp_path, objective):
+    for name, answer in (("x.jsonl", "yes"), ("y.jsonl", "surely")):
+        rows = ({"prompt": f"{n}?", "chosen": answer, "rejected": "no"} for n in range(4))
+        (tmp_path / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = {"data": ["x.jsonl", "y.jsonl"], "data_weights": [2, 1], "packing": False, "max_steps": 1}
+    train(replace(mixture, objective=objective, **options))
+    [last] = metrics("out")
+    assert last["num_tokens/x.jsonl"] + last["num_tokens/y.jsonl"] == last["num_tokens"]
+    assert objective == "kto" or last["num_tokens/y.jsonl"] == 2 * (7 + 3)
+
+
 def _with_a_share_each(arguments):
     rows = Rows([{"text": text} for text in TEXTS[torch.distributed.get_rank() + 1 :: 2]])
     with pytest.raises(MaingradError, match=r"fingerprint.*the whole data"):
         Trainer(args=arguments, train_dataset=rows)
 
 
+@pytest.mark.slow
 def test_a_stream_that_is_split_by_rank_is_refused(tmp_path):
     run_ranks(2, _with_a_share_each, replace(tiny_run(tmp_path), data=(), max_steps=1))
 

@@ -26,6 +26,8 @@ from maingrad.data.collate import IGNORED, Collator, Judged
 from maingrad.data.shuffling import permuted, shuffled
 from maingrad.errors import MaingradError
 
+_STREAM_STEPS = 32
+
 # A micro-batch before it is fetched: its first sample's position in the run, and its samples' indices.
 _Indices = tuple[int, list[Any]]
 # The size of a micro-batch, this replica's number, and the number of replicas.
@@ -303,6 +305,9 @@ class StepBatches:
         if self._workers:
             return _in_workers(fetcher, steps, depth, self._workers)
         if self._prefetch and not fetcher.draws_random_numbers:
+            # A lane tokenises many steps' samples at once. A 4-D mask is too large to hold for so many.
+            if self.order._reads and not getattr(fetcher.collate, "document_mask", False):
+                depth = max(depth, _STREAM_STEPS)
             return _in_thread(_NextStep(fetcher, steps), depth)
         return (fetcher[step] for step in steps)
 

@@ -46,6 +46,11 @@ class _Until(io.RawIOBase):
         return self._file.readinto(memoryview(buffer)[: self._stop - self._file.tell()])
 
 
+def _whole_characters(head: bytes) -> bytes:
+    """Half of a UTF-8 character would look like a code page's."""
+    return re.sub(rb"[\xc0-\xff][\x80-\xbf]{0,2}\Z", b"", head) if len(head) == BLOCK else head
+
+
 def detect_encoding(file: BinaryIO) -> tuple[str, str | None]:
     """The file's encoding and, unless that is UTF-8, a note that lets the user check it."""
     # The first accent may follow megabytes of ASCII, so chardet gets only the text around other bytes.
@@ -94,7 +99,7 @@ class TextFile:
         with self._unpacked() as file:
             # A byte-order mark overrules the flag, which applies to all the files.
             if encoding is None or head.startswith(codecs.BOM_UTF8):
-                encoding, note = detect_encoding(io.BytesIO(head) if streamed else file)
+                encoding, note = detect_encoding(io.BytesIO(_whole_characters(head)) if streamed else file)
                 notes += [f"{self.path}: {note} (--encoding names another)"] if note else []
             plain = file is self._raw and codecs.lookup(encoding).name.startswith("utf-8")
         self._encoding, self.divisible = encoding, plain and (b"\n" in head or b"\r" not in head)

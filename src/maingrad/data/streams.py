@@ -242,11 +242,11 @@ class Stream:
             for lane in set((own // width).tolist())
         }
 
-    def once(self) -> Iterator[Any]:
+    def once(self, counts: Counter[str]) -> Iterator[Any]:
         """Each sample once, in the source's order."""
         for _, block in self._blocks(self._shards, Cursor(), 0):
             for group in self._groups(block):
-                yield from map(self.finish, self._packer.pack(group, Counter()))
+                yield from map(self.finish, self._packer.pack(group, counts))
 
     def _lane(self, shards: list[AnyShard], at: Cursor, buffer: int, key: tuple[int, ...]) -> Lane:
         def mixed(things: list[Any], *place: int) -> list[Any]:

@@ -1,6 +1,7 @@
 """Opens the sources that skip the token cache: token files, streams, and a user's iterable data set."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,8 +23,13 @@ class Listed(list[Any]):
     """A stream's samples, read once to be evaluated on."""
 
     def __init__(self, stream: Stream, most: int | None) -> None:
-        super().__init__(islice(stream.once(), most))
+        self._counts: Counter[str] = Counter()
+        super().__init__(islice(stream.once(self._counts), most))
         self.from_text, self.chat_template = stream.from_text, stream.chat_template
+
+    def describe(self) -> str:
+        lost = f"; {self._counts['truncated']:,} truncated, {self._counts['dropped']:,} dropped"
+        return f"{len(self):,} samples, read into memory" + lost * self.from_text
 
 
 @dataclass

@@ -95,7 +95,7 @@ class DataPreparer:
             raise MaingradError(
                 f"objective={arguments.objective} needs preference records: name them in --data"
             )
-        wholes = self.sources() if train_dataset is None else {"train_dataset": self.samples(train_dataset)}
+        wholes = self.sources() if train_dataset is None else {"train_dataset": self._given(train_dataset)}
         streamed = train_dataset is None or isinstance(wholes["train_dataset"], Stream)
         arguments.require("streaming", streamed, "data, or an iterable train_dataset")
         check_sampling(wholes, arguments)
@@ -145,11 +145,16 @@ class DataPreparer:
         """A user's data set to evaluate on, or a mapping of several."""
         if not isinstance(datasets, Mapping) or not datasets or datasets.keys() & self._inputs:
             datasets = {"": datasets}
-        sets = {str(name): self.samples(one, "eval_dataset") for name, one in datasets.items()}
-        most = self.arguments.max_eval_samples
-        return {name: Listed(one, most) if isinstance(one, Stream) else one for name, one in sets.items()}
+        return {
+            str(name): self.samples(one, self.arguments.max_eval_samples) for name, one in datasets.items()
+        }
 
-    def samples(self, dataset: Any, name: str = "train_dataset") -> Samples:
+    def samples(self, dataset: Any, most: int | None = None) -> Samples:
+        """As a map-style data set. An iterable one is read into memory, up to `most` samples."""
+        samples = self._given(dataset, "the data set")
+        return Listed(samples, most) if isinstance(samples, Stream) else samples
+
+    def _given(self, dataset: Any, name: str = "train_dataset") -> Samples:
         """A user's data set, tokenised if it holds records of text."""
         kind = type(dataset).__name__
         if isinstance(dataset, Mapping | str | os.PathLike):
@@ -339,6 +344,6 @@ def _first(samples: Samples, most: int | None, rows: dict[str, str], row: str) -
 
 
 def _described(source: str, samples: Samples) -> str:
-    if isinstance(samples, TokenSamples | TokenFiles | Stream):
+    if isinstance(samples, TokenSamples | TokenFiles | Stream | Listed):
         return f"{source}: {samples.describe()}"
     return f"{source}: {len(samples):,} samples"
