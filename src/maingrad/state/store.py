@@ -169,7 +169,8 @@ class Store:
         with no_subclass_dispatch():
             for position, (bucket, slot) in self.homes.items():
                 parameter = self.parameters[position]
-                if parameter.requires_grad and not slot.spec.trainable:
+                # PEFT unfreezes the adapter that it switches to, also for a forward without gradients.
+                if parameter.requires_grad and not slot.spec.trainable and torch.is_grad_enabled():
                     raise MaingradError(
                         f"{slot.spec.name} was frozen when the Engine was built, and has no gradient: "
                         "build the Engine with it trainable, and freeze it afterwards for as long as you like"

@@ -12,6 +12,8 @@ MOE = {"family": "qwen3_moe"}
 TP, CP, ZERO3 = {"tp": 2}, {"cp": 2}, {"zero": 3}
 TWENTY = {"max_steps": 20, "eval_strategy": "steps", "eval_steps": 10, "include_num_input_tokens_seen": "all"}
 ONE_STEP = {"max_steps": 1, "warmup_steps": 0, "optim": "sgd", "learning_rate": 0.1}
+# Of a step's relative error: 10 times the dtype's unit roundoff.
+BOUNDS = {"bf16": 0.04, "fp16": 0.005}
 
 
 def cases(title, world, replicas, runs, *marks):
@@ -121,8 +123,8 @@ def test_each_trainer_under_tp_and_zero_3(models, tmp_path):
             assert_same(*(one if run.strategy == TP else losses(one) for one in (rank, expected)))
 
 
-def losses(result):
-    kept = ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch")
+def losses(result, *kept):
+    kept = kept or ("loss", "grad_norm", "learning_rate", "num_tokens", "epoch")
     logs = [entry for entry in result["logs"] if "loss" in entry]
     return result | {"logs": [{key: entry[key] for key in kept} for entry in logs]}
 
@@ -151,9 +153,8 @@ def same_samples(run, models, output):
 
 
 @slow
-@pytest.mark.parametrize(("precision", "bound"), [("bf16", 0.04), ("fp16", 0.005)])
+@pytest.mark.parametrize(("precision", "bound"), BOUNDS.items())
 def test_a_step_in_16_bits_is_the_stock_fp32_step_but_for_rounding(precision, bound, models):
-    """The bounds are 10 times the dtype's unit roundoff."""
     layouts = dict(zip(KINDS, [CP, TP, TP | {"offload": True}, TP], strict=True))
     runs = [Run(kind, layout, ONE_STEP | {precision: True}) for kind, layout in layouts.items()]
     expected = on_ranks(1, [Run(kind, None, ONE_STEP) for kind in KINDS], models, same_samples)
@@ -165,20 +166,36 @@ def test_a_step_in_16_bits_is_the_stock_fp32_step_but_for_rounding(precision, bo
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("group", "at"),
-    [
-        *cases(
-            "gpu, tp",
-            2,
-            1,
-            [Run("GRPO", TP | {"compile": False}, {"max_steps": 2, "max_completion_length": 4})],
-            slow,
-        ),
-        *cases("gpu, zero 3", 2, 2, [Run(kind, ZERO3, {"max_steps": 2}) for kind in KINDS], slow),
-    ],
-)
-def test_on_a_gpu(group, at, models, host_kernels):
-    found, expected = results(group, at, models)
-    for rank in found:
-        assert_same(rank, expected)
+@slow
+def test_on_a_gpu(models, host_kernels):
+    """Against the stock trainer on the CPU. GRPO samples there, so its reference is on the GPU."""
+    short = {"max_steps": 2}
+    runs = [
+        Run("Trainer", ZERO3 | {"offload": True}, short | {"gradient_accumulation_steps": 1}),
+        Run("SFT", ZERO3, short | {"gradient_accumulation_steps": 1}),
+        Run("DPO", TP | {"compile": False}, short),
+        Run("GRPO", TP | {"compile": False}, short | {"max_completion_length": 3}),
+    ]
+    stock = [Run(run.kind, None, short | {"use_cpu": True}) for run in runs[:3]]
+    expected = on_ranks(1, [*stock, runs[3].stock()], models, only_trained)
+    for ranks, (reference,) in zip(on_ranks(2, runs, models, only_trained), expected, strict=True):
+        assert ranks[0]["device"] == "cuda"
+        assert_same(*(losses(one, "loss", "grad_norm") for one in (ranks[0], reference)))
+
+
+@pytest.mark.gpu
+@slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_on_a_gpu_in_16_bits(precision, models, tmp_path):
+    """With Triton's kernels and compiled blocks."""
+    found = only_trained(Run("DPO", {}, ONE_STEP | {precision: True}), models, tmp_path / "ours")
+    expected = only_trained(Run("DPO", None, ONE_STEP | {"use_cpu": True}), models, tmp_path / "stock")
+    ours, exact = (update(one, models / "llama") for one in (found, expected))
+    assert found["device"] == "cuda" and (ours - exact).norm() / exact.norm() < BOUNDS[precision]
+    assert found["logs"][0] == pytest.approx(expected["logs"][0], rel=BOUNDS[precision], abs=0.01)
+
+
+def only_trained(run, models, output):
+    trainer, _ = build(run, models, output)
+    trainer.train()
+    return outcome(trainer, output) | {"device": trainer.model.device.type}

@@ -187,6 +187,8 @@ def predicted(run, models, output):
     stream = datasets.IterableDataset.from_generator(lambda: iter(data)).repeat(4)
     trainer, _ = build(run, models, output, train_dataset=stream)
     before = trainer.predict(data)
+    if run.strategy is None:  # after a prediction, accelerate would leave the model without DDP
+        trainer, _ = build(run, models, output, train_dataset=stream)
     trainer.train()
     torch.manual_seed(dist.get_rank())
     tokens = trainer.model.eval().generate(PROMPTS, do_sample=True, max_new_tokens=6, use_cache=True)

@@ -129,7 +129,11 @@ class Attachment:
 
 def _bare(trainer: Any, model: Any) -> Any:
     """Without the autocast and the compilation that accelerate has put around it."""
-    return trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False, keep_torch_compile=False)
+    model = trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
+    # With keep_fp32_wrapper=False, accelerate would unwrap TRL's forward too.
+    if (forward := vars(model).pop("_original_forward", None)) is not None:
+        model.forward = forward
+    return model
 
 
 def _in_fp32(model: Any, inputs: Any, output: Any) -> Any:
