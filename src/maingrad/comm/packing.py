@@ -14,7 +14,7 @@ def pack(value: Any) -> tuple[bytes, list[torch.Tensor]]:
     stream = io.BytesIO()
     tensors: list[torch.Tensor] = []
 
-    class Pickler(pickle.Pickler):
+    class Packer(pickle.Pickler):
         def persistent_id(self, one: Any) -> int | None:
             if not isinstance(one, torch.Tensor):
                 return None
@@ -22,15 +22,15 @@ def pack(value: Any) -> tuple[bytes, list[torch.Tensor]]:
             return len(tensors) - 1
 
     try:
-        Pickler(stream).dump(value)
+        Packer(stream).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise MaingradError(f"the model's output cannot be sent to the other stages: {error}") from None
     return stream.getvalue(), tensors
 
 
 def unpack(note: bytes, tensors: Sequence[torch.Tensor]) -> Any:
-    class Unpickler(pickle.Unpickler):
+    class Unpacker(pickle.Unpickler):
         def persistent_load(self, place: int) -> torch.Tensor:
             return tensors[place]
 
-    return Unpickler(io.BytesIO(note)).load()
+    return Unpacker(io.BytesIO(note)).load()
