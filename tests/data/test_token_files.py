@@ -60,6 +60,14 @@ def test_each_form_gives_every_token_as_a_target_once(tmp_path, form):
         assert all(((one["position_ids"] == 0) == (one["labels"] == -100)).all() for one in apart)
 
 
+def test_documents_of_very_unequal_lengths_are_found(tmp_path):
+    chance = random.Random(1)
+    lengths = [chance.randrange(most) for most in (3, 400, 2, 30) for _ in range(60)]
+    path = write_indexed(tmp_path / "a", [[[1] * length] for length in lengths])
+    targets = np.concatenate([one["labels"][1:] for one in TokenFiles([path], 37, packed=True)])
+    assert set(np.flatnonzero(targets < 0) + 1) == set(np.cumsum(lengths)) - {0, sum(lengths)}
+
+
 def test_paddlenlps_loss_mask_acts(tmp_path):
     path = write_indexed(tmp_path / "a", DOCUMENTS)
     (np.arange(len(FLAT)) % 3 > 0).astype("uint8").tofile(tmp_path / "a.lsm")

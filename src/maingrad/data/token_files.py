@@ -83,8 +83,17 @@ class _TokenFile:
         raise NotImplementedError
 
 
-def _between(start_of: Callable[[int], int], documents: int, start: int, stop: int) -> list[int]:
-    first = bisect_right(range(documents), start, key=start_of)
+def _between(start_of: Callable[[int], int], documents: int, length: int, start: int, stop: int) -> list[int]:
+    """It homes in by the documents' mean length: a bisection would touch many more pages of the index."""
+    near, reach = 0, 2
+    for _ in range(5 * bool(documents and length)):
+        near = min(max(near + (start - start_of(near)) * documents // length, 0), documents - 1)
+    while (near > reach and start_of(near - reach) > start) or (
+        near + reach < documents and start_of(near + reach) <= start
+    ):
+        reach *= 4
+    bounds = max(near - reach, 0), min(near + reach, documents)
+    first = bisect_right(range(documents), start, *bounds, key=start_of)
     return list(takewhile(lambda at: at < stop, map(start_of, range(first, documents))))
 
 
@@ -141,7 +150,7 @@ class _Indexed(_TokenFile):
             raise MaingradError(f"{self.index} is damaged at byte {at:,}, in document {document + 1:,}")
 
         with _opened(self.index) as file:
-            return _between(start_of, self._documents, start, stop)
+            return _between(start_of, self._documents, self.length, start, stop)
 
 
 class _Array(_TokenFile):
@@ -181,7 +190,7 @@ class _Array(_TokenFile):
                 raise MaingradError(
                     f"{self.index} counts {ends[-1]:,} tokens, and {self.path} {self.length:,}"
                 )
-        return _between(self._starts.item, len(self._starts), start, stop)
+        return _between(self._starts.item, len(self._starts), self.length, start, stop)
 
 
 class TokenFiles:
