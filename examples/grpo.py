@@ -1,8 +1,8 @@
-"""Teaches a chat model to answer briefly, with TRL's GRPO trainer on maingrad's engine.
+"""Teaches a chat model to answer rightly and briefly, with TRL's GRPO trainer on maingrad's engine.
 
 python examples/grpo.py
 torchrun --nproc-per-node 2 examples/grpo.py --zero 2
-torchrun --nproc-per-node 2 examples/grpo.py --tp 2
+torchrun --nproc-per-node 3 examples/grpo.py --tp 3
 """
 
 import argparse
@@ -21,12 +21,16 @@ parser.add_argument("--zero", type=int, default=0)
 parser.add_argument("--tp", type=int, default=1)
 flags = parser.parse_args()
 
-THINGS = ["snow", "grass", "the sky", "a lemon", "coal", "a tomato", "milk", "a carrot", "the sun", "a frog"]
-prompts = [{"prompt": [{"role": "user", "content": f"What colour is {thing}?"}]} for thing in THINGS]
+COLOURS = {"snow": "white", "grass": "green", "coal": "black", "a lemon": "yellow", "a tomato": "red"}
+prompts = [
+    {"prompt": [{"role": "user", "content": f"What colour is {thing}?"}], "colour": colour}
+    for thing, colour in COLOURS.items()
+]
 
 
-def brevity(completion_ids, **_):
-    return [-len(ids) / 24 for ids in completion_ids]
+def right_and_brief(completions, colour, **_):
+    answers = [turns[0]["content"].lower() for turns in completions]
+    return [(wanted in answer) - len(answer) / 100 for answer, wanted in zip(answers, colour, strict=True)]
 
 
 config = GRPOConfig(
@@ -40,7 +44,7 @@ config = GRPOConfig(
     save_strategy="no",
     use_cpu=not torch.cuda.is_available(),
 )
-trainer = GRPOTrainer(flags.model, brevity, config, train_dataset=Dataset.from_list(prompts))
+trainer = GRPOTrainer(flags.model, right_and_brief, config, train_dataset=Dataset.from_list(prompts))
 maingrad.attach(trainer, maingrad.Strategy(zero=flags.zero, tp=flags.tp))
 trainer.train()
 trainer.save_model()

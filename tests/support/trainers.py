@@ -133,6 +133,7 @@ def build(run, models, output, **parts):
         parts = {"data_collator": collator, "compute_metrics": accuracy} | parts
     else:
         kind, config = getattr(trl, f"{run.kind}Trainer"), getattr(trl, f"{run.kind}Config")
+        options["model_init_kwargs"] = {"use_kernels": False}  # for the reference model
         parts = {"peft_config": lora or None} | parts
     if run.kind == "GRPO":
         options |= {"num_generations": 2, "max_completion_length": 12, "beta": 0.1, "temperature": 0.9}

@@ -155,6 +155,8 @@ def _call(name, given, *, batched=False):
     stream.wait_stream(current_stream())
     launches[f"nccl {name}"] += 1
     native.enqueue(f"{name} of {caller()}", stream.id, reads, writes)
+    if name.startswith("all_gather"):  # NCCL looks only at the sizes, and gloo at the shapes too
+        given = {**given, read[0]: reads[0].view(-1), written[0]: given[written[0]].view(-1)}
     work = Work(_STOCK[name](**on_host(given) | options), stream.record_event())
     _in_flight[:] = [*(earlier for earlier in _in_flight if earlier.moving), work]
     if connects and not batched:

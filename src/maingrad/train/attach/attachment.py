@@ -64,22 +64,22 @@ class Attachment:
     def _start(self) -> EngineOptimizer:
         trainer, args = self._trainer, self._trainer.args
         arguments.leave_checkpointing_to_engine(trainer.model)
-        if self._optimizer is None:
+        if (optimizer := self._optimizer) is None:
             states = generator_states(args.device)
             trainer.create_optimizer()
             arguments.check_optimizer(trainer.optimizer)
             self.engine = self._engine_for(trainer.model, trainer.optimizer)
-            self._optimizer = trainer.optimizer = EngineOptimizer(trainer.optimizer, self.engine)
+            optimizer = self._optimizer = trainer.optimizer = EngineOptimizer(trainer.optimizer, self.engine)
             if isinstance(reference := getattr(trainer, "ref_model", None), torch.nn.Module):
                 trainer.ref_model = reference = _bare(trainer, reference)
                 self._reference = self._engine_for(reference, None)
             set_generators(states, args.device)
-        if trainer.optimizer is not self._optimizer or trainer.model is not self._optimizer.engine.model:
+        if optimizer is not trainer.optimizer or trainer.model is not optimizer.engine.model:
             raise MaingradError(
                 "the trainer's model or optimizer was replaced after its Engine was built: build a new "
                 "trainer, and attach that"
             )
-        return self._optimizer
+        return optimizer
 
     def _engine_for(self, model: Any, optimizer: torch.optim.Optimizer | None) -> Engine:
         args = self._trainer.args
@@ -122,8 +122,8 @@ class Attachment:
         store = self._reference._store
         store.rest()
         pairs = zip(whole_parameters(store), self.engine._state.whole_parameters(), strict=True)
-        for position, ((_, old), (_, new)) in enumerate(pairs):
-            store.write(position, old.lerp(new, alpha).__getitem__)
+        for position, (old, new) in enumerate(pairs):
+            store.write(position, old[1].lerp(new[1], alpha).__getitem__)
         store.publish_all()
 
 
