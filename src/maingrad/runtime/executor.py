@@ -58,7 +58,8 @@ class Executor:
             nullcontext() if in_checkpoint() else keyed(world.device, self.key(chunk, training=training))
         )
         self.forwards[training, chunk] += 1
-        with world.phases("forward"), self.store.running(Pass.FORWARD, chunk), seeding:
+        hidden = self.store.gradients.hidden()
+        with world.phases("forward"), self.store.running(Pass.FORWARD, chunk), seeding, hidden:
             yield
 
     @contextmanager

@@ -182,6 +182,19 @@ class Gradients:
         self._comms.await_gradients()
         self._each(MainGrad.expose)
 
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Around a forward: torch.compile cannot trace a 16-bit parameter that has an FP32 ``.grad``."""
+        sinks = () if self._placed else self.sinks.values()
+        held = [(sink.parameter, sink.parameter.grad) for sink in sinks if sink.exposed is not None]
+        for parameter, _ in held:
+            parameter.grad = None
+        try:
+            yield
+        finally:
+            for parameter, gradient in held:
+                parameter.grad = gradient
+
     def reclaim(self) -> None:
         self._each(MainGrad.reclaim)
 

@@ -168,7 +168,7 @@ def test_a_step_in_16_bits_is_the_stock_fp32_step_but_for_rounding(precision, bo
 @pytest.mark.gpu
 @slow
 def test_on_a_gpu(models, host_kernels):
-    """Against the stock trainer on the CPU. GRPO samples there, so its reference is on the GPU."""
+    """Against the stock trainer on the CPU. GRPO samples on the GPU, so its reference is one rank there."""
     short = {"max_steps": 2}
     runs = [
         Run("Trainer", ZERO3 | {"offload": True}, short | {"gradient_accumulation_steps": 1}),
@@ -177,7 +177,7 @@ def test_on_a_gpu(models, host_kernels):
         Run("GRPO", TP | {"compile": False}, short | {"max_completion_length": 3}),
     ]
     stock = [Run(run.kind, None, short | {"use_cpu": True}) for run in runs[:3]]
-    expected = on_ranks(1, [*stock, runs[3].stock()], models, only_trained)
+    expected = on_ranks(1, [*stock, replace(runs[3], strategy={"compile": False})], models, only_trained)
     for ranks, (reference,) in zip(on_ranks(2, runs, models, only_trained), expected, strict=True):
         assert ranks[0]["device"] == "cuda"
         assert_same(*(losses(one, "loss", "grad_norm") for one in (ranks[0], reference)))
