@@ -387,6 +387,16 @@ def test_the_compilers_settings_are_patched_and_restored():
     assert current() == before
 
 
+def test_inductor_has_a_deterministic_mode_and_dynamo_can_refuse_another_graph():
+    with compat.inductor_settings({"deterministic": True}):
+        assert torch._inductor.config.deterministic
+    double = torch.compile(lambda x: x * 2, backend="eager", dynamic=False)
+    with compat.dynamo_settings({"recompile_limit": 1, "fail_on_recompile_limit_hit": True}):
+        double(torch.ones(2))
+        with pytest.raises(compat.TooManyGraphs):
+            double(torch.ones(3))
+
+
 def test_a_stride_order_is_forced_outside_the_compiler_too():
     values = torch.arange(6.0).view(2, 3)
     forced = compat.force_stride_order(values, (1, 2))

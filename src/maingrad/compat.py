@@ -165,6 +165,7 @@ def unprofiled() -> Iterator[None]:
 InvalidBackend, TracingError = exc.InvalidBackend, exc.TorchDynamoException
 RETRACE = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback)
 dynamo_settings, autograd_compiler_settings = torch._dynamo.config.patch, torch._functorch.config.patch
+inductor_settings, TooManyGraphs = torch._inductor.config.patch, exc.FailOnRecompileLimitHit
 # Makes Inductor write a kernel's result in the layout that attention reads, where it would add a copy.
 force_stride_order = inductor_prims.force_stride_order
 # The operator that ``varlen_attn`` appears as in a traced graph.

@@ -105,10 +105,11 @@ class Strategy:
                 "pp_schedule='interleaved' with one chunk on each stage would be 1f1b: set pp_chunks=2 or "
                 "more, or leave pp_schedule out"
             )
-        if self.reproducible and self.compile is True:
+        if self.reproducible and self.compile is True and (self.recompute_modules or self.ep > 1):
             raise MaingradError(
-                "reproducible=True cannot keep compile=True: the compiler chooses its kernels by timing "
-                "them, and by the shapes that each rank has met. Leave one of the two out"
+                "reproducible=True cannot keep compile=True with recompute_modules, which changes what is "
+                "fused, or with ep, whose kernels follow the first shapes that a rank meets. Leave "
+                "compile out"
             )
         if self.initial_loss_scale < self.min_loss_scale:
             raise MaingradError(

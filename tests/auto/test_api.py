@@ -340,6 +340,7 @@ def test_misuse_is_refused_on_every_rank():
         "tp has no effect": lambda: auto.to_static(model, strategy=Strategy(tp=2)),
         "pp_cuts has no effect": lambda: auto.to_static(model, strategy=Strategy(pp=2, pp_cuts=[1])),
         "needs the Engine": lambda: auto.to_static(model, strategy=Strategy(compact_masters=True)),
+        "no micro-batch": lambda: auto.to_static(model, strategy=Strategy(reproducible=True)),
         "different meshes": lambda: model(there),
         "must come before": lambda: auto.shard_optimizer(optimizer),
         "use shard_scaler": lambda: stepped_by(torch.amp.GradScaler("cpu"), optimizer),

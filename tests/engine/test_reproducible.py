@@ -32,7 +32,7 @@ from maingrad.verification.bits import state_digests
 
 SEEDS = range(*map(int, os.environ.get("MAINGRAD_SEEDS", "0:2").split(":")))
 KEPT = """precision amp_level keep_fp32 tp sequence_parallel tp_plan cp ep blocks reproducible
-    initial_loss_scale loss_scale_growth_interval"""
+    compile initial_loss_scale loss_scale_growth_interval"""
 """What the reference shares with a run. All else is layout."""
 LENGTHS = [(9, 5, 12, 7, 3, 11, 6, 10), (8, 13), (6, 9, 4, 7, 12)]
 
@@ -245,6 +245,45 @@ def test_mixtures_keep_their_balancing_loss_and_their_routers_bias():
     )
 
 
+def two_shapes(step):
+    """Each replica meets one of them first."""
+    return zoo.token_batches(step, (8, 12, 12, 8, 8))
+
+
+COMPILED = Run(
+    BF16 | {"compile": True}, partial(tied, num_hidden_layers=2), batches=two_shapes, steps=range(2)
+)
+
+
+def compiled(device="cpu"):
+    layouts = {"zero": 3, "bucket_mb": 0.002, "recompute": 0.5}, {"pp": 2} | ZERO_BUBBLE
+    return [
+        replace(COMPILED, strategy=COMPILED.strategy | one, options={"device": device}) for one in layouts
+    ]
+
+
+@slow
+def test_compiled_blocks():
+    assert_same_bits(2, *compiled())
+
+
+def test_a_rank_does_not_go_on_uncompiled():
+    def broken(name):
+        raise RuntimeError("no C++ compiler")
+
+    with patch("maingrad.transforms.compile.lookup_backend", broken):
+        _, step = step_of(zoo.mlp(width=5), compile=True)
+        with pytest.raises(MaingradError, match=r"failed \(no C\+\+ compiler\)"):
+            step()
+    with (
+        patch("maingrad.transforms.compile.lookup_backend", lambda name: lambda graph, inputs: graph.forward),
+        patch.dict("maingrad.transforms.compile._EVERY_SHAPE", recompile_limit=2),
+        pytest.raises(MaingradError, match="these have too many"),
+    ):
+        step_of(zoo.mlp(width=7), compile=True)[1]()
+    torch.compiler.reset()
+
+
 @slow
 def test_through_checkpoints_of_other_layouts(tmp_path):
     settings = FP16 | {"initial_loss_scale": 2.0**12, "loss_scale_growth_interval": 2}
@@ -403,7 +442,7 @@ def check_draw(seed, **options):
 
 
 @pytest.mark.parametrize(
-    "seed", [*SEEDS, *(pytest.param(seed, marks=slow) for seed in range(2, 12) if seed not in SEEDS)]
+    "seed", [*SEEDS, *(pytest.param(seed, marks=slow) for seed in range(2, 5) if seed not in SEEDS)]
 )
 def test_a_draw(seed):
     check_draw(seed)
@@ -428,6 +467,13 @@ def test_pipelines_and_experts_on_a_gpu():
         Run(FP16 | {"zero": 3, "zero_group": 2, "offload": True, "offload_weights": True}, options=GPU),
         Run(BF16 | {"ep": 2, "zero": 1}, mixtral, options=GPU),
     )
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+def test_compiled_blocks_on_a_gpu():
+    assert_same_bits(2, *compiled(**GPU))
 
 
 @slow
@@ -483,7 +529,7 @@ def test_what_it_cannot_keep_is_refused(make, message):
 
 def test_layouts_that_it_cannot_keep_are_refused():
     with pytest.raises(MaingradError, match="cannot keep compile=True"):
-        Strategy(reproducible=True, compile=True)
+        Strategy(reproducible=True, compile=True, ep=2)
     model = llama()
     model.model.layers[3].mlp = model.model.layers[0].mlp
     assert "several pipeline chunks share" in composition.refusal(

@@ -19,6 +19,7 @@ from maingrad.kernels import cross_entropy
 from maingrad.kernels.adamw import AdamRange, AdamSettings, adamw
 from maingrad.kernels.cross_entropy import head_log_probs, head_loss
 from maingrad.kernels.divergence import divergence
+from maingrad.kernels.exact import add_in_order
 from maingrad.kernels.head import Head, Transform, head_sum
 from maingrad.kernels.masters import Remainder
 from maingrad.kernels.scores import SCORES, head_scores
@@ -214,6 +215,17 @@ def _compact_adamw(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("count", [0, 1, 1500])
+def test_terms_are_added_from_first_to_last(count, device):
+    terms = torch.randn(8, count, generator=torch.Generator().manual_seed(0))
+    total = terms[0].to(device, copy=True)
+    add_in_order(total, terms[1:].to(device))
+    assert torch.equal(total.cpu(), sum(terms)) and (
+        count < 2 or not torch.equal(sum(terms), sum(terms.flip(0)))
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("kernel", [_cross_entropy, _log_probs, _scores, _divergence, _adamw, _compact_adamw])
 def test_kernel_against_float64(kernel, device):
     kernel(device)
@@ -245,7 +257,7 @@ def test_triton_kernels_under_the_interpreter():
 
 def test_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
-    from maingrad.kernels import triton_adamw, triton_cross_entropy, triton_divergence
+    from maingrad.kernels import triton_adamw, triton_cross_entropy, triton_divergence, triton_fold
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     row = {"WIDTH": 50257, "STRIDE": 50264, "CAPPED": True, "BLOCK": 8192}
@@ -255,6 +267,7 @@ def test_triton_kernels_compile_for_an_h100(tmp_path, monkeypatch):
     for kernel, types, constants in [
         (triton_adamw._adamw, "*fp32 *fp32" + adam, {"HAS_WEIGHT": True, "COMPACT": False, "BLOCK": 2048}),
         (triton_adamw._adamw, "*i16 *u8" + adam, {"HAS_WEIGHT": True, "COMPACT": True, "BLOCK": 2048}),
+        (triton_fold._add_in_order, "*fp32 *fp32 i32 i32", {"BLOCK": 1024}),
         (triton_cross_entropy._statistics, "*bf16 *i64 *fp32 i32 fp32 fp32", row),
         (triton_cross_entropy._differentiate, "*bf16 *i64 *fp32 *fp32 fp32 fp32", row),
         (triton_cross_entropy._moments, "*bf16 *i64 *fp32 *fp32 *fp32 i32 fp32 fp32", row),

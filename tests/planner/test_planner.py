@@ -325,6 +325,13 @@ def best(plan, flags):
     return plan(f"--json --top 1 {flags}")["layouts"][0]
 
 
+def test_a_reproducible_plan_communicates_in_every_pass(plan):
+    flags = f"--world_size 8 --zero 1 --global_batch_size 64 --per_device_train_batch_size 1 {PLAIN}"
+    plain, kept = (plan(flags + more)["layouts"][0] for more in ("", " --reproducible"))
+    # For each weight, 2 bytes are gathered, and 4 reduced: once, or for each of 8 micro-batches.
+    assert kept["sent_bytes"] / plain["sent_bytes"] == pytest.approx((2 + 4 * 8) / (2 + 4), rel=0.01)
+
+
 def test_less_memory_gives_a_slower_layout_with_offload(plan):
     roomy, tight = best(plan, "--memory_gb 80"), best(plan, "--memory_gb 24")
     assert not roomy["strategy"]["offload"] and not roomy["strategy"]["recompute"]

@@ -44,6 +44,7 @@ MORE_OPTIONS = {
     "O1": {"amp_level": "O1"},
     "compact_masters": {"compact_masters": True},
     "keep_fp32": {"keep_fp32": ["*Norm"]},
+    "reproducible": {"reproducible": True},
 }
 
 

@@ -1,4 +1,4 @@
-"""Sums that are exact, and so the same in any order and on any number of ranks.
+"""Sums that are the same on any number of ranks: in a fixed order, or exact.
 
 A value is cut into *limbs*: its digits in base 2**18, as whole numbers in float64. Up to 2**35 values add up
 limb by limb with no rounding. Digits below 2**-160 are dropped, and no FP32 value has any.
@@ -9,6 +9,7 @@ from functools import cache
 
 import torch
 
+from maingrad.kernels.triton_support import runs_triton
 from maingrad.plan.layout import ALIGNMENT
 
 LIMBS = 16
@@ -32,6 +33,17 @@ def limbs_of_sum(values: torch.Tensor) -> torch.Tensor:
 
 def value_of(limbs: torch.Tensor) -> torch.Tensor:
     return (limbs * _units(limbs.device)).sum(-1)
+
+
+def add_in_order(total: torch.Tensor, terms: Iterable[torch.Tensor]) -> None:
+    """A left fold of flat FP32 tensors. The rows of a matrix take one pass and one launch on a GPU."""
+    if isinstance(terms, torch.Tensor) and len(total) and runs_triton(total.device):
+        from maingrad.kernels import triton_fold
+
+        triton_fold.add_in_order(total, terms)
+    else:
+        for term in terms:
+            total.add_(term)
 
 
 class Sum:

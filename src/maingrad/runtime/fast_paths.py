@@ -79,7 +79,8 @@ def describe_paths(paths: FastPaths, updaters: Sequence[Updater]) -> dict[str, s
     no_adamw = _unless(any(updater.fused for updater in updaters), "the optimizer is no plain AdamW")
     if compiler is None:
         not_compiled: str | None = NO_GPU + ", and compile is auto" if strategy.compile else "compile is off"
-        not_compiled = REPRODUCIBLE if strategy.reproducible else not_compiled
+        if strategy.compile and strategy.reproducible:
+            not_compiled = REPRODUCIBLE + ", and compile is auto"
     else:
         not_compiled = why_uncompiled(runner.module, engine_plan.plan) or compiler.failure
     reasons = {

@@ -126,7 +126,9 @@ def _wrap_blocks(
     compiler = None
     if compiles(strategy, device):
         compiler = Compiler(
-            communicates=strategy.tp * strategy.cp * strategy.ep > 1, graph_pass=rewrite_dropout
+            communicates=strategy.tp * strategy.cp * strategy.ep > 1,
+            graph_pass=rewrite_dropout,
+            reproducible=strategy.reproducible,
         )
         if reason := why_uncompiled(model, plan):
             fall_back("torch.compile", reason)

@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 
 from maingrad.comm.group import Work
+from maingrad.kernels.exact import add_in_order
 from maingrad.plan.layout import Slot
 from maingrad.plan.spec import Span
 from maingrad.state.bucket import Bucket
@@ -49,8 +50,7 @@ class FoldingBucket(Bucket):
         def fold() -> None:
             if not self._apart:
                 self.clear_stale_shard()  # from +0, so that an idle rank's zeros change no sign
-            for term in terms:
-                self._folded.add_(term)
+            add_in_order(self._folded, terms)
 
         return Work([arriving], fold)
 

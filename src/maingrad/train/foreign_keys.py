@@ -212,7 +212,7 @@ UNSUPPORTED = {
         "1",
     ),
     "the batch is never changed for you. `maingrad plan` finds one that fits": ("auto_find_batch_size", _OFF),
-    "a GPU's kernels are not held to one order. Call torch.use_deterministic_algorithms in Python": (
+    "deterministic kernels come with the same bits on any number of replicas. Use --reproducible": (
         "full_determinism deterministic_mode",
         _OFF,
     ),

@@ -1,6 +1,7 @@
 """Compiles each block, with the fused gradient kernels inside the graph and ZeRO's collectives outside."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,11 @@ from torch import fx, nn
 
 from maingrad.compat import (
     RETRACE,
+    TooManyGraphs,
     TracingError,
     autograd_compiler_settings,
+    dynamo_settings,
+    inductor_settings,
     lookup_backend,
     oldest_graph_first,
 )
@@ -23,6 +27,7 @@ from maingrad.transforms.wrap import Method, Wrapper, as_function
 Run = Callable[..., Any]
 GraphPass = Callable[[fx.GraphModule], Callable[[Run], Run]]
 """Rewrites a traced graph in place, and returns a decorator for the compiled function."""
+_EVERY_SHAPE = {"recompile_limit": 128, "fail_on_recompile_limit_hit": True}
 
 
 def compiles(strategy: Strategy, device: torch.device) -> bool:
@@ -38,6 +43,8 @@ class Compiler:
     communicates: bool
     """Whether there are collectives within a block."""
     graph_pass: GraphPass
+    reproducible: bool = False
+    """Whether a kernel may depend on nothing but its shapes: not on timings, nor on the shapes before."""
     traces: bool = True
     failure: str | None = None
     """Not the exception, whose frames would keep an autograd graph alive, and so break a capture."""
@@ -71,7 +78,10 @@ def _lowered(module: fx.GraphModule, inputs: list[torch.Tensor], compiler: Compi
         settings: dict[str, object] = {"force_non_lazy_backward_lowering": True}
         if compiler.communicates:  # under a smaller budget, ranks might recompute different collectives
             settings["activation_memory_budget"] = 1.0
-        with autograd_compiler_settings(settings):
+        with (
+            autograd_compiler_settings(settings),
+            inductor_settings({"deterministic": True} if compiler.reproducible else {}),
+        ):
             compiled: Callable[..., Any] = lookup_backend("inductor")(module, inputs)
     except RETRACE:
         raise  # these tell torch.compile to trace in another way
@@ -97,7 +107,9 @@ class Compiled(Wrapper):
             outside[-1].__wrapped__ = self
         for child in list(module.modules())[1:]:
             as_function(child)
-        self._compiled = torch.compile(self.__wrapped__, backend=backend)
+        self._compiled = torch.compile(
+            self.__wrapped__, backend=backend, dynamic=False if compiler.reproducible else None
+        )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # Generation, which runs without gradients, changes shapes at every token.
@@ -106,8 +118,16 @@ class Compiled(Wrapper):
             return self.__wrapped__(*args, **kwargs)
         worked, token = compiler.failure is None, _COMPILER.set(compiler)
         try:
-            with oldest_graph_first():
+            with (
+                oldest_graph_first(),
+                dynamo_settings(_EVERY_SHAPE) if compiler.reproducible else nullcontext(),
+            ):
                 result = self._compiled(*args, **kwargs)
+        except TooManyGraphs as error:
+            raise MaingradError(
+                "reproducible=True compiles each shape of a micro-batch by itself, and these have too many: "
+                "pack or pad them to a few shapes, or leave compile out"
+            ) from error
         except TracingError as error:
             if compiler.communicates:
                 # Its collectives may have begun, and a second run would mismatch the other ranks' order.
@@ -121,6 +141,11 @@ class Compiled(Wrapper):
             compiler.fail(error)
         finally:
             _COMPILER.reset(token)
+        if compiler.reproducible and compiler.failure is not None:
+            raise MaingradError(
+                f"torch.compile failed ({compiler.failure}), and under reproducible=True a rank cannot go on "
+                "uncompiled, which rounds differently: leave compile out"
+            )
         if worked and compiler.failure is not None:
             fall_back("torch.compile", compiler.failure)
         return result

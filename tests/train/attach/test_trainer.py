@@ -49,6 +49,7 @@ def test_callbacks_see_what_they_see_in_the_stock_trainer(models, tmp_path):
     ("kind", "strategy", "args", "message"),
     [
         ("Trainer", {"pp": 2}, {}, "pp=2.*Use zero=3, tp or cp"),
+        ("Trainer", {"reproducible": True}, {}, "scales each loss by the number of replicas"),
         ("Trainer", {"tp": 2}, {}, "needs a multiple of 2 ranks"),
         ("Trainer", {}, {"auto_find_batch_size": True}, "set per_device_train_batch_size"),
         ("Trainer", {}, {"optim": "adamw_bnb_8bit"}, "use one of adamw_torch"),

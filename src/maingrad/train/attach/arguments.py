@@ -42,6 +42,12 @@ def _conflicts(trainer: Any, strategy: Strategy) -> Iterator[tuple[object, str, 
         "the trainer runs each micro-batch's forward and backward itself, which leaves no room for a "
         "pipeline's schedule. Use zero=3, tp or cp, or train with maingrad.Trainer or an Engine",
     )
+    yield (
+        strategy.reproducible,
+        "reproducible=True",
+        "the trainer scales each loss by the number of replicas, which changes how it rounds. Train with "
+        "maingrad.Trainer or an Engine",
+    )
     for name, remedy in _REFUSED.items():
         yield getattr(args, name, None), name, remedy
     yield (
