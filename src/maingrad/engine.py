@@ -276,7 +276,8 @@ class Engine:
 
     def predict(self, micro_batches: Iterable[Any]) -> list[Any]:
         """The model's output for each micro-batch, which needs no labels. It runs as `log_probs` does."""
-        return self._pipeline.from_last_stage(self._read(micro_batches, lambda one: one, outputs=True))
+        outputs = self._read(micro_batches, self._pipeline.without_placeholders, outputs=True)
+        return self._pipeline.from_last_stage(outputs)
 
     def _read(self, micro_batches: Iterable[Any], take: Callable[[Any], Any], *, outputs: bool) -> list[Any]:
         with self._evaluating():

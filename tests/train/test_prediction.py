@@ -61,6 +61,11 @@ def test_padding_on_the_left_is_left_out(tmp_path):
     torch.testing.assert_close(found, alone(built(), samples()))
 
 
+def test_a_skipped_record_of_text_is_reported(tmp_path):
+    with pytest.warns(UserWarning, match="3 records gave 2 samples"):
+        predicted(tmp_path, built(), [{"text": text} for text in ("a", "", "b")], tokenizer=byte_tokenizer())
+
+
 def test_an_output_without_logits_points_to_the_engine(tmp_path):
     model = built(transformers.AutoModel)
     with pytest.raises(MaingradError, match=r"trainer\.engine\.predict"):

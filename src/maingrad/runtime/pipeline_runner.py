@@ -67,6 +67,10 @@ class OneStage:
     def share_buffers(self) -> None:
         """Gives every stage the running statistics of the layers that other stages run."""
 
+    def without_placeholders(self, output: Any) -> Any:
+        """Within the last chunk's turn: the model's output, with None for what only an earlier one has."""
+        return output
+
     def from_last_stage(self, values: list[Any]) -> list[Any]:
         """What the stage that has the loss has found, on every stage."""
         return values
@@ -230,6 +234,9 @@ class Pipeline(OneStage):
             sent = buffer.data.contiguous()
             self._devices.broadcast(sent, stage).wait()
             buffer.data.copy_(sent)
+
+    def without_placeholders(self, output: Any) -> Any:
+        return self.chunks.dependencies.valid(output)
 
     def from_last_stage(self, values: list[Any]) -> list[Any]:
         with self._world.together():

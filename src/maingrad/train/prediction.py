@@ -1,7 +1,8 @@
 """The logits of each sample of a data set, in its order, on every rank."""
 
 import operator
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sized
 from typing import Any
 
 import torch
@@ -26,6 +27,15 @@ def predict(engine: Engine, world: World, samples: Any, collate: Collate, size: 
                 own |= dict(zip(at, _by_sample(engine.model, some, batch, output), strict=True))
         found |= world.host.fold(own if senders[engine.dp_rank] == world.rank else {}, operator.or_)
     return [found[number] for number in numbers]
+
+
+def warn_if_unaligned(records: Any, samples: Sized) -> None:
+    if isinstance(records, Sized) and len(records) != len(samples):
+        warnings.warn(
+            f"{len(records):,} records gave {len(samples):,} samples, so the predictions do not line up with "
+            "them: text is skipped, split and packed as for training. Give records of input_ids instead",
+            stacklevel=1,
+        )
 
 
 def _by_sample(model: Any, samples: list[Any], batch: Any, output: Any) -> list[torch.Tensor]:

@@ -44,7 +44,7 @@ from maingrad.train.model_setup import ModelSetup
 from maingrad.train.objectives import choose_objective, describe_objective
 from maingrad.train.optimizer import Schedule, choose_optimizers
 from maingrad.train.output import METRICS, OutputFolder, writing
-from maingrad.train.prediction import predict
+from maingrad.train.prediction import predict, warn_if_unaligned
 from maingrad.train.saving import Checkpoints, find_checkpoints
 from maingrad.train.signals import STOPS, handling
 from maingrad.train.state import RunState, on_main
@@ -349,6 +349,7 @@ class Trainer:
         size = self.args.per_device_eval_batch_size or self.args.per_device_train_batch_size
         with self._watch.guard(), quiet_transformers(self._world):
             samples, size = self._preparer.samples(dataset), size or self._setup.usual_micro_batch
+            warn_if_unaligned(dataset, samples)
             return predict(self.engine, self._world, samples, self._data.collate, size)
 
     def save_model(self, folder: str | Path | None = None) -> None:

@@ -132,6 +132,11 @@ class Chunks:
         if turn.dependencies.pending_error is not None:
             raise turn.dependencies.pending_error
 
+    @property
+    def dependencies(self) -> StageDependencies:
+        assert self._turn is not None
+        return self._turn.dependencies
+
     def call(self, block: int, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
         turn = self._turn
         if turn is None and self._store.comms.kind.backward:

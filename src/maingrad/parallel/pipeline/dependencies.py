@@ -1,6 +1,7 @@
 """Tracks data flow in the code around a model's blocks, to learn which tensors are valid on this chunk."""
 
 import operator
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType, MethodType, ModuleType
@@ -82,6 +83,20 @@ class StageDependencies(TorchFunctionMode):
 
         self.pending_error = None
         return map_tensors(check, value)
+
+    def valid(self, output: Any) -> Any:
+        """The model's output, with the received tensors substituted, and None for the absent ones."""
+
+        def check(tensor: torch.Tensor) -> Any:
+            tensor = self._look_up(tensor)
+            if (origin := self.of(tensor)) is None or not origin.absent:
+                return tensor
+            message = "predict gives None for the outputs that only an earlier pipeline stage has"
+            warnings.warn(f"{message}, such as what comes from {origin.name}", stacklevel=1)
+            return None
+
+        with self.suspended():
+            return map_tensors(check, output)
 
     def _look_up(self, tensor: torch.Tensor) -> torch.Tensor:
         return self._received.get(id(tensor), (tensor, tensor))[1]
