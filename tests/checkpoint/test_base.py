@@ -239,9 +239,22 @@ def test_its_weights_load_into_a_model_that_trains_all_of_them_or_none(base, sav
     case = on(base, wrap=lambda model: lora(model).requires_grad_())
     train(tuned := build(case.using(precision="bf16", compact_masters=True)), case, [0])
     reference = maingrad.Engine(pretrained(base), None, maingrad.Strategy(precision="bf16"), device="cpu")
-    for engine in (tuned, reference):
+    for engine, dtype in ((tuned, torch.float32), (reference, torch.bfloat16)):
         engine.load(saved[0], weights_only=True)
-        assert_same(engine.full_parameters(), saved[1].full_parameters())
+        expected = {name: one.to(dtype).float() for name, one in saved[1].full_parameters().items()}
+        assert_same(engine.full_parameters(), expected)
+
+
+def test_frozen_adapters_are_exported_with_their_whole_modules(base, tmp_path):
+    lora(load(base), modules_to_save=["norm"], trainable_token_indices=[1]).save_pretrained(
+        tmp_path / "given"
+    )
+    model = PeftModel.from_pretrained(load(base), tmp_path / "given")
+    (engine := maingrad.Engine(model, None, FP32, device="cpu")).save(tmp_path / "saved")
+    engine.export(tmp_path / "direct")
+    assert export(tmp_path / "saved", tmp_path / "later") == 0
+    for name in ("direct", "later"):
+        torch.testing.assert_close(stored(tmp_path / name), stored(tmp_path / "given"), rtol=0, atol=0)
 
 
 def test_a_later_save_reads_no_base_and_digests_nothing(saved, tmp_path, monkeypatch):
@@ -329,6 +342,12 @@ def test_another_base_is_replaced_with_a_warning_or_refused(base, saved, tmp_pat
     with pytest.warns(UserWarning, match=f"{base}, whose weights replace those of {other}"):
         (engine := build(on(other))).load(saved[0])
     assert_same(state(engine), state(saved[1]))
+    engine.export(tmp_path / "direct")
+    engine.save(tmp_path / "again")
+    assert export(tmp_path / "again", tmp_path / "later") == 0
+    for name in ("direct", "later"):
+        config = json.loads((tmp_path / name / "adapter_config.json").read_text())
+        assert config["base_model_name_or_path"] == str(base)
     assert export(saved[0], tmp_path / "out", "--model", other) == 2
     assert f"{other} is another model" in capsys.readouterr().err
     build(Case()).save(tmp_path / "whole")
@@ -402,11 +421,14 @@ def test_a_base_on_the_hub_is_found_at_its_commit_when_main_has_moved(base, tmp_
         assert (named["name"], named["revision"]) == ("acme/base", commit)
         assert frozen_in(tmp_path / "saved") == set()
         hub.repositories["acme/base"].append(contents(base))
-        with machine(hub.url, tmp_path / "there"):
-            other = start()
-            with pytest.warns(UserWarning, match=f"acme/base at revision {commit}, whose weights replace"):
-                other.load(tmp_path / "saved")
-            assert_same(state(other), state(engine))
+        for disk in ("there", "here"):
+            with machine(hub.url, tmp_path / disk):
+                other = start()
+                with pytest.warns(UserWarning, match=f"acme/base at revision {commit}, whose weights"):
+                    other.load(tmp_path / "saved")
+                assert_same(state(other), state(engine))
+                other.export(tmp_path / "direct")
+            assert json.loads((tmp_path / "direct/adapter_config.json").read_text())["revision"] == commit
         with machine(hub.url, tmp_path / "elsewhere", offline=True):
             assert export(tmp_path / "saved", tmp_path / "adapters") == 0
             assert export(tmp_path / "saved", tmp_path / "merged", "--merge_lora") == 2

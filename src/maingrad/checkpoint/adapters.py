@@ -62,8 +62,10 @@ class Adapters:
         # PEFT saves the embeddings too in these two cases.
         embeddings = {id(one) for end in ends for one in end.parameters() if grown or adapted}
         prefix = getattr(self.model.base_model, "prefix", None) or "prompt_encoder"
-        named = self.model.named_parameters()
-        return self._trained | {name for name, one in named if prefix in name or id(one) in embeddings}
+        marks = (prefix, ".modules_to_save.", ".trainable_tokens_delta.")
+        named = list(self.model.named_parameters(remove_duplicate=False))
+        saved = embeddings | {id(one) for name, one in named if any(mark in name for mark in marks)}
+        return self._trained | {name for name, one in self.model.named_parameters() if id(one) in saved}
 
     def write(
         self,

@@ -119,17 +119,20 @@ class FrozenWeights:
         if stale and weights is None:
             with base.needed_by(checkpoint):
                 locations, weights = verified(base.location, base.location.pinned(self._world))
-            if own and base.location not in own:
-                message = f"{checkpoint.folder} was trained on the base model {base.location}"
-                warnings.warn(f"{message}, whose weights replace those of {own[0]}.", stacklevel=1)
+        replaced = stale and locations != own[:1]  # The later ones may be older commits in the cache.
+        if replaced and own:
+            message = f"{checkpoint.folder} was trained on the base model {base.location}"
+            warnings.warn(f"{message}, whose weights replace those of {own[0]}.", stacklevel=1)
 
         def load() -> None:
             for position, (bucket, slot) in store.homes.items():
                 if weights is not None and (name := slot.spec.name) in stale:
-                    parameters.make_room(bucket, {dtypes[name]})
+                    parameters.make_room(store, bucket, {dtypes[name]})
                     store.write(position, partial(weights.read, name))
             self._last, self._last_dtypes = base if locations[0] == base.location else None, dtypes
             self._note(locations, checkpoint.folder)
+            if replaced:
+                self._source.name_base(locations[0].name, locations[0].revision)
 
         return load
 

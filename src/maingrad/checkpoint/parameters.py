@@ -90,15 +90,20 @@ def load(store: Store, checkpoint: Checkpoint) -> None:
     for bucket in store.buckets:
         bucket.await_weights()
         entries = (checkpoint.tensors.get(PREFIX + slot.spec.name) for slot, _, _ in bucket.pieces())
-        make_room(bucket, {entry.dtype for entry in entries if entry})
+        make_room(store, bucket, {entry.dtype for entry in entries if entry})
         values = bucket.masters.values()
         checkpoint.read(_wanted(store, bucket, checkpoint, values))
         bucket.masters.keep(values)
 
 
-def make_room(bucket: Bucket, dtypes: set[torch.dtype]) -> None:
+def rounds(store: Store) -> bool:
+    """Whether it is a frozen model's, which keeps its weights in the compute dtype alone."""
+    return not any(spec.trainable for spec in store.specs)
+
+
+def make_room(store: Store, bucket: Bucket, dtypes: set[torch.dtype]) -> None:
     """For values of these dtypes, whose digits a frozen 16-bit weight may not hold."""
-    if not bucket.masters.apart and dtypes - {bucket.masters.dtype}:
+    if not bucket.masters.apart and dtypes - {bucket.masters.dtype} and not rounds(store):
         bucket.masters.store_as_fp32("cpu")
 
 

@@ -52,6 +52,15 @@ class ExportInfo:
         configs = {name: config.to_dict() for name, config in peft.peft_config.items()}
         return cls(export_configs(peft.get_base_model()), Adapters(model), configs)
 
+    def name_base(self, name: str, revision: str | None) -> None:
+        """In the adapters' configs, from which ``from_pretrained`` learns what to apply them to."""
+        assert self.adapters is not None
+        configs = self.adapters.model.peft_config
+        for config in configs.values():
+            config.base_model_name_or_path, config.revision = name, revision
+        self.adapter_configs = {key: config.to_dict() for key, config in configs.items()}
+        vars(self).pop("_described_configs", None)
+
     def check(self, dtype: object, *, merge_adapters: bool) -> None:
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise MaingradError(f"Weights are exported in a floating-point dtype, not {dtype!r}.")

@@ -121,7 +121,8 @@ class EngineState:
                 raise CheckpointError(
                     f"{error}, after the load had begun: load again before training"
                 ) from error
-        self.source.dtypes = dtypes
+        if not parameters.rounds(store):
+            self.source.dtypes = dtypes
         store.publish_all()
         self.executor.restart()
         return extra
