@@ -1,14 +1,18 @@
 """`token_loss_fn`, `log_probs`, `predict`, frozen engines and distillation, against plain PyTorch."""
 
+import warnings
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 import zoo
 from mixtures import moe
+from ranks import on_ranks
 from reference import (
     Case,
     assert_close,
@@ -54,6 +58,7 @@ TIED = Case(model=partial(small, tie_word_embeddings=True), batches=with_extras,
 CAPPED = replace(TIED, model=partial(small, "gemma2"))
 BANNING = replace(TIED, model=banning)
 LORA = replace(TIED, model=with_lora)
+SAVES_HEAD = replace(TIED, model=partial(with_lora, modules_to_save=["lm_head"]))
 # Five micro-batches, so that one replica of two runs a stand-in.
 EXPERTS = replace(
     moe("mixtral", output_router_logits=True, router_aux_loss_coef=0.1),
@@ -67,7 +72,7 @@ ON_TWO = [
     CAPPED.using(tp=2),
     CAPPED.using(cp=2, zero=2),
     BANNING.using(cp=2),
-    LORA.using(zero=3),
+    SAVES_HEAD.using(zero=3),
     EXPERTS.using(ep=2),
 ]
 ON_FOUR = [
@@ -78,6 +83,8 @@ ON_FOUR = [
     ),
     BANNING.using(tp=2, pp=2),
     LORA.using(tp=2, cp=2),
+    SAVES_HEAD.using(tp=2, pp=2, pp_schedule="zero_bubble"),
+    SAVES_HEAD.using(tp=2, cp=2, sequence_parallel=True),
     EXPERTS.using(ep=2, pp=2),
     EXPERTS.using(ep=2, tp=2, zero=3),
 ]
@@ -150,9 +157,6 @@ def with_adapters_off(case):
     return values, *found
 
 
-SAVES_HEAD = replace(TIED, model=partial(with_lora, modules_to_save=["lm_head"]))
-
-
 @each(
     on(
         2,
@@ -201,6 +205,38 @@ def test_a_frozen_engine_takes_a_trained_ones_weights(tmp_path):
     engine.save(tmp_path / "step")
     reference.load(tmp_path / "step", weights_only=True)
     torch.testing.assert_close(reference.log_probs(batches), engine.log_probs(batches), rtol=0, atol=0)
+    (half := frozen(TIED.using(precision="bf16"))).load(tmp_path / "step", weights_only=True)
+    assert not any(bucket.masters.apart for bucket in half._store.buckets)
+    rounded = {name: one.bfloat16().float() for name, one in engine.full_parameters().items()}
+    assert_close(half.full_parameters(), rounded, 0)
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_decoder_layers": 2, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=zoo.VOCABULARY, decoder_start_token_id=0, **sizes)
+    return transformers.T5ForConditionalGeneration(config).eval()
+
+
+@on_ranks(2)
+def test_a_pipeline_predicts_no_placeholder():
+    batch, case = zoo.token_batches(0)[0], Case().using(pp=2)
+    asked = {"input_ids": batch["input_ids"], "output_hidden_states": True}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        (output,) = (engine := frozen(case, small)).predict([asked])
+    assert any("predict gives None" in str(one.message) for one in caught) == (engine.rank == 1)
+    torch.testing.assert_close(output.hidden_states, (None, *small().eval()(**asked).hidden_states[1:]))
+    (output,), expected = frozen(case.using(pp_cuts=[2]), t5).predict([batch]), t5()(**batch)
+    for key in ("logits", "encoder_last_hidden_state"):
+        torch.testing.assert_close(output[key], expected[key])
+
+
+def test_an_encoder_decoder_and_extras_without_a_loss_for_them_are_named():
+    with pytest.raises(MaingradError, match="log-probabilities are those of the next token, which T5"):
+        frozen(TIED, t5).log_probs(zoo.token_batches(0))
+    with pytest.warns(UserWarning, match='no token_loss_fn, so "extras" go to the model'):
+        Case(model=small).engine().train_step(with_extras(0)[:1])
 
 
 @pytest.mark.parametrize(
@@ -237,7 +273,7 @@ def test_the_heads_gradient_is_not_rounded_to_16_bits():
     assert (gradient != gradient.bfloat16()).float().mean() > 0.9
 
 
-@pytest.mark.parametrize("use", ["token_loss_fn", "log_probs", "distillation"])
+@pytest.mark.parametrize("use", ["token_loss_fn", "log_probs", "distillation", "a copy", "the original"])
 def test_only_labelled_tokens_get_logits_and_never_all_at_once(use, monkeypatch):
     chunks, product = [], head_kernel.product
 
@@ -250,9 +286,11 @@ def test_only_labelled_tokens_get_logits_and_never_all_at_once(use, monkeypatch)
 
     monkeypatch.setattr(head_kernel, "product", watched)
     batch = with_extras(0, partial(zoo.token_batches, lengths=(200,), rows=3))[0]
-    engine = CAPPED.engine(**{"token_loss_fn": Distillation(0.5, 1.0)} if use == "distillation" else {})
+    case = SAVES_HEAD if use in ("a copy", "the original") else CAPPED
+    engine = case.engine(**{"token_loss_fn": Distillation(0.5, 1.0)} if use == "distillation" else {})
     batches = taught(frozen(CAPPED), [batch]) if use == "distillation" else [batch]
-    engine.log_probs(batches) if use == "log_probs" else engine.accumulate(batches)
+    with engine.model.disable_adapter() if use == "the original" else nullcontext():
+        engine.accumulate(batches) if use in ("token_loss_fn", "distillation") else engine.log_probs(batches)
     rows, labelled = [length for _, length in chunks], (batch["labels"][:, 1:] != -100).sum()
     assert sum(rows) == labelled * (2 if use == "token_loss_fn" else 1) and max(rows) < labelled
 

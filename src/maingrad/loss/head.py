@@ -1,5 +1,6 @@
 """Defers a language model's logits, so that the loss can compute them chunk by chunk."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,7 @@ from maingrad.plan.model import ModelPlan, inside
 from maingrad.transforms.fuse import Fused, FusedLinear
 from maingrad.transforms.wrap import Wrapper
 
+_COPY = re.compile(r"\.(original_module|modules_to_save\.[^.]+)$")
 _T = torch.Tensor
 _PRODUCTS = frozenset({_T.mul, _T.__mul__, _T.__rmul__, torch.mul})
 _SCALINGS = _PRODUCTS | frozenset({_T.div, _T.__truediv__, torch.div})
@@ -138,8 +140,15 @@ def head_of(layer: FusedLinear, rows: Cut | None) -> Head:
 def defer_head(
     plan: ModelPlan, fused: Mapping[str, Fused], in_fp32: Sequence[str], rows: Cut | None = None
 ) -> DeferringHead | None:
-    """None where the model has no plain linear head."""
-    layer = fused.get(plan.head or "")
-    if plan.head is None or not isinstance(layer, FusedLinear) or layer.transposed:
-        return None
-    return None if any(inside(plan.head, name) for name in in_fp32) else DeferringHead(layer, rows)
+    """None where the model has no plain linear head. PEFT's `modules_to_save` calls one of its copies."""
+    heads = [
+        DeferringHead(layer, rows)
+        for name, layer in fused.items()
+        # A copy that tp_plan splits has another forward.
+        if name == plan.head or (_COPY.sub("", name) == plan.head and layer.module.forward is layer)
+        if isinstance(layer, FusedLinear) and not layer.transposed
+        if not any(inside(name, kept) for kept in in_fp32)
+    ]
+    for other in heads[1:]:
+        other.deferring = lambda: heads[0].deferring()
+    return heads[0] if heads else None

@@ -1,6 +1,7 @@
 """From the user's batch to the model's arguments, and from its output to a summed loss and a count."""
 
 import numbers
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -95,6 +96,14 @@ class Objective:
             extras, given = kwargs.pop("extras", {}), (args or dict(kwargs), labels)
             if kwargs.get("shift_labels") is not None:
                 raise MaingradError('log-probabilities need "labels", unshifted, and no "shift_labels"')
+            if self.plan.not_causal:
+                raise MaingradError(
+                    f"log-probabilities are those of the next token, which {self.plan.not_causal} does not "
+                    "predict: use engine.predict, or a loss_fn(output, labels)"
+                )
+        elif "extras" in kwargs and not self.needs_output and self.plan.core is not None:
+            message = 'this Engine has no token_loss_fn, so "extras" go to the model, which may ignore them'
+            warnings.warn(message, stacklevel=1)
         if not self.needs_output:
             labels, count, highest = self._targets(labels, kwargs.pop("shift_labels", None))
             places = labelled(labels) if by_token else None
