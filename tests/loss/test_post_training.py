@@ -25,7 +25,7 @@ from tests.loss.test_tokens import (
     with_extras,
 )
 
-SLOW, GPU = [pytest.mark.slow], [pytest.mark.gpu]
+GPU = [pytest.mark.gpu]
 
 
 def pretrained(family, folder):
