@@ -132,6 +132,15 @@ def test_projections_are_not_merged_across_a_change_of_their_input(traced):
     assert twin[0].c.weight.grad is not None
 
 
+def test_a_loop_of_the_users_own_keeps_whole_graphs_at_a_second_shape(traced):
+    case = Case().using(precision="bf16", compile=True, recompute=True)
+    engine = case.engine()
+    for batch in zoo.token_batches(0, lengths=(8, 5)):
+        engine.backward(*zoo.next_token_loss(engine.model(batch["input_ids"]), batch["labels"]))
+        assert all(parameter.grad is not None for parameter in engine.model.parameters())
+    assert not counters["graph_break"] and counters["stats"]["unique_graphs"] == 2
+
+
 def test_a_projection_that_is_frozen_later_stays(traced):
     engine = replace(REGRESSION, model=edits).using(compile=True).engine()
     before = engine.model[0].b.weight.requires_grad_(False).clone()

@@ -189,6 +189,17 @@ def batch_isend_irecv(ops):
     return works
 
 
+def all_gather(tensor_list, tensor, group=None, async_op=False):
+    """Into a list, as transformers' Trainer does it."""
+    if async_op or not tensor.is_cuda:
+        return _STOCK["all_gather"](tensor_list, tensor, group, async_op)
+    whole = tensor.new_empty(len(tensor_list), *tensor.shape)
+    dist.all_gather_single(whole.view(-1), tensor.reshape(-1), group=group)
+    for part, values in zip(tensor_list, whole, strict=True):
+        part.copy_(values)
+    return None
+
+
 def _blocking(op, share):
     """DTensor's own collectives, which here finish before they return."""
     name = op.__name__
@@ -218,7 +229,7 @@ def _with_host_tensors(function):
 def install():
     vars(dist).update({name: _collective(name) for name in _COLLECTIVES})
     vars(dist).update(init_process_group=init_process_group, new_group=new_group, get_backend=get_backend)
-    vars(dist).update(P2POp=P2POp, batch_isend_irecv=batch_isend_irecv)
+    vars(dist).update(P2POp=P2POp, all_gather=all_gather, batch_isend_irecv=batch_isend_irecv)
     torch.cuda.nccl.version = lambda: (2, 28, 0)  # the profiler asks
     vars(device_mesh).update(init_process_group=init_process_group, new_group=new_group)
     for name in ("all_gather_into_tensor", "reduce_scatter_tensor", "all_to_all_single", "broadcast"):
