@@ -6,6 +6,7 @@ data: examples/pairs.jsonl
 output_dir: build/dpo
 eval_fraction: 0.25
 num_train_epochs: 2
-learning_rate: 1e-5
+loss_type: [sigmoid, sft]
+learning_rate: 5e-5
 global_batch_size: 8
 per_device_train_batch_size: 4

@@ -37,6 +37,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", type=count, default=10, metavar="N", help="layouts to list (default: 10)")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     config.add_flags(parser)
+    # Like the other trainers' flags, it may be on a command line that is planned.
+    parser.add_argument("--loss_type", nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     add_fields(parser, "model and step", TrainingArguments, (*_MODEL, *_STEP, "streaming", "device"), _HELP)
     add_fields(parser, "hardware", Hardware)
     add_fields(parser, "precision and layout: what is given is kept, and the rest is searched", Strategy)

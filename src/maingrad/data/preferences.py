@@ -95,7 +95,7 @@ class _Ranking(Formats):
         read, name = self._alpaca if alpaca and texts else self._prompt_completion, name or "prompt"
         if not texts and isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
-        examples = [
+        examples: list[Any] = [
             read(fields | {name: prompt, side: one}, name, side)
             for side, one in zip(sides, answers, strict=True)
         ]

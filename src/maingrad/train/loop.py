@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -150,7 +151,7 @@ class Loop:
             rate = previous.learning_rate  # the schedule was rewound after `rate` was read
 
         def read() -> Step:
-            outcome = asdict(result) | {"tokens": tokens}
+            outcome: dict[str, Any] = asdict(result) | {"tokens": tokens}
             outcome["expert_imbalance"] = outcome.pop("_imbalance")
             run.meter.add_times(phases())
             since, self._counted_until = max(start, self._counted_until), time.perf_counter()

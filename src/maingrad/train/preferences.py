@@ -20,7 +20,7 @@ _SUMS = "chosen rejected rewards/chosen rewards/rejected logps/chosen logps/reje
 
 def pair_losses(name: str, ratios: Tensor, lengths: Tensor, beta: float, flipped: float) -> Tensor:
     """Each pair's loss. `ratios` (log model / reference) and `lengths` have a row for each side."""
-    chosen, rejected = beta * (ratios / lengths if name in ("ipo", "sigmoid_norm") else ratios)
+    chosen, rejected = (beta * (ratios / lengths if name in ("ipo", "sigmoid_norm") else ratios)).unbind()
     margin = chosen - rejected
     right, wrong = logsigmoid(margin), logsigmoid(-margin)
     match name:

@@ -36,8 +36,8 @@ def translate(keys: Translation, dialect: Dialect) -> None:
         keys.refuse_unless_off({remedy: ("loss_type", f"{NOT_ON} nll chunked_nll")})
     elif "aot" in str(keys.peek("loss_type")):
         keys.refuse("loss_type", "aot sorts each micro-batch, so the layout would change it. Choose another")
-    elif names := keys.words("loss_type"):
-        keys.set("loss_type", loss_type=names)
+    elif losses := keys.words("loss_type"):
+        keys.set("loss_type", loss_type=losses)
     if objective == "sft":
         return
     if dialect is dialects.TRL:
