@@ -194,3 +194,19 @@ def assert_same(found, expected, *, weights=1e-4, logs=1e-4):
 def _numbers(result):
     entries = enumerate(result["logs"])
     return {f"{at} {k}": float("nan" if v is None else v) for at, entry in entries for k, v in entry.items()}
+
+
+class Line(torch.nn.Linear):
+    def forward(self, x, labels):
+        return {"loss": (super().forward(x) - labels).square().mean()}
+
+
+def line_trainer(output, **args):
+    """A stock Trainer of a plain module. Attached, it wrote tests/fixtures/attach-v1 at its second step."""
+    as_torchrun()
+    points = [{"x": torch.tensor([at / 8, 1 - at / 4]), "labels": torch.tensor([at / 2])} for at in range(16)]
+    model = Line(2, 1)
+    torch.nn.init.zeros_(model.weight), torch.nn.init.zeros_(model.bias)
+    options = _COMMON | {"output_dir": str(output), "use_cpu": True, "max_steps": 4, "learning_rate": 0.1}
+    options |= {"train_sampling_strategy": "sequential"} | args
+    return transformers.Trainer(model, transformers.TrainingArguments(**options), train_dataset=points)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import datasets
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -199,3 +200,19 @@ def only_trained(run, models, output):
     trainer, _ = build(run, models, output)
     trainer.train()
     return outcome(trainer, output) | {"device": trainer.model.device.type}
+
+
+def some_without_labels(run, models, output):
+    rows = [{"input_ids": [5 + at, 6, 7], "labels": [-100, -100, 7 if at % 3 else -100]} for at in range(6)]
+    trainer, _ = build(run, models, output, train_dataset=datasets.Dataset.from_list(rows))
+    trainer.train()
+    return outcome(trainer, output)
+
+
+@slow
+def test_a_micro_batch_with_no_label_or_with_fewer_than_the_ranks(models):
+    args = {"per_device_train_batch_size": 1, "dataset_kwargs": {"skip_prepare_dataset": True}}
+    runs = [Run("SFT", layout, args) for layout in (TP, CP | ZERO3)]
+    ((expected,),) = on_ranks(1, [runs[0].stock()], models, some_without_labels)
+    for ranks in on_ranks(2, runs, models, some_without_labels):
+        assert_same(ranks[1], expected)

@@ -8,9 +8,10 @@ import peft
 import pytest
 import torch
 import transformers
-from trainers import Run, assert_same, build, on_ranks, outcome, train
+from paths import ROOT
+from trainers import Run, assert_same, build, line_trainer, on_ranks, outcome, train
 
-from maingrad import MaingradError
+from maingrad import MaingradError, attach
 from maingrad.checkpoint import list_checkpoints
 from maingrad.cli import main
 
@@ -76,6 +77,14 @@ def test_a_resumed_run_ends_as_the_stock_trainers_unbroken_one(models, tmp_path)
         torch.testing.assert_close(model(PROMPT).logits, second.model(PROMPT).logits)
         assert transformers.AutoTokenizer.from_pretrained(tmp_path / folder).chat_template
         assert model.generation_config.pad_token_id == second.processing_class.pad_token_id
+
+
+def test_a_checkpoint_of_version_1_resumes(tmp_path):
+    stock, ours = line_trainer(tmp_path), line_trainer(tmp_path)
+    attach(ours)
+    stock.train()
+    ours.train(resume_from_checkpoint=str(ROOT / "tests/fixtures/attach-v1"))
+    assert_same(*(training_logs(outcome(one, tmp_path), "loss", "learning_rate") for one in (ours, stock)))
 
 
 def best_of_a_run_that_gets_worse(run, models, output):
