@@ -16,8 +16,10 @@ import pytest
 import torch
 import transformers
 import zoo
+from by_tokens import READ_TOO, assert_trained_and_read, preference, with_extras
 from ranks import run_ranks
-from spawns import Spawn, each
+from reference import Case
+from spawns import Spawn, each, on
 from splitting import FAMILIES
 
 import maingrad
@@ -223,3 +225,26 @@ def test_the_table_of_what_composes_is_current():
     if f"transformers=={transformers.__version__}" not in pinned:
         pytest.skip("the table is of the pinned transformers, whose plans for tp differ from others'")
     assert composition.PAGE.read_text() == composition.page(), "run python tests/support/composition.py"
+
+
+def drawn_batches(one, step):
+    return with_extras(step, lambda step: one.steps()[step])
+
+
+def drawn(seeds):
+    """The same layouts in FP32, with a `token_loss_fn`."""
+    by_world, slow = {}, [pytest.mark.slow]
+    for one in map(draw, seeds):
+        kept = {k: v for k, v in one.strategy.items() if "loss_scale" not in k and k != "compact_masters"}
+        one = replace(one, strategy=kept | {"precision": "fp32", "amp_level": "O2", "compile": False})
+        if 1 < one.world <= 4 and refusal(one) is None:
+            case = Case(
+                one.strategy, one.model, partial(drawn_batches, one), token_loss_fn=preference, steps=1
+            )
+            by_world.setdefault(one.world, []).append(case)
+    return [on(world, *cases, run_all=READ_TOO, marks=slow, timeout=900) for world, cases in by_world.items()]
+
+
+@each(*drawn(range(40)), name=lambda case: f"seed {case.model.__self__.seed}")
+def test_a_random_layout_trains_on_log_probabilities(scenario):
+    assert_trained_and_read(scenario.case, scenario.result())

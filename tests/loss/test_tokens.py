@@ -6,11 +6,12 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+import families
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 import zoo
+from by_tokens import READ_TOO, assert_trained_and_read, frozen, preference, with_extras
 from mixtures import moe
 from ranks import on_ranks
 from reference import (
@@ -22,29 +23,12 @@ from reference import (
     record_all,
 )
 from spawns import each, on
-from splitting import padded_and_packed, small, with_lora
+from splitting import small, with_lora
 
-import maingrad
 from maingrad import MaingradError
 from maingrad.engine import taught
 from maingrad.kernels import head as head_kernel
 from maingrad.loss.distill import Distillation
-
-
-def preference(log_probs, extras):
-    """Not a sum over tokens: it couples a micro-batch's rows, and weighs each place."""
-    rewards = (log_probs * extras["weights"]).sum(1)
-    return -F.logsigmoid(0.1 * (rewards[0] - rewards[-1]) + extras["margin"]) - 0.01 * rewards.sum(), 1
-
-
-def with_extras(step, batches=padded_and_packed):
-    generator = torch.Generator().manual_seed(step)
-    found = batches(step)
-    found.append(found[0] | {"labels": torch.full_like(found[0]["labels"], -100)})
-    weights = (torch.rand(batch["labels"][:, 1:].shape, generator=generator) for batch in found)
-    return [
-        batch | {"extras": {"weights": w, "margin": 0.2}} for batch, w in zip(found, weights, strict=True)
-    ]
 
 
 def banning(family="llama"):
@@ -98,11 +82,6 @@ HALF = [
 @each(on(1, TIED, BANNING), on(2, *ON_TWO, *HALF), on(4, *ON_FOUR, marks=[pytest.mark.slow]))
 def test_a_loss_by_tokens_has_plain_pytorchs_gradients(scenario):
     scenario.check()
-
-
-def frozen(case, model=None, **arguments):
-    strategy = maingrad.Strategy(**{"precision": "fp32", "compile": False} | case.strategy)
-    return maingrad.Engine((model or case.model)(), None, strategy, device=case.device, **arguments)
 
 
 def readings(case):
@@ -358,3 +337,104 @@ def test_a_teacher_with_another_vocabulary_is_refused():
     case, _ = student(TIED, 0.5)
     with pytest.raises(MaingradError, match="needs one vocabulary"):
         distilled(case, partial(small, vocab_size=zoo.VOCABULARY + 3))
+
+
+GPU = [pytest.mark.gpu]
+
+
+def pretrained(family, folder):
+    options = {"dtype": torch.float32, "use_kernels": False}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / family, **options)
+    for name, parameter in model.named_parameters():
+        # The decays' gradients nearly cancel: the weights' last bits move plain PyTorch's by 1e-5.
+        parameter.requires_grad_(not name.endswith(("linear_attn.A_log", "linear_attn.dt_bias")))
+    return model.train()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [name for name in families.NAMED if name in families.names()])
+def test_a_checkpoint_of_today_trains_on_log_probabilities(family, tmp_path):
+    families.build(family).save_pretrained(tmp_path / family)
+    batches = partial(with_extras, batches=partial(zoo.token_batches, lengths=(16, 9)))
+    case = Case(
+        model=partial(pretrained, family, tmp_path), batches=batches, token_loss_fn=preference, steps=1
+    )
+    cases = [case.using(**layout) for layout in ({"zero": 3}, {"tp": 2}, {"cp": 2}, {"pp": 2})]
+    for one, ranks in zip(cases, on(2, *cases, run_all=READ_TOO).results(), strict=True):
+        assert_trained_and_read(one, ranks)
+
+
+def on_gpu(case, **layout):
+    return replace(case, device="cuda:0", steps=1).using(**layout)
+
+
+ON_GPUS = [on_gpu(TIED, pp=2), on_gpu(CAPPED, tp=2), on_gpu(BANNING, cp=2, zero=3), on_gpu(EXPERTS, ep=2)]
+
+
+def on_the_host(case):
+    replica, replicas, found = readings(case)
+    assert all(tensor.is_cuda for pair in found for tensors in pair for tensor in tensors)
+    return replica, replicas, [[[tensor.cpu() for tensor in tensors] for tensors in pair] for pair in found]
+
+
+@pytest.mark.usefixtures("host_kernels")
+@each(on(2, *ON_GPUS, on_gpu(TIED, zero=3, precision="bf16"), marks=GPU, timeout=400))
+def test_gpus_train_on_log_probabilities(scenario):
+    scenario.check()
+
+
+@pytest.mark.usefixtures("host_kernels")
+@each(on(2, *ON_GPUS[:2], run_all=partial(record_all, run=on_the_host), marks=GPU, timeout=400))
+def test_gpus_read(scenario):
+    test_every_rank_of_a_replica_reads_plain_pytorchs_values(scenario)
+
+
+@pytest.mark.usefixtures("host_kernels")
+@each(
+    on(
+        2,
+        student(on_gpu(CAPPED), 0.3, tp=2),
+        student(on_gpu(BANNING), 0.0, zero=3),
+        run_all=all_distilled,
+        marks=GPU,
+        timeout=400,
+    ),
+    name=lambda pair: str(pair[0].strategy),
+)
+def test_gpus_distil(scenario):
+    test_distillation_has_plain_pytorchs_loss_and_gradients(scenario)
+
+
+@pytest.mark.gpu
+def test_labels_on_the_device_give_the_same_and_the_host_does_not_wait(host_kernels):
+    engine, batches = on_gpu(TIED).engine(), with_extras(0, zoo.token_batches)
+    moved = [batch | {"labels": batch["labels"].cuda()} for batch in batches]
+    engine.train_step(batches)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found, expected = engine.log_probs(moved), engine.log_probs(batches)
+        engine.accumulate(batches)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.gpu
+def test_reading_between_replays_of_a_graph_changes_nothing(host_kernels):
+    case = Case({"compile": True}, small, partial(zoo.token_batches, lengths=(8, 8, 8)), device="cuda")
+    with torch.compiler.set_stance("force_eager"):
+        ours, plain = case.engine(), case.engine()
+        for step in range(3):
+            found = ours.log_probs(case.batches(step))
+            ours.predict(case.batches(step))
+            assert ours.train_step(case.batches(step)) == plain.train_step(case.batches(step))
+    assert "CUDA graphs" in ours.describe()["fast paths"] and found[0].any()
+    assert_close(ours.full_parameters(), plain.full_parameters(), 0)
+
+
+@pytest.mark.slow
+def test_compiled_blocks_notice_that_the_adapters_are_off():
+    values, interrupted, plain = with_adapters_off(LORA.using(compile=True))
+    expected = [plain_log_probs(small().eval(), batch) for batch in LORA.batches(0)]
+    torch.testing.assert_close(values, expected, rtol=1e-5, atol=1e-5)
+    assert_close(interrupted, plain, 1e-6)

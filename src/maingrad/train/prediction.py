@@ -21,7 +21,8 @@ def predict(engine: Engine, world: World, samples: Any, collate: Collate, size: 
     senders = world.host.fold({engine.dp_rank: world.rank}, lambda lower, higher: higher | lower)
     found: dict[int, torch.Tensor] = {}
     for call, places in zip(calls, eval_batches(numbers, list, **sizes), strict=True):
-        outputs, own = engine.predict([batch for _, batch in call]), {}
+        outputs = engine.predict([batch for _, batch in call])
+        own: dict[int, torch.Tensor] = {}
         with world.together():
             for (some, batch), at, output in zip(call, places, outputs, strict=True):
                 own |= dict(zip(at, _by_sample(engine.model, some, batch, output), strict=True))
