@@ -16,10 +16,11 @@ from maingrad.train.objective_options import PairLoss
 from maingrad.train.reference import Reference
 
 FROZEN = {"dpo": "--ref_model", "kto": "--ref_model", "distill": "--teacher_model"}
+BALANCED = {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 0.1}
 
 
-def flags_for(folder, objective, *, data=True, other=True):
-    given = objective_run(folder, objective)
+def flags_for(folder, objective, *, data=True, other=True, **model):
+    given = objective_run(folder, objective, **model)
     flags = f"--objective {objective} --model {given.model_name_or_path} --device cpu --steps 2 --json"
     flags += (
         f" --data {given.data[0]} --data_cache_dir {given.data_cache_dir}" if data else " --max_length 12"
@@ -43,8 +44,9 @@ def failed_checks(flags):
         ("dpo", f"--loss_type {' '.join(get_args(PairLoss))} --label_smoothing 0.1 --ld_alpha 0.5", {}),
         ("kto", "--lora_rank 2 --undesirable_weight 2 --precision bf16", {"data": False, "other": False}),
         ("distill", "--beta 0.3 --temperature 2 --packing", {}),
+        pytest.param("dpo", "", {"family": "mixtral", "config": BALANCED}, marks=pytest.mark.slow),
     ],
-    ids=["dpo", "kto", "distill"],
+    ids=["dpo", "kto", "distill", "balanced experts"],
 )
 def test_each_objective_passes(tmp_path, objective, more, how):
     assert failed_checks(f"{flags_for(tmp_path, objective, **how)} {more}") == set()
