@@ -270,8 +270,9 @@ def kill_any(job, chance):
     saving = job.saving()
     victim.kill()
     job.ended(chance.random() / 5)
-    where = f"after step {logged()[-1]}" if logged() else "before its first step"
-    return f"killed {where}" + ", in a save" * saving
+    if not logged():
+        return "killed before its first step"
+    return f"killed after step {logged()[-1]}" + ", in a save" * saving
 
 
 def main():
