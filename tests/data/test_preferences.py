@@ -84,6 +84,14 @@ PAIRED = {
     "Orca": ({"system": "s", "question": "q"} | TEXTS, "<s>s|\n" + ONE),
     "alpaca": ({"instruction": "q", "input": "", "history": [["q", "old"]]} | TEXTS, TWO),
     "alpaca with input": ({"instruction": "q", "input": "i"} | TEXTS, "<u>q\n\ni|\n<a>"),
+    "alpaca with messages": (
+        {"instruction": "q", "input": "i", "history": [["q", "old"]]} | CHATS,
+        TWO.removesuffix("|\n<a>") + "\n\ni|\n<a>",
+    ),
+    "answers that repeat the question": (
+        {"prompt": [turn("system", "s"), Q, OLD, Q], "chosen": [Q, GOOD], "rejected": [Q, BAD]},
+        "<s>s|\n" + TWO,
+    ),
     "sharegpt": (
         {"conversations": SHAREGPT, "chosen": said("gpt", "good"), "rejected": said("gpt", "bad")},
         TWO,
@@ -122,6 +130,12 @@ def test_a_label_is_of_the_last_answer(load, name, suffix):
 def test_an_implicit_prompt_ends_before_the_word_in_which_the_texts_differ(load):
     [pair] = load("dpo", {"chosen": "the sky is blue", "rejected": "the sky is black"})
     assert list(map(shown, pair)) == ["the sky is BLUE!", "the sky is BLACK!"]
+
+
+def test_a_pair_with_the_same_answer_twice_is_counted(load):
+    same = {"prompt": "q", "chosen": "a", "rejected": "a"}
+    samples = load("dpo", {"prompt": "q"} | TEXTS, same, same)
+    assert len(samples) == 3 and "no preference (2 time(s), first in " in samples.describe()
 
 
 def test_kto_takes_a_pair_as_two_answers_and_mismatches_each_prompt(load):
@@ -165,6 +179,8 @@ GOOD_PAIR = {"prompt": "q"} | TEXTS
         ("dpo", {"messages": [Q, GOOD]}, {}, "leave --objective out"),
         ("dpo", {"prompt": "q", "rejected": "bad"}, {}, 'no "chosen"'),
         ("dpo", {"prompt": "q", "chosen": "good"}, {}, 'needs "chosen" and "rejected"'),
+        ("dpo", {"prompt": "q", "chosen": [Q, GOOD], "rejected": [turn("user", "r"), BAD]}, {}, "Give both"),
+        ("dpo", {"messages": [Q, GOOD], "rejected_messages": [turn("system", "s"), Q, BAD]}, {}, "Give both"),
         ("dpo", {"task": "q"} | TEXTS, {}, "give --dataset_prompt_field"),
         ("dpo", {"prompt": "q", "chosen": 1.5, "rejected": "bad"}, {}, '"chosen" must be a string'),
         ("dpo", GOOD_PAIR | {"images": ["cat.png"]}, {}, "multimodal"),

@@ -128,13 +128,59 @@ def test_the_reference_is_the_model_as_it_starts_and_the_export_prefers_the_chos
     assert last["eval_rewards/accuracies"] == 1 and (ratios[:, 0] > ratios[:, 1]).all()
 
 
+def adapted(folder, *, new=True):
+    base = AutoModelForCausalLM.from_pretrained(folder / "model")
+    return get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=new))
+
+
+def train_own(arguments, model):
+    parts = {"train_dataset": RECORDS["dpo"], "tokenizer": byte_tokenizer(), "model": model}
+    return train(replace(arguments, model_name_or_path=None, data=()), **parts).log_history
+
+
 def test_adapters_of_an_earlier_stage_are_part_of_the_reference(tmp_path):
     arguments = objective_run(tmp_path, "dpo", other=False, max_steps=1)
-    base = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-    model = get_peft_model(base, LoraConfig(target_modules="all-linear", init_lora_weights=False))
-    parts = {"train_dataset": RECORDS["dpo"], "tokenizer": byte_tokenizer(), "model": model}
-    [record] = train(replace(arguments, model_name_or_path=None, data=()), **parts).log_history
+    [record] = train_own(arguments, adapted(tmp_path, new=False))
     assert record["rewards/chosen"] == pytest.approx(0, abs=1e-6)
+
+
+@pytest.mark.parametrize(("part", "trained"), [("norm", True), ("lora_A", False)])
+def test_the_reference_stays_put_whichever_weights_of_a_peft_model_are_trained(tmp_path, part, trained):
+    options = {"global_batch_size": 7, "max_steps": 2, "logging_steps": 1, "learning_rate": 0.05}
+    arguments, model = objective_run(tmp_path, "dpo", other=False, **options), adapted(tmp_path)
+    for name, parameter in model.named_parameters():
+        if part in name:
+            parameter.requires_grad = trained
+    first, second = train_own(arguments, model)
+    assert second["logps/chosen"] - 10 * second["rewards/chosen"] == pytest.approx(first["logps/chosen"])
+
+
+@pytest.mark.parametrize("new", [True, False])
+def test_a_resume_keeps_the_adapters_in_the_reference_or_out_of_it(tmp_path, new):
+    arguments = objective_run(tmp_path, "dpo", other=False, max_steps=1, save_steps=1)
+    train_own(arguments, adapted(tmp_path, new=new))
+    again = replace(arguments, max_steps=2, resume_from_checkpoint="auto")
+    with pytest.raises(MaingradError, match="had other weights"):
+        train_own(again, adapted(tmp_path, new=not new))
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+def test_a_resume_that_leaves_the_named_reference_out_is_refused(tmp_path, rank):
+    train(arguments := objective_run(tmp_path, "dpo", max_steps=1, save_steps=1, lora_rank=rank))
+    again = replace(arguments, max_steps=2, resume_from_checkpoint="auto")
+    with pytest.raises(MaingradError, match=r"other\) had other weights"):
+        train(replace(again, ref_model_name_or_path=None))
+    assert train(again).global_step == 2
+
+
+def test_predict_gives_the_students_logits_and_is_refused_for_ranked_answers(tmp_path):
+    trainer = Trainer(args=objective_run(tmp_path, "distill"), strategy=FP32)
+    student = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    expected = student(torch.tensor([[*b"2+2=4", 255]])).logits[0]
+    torch.testing.assert_close(trainer.predict(RECORDS["distill"])[0], expected)
+    for objective in ("dpo", "kto"):
+        with pytest.raises(MaingradError, match="which `predict` does not take"):
+            Trainer(args=objective_run(tmp_path, objective, other=False)).predict(RECORDS[objective])
 
 
 @pytest.mark.parametrize("disabled", [None, False])

@@ -171,18 +171,7 @@ class Formats:
         return self._dialogue([pair], fields, usually_chat=False)
 
     def _alpaca(self, fields: dict[str, Any], instruction: str, output: str) -> Example:
-        parts = [as_string(fields[instruction], instruction)]
-        parts += [
-            as_string(fields[name], name)
-            for name in ("input", "context")
-            if name not in (instruction, output) and fields.get(name) is not None
-        ]
-        history = as_list(fields.get("history") or [], "history")
-        if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-            raise BadRecord(f'"history" must be a list of [prompt, answer] pairs, not {brief(history)}')
-        pairs = [(as_string(prompt, "history"), as_string(answer, "history")) for prompt, answer in history]
-        pairs.append(("\n\n".join(part for part in parts if part.strip()), as_string(fields[output], output)))
-        return self._dialogue(pairs, fields, usually_chat=True)
+        return self._dialogue(_alpaca_pairs(fields, instruction, output), fields, usually_chat=True)
 
     def _src_tgt(self, fields: dict[str, Any], src: str, tgt: str) -> Example:
         prompts, answers = _strings(fields[src], src), _strings(fields[tgt], tgt)
@@ -203,6 +192,25 @@ class Formats:
             raise BadRecord("several turns or a system prompt need the chat template, which is turned off")
         [(prompt, answer)] = pairs
         return Completion(prompt, answer if all(labels_of(fields, 1)) else "")
+
+
+def _alpaca_pairs(fields: dict[str, Any], instruction: str, output: str) -> list[tuple[str, str]]:
+    parts = [as_string(fields[instruction], instruction)]
+    parts += [
+        as_string(fields[name], name)
+        for name in ("input", "context")
+        if name not in (instruction, output) and fields.get(name) is not None
+    ]
+    history = as_list(fields.get("history") or [], "history")
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
+        raise BadRecord(f'"history" must be a list of [prompt, answer] pairs, not {brief(history)}')
+    pairs = [(as_string(prompt, "history"), as_string(answer, "history")) for prompt, answer in history]
+    pairs.append(("\n\n".join(part for part in parts if part.strip()), as_string(fields[output], output)))
+    return pairs
+
+
+def alpaca_prompt(fields: dict[str, Any], instruction: str) -> list[Message]:
+    return _alternating(_alpaca_pairs(fields | {"output": ""}, instruction, "output"))[:-1]
 
 
 def _other_tasks(fields: dict[str, Any], used: Collection[str]) -> list[str]:

@@ -6,7 +6,16 @@ from itertools import takewhile
 from typing import Any
 
 from maingrad.data.conversations import messages_of
-from maingrad.data.formats import VERDICTS, Chat, Completion, Example, Formats, Ranked, messages_or_text
+from maingrad.data.formats import (
+    VERDICTS,
+    Chat,
+    Completion,
+    Example,
+    Formats,
+    Ranked,
+    alpaca_prompt,
+    messages_or_text,
+)
 from maingrad.data.options import DataOptions
 from maingrad.data.records import brief, field_name
 from maingrad.data.values import BadRecord, as_list, as_string, as_switch, is_filled, parsed
@@ -94,7 +103,7 @@ class _Ranking(Formats):
         alpaca = options.record_format == "alpaca" or (options.detects and name in _INSTRUCTIONS)
         read, name = self._alpaca if alpaca and texts else self._prompt_completion, name or "prompt"
         if not texts and isinstance(prompt, str):
-            prompt = [{"role": "user", "content": prompt}]
+            prompt = alpaca_prompt(fields, name) if alpaca else [{"role": "user", "content": prompt}]
         examples: list[Any] = [
             read(fields | {name: prompt, side: one}, name, side)
             for side, one in zip(sides, answers, strict=True)
@@ -119,7 +128,9 @@ def _split(prompt: Any, answers: list[Any], names: tuple[str, str]) -> tuple[Any
         said = [message for turn in shared for message in messages_of(turn)]
         if questions := [message["content"].strip() for message in said if message["role"] == "user"]:
             if isinstance(prompt, list):
-                repeated = not prompt or messages_of(prompt[0])[0] in said
+                if prompt[-size:] == shared:  # the answers repeat its end
+                    shared = prompt
+                repeated = not prompt or shared is prompt or messages_of(prompt[0])[0] in said
             else:
                 repeated = prompt is None or any(as_string(prompt, "prompt").strip() in q for q in questions)
             before = (
@@ -137,7 +148,17 @@ def _split(prompt: Any, answers: list[Any], names: tuple[str, str]) -> tuple[Any
             f'it has no "prompt", and {brief(names[0])} and {brief(names[1])} do not start with one. '
             "If the prompt has another name, give --dataset_prompt_field"
         )
+    asks = not isinstance(prompt, list) or _last_role(prompt) == "user"
+    for one, name in zip(answers, names, strict=True):
+        if asks and isinstance(one, list) and _last_role(one[:1]) in ("system", "user"):
+            raise BadRecord(
+                f"{brief(name)} starts with a prompt that the other answer does not have. Give both the same"
+            )
     return prompt, answers
+
+
+def _last_role(turns: list[Any]) -> str | None:
+    return messages_of(turns[-1])[-1]["role"] if turns else None
 
 
 def _last(example: Any) -> Any:

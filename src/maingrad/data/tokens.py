@@ -121,6 +121,8 @@ class Encoder:
                         "an answer has several turns, and the chat template rewrites the earlier ones, so it "
                         "is not one sequence. Move all but its last turn into the prompt"
                     )
+                if len(documents) == 2 and len(documents[0]) and np.array_equal(*documents):
+                    note("a pair's two answers are the same, so it shows no preference")
                 return documents
 
     def _call(self, text: str) -> list[int]:

@@ -1,6 +1,7 @@
 """The frozen model that a run compares its own with: DPO's and KTO's reference, or a teacher."""
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from maingrad.state.digest import MODULUS, piece_term
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.model import context_length, find_tokenizer, load_model, sample_length, text_config
 from maingrad.train.model_setup import ModelSetup
+
+_OF_ADAPTERS = re.compile(r"\.(lora_|modules_to_save\.|trainable_tokens_delta\.)")
 
 
 class Reference:
@@ -97,15 +100,19 @@ class Reference:
         if self.model is not None:
             return self.engine.log_probs(micro_batches)
         adapted: Any = self.trained.model
-        with adapted.disable_adapter():
-            return self.trained.log_probs(micro_batches)
+        frozen = [one for one in adapted.parameters() if not one.requires_grad]
+        try:
+            with adapted.disable_adapter():
+                return self.trained.log_probs(micro_batches)
+        finally:
+            for one in frozen:  # PEFT thaws every adapter that it turns on again
+                one.requires_grad_(False)
 
 
 def _adapters_add_nothing(model: Any) -> bool:
-    """True of new LoRA adapters. Those of an earlier stage are part of the model as it starts."""
-    if not is_peft_model(model) or any(
-        getattr(one, "bias", "none") != "none" for one in model.peft_config.values()
-    ):
+    """True of new LoRA adapters on a frozen base. Those of an earlier stage are part of the model."""
+    trained = (name for name, one in model.named_parameters() if one.requires_grad)
+    if not is_peft_model(model) or not all(map(_OF_ADAPTERS.search, trained)):
         return False
     zeros = [p for name, p in model.named_parameters() if ".lora_B." in name or ".lora_embedding_A." in name]
     return bool(zeros) and not any(not one.is_meta and one.any() for one in zeros)

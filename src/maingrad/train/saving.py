@@ -94,11 +94,15 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
             "use `maingrad export` and --model"
         )
     names = "ref_model_name_or_path", "teacher_model_name_or_path"
-    same_name = all(options.get(name) == getattr(args, name) for name in names)
-    if same_name and any(frozen.get(dtype, now) != now for dtype, now in run.frozen_digest().items()):
+    named_anew = any(getattr(args, name) not in (None, options.get(name)) for name in names)
+    # The model with its adapters off has no digest.
+    now = run.frozen_digest()
+    same = bool(now) == bool(frozen) and all(frozen.get(dtype, one) == one for dtype, one in now.items())
+    if not same and not named_anew:
+        was = "".join(f" ({options[name]})" for name in names if options.get(name))
         raise MaingradError(
-            "its reference or teacher had other weights. Resume with the --model that the run began with, "
-            "or name a frozen model anew with --ref_model or --teacher_model"
+            f"its reference or teacher{was} had other weights. Resume with the --model that the run began "
+            "with and the same --ref_model or --teacher_model, or name another one with that flag"
         )
     if args.global_batch_size not in (None, batch):
         raise MaingradError(

@@ -346,6 +346,11 @@ class Trainer:
 
     def predict(self, dataset: Any) -> list[Tensor]:
         """Each sample's logits, without padding and in the data's order: FP32, on the CPU, on every rank."""
+        if self.args.ranks_answers:
+            raise MaingradError(
+                f"objective={self.args.objective} reads ranked answers, which `predict` does not take. Give "
+                "micro-batches to trainer.engine.predict or trainer.engine.log_probs"
+            )
         size = self.args.per_device_eval_batch_size or self.args.per_device_train_batch_size
         with self._watch.guard(), quiet_transformers(self._world):
             samples, size = self._preparer.samples(dataset), size or self._setup.usual_micro_batch
