@@ -13,6 +13,7 @@ import random
 import statistics
 import tempfile
 import time
+from itertools import chain
 
 import datasets
 import torch
@@ -116,14 +117,12 @@ def main():
         model.save_pretrained(f"{folder}/model", is_main_process=True)
         transformers.AutoTokenizer.from_pretrained(flags.model).save_pretrained(f"{folder}/model")
         del model
-        rows = [row(kind, flags, folder) for kind in flags.trainers]
-    if os.environ.get("RANK", "0") == "0":
-        print(
-            "| Trainer | Stock, s | Attached, s | Speed to stock | Stock, attached |",
-            "|---" * 5 + "|",
-            sep="\n",
+        heading = (
+            "| Trainer | Stock, s | Attached, s | Speed to stock | Stock, attached |\n" + "|---" * 5 + "|"
         )
-        print(*rows, sep="\n")
+        for line in chain([heading], (row(kind, flags, folder) for kind in flags.trainers)):
+            if os.environ.get("RANK", "0") == "0":
+                print(line, flush=True)
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ class Attachment:
                 trainer.ref_model = reference = _bare(trainer, reference)
                 self._reference = self._engine_for(reference, None)
             set_generators(states, args.device)
-        if optimizer is not trainer.optimizer or trainer.model is not optimizer.engine.model:
+        if (trainer.optimizer, trainer.model) != (optimizer, optimizer.engine.model):
             raise MaingradError(
                 "the trainer's model or optimizer was replaced after its Engine was built: build a new "
                 "trainer, and attach that"
