@@ -96,7 +96,8 @@ def test_a_file_of_llama_factory_trains(tmp_path, capsys, more, expected):
 
 def test_a_file_of_trl_gets_the_defaults_of_its_objective():
     content = "dataset_name: data\nuse_peft: true\nloss_type: [sigmoid, sft]\nloss_weights: [1, 0.2]\n"
-    found, strategy, _ = read(content + "precompute_ref_log_probs: true", "--objective", "dpo")
+    found, strategy, notes = read(content + "precompute_ref_log_probs: true", "--objective", "dpo")
+    assert "precompute_ref_log_probs" in notes and "windows" not in notes
     assert found.weighted_losses() == [("sigmoid", 1), ("sft", 0.2)] and found.effective_beta == 0.1
     assert (found.learning_rate, found.lora_dropout, found.assistant_only_loss) == (1e-6, 0, True)
     assert strategy == Strategy(precision="bf16", recompute=True)

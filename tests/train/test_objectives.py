@@ -243,6 +243,7 @@ def test_a_checkpoint_of_another_objective_is_refused(tmp_path):
         ({"objective": "dpo", "desirable_weight": 2.0}, "needs objective=kto"),
         ({"objective": "dpo", "loss_type": "kto"}, "has no loss_type kto. It has: sigmoid"),
         ({"objective": "dpo", "loss_type": "aot"}, "loss_type must be sigmoid or"),
+        ({"objective": "dpo", "loss_type": ["sigmoid", "nll"]}, "nll is for objective=sft"),
         ({"objective": "kto", "loss_type": "ipo"}, "It has: kto, apo_zero_unpaired"),
         ({"objective": "dpo", "loss_weights": [1, 2]}, "one weight for each"),
         ({"objective": "dpo", "label_smoothing": 0.1}, "needs loss_type=robust"),
@@ -264,7 +265,9 @@ def test_what_cannot_work_is_refused_before_a_weight_is_read(tmp_path):
     for name, changes in {"wide": {"vocab_size": 300}, "short": {"max_position_embeddings": 8}}.items():
         AutoModelForCausalLM.from_config(tiny_config(**changes)).save_pretrained(tmp_path / name)
     tiny_config().save_pretrained(tmp_path / "empty")
-    for name, message in {"wide": "300, not 256", "short": "--max_length 8", "empty": "no weights"}.items():
+    adapted(tmp_path).save_pretrained(tmp_path / "adapters")
+    causes = {"wide": "300, not 256", "short": "--max_length 8", "empty": "no weights"}
+    for name, message in (causes | {"adapters": "only adapters.*--merge_lora"}).items():
         with pytest.raises(MaingradError, match=message):
             Trainer(args=replace(arguments, teacher_model_name_or_path=tmp_path / name))
     with pytest.raises(MaingradError, match="needs a teacher"):

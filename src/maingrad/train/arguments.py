@@ -267,6 +267,10 @@ class TrainingArguments(
             if wrong := [name for name in lists if not re.fullmatch(_SET_NAME, str(name))]:
                 raise MaingradError(f"eval_data: name a set with letters, digits, - and _, not {wrong[0]!r}")
             object.__setattr__(self, "eval_data", [f"{name}={one}" for name in lists for one in lists[name]])
+        if self.ranks_answers and "nll" in str(self.loss_type):  # which would next become the default
+            raise MaingradError(
+                "loss_type=nll is for objective=sft. To add it to DPO's, give sigmoid and sft"
+            )
         super().__post_init__()
         for first, second in RIVALS:
             if self.given(first) and self.given(second):

@@ -237,6 +237,8 @@ def _load_config(name: str, trust: bool) -> PreTrainedConfig:
             raise name.not_found() if name.unreachable else MaingradError(f"model {name} has no config.json")
         saved = os.path.isfile(os.path.join(folder, "index.json"))
         hint = ". Give a checkpoint to --resume_from_checkpoint, or to `maingrad export` first" * saved
+        if os.path.isfile(os.path.join(folder, "adapter_config.json")):
+            hint = ", only adapters. Merge them: add --merge_lora to their run, or to `maingrad export`"
         raise MaingradError(f"model folder {name} has no config.json{hint}")
     with _loading("model", name):
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=trust)

@@ -57,7 +57,8 @@ def translate(keys: Translation, dialect: Dialect) -> None:
         for key in keys.present(names):
             keys.ignore(key, OFF) if keys.is_one_of(key, harmless) else keys.differs(key, how)
     keys.refuse_unless_off(foreign_keys.UNSUPPORTED)
-    if dialect.difference:
+    ranks = keys.settings.get("objective") in ("dpo", "kto")
+    if dialect.difference and not (ranks and dialect is dialects.TRL):  # no answer is cut into windows
         keys.differs(dialect.title, dialect.difference)
 
 
