@@ -138,6 +138,12 @@ def test_a_pair_with_the_same_answer_twice_is_counted(load):
     assert len(samples) == 3 and "no preference (2 time(s), first in " in samples.describe()
 
 
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+def test_so_is_a_prompt_that_ends_in_an_answer(load, objective):
+    samples = load(objective, {"prompt": [Q, OLD, Q]} | CHATS, {"prompt": [Q, OLD]} | CHATS)
+    assert "does not continue (1 time(s), first in " in samples.describe() and "line 2" in samples.describe()
+
+
 def test_kto_takes_a_pair_as_two_answers_and_mismatches_each_prompt(load):
     samples = load("kto", {"prompt": "a"} | TEXTS, {"prompt": "b", "completion": "fine", "label": True})
     assert [(shown(one.answer), one.desirable) for one in samples] == [

@@ -121,8 +121,12 @@ class Encoder:
                         "an answer has several turns, and the chat template rewrites the earlier ones, so it "
                         "is not one sequence. Move all but its last turn into the prompt"
                     )
-                if len(documents) == 2 and len(documents[0]) and np.array_equal(*documents):
+                if len(documents) == 2 and len(documents[0]) and np.array_equal(documents[0], documents[1]):
                     note("a pair's two answers are the same, so it shows no preference")
+                if isinstance(chat := item.answers[0], Chat) and True in chat.trained[1:]:
+                    before = chat.messages[chat.trained.index(True) - 1]
+                    if before["role"] == "assistant":
+                        note("a prompt ends in an assistant's turn, which the answer does not continue")
                 return documents
 
     def _call(self, text: str) -> list[int]:
