@@ -122,6 +122,12 @@ def test_a_compiled_module_holds_the_original():
     assert getattr(torch.compile(layer, backend="eager"), compat.COMPILED_MODULE) is layer
 
 
+def test_calling_a_module_runs_the_instances_own_call():
+    layer = nn.Linear(1, 1)
+    vars(layer)[compat.MODULE_CALL] = lambda value: value + 1
+    assert layer(1) == 2
+
+
 def test_the_base_classes_cover_the_variants():
     assert issubclass(nn.SyncBatchNorm, compat.BatchNormBase) and issubclass(nn.LazyConv1d, compat.ConvBase)
     assert issubclass(nn.InstanceNorm1d, compat.NormBase) and issubclass(nn.AlphaDropout, compat.DropoutBase)

@@ -40,6 +40,8 @@ SAVE_METHOD, LOAD_METHOD = "_save_to_state_dict", "_load_from_state_dict"
 PRIVATE_RESET = "_reset_parameters"
 # The only attribute that identifies torch.compile's wrapper of a module, whose class is private too.
 COMPILED_MODULE = "_orig_mod"
+# What calling a module runs, hooks and all. Unlike `forward`, no wrapper and no library replaces it.
+MODULE_CALL = "_call_impl"
 
 # Base classes that also cover lazy, synchronised and third-party variants.
 NormBase, BatchNormBase = nn.modules.batchnorm._NormBase, nn.modules.batchnorm._BatchNorm

@@ -99,3 +99,17 @@ def test_outside_a_forward_the_values_are_refused_and_all_else_works():
 
     whole = engine_of(model).model  # the guards go with their engine
     torch.testing.assert_close(whole.lm_head.weight.data, before / 2)
+
+
+@on_ranks(2)
+def test_a_part_of_a_block_can_be_called_by_itself():
+    hidden, plain = torch.randn(1, 2, 32, generator=torch.Generator().manual_seed(0)), trained("llama")
+    engine = engine_of(model := trained("llama"), tp=2, recompute=True)
+    (expected := plain.model.layers[1].mlp(hidden)).sum().backward()
+    found = model.model.layers[1].mlp(hidden)
+    torch.testing.assert_close(found, expected)
+    engine.backward(found.sum(), 1)
+    name = "model.layers.1.mlp.up_proj.weight"
+    torch.testing.assert_close(engine.full_gradients()[name], plain.get_parameter(name).grad)
+    with pytest.raises(MaingradError, match="weight directly"):
+        model.model.layers[1].mlp.up_proj.weight.sum()

@@ -12,6 +12,7 @@ from maingrad.comm.autograd import Collective
 from maingrad.comm.group import Group
 from maingrad.compat import (
     FUNCTION_OF_NODE,
+    MODULE_CALL,
     after_backward,
     never_compile_alone,
     own_parameters,
@@ -79,7 +80,7 @@ def shard_of(weight: Any) -> Any:
     return weight.shard if isinstance(weight, SplitWeight) else weight
 
 
-_Guard = tuple[nn.Module, str, SplitWeight]
+_Guard = tuple[nn.Module, str, SplitWeight | Wrapper]
 
 
 @uncompiled
@@ -99,8 +100,8 @@ class _Unguarded(Wrapper):
 
     outside_graph = True
 
-    def __init__(self, module: nn.Module, guards: Sequence[_Guard]) -> None:
-        super().__init__(module)
+    def __init__(self, module: nn.Module, guards: Sequence[_Guard], method: str = "forward") -> None:
+        super().__init__(module, method=method)
         self._guards = guards
         _place(guards)
 
@@ -126,10 +127,10 @@ class _Unguarded(Wrapper):
 def guard_split_weights(
     model: nn.Module, specs: Sequence[ParamSpec], blocks: Sequence[str], splits: SplitPlan
 ) -> None:
-    """A weight can then be read only within its block, or outside the blocks within its own layer."""
+    """A weight can then be read only within a call of its layer, or of its block or a part of that."""
     pairs = zip(model.parameters(), specs, strict=True)
     guards = {id(p): SplitWeight.of(p, spec.name) for p, spec in pairs if spec.boxes}
-    found = [
+    found: list[tuple[str, _Guard]] = [
         (name, (module, key, guards[id(parameter)]))
         for name, module in model.named_modules()
         for key, parameter in own_parameters(module).items()
@@ -139,8 +140,13 @@ def guard_split_weights(
     callers = [name for name, sublayer in splits.sublayers.items() if len(sublayer.siblings) > 1]
     others = [name for name in (*dict(found), *callers) if not inside_any(name, blocks)]
     for unit in dict.fromkeys([*blocks, *others]):
-        if within := [guard for name, guard in found if inside(name, unit)]:
-            _Unguarded(model.get_submodule(unit), within)
+        within = [(name, guard) for name, guard in found if inside(name, unit)]
+        # For a part that is called by itself. The block lifts these too, so that no graph has them.
+        for path, part in reversed(list(model.get_submodule(unit).named_modules(prefix=unit))[1:]):
+            if unit in blocks and (own := [guard for name, guard in within if inside(name, path)]):
+                within.append((path, (part, MODULE_CALL, _Unguarded(part, own, MODULE_CALL))))
+        if within:
+            _Unguarded(model.get_submodule(unit), [guard for _, guard in within])
 
 
 def direct_use_check(model: nn.Module, specs: Sequence[ParamSpec], group: Group) -> Callable[[Any], None]:
