@@ -10,6 +10,7 @@ from configs import resolve
 
 from maingrad import MaingradError, Strategy, TrainingArguments
 from maingrad.cli import main
+from maingrad.cli.flags import Parser, add_fields, from_flags
 from maingrad.train import foreign_keys
 
 LLAMAFACTORY = """
@@ -139,3 +140,10 @@ def test_the_planner_refuses_what_it_does_not_count(capsys):
     Path("c.yaml").write_text("objective: dpo")
     assert main(["plan", "--config", "c.yaml"]) == 2
     assert "leave out the second model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("word", ["nll", "none", "false", "0"])
+def test_a_loss_type_that_means_plain_cross_entropy_is_taken(word):
+    parser = Parser()
+    add_fields(parser, "training", TrainingArguments)
+    assert from_flags(TrainingArguments, parser.parse_args(["--loss_type", word])).loss_type == ()

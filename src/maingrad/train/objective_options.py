@@ -41,7 +41,7 @@ class ObjectiveOptions:
     loss_type: Sequence[PairLoss | UnpairedLoss] = option(
         (),
         "dpo adds up one or more (default: sigmoid); kto takes kto or apo_zero_unpaired",
-        synonyms=dict.fromkeys(("nll", "chunked_nll")),
+        synonyms=dict.fromkeys(("nll", "chunked_nll", "none", "None", "false", "False", "no", "0", "-1")),
     )
     loss_weights: Sequence[float] = option((), "one for each loss_type (default: 1)", NOT_NEGATIVE)
     label_smoothing: float = option(
