@@ -76,6 +76,12 @@ def test_an_epoch_has_the_samples_of_the_token_cache(tmp_path, form):
     assert (len(stream_of(job).lanes(4)) == 4) == seeks
 
 
+def test_a_long_row_group_is_said_to_be_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_LONG_SHARD", 2000)
+    pyarrow.parquet.write_table(pyarrow.table({"text": TEXTS}), path := tmp_path / "a.parquet")
+    assert "1 shard(s) cannot be entered in the middle" in prepared(streamed(tmp_path, path)).rows["data"]
+
+
 @pytest.mark.parametrize("form", ["txt", "md"])
 def test_a_plain_text_is_one_document_however_it_is_cut(tmp_path, form):
     path = write(tmp_path, form)
@@ -147,6 +153,23 @@ def test_files_of_unequal_size_or_kind_keep_their_shares(tmp_path):
         lines = write_texts(tmp_path / "lines", texts(size, f"-{number}", longest=3)).read_bytes()
         (folder / f"{number}.jsonl.gz").write_bytes(gzip.compress(lines, 0))
     assert len(set(Replicas(streamed(tmp_path, folder), 4, 2).samples(105))) == 420
+
+
+def test_files_of_equal_size_and_unequal_records_keep_their_shares(tmp_path):
+    (folder := tmp_path / "corpus").mkdir()
+    for mark, count in (("a", 20), ("b", 100)):
+        rows = (json.dumps({"text": f"-{mark}{n}"}).ljust(2000 // count - 1) + "\n" for n in range(count))
+        (folder / f"{mark}.jsonl.gz").write_bytes(gzip.compress("".join(rows).encode(), 0))
+    assert len(set(Replicas(streamed(tmp_path, folder), 4, 2).samples(30))) == 120
+    # Packed samples follow the bytes, so there each file may have a lane.
+    assert len(stream_of(Replicas(streamed(tmp_path, folder, packing=True), 4)).lanes(4)) == 2
+
+
+def test_a_file_that_shrinks_during_the_run_is_refused(tmp_path):
+    job = Replicas(streamed(tmp_path, path := write_texts(tmp_path / "a.jsonl", TEXTS)), 8)
+    write_texts(path, TEXTS[:300])
+    with pytest.raises(MaingradError, match=r"a\.jsonl has been cut short.* byte \d"):
+        job.samples(200)
 
 
 def test_truncated_and_dropped_records_are_counted_once(tmp_path):

@@ -1,6 +1,7 @@
 """Megatron's and PaddleNLP's token files, read in place."""
 
 import os
+import pickle
 import random
 from pathlib import Path
 
@@ -101,6 +102,43 @@ def test_a_token_file_is_found_by_any_of_its_names(tmp_path):
     ):
         with pytest.raises(MaingradError, match=r"holds token ids.*--data_weights"):
             attempt()
+
+
+def test_a_folder_of_text_still_gives_its_text_beside_larger_arrays(tmp_path):
+    text = write_texts(tmp_path / "corpus.jsonl", ["word " * 40])
+    assert os.path.getsize(write_indexed(tmp_path / "corpus", DOCUMENTS, "int32")) > os.path.getsize(text)
+    np.save(tmp_path / "embeddings.npy", np.ones((40, 768), "float32"))
+    sources, [note] = find_sources(tmp_path)
+    assert [one.name for one in sources] == [str(text)] and "corpus.bin, embeddings.npy" in note
+
+
+def test_the_index_of_a_blend_is_not_taken_for_tokens(tmp_path):
+    path = write_indexed(tmp_path / "a", DOCUMENTS)
+    np.save(tmp_path / f"{'5f' * 16}_index.npy", np.arange(99, dtype="uint8") % 3)
+    assert [one.name for one in find_sources(tmp_path)[0]] == [path]
+
+
+def test_an_end_token_that_ends_no_document_is_reported(tmp_path):
+    np.save(path := str(tmp_path / "a.npy"), np.array([5, 6, 255, 7, 8], "uint16"))
+    assert TokenFiles([path], 8, packed=True, eos=255).describe().endswith("by the end token, 255")
+    assert "2, which is NOT in the first 5 tokens" in TokenFiles([path], 8, packed=True, eos=2).describe()
+
+
+def test_no_array_is_unpickled(tmp_path, monkeypatch):
+    np.save(tmp_path / "a.npy", objects := np.array([[1], [2, 3]], object))
+    paddle_npy(tmp_path / "b")
+    np.savez(tmp_path / "b_idx.npz", lens=objects)
+    monkeypatch.setattr(pickle, "load", lambda *_, **__: pytest.fail("unpickled"))
+    for source, said in zip(find_sources(tmp_path)[0], ("holds object", "is damaged"), strict=True):
+        with pytest.raises(MaingradError, match=said):
+            TokenFiles([source.name], 8, packed=True, eos=255)
+
+
+def test_a_worker_reports_damage_without_its_traceback(tmp_path):
+    np.save(tmp_path / "a.npy", np.where(np.arange(9000) == 4000, 256, 1))
+    job = Replicas(arguments_in(tmp_path, data=tmp_path / "a.npy"), 600, micro=600, workers=1)
+    with job.batches[0], pytest.raises(MaingradError, match=r"^\S+a\.npy, token 4,000 .*tokenizer\Z"):
+        job.samples(1)
 
 
 def patch(path, at, data):

@@ -88,6 +88,20 @@ def test_a_streamed_mixture_resumes_on_other_ranks(mixture, tmp_path):
         assert column("out", name) == pytest.approx(column("whole", name), rel=1e-5)
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+def test_a_streamed_mixture_on_a_gpu_resumes_and_gives_the_cpus_run(mixture, tmp_path):
+    arguments = replace(mixture, streaming=True, shuffle_buffer=30, eval_data="data.jsonl")
+    _on_ranks(tmp_path, replace(arguments, output_dir="cpu"), FP32, None)
+    for stop in (3, None):
+        _on_ranks(tmp_path, replace(arguments, device="cuda"), replace(FP32, compile=False), stop)
+    assert (tmp_path / "out/checkpoint-3").is_dir()
+    for name in ("step", "num_tokens", *(f"num_tokens/{name}" for name in NAMES)):
+        assert column("out", name) == column("cpu", name) != []
+    for name in ("loss", "eval_loss"):
+        assert column("out", name) == pytest.approx(column("cpu", name), rel=1e-4)
+
+
 def test_other_weights_or_sources_need_consent_and_the_rest_keep_their_places(mixture, capsys):
     train(first := replace(mixture, streaming=True, max_steps=5, save_steps=5))
     second = replace(first, data=["c", "data.jsonl"], data_weights=[1, 2], max_steps=7)

@@ -363,6 +363,10 @@ def _in_workers(
     atexit.register(stop)
     try:
         yield from batches
+    except MaingradError as error:
+        # The DataLoader puts the worker's traceback before the message.
+        error.args = (str(error).rpartition(f".{type(error).__name__}: ")[2].rstrip(),)
+        raise
     finally:
         atexit.unregister(stop)
         stop()

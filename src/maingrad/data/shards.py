@@ -55,6 +55,8 @@ class Shard:
             dataset = dataset.shard(num_shards=dataset.num_shards, index=source.span[0])
         if self.layout in ("lines", "text") and source.span:
             with cannot(f"read data file {source.name}"), open(source.name, "rb") as file:
+                if (size := os.fstat(file.fileno()).st_size) < source.span[1]:
+                    raise MaingradError(f"{source.name} has been cut short during the run, at byte {size:,}")
                 start, stop = (self._cut(file, at) for at in source.span)
                 before, last = os.pread(file.fileno(), min(start, 64), max(start - 64, 0)), not file.peek(1)
             source = source._replace(span=(start, stop))

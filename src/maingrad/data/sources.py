@@ -9,6 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from maingrad.errors import MaingradError, listed, printable
 from maingrad.options import AnyPath
 
@@ -35,11 +37,14 @@ _UNSUPPORTED = {
 _METADATA = re.compile(
     r"(readme|licen[sc]e|notice)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|cache-\w+\.arrow"
     # The sample orders that Megatron and PaddleNLP keep beside their token files.
-    r"|.*[-_](doc|document|sample|shuffle|dataset)_(idx|index)\.npy|.*Dataset.*-description\.txt",
+    r"|.*[-_](doc|document|sample|shuffle|dataset)_(idx|index)\.npy|[0-9a-f]{32}_index\.npy"
+    r"|.*Dataset.*-description\.txt",
     re.I,
 )
 # The end of a token file's name, and of its index's.
 _INDEXED = {".bin": ".idx", "_ids.npy": "_idx.npz"}
+# Text is notes if the token files beside it are this many times as large. Its own tokens would not be.
+_NOTES = 10
 _HUB_PREFIX = "hf://datasets/"
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[\w.-]+)?(#[\w.-]+)?(:[^/]+)?", re.ASCII)
 
@@ -145,6 +150,15 @@ def _local(path: str, notes: list[str]) -> list[Source]:
     return [Source(path)]
 
 
+def _holds_no_ids(path: str) -> bool:
+    """Whether it is a sound array of something else, such as embeddings."""
+    try:
+        array = np.lib.format.open_memmap(path, "r") if path.endswith(".npy") else None
+    except (ValueError, SyntaxError, EOFError):
+        return False
+    return array is not None and array.dtype.kind not in "iu"
+
+
 def _data_files(folder: str, notes: list[str]) -> list[str]:
     def refuse(error: OSError) -> None:
         raise error
@@ -163,12 +177,12 @@ def _data_files(folder: str, notes: list[str]) -> list[str]:
         # `~$` starts the name of Excel's lock files.
         for name in sorted(name for name in files if not name.startswith((".", "~$"))):
             path, metadata = os.path.join(root, name), _METADATA.fullmatch(name)
-            if metadata or not (own := token_file(path)):
+            if metadata or not (own := token_file(path)) or _holds_no_ids(path):
                 (data if suffix_of(name) in FORMATS and not metadata else others).append(path)
             elif own == path:
                 tokens.append(path)
-    # A folder with both holds a corpus and its tokens, or tokens and some notes. The larger kind is the data.
-    if sum(map(os.path.getsize, tokens)) > sum(map(os.path.getsize, data)):
+    # A folder with both holds a corpus and what was made of it, or tokens and some notes.
+    if sum(map(os.path.getsize, tokens)) > _NOTES * sum(map(os.path.getsize, data)):
         data, tokens = tokens, data
         if halves := [path for path in others if path.endswith((".bin", ".idx"))]:
             raise MaingradError(f"{halves[0]} lacks its other half: a token file is NAME.bin with NAME.idx")

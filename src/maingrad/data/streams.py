@@ -37,6 +37,8 @@ _READY_GROUP = 16
 # Lanes have their own epochs, so they must be alike. Small ones, or a few unknown shards, would not be.
 _LANE_BYTES, _LANE_SHARDS, _UNEVEN = 4 << 20, 16, 0.1
 _LOOKED_AT, _LOOKED_CHARACTERS = 4, 2 << 20
+# A Parquet file may be one row group, and a resumed run may then read all of it.
+_LONG_SHARD = 64 << 20
 
 AnyShard = Shard | IterableShard
 Items = list[tuple[str, Any]]
@@ -65,7 +67,7 @@ Lane = Iterator[tuple[Any, Cursor, Counter[str]]]
 class ReadyPacker:
     """For items that are samples already."""
 
-    group, chat_template = _READY_GROUP, None
+    group, chat_template, packs = _READY_GROUP, None, False
 
     def __init__(self, finish: Callable[[Any], Any] = lambda sample: sample) -> None:
         self.finish = finish
@@ -94,7 +96,7 @@ class TextPacker(ReadyPacker):
     ) -> None:
         super().__init__(lambda segments: sample_of(segments, options.packing))
         self._encoder, self._options, self._vocabulary = encoder, options, vocabulary or 2**31
-        self.max_length, self.group = max_length, _GROUP_CHARACTERS * max_length
+        self.max_length, self.group, self.packs = max_length, _GROUP_CHARACTERS * max_length, options.packing
 
     def size(self, item: Any) -> int:
         return size_of(item) * (4 if isinstance(item, Pretokenized) else 1) + 1
@@ -212,6 +214,9 @@ class Stream:
         """The most lanes that get equal runs of a step's slots, and equal shares of each kind of file."""
         shards, known = self._shards, all(shard.size or _is_empty(shard) for shard in self._shards)
         limit = sum(shard.size for shard in shards) // _LANE_BYTES if known else len(shards) // _LANE_SHARDS
+        if not self._packer.packs and not all(map(_is_small, shards)):
+            # Equal bytes may hold very different numbers of records. Only many shards even that out.
+            limit = min(limit, len(shards) // _LANE_SHARDS)
         kinds: dict[str, list[AnyShard]] = defaultdict(list)
         for shard in sorted(shards, key=lambda shard: -shard.size):
             kinds[_kind(shard)].append(shard)
@@ -328,7 +333,9 @@ class Stream:
         if isinstance(first := self._shards[0], IterableShard):
             why = "it has no state_dict that gives the very items back"
             return [] if first.stateful else [f"a resumed run reads its epoch again up to its place: {why}"]
-        whole = [shard for shard in self._shards if not shard.layout and not _is_small(shard)]
+        whole = [
+            one for one in self._shards if (one.size > _LONG_SHARD if one.layout else not _is_small(one))
+        ]
         again = "a resumed run reads the current one again from its start"
         return [f"{len(whole):,} shard(s) cannot be entered in the middle, so {again}"] * bool(whole)
 

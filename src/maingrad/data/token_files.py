@@ -25,7 +25,7 @@ from maingrad.errors import MaingradError, cannot
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _MMAP, _LAZY = struct.Struct("<9sQBQQ"), struct.Struct("<8sQQQQQQ")
 _LFS_POINTER = b"version https://git-lfs"
-_FINGERPRINTED = 1024
+_FINGERPRINTED, _SEARCHED = 1024, 1 << 20
 
 Ids = npt.NDArray[Any]
 
@@ -272,6 +272,10 @@ class TokenFiles:
     def describe(self) -> str:
         tokens, masks = sum(file.length for file in self._files), sum(bool(f.mask) for f in self._files)
         apart = "documents are kept apart" if self.packed else "attention crosses documents (see --packing)"
+        if self.packed and (lone := next((file for file in self._files if file.index is None), None)):
+            apart += f" by the end token, {self._eos}"
+            if self._eos not in (start := lone.ids(0, min(lone.length, _SEARCHED))):
+                apart += f", which is NOT in the first {len(start):,} tokens of {lone.path}"
         counts = (
             f"{tokens:,} tokens in {len(self._files):,} token file(s), read in place as {len(self):,} "
             f"sample(s) of up to {self.max_length:,} tokens"
