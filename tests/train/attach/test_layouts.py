@@ -155,13 +155,26 @@ def same_samples(run, models, output):
 
 @slow
 @pytest.mark.parametrize(("precision", "bound"), BOUNDS.items())
-def test_a_step_in_16_bits_is_the_stock_fp32_step_but_for_rounding(precision, bound, models):
-    layouts = dict(zip(KINDS, [CP, TP, TP | {"offload": True}, TP], strict=True))
-    runs = [Run(kind, layout, ONE_STEP | {precision: True}) for kind, layout in layouts.items()]
-    expected = on_ranks(1, [Run(kind, None, ONE_STEP) for kind in KINDS], models, same_samples)
-    for ranks, (stock,) in zip(on_ranks(2, runs, models, same_samples), expected, strict=True):
-        ours, exact = (update(one, models / "llama") for one in (ranks[0], stock))
-        assert 0 < (ours - exact).norm() / exact.norm() < bound
+@pytest.mark.parametrize(
+    ("replicas", "layouts"),
+    [
+        (1, [CP, TP, TP | {"offload": True}, TP]),
+        (2, [ZERO3, {"ep": 2}, ZERO3 | {"offload": True}, {"zero": 2}]),
+    ],
+    ids=["one replica", "two"],
+)
+def test_a_step_in_16_bits_is_the_stock_fp32_step_but_for_rounding(
+    precision, bound, replicas, layouts, models
+):
+    runs = [
+        Run(kind, layout, ONE_STEP | {precision: True}, **MOE if "ep" in layout else {})
+        for kind, layout in zip(KINDS, layouts, strict=True)
+    ]
+    expected = on_ranks(replicas, [replace(run.stock(), args=ONE_STEP) for run in runs], models, same_samples)
+    found = on_ranks(2, runs, models, same_samples)
+    for run, ranks, (stock, *_) in zip(runs, found, expected, strict=True):
+        ours, exact = (update(one, models / run.family) for one in (ranks[0], stock))
+        assert 0 < (ours - exact).norm() / exact.norm() < bound, run
         assert ranks[0]["logs"][0]["grad_norm"] == pytest.approx(stock["logs"][0]["grad_norm"], rel=bound)
         assert ranks[0]["dtype"] == {"bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import peft
 import pytest
@@ -39,6 +40,7 @@ def training_logs(result, *keys):
 @pytest.mark.parametrize(
     ("kind", "first", "then", "lora"),
     [
+        ("Trainer", {"zero": 1, "ep": 2}, {"tp": 2}, None),
         ("SFT", {"zero": 3}, {"tp": 2}, None),
         ("DPO", {"zero": 2, "offload": True}, {"cp": 2}, {}),
         ("GRPO", {"tp": 2}, {"cp": 2}, None),
@@ -52,6 +54,7 @@ def test_a_run_resumes_on_another_layout_with_the_same_samples(kind, first, then
         Run(kind, first, args | {"output": tmp_path / "a"}, lora=lora),
         Run(kind, then, args | {"output": tmp_path / "b", "source": tmp_path / "a/checkpoint-2"}, lora=lora),
     ]
+    runs = [replace(run, family="qwen3_moe") for run in runs] if "ep" in first else runs
     whole, resumed = on_ranks(2, runs, models, saved_or_resumed)
     keys = "loss", "grad_norm", "learning_rate", "step", "epoch"
     assert_same(training_logs(resumed[1], *keys), training_logs(whole[0], *keys), weights=2e-6)
@@ -106,6 +109,19 @@ def test_the_best_model_is_kept_and_loaded_at_the_end(limit, models):
     assert found[0]["kept"] == expected[0]["kept"] == ["checkpoint-2", "checkpoint-4"][:limit]
 
 
+def saved_by_rank_0_alone(run, models, output):
+    trainer, _ = build(run, models, output)
+    trainer.train()
+    if trainer.is_world_process_zero():
+        with pytest.raises(MaingradError, match="every rank must call it"):
+            trainer.save_model()
+
+
+@pytest.mark.slow
+def test_save_model_on_one_rank_names_the_cause(models):
+    on_ranks(2, [Run("Trainer", {}, {"max_steps": 1, "ddp_timeout": 10})], models, saved_by_rank_0_alone)
+
+
 def test_adapters_are_saved_as_peft_saves_them(models, tmp_path):
     run = Run("SFT", {}, SAVING | {"save_only_model": True}, lora={"init_lora_weights": False})
     trainer, _ = build(run, models, tmp_path)
@@ -138,3 +154,47 @@ def test_what_cannot_be_resumed_is_refused(models, tmp_path):
     refused(ours, "trainer_state.json.*cut short")
     (ours / "index.json").unlink()
     refused(ours, "index.json")
+
+
+class Counting(transformers.Trainer):
+    """Keeps a file of its own beside each kind of save."""
+
+    found = None
+
+    def save_model(self, output_dir=None, _internal_call=False):
+        super().save_model(output_dir, _internal_call)
+        Path(output_dir, "model.txt").write_text(str(self.state.global_step))
+
+    def _save_optimizer_and_scheduler(self, output_dir):
+        super()._save_optimizer_and_scheduler(output_dir)
+        Path(output_dir, "optimizer.txt").write_text(str(self.state.global_step))
+
+    def _load_from_checkpoint(self, folder, model=None):
+        super()._load_from_checkpoint(folder, model)
+        self.found = [Path(folder, name).read_text() for name in ("model.txt", "optimizer.txt")]
+
+
+def attached_as(kind, output):
+    line = line_trainer(output, **SAVING)
+    attach(trainer := kind(line.model, line.args, train_dataset=line.train_dataset))
+    return trainer
+
+
+def test_a_subclass_saves_and_loads_its_own_files(tmp_path):
+    first, second = (attached_as(Counting, tmp_path / name) for name in "ab")
+    first.train()
+    second.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-2"))
+    assert second.found == ["2", "2"] and isinstance(second, Counting)
+    assert_same(*(training_logs(outcome(one, Path(one.args.output_dir)), "loss") for one in (second, first)))
+    assert (tmp_path / "b/final/model.txt").read_text() == "4"
+
+
+def test_a_subclass_that_writes_the_weights_itself_is_refused(tmp_path):
+    def write(self, output_dir, *_, **__):
+        Path(output_dir).mkdir()
+
+    with pytest.raises(MaingradError, match=r"Own's own _save.*override save_model"):
+        attached_as(type("Own", (transformers.Trainer,), {"_save": write}), tmp_path)
+    trainer = attached_as(type("Own", (transformers.Trainer,), {"save_model": write}), tmp_path)
+    with pytest.raises(MaingradError, match=r"must call super\(\)\.save_model"):
+        trainer.train()

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate.utils import gather_object
 from trainers import Run, assert_same, build, on_ranks, outcome, records
 
 import maingrad
@@ -255,3 +256,50 @@ def within_a_replica(run, models, output):
 @pytest.mark.slow
 def test_a_replicas_ranks_agree_or_are_refused_and_the_reference_is_sharded(models):
     on_ranks(2, [Run("Trainer", {"tp": 2})], models, within_a_replica)
+
+
+class Sampling(transformers.TrainerCallback):
+    """Divides its prompts as TRL's callbacks do."""
+
+    def on_train_end(self, args, state, control, model, **_):
+        with self.accelerator.split_between_processes(PROMPTS) as prompts:
+            self.tokens = gather_object(model.eval().generate(prompts, max_new_tokens=4).tolist())
+
+
+def sampled_by_a_callback(run, models, output):
+    trainer, attached = build(run, models, output, callbacks=[callback := Sampling()])
+    callback.accelerator = trainer.accelerator
+    trainer.train()
+    if attached:
+        with pytest.raises(MaingradError, match="different micro-batches"):
+            trainer.model.generate(PROMPTS[None, dist.get_rank()], max_new_tokens=4)
+    return callback.tokens
+
+
+@pytest.mark.slow
+def test_prompts_are_divided_among_replicas_and_not_within_one(models):
+    runs = [Run("Trainer", strategy, {"max_steps": 1}) for strategy in ({"tp": 2}, None)]
+    found, expected = on_ranks(2, runs, models, sampled_by_a_callback)
+    assert found == expected and len(found[0]) == len(PROMPTS)
+
+
+class Penalised(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        loss = loss + sum(one.detach().square().sum() for one in model.parameters())
+        return (loss, outputs) if return_outputs else loss
+
+
+def penalised(run, models, output):
+    parts, _ = build(run.stock(), models, output)
+    trainer = Penalised(parts.model, parts.args, parts.data_collator, parts.train_dataset, parts.eval_dataset)
+    maingrad.attach(trainer, maingrad.Strategy(**run.strategy))
+    for call in (trainer.evaluate, trainer.train):
+        with pytest.raises(MaingradError, match="directly, but tp or ep divides"):
+            call()
+
+
+@pytest.mark.slow
+def test_a_loss_that_reads_the_parameters_without_gradients_is_refused(models):
+    runs = [Run("Trainer", {"tp": 2}), Run("Trainer", {"ep": 2}, family="qwen3_moe")]
+    on_ranks(2, runs, models, penalised)

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from accelerate.optimizer import AcceleratedOptimizer
 
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
 from maingrad.train.attach.replicas import ReplicaView
+from maingrad.transforms.wrap import Overlay
 
 
 class EngineOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
@@ -115,6 +116,10 @@ class EngineAccelerator(Accelerator):  # type: ignore[misc]
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
         raise MaingradError("the engine clips by the global norm, not by value: set max_grad_norm")
+
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
+        state = Overlay(PartialState(), {"num_processes": self.view.count, "process_index": self.view.index})
+        return PartialState.split_between_processes(state, inputs, apply_padding)
 
     def gather(self, tensor: Any) -> Any:
         return self.view.gather(tensor)

@@ -63,6 +63,11 @@ def _conflicts(trainer: Any, strategy: Strategy) -> Iterator[tuple[object, str, 
     )
     yield args.n_gpu > 1, f"{args.n_gpu} GPUs in one process", "start a rank for each with torchrun"
     yield args.device.type not in ("cpu", "cuda"), f"the device {args.device}", "set use_cpu=True"
+    yield (
+        sum("_save" in vars(kind) for kind in type(trainer).__mro__) > 1,
+        f"{type(trainer).__name__}'s own _save",
+        "the engine writes the weights. To save more, override save_model, and call super().save_model",
+    )
     yield trainer.model_init, "model_init", "give the trainer the model itself"
     yield (
         trainer.is_model_parallel or getattr(trainer, "is_distributed_loading_by_transformers", False),

@@ -1,6 +1,7 @@
 """Wires a trainer to its engines."""
 
 import warnings
+from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -8,10 +9,9 @@ from typing import Any
 import torch
 from accelerate.utils import convert_to_fp32
 
-from maingrad.comm.same_batches import digest_of
-from maingrad.compat import tree_map_only
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
+from maingrad.parallel.tensor.direct_use import SplitWeight
 from maingrad.plan.mesh import Mesh
 from maingrad.state.whole import whole_parameters
 from maingrad.strategy import Strategy
@@ -19,7 +19,7 @@ from maingrad.train.attach import arguments
 from maingrad.train.attach.accelerator import EngineAccelerator, EngineOptimizer
 from maingrad.train.attach.fused_head import FusedHeads, make_copyable
 from maingrad.train.attach.generation import Generation
-from maingrad.train.attach.replicas import ReplicaView, generator_states, set_generators
+from maingrad.train.attach.replicas import ReplicaView, compare_inputs, generator_states, set_generators
 from maingrad.train.attach.saves import Saves
 from maingrad.transforms.wrap import Method, Wrapper, shadowed
 
@@ -44,14 +44,14 @@ class Attachment:
         self._optimizer: EngineOptimizer | None = None
         self._reference: Engine | None = None
         self._heads = FusedHeads()
+        self._guards: dict[int, SplitWeight] = {}
         view.renumber_generators(trainer.args.device)
         EngineAccelerator.take_over(trainer, view, self._start)
         Saves(trainer)
         Wrapper(trainer, self._running, "train")
         for name in ("evaluate", "predict"):
             Wrapper(trainer, self._evaluating, name)
-        if view.size > 1:
-            Wrapper(trainer, self._comparing, "compute_loss")
+        Wrapper(trainer, self._checking, "compute_loss")
         if hasattr(trainer.model, "num_parameters"):
             whole = trainer.model.num_parameters(exclude_embeddings=True)
             Wrapper(trainer, partial(self._share_of_flops, whole), "floating_point_ops")
@@ -69,6 +69,8 @@ class Attachment:
             trainer.create_optimizer()
             arguments.check_optimizer(trainer.optimizer)
             self.engine = self._engine_for(trainer.model, trainer.optimizer)
+            pairs = zip(trainer.model.parameters(), self.engine._engine_plan.specs, strict=True)
+            self._guards = {id(one): SplitWeight.of(one, spec.name) for one, spec in pairs if spec.boxes}
             optimizer = self._optimizer = trainer.optimizer = EngineOptimizer(trainer.optimizer, self.engine)
             if isinstance(reference := getattr(trainer, "ref_model", None), torch.nn.Module):
                 trainer.ref_model = reference = _bare(trainer, reference)
@@ -102,14 +104,18 @@ class Attachment:
         self._start()
         return self._running(method, *args, **kwargs)
 
-    def _comparing(self, compute_loss: Method, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Ranks of one replica with different samples would train on a mix of them."""
-        assert self.engine is not None
-        on_host = tree_map_only(
-            torch.Tensor, lambda one: one if one.is_floating_point() else one.cpu(), {**inputs}
-        )
-        self.engine._runner.same.counts([digest_of(sorted(on_host.items()))])
-        return compute_loss(model, inputs, *args, **kwargs)
+    def _checking(self, compute_loss: Method, /, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """A loss may be computed without gradients, so no backward would notice a split weight in it."""
+        if (engine := self.engine) is None:
+            return compute_loss(model, inputs, *args, **kwargs)
+        if self._view.size > 1:
+            compare_inputs(engine._runner.same, **inputs)
+        listing = partial(self._guarded_parameters, engine.model.named_parameters)
+        with shadowed(engine.model, {"named_parameters": listing} if self._guards else {}):
+            return compute_loss(model, inputs, *args, **kwargs)
+
+    def _guarded_parameters(self, named: Method, /, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        return ((name, self._guards.get(id(one), one)) for name, one in named(*args, **kwargs))
 
     def _share_of_flops(self, parameters: int, count: Method, /, inputs: Any) -> Any:
         """The trainer counts this rank's parameters, and adds up all ranks."""

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from maingrad.engine import Engine
 from maingrad.plan.comm_order import Pass
-from maingrad.train.attach.replicas import share_generators
+from maingrad.train.attach.replicas import compare_inputs, share_generators
 from maingrad.transforms.rng import keyed
 from maingrad.transforms.wrap import Method, Wrapper, shadowed
 
@@ -28,6 +28,8 @@ class Generation(Wrapper):
         if engine._store.comms.in_pass():
             return self.__wrapped__(*args, **kwargs)
         store, compiler = engine._store, engine._paths.compiler
+        if self._replica.size > 1:
+            compare_inputs(engine._runner.same, *args, **kwargs)
         share_generators(self._replica, engine.device)
         if self._mesh.lockstep or not self._holds:  # a replica that has finished must serve the others
             kwargs["synced_gpus"] = True

@@ -13,6 +13,8 @@ import torch
 from accelerate import utils
 
 from maingrad.comm.group import Group
+from maingrad.comm.same_batches import SameBatches, digest_of
+from maingrad.compat import tree_map_only
 from maingrad.transforms.wrap import Overlay
 
 
@@ -65,8 +67,10 @@ class ReplicaView:
         with ExitStack() as stack:
             if self.size > 1:
                 stack.enter_context(self.numbered(trainer.args))
-                for kind in (*type(trainer).__mro__, *type(trainer.accelerator).__mro__):
-                    module = sys.modules[kind.__module__]
+                callers = trainer, trainer.accelerator, *trainer.callback_handler.callbacks
+                for module in {
+                    sys.modules.get(kind.__module__) for one in callers for kind in type(one).__mro__
+                }:
                     for name in ("gather", "gather_object", "reduce"):
                         if getattr(module, name, None) is getattr(utils, name):
                             stack.enter_context(patch.object(module, name, getattr(self, name)))
@@ -88,6 +92,13 @@ def set_generators(states: list[Any], device: torch.device) -> None:
     torch.set_rng_state(states[2])
     if device.type == "cuda":
         torch.cuda.set_rng_state(states[3], device)
+
+
+def compare_inputs(same: SameBatches, /, *args: Any, **kwargs: Any) -> None:
+    """Ranks of one replica with different samples would compute on a mix of them."""
+    inputs = args, sorted(kwargs.items())
+    on_host = tree_map_only(torch.Tensor, lambda one: one if one.is_floating_point() else one.cpu(), inputs)
+    same.counts([digest_of(on_host)])
 
 
 def share_generators(replica: Group, device: torch.device) -> None:

@@ -4,11 +4,13 @@ import json
 import os
 import tempfile
 import warnings
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import Trainer
 
 from maingrad.checkpoint.disk import damage
 from maingrad.checkpoint.export import export_configs
@@ -31,17 +33,18 @@ class Saves:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._view, self._checkpointing = trainer, trainer.accelerator.view, False
-        for name, around in {
+        self._saved = False
+        Wrapper(trainer, self._save_checkpoint, "_save_checkpoint")
+        ours: dict[str, Method] = {
             "save_model": self._save_model,
-            "_save_checkpoint": self._save_checkpoint,
             "_save_optimizer_and_scheduler": lambda *_: None,
             "_save_rng_state": partial(self._by_replica, self._view.leads),
             "_load_rng_state": partial(self._by_replica, True),
             "_load_from_checkpoint": self._prepare_resume,
             "_load_optimizer_and_scheduler": self._resume,
             "_load_best_model": self._load_best,
-        }.items():
-            Wrapper(trainer, around, name)
+        }
+        _replace_stock_methods(trainer, ours)
 
     @property
     def _engine(self) -> Engine:
@@ -49,16 +52,28 @@ class Saves:
         return engine
 
     def _save_checkpoint(self, save: Method, /, *args: Any, **kwargs: Any) -> None:
-        self._checkpointing = not self._trainer.args.save_only_model
+        self._checkpointing, self._saved = not self._trainer.args.save_only_model, False
         try:
             save(*args, **kwargs)
         finally:
             self._checkpointing = False
+        if not self._saved:
+            raise CheckpointError(
+                f"{type(self._trainer).__name__} wrote a checkpoint without the engine's state: its "
+                "save_model must call super().save_model on every rank"
+            )
         self._trainer.accelerator.wait_for_everyone()
 
     def _save_model(self, _: Method, /, output_dir: Any = None, _internal_call: bool = False) -> None:
         trainer, args, engine = self._trainer, self._trainer.args, self._engine
-        folder = Path(output_dir or args.output_dir)
+        folder, self._saved = Path(output_dir or args.output_dir), True
+        try:
+            engine._world.first(None)
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"cannot write {folder}: another rank has failed, or did not call save_model. Under attach "
+                "every rank must call it, not only rank 0"
+            ) from error
         if self._checkpointing:
             saved = {
                 "version": _VERSION,
@@ -130,15 +145,26 @@ class Saves:
         if "steps_per_generation" in wanted:
             args.generation_batch_size = wanted["steps_per_generation"]
 
-    def _resume(self, load: Method, /, folder: Any) -> None:
+    def _resume(self, _: Method, /, folder: Any) -> None:
         if folder is not None:
             saved, scheduler = self._engine.load(folder)[_KEY], self._trainer.lr_scheduler
             with damage(Path(folder, INDEX)):
                 scheduler.load_state_dict(decode(saved["scheduler"], scheduler.state_dict()))
-        load(folder)  # transformers finds none of its files, and a subclass finds its own
 
     def _load_best(self, _: Method, /) -> None:
         self._engine.load(self._trainer.state.best_model_checkpoint, weights_only=True)
+
+
+def _replace_stock_methods(trainer: Any, arounds: Mapping[str, Method]) -> None:
+    """In a class derived from Trainer: a subclass's own methods run, and reach these by ``super()``."""
+
+    def replaced(name: str, around: Method) -> Method:
+        return lambda self, *args, **kwargs: around(partial(getattr(Trainer, name), self), *args, **kwargs)
+
+    kind = type(trainer)
+    names = {"__module__": kind.__module__}
+    seam = type("Trainer", (Trainer,), names | {name: replaced(name, one) for name, one in arounds.items()})
+    trainer.__class__ = seam if kind is Trainer else type(kind.__name__, (kind, seam), names)
 
 
 def _read(folder: Any) -> tuple[Path, Any]:
