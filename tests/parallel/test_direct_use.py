@@ -113,3 +113,18 @@ def test_a_part_of_a_block_can_be_called_by_itself():
     torch.testing.assert_close(engine.full_gradients()[name], plain.get_parameter(name).grad)
     with pytest.raises(MaingradError, match="weight directly"):
         model.model.layers[1].mlp.up_proj.weight.sum()
+
+
+@on_ranks(2)
+def test_a_split_weight_still_serves_as_a_template_or_a_key_and_can_be_tied_again():
+    engine = engine_of(model := trained("llama"), tp=2)
+    weight, shard, other = model.lm_head.weight, next(model.parameters()), torch.ones(2, dtype=torch.float64)
+    for made in (weight.new_ones(2), other.to(weight), other.type_as(weight)):
+        torch.testing.assert_close(made, torch.ones(2))
+    assert torch.zeros_like(weight).shape == shard.shape
+    assert weight in set(model.parameters()) and shard in {weight}
+    model.tie_weights()
+    assert not engine.train_step([{"input_ids": TOKENS, "labels": TOKENS}]).skipped
+    for read in (lambda w: w.to(other), lambda w: w.type_as(other), torch.Tensor.data_ptr, lambda w: w == 0):
+        with pytest.raises(MaingradError, match="weight directly"):
+            read(model.lm_head.weight)

@@ -29,6 +29,12 @@ from maingrad.transforms.wrap import Wrapper, uncompiled
 _T = torch.Tensor
 _ALIASES = frozenset({_T.data.__get__, _T.detach})  # type: ignore[attr-defined]
 _EDITS = frozenset({_T.add_, _T.sub_, _T.mul_, _T.div_, _T.clamp_, _T.fill_, _T.zero_})
+# Not data_ptr, by which a Triton kernel reads the values.
+_AS_TEMPLATE = frozenset(
+    {_T.new_empty, _T.new_zeros, _T.new_ones, _T.new_full, _T.new_tensor}
+    | {torch.empty_like, torch.zeros_like, torch.ones_like, torch.full_like}
+)
+_CASTS = frozenset({_T.to, _T.type_as})
 
 
 class SplitWeight(nn.Parameter):
@@ -53,7 +59,9 @@ class SplitWeight(nn.Parameter):
         if func in _ALIASES:
             return SplitWeight.of(func(first.shard), first.label)
         edits = func in _EDITS and all(isinstance(one, SplitWeight) for one in tensors)
-        if not edits and func not in WITHOUT_VALUES:
+        template = func in _AS_TEMPLATE and len(tensors) == 1
+        template |= func in _CASTS and not isinstance(args[0], SplitWeight)
+        if not (edits or template or func in WITHOUT_VALUES):
             raise MaingradError(
                 f"this code reads {first.label} directly, but tp or ep divides it among the ranks. Call "
                 "the model, a block or the head instead, or read engine.full_parameters(); for a penalty on "
@@ -65,6 +73,13 @@ class SplitWeight(nn.Parameter):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["shard"], name)
+
+    def __hash__(self) -> int:
+        return id(self.shard)
+
+    def __eq__(self, other: Any) -> Any:
+        """Sets and dicts of parameters find it."""
+        return shard_of(other) is self.shard or super().__eq__(other)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"SplitWeight({self.label})"
@@ -93,6 +108,13 @@ def _place(guards: Sequence[_Guard]) -> None:
 def _lift(guards: Sequence[_Guard]) -> list[_Guard]:
     """Returns those that were in place."""
     return [guard for guard in guards if vars(guard[0]).pop(guard[1], None) is not None]
+
+
+def _register_shard(owner: nn.Module, register: Callable[..., None], /, name: str, param: Any) -> None:
+    """``tie_weights`` assigns one layer's weight to another."""
+    register(name, shard_of(param))
+    if isinstance(param, SplitWeight):
+        vars(owner)[name] = param
 
 
 class _Unguarded(Wrapper):
@@ -139,6 +161,8 @@ def guard_split_weights(
     # The first sibling to be called computes for all.
     callers = [name for name, sublayer in splits.sublayers.items() if len(sublayer.siblings) > 1]
     others = [name for name in (*dict(found), *callers) if not inside_any(name, blocks)]
+    for owner in map(model.get_submodule, dict.fromkeys(others)):
+        Wrapper(owner, partial(_register_shard, owner), "register_parameter")
     for unit in dict.fromkeys([*blocks, *others]):
         within = [(name, guard) for name, guard in found if inside(name, unit)]
         # For a part that is called by itself. The block lifts these too, so that no graph has them.
