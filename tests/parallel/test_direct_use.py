@@ -113,6 +113,8 @@ def test_a_part_of_a_block_can_be_called_by_itself():
     torch.testing.assert_close(engine.full_gradients()[name], plain.get_parameter(name).grad)
     with pytest.raises(MaingradError, match="weight directly"):
         model.model.layers[1].mlp.up_proj.weight.sum()
+    with pytest.raises(RuntimeError, match="meta"):
+        torch.tensor(model.lm_head.weight).sum().item()
 
 
 @on_ranks(2)

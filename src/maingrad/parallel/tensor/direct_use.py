@@ -45,7 +45,8 @@ class SplitWeight(nn.Parameter):
 
     @staticmethod
     def of(shard: torch.Tensor, label: str) -> "SplitWeight":
-        weight = SplitWeight(torch.empty(0, device="cpu"), requires_grad=False)
+        # On the meta device, so that code which passes this class by, as torch.tensor does, gets no values.
+        weight = SplitWeight(torch.empty(1, device="meta"), requires_grad=False)
         weight.shard, weight.label = shard, label
         return weight
 
