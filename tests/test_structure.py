@@ -1,12 +1,15 @@
 """The rules that the source keeps, beyond the layers of packages that import-linter checks."""
 
 import ast
+import gc
+import importlib
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 
 import pytest
 import torch
 from paths import ROOT
+from torch._library.custom_ops import CustomOpDef
 from torch.distributed.tensor import DTensor
 
 
@@ -83,6 +86,16 @@ def test_no_two_classes_share_a_name():
             if isinstance(node, ast.ClassDef):
                 homes[node.name.lstrip("_")].append(name)
     assert {name: files for name, files in homes.items() if len(files) > 1} == {}
+
+
+def test_no_two_custom_ops_share_a_name():
+    """The second would silently destroy the first, whose next call then crashes the process."""
+    for name, tree in SOURCE.items():
+        if any(word in ast.dump(tree) for word in ("'custom_op'", "'sink_op'", "'ordered'")):
+            importlib.import_module(name)
+    ops = [one._qualname for one in gc.get_objects() if type(one) is CustomOpDef]
+    ours = [name for name in ops if name.startswith("maingrad::")]
+    assert len(ours) > 5 and sorted(ours) == sorted(set(ours))
 
 
 def test_private_torch_names_are_used_in_compat_alone():

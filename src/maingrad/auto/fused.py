@@ -14,9 +14,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from maingrad.auto.mesh_groups import mesh_groups
 from maingrad.auto.placements import Placements, addend, local_part, own_box, settled, summed, wrap
 from maingrad.comm.autograd import apply
-from maingrad.kernels.linear import Reference, look_up, product_dtype, project, project_terms
+from maingrad.kernels.linear import Reference, add_whole_op, look_up, product_dtype, project, project_terms
 from maingrad.kernels.matmul import HALF_TYPES
-from maingrad.kernels.sink import Sink
 from maingrad.plan.spec import extent
 
 
@@ -232,14 +231,4 @@ class _Use(torch.autograd.Function):
             part = addend(gradient, ctx.layout[1])
         if handle is None or part is None:
             return part, None, None, None
-        return None, _add_whole(handle, part), None, None
-
-
-@torch.library.custom_op("maingrad::add_whole", mutates_args=())
-def _add_whole(handle: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    if (sink := Sink.of(handle)).open:
-        sink.write(lambda target: target.add_(gradient))
-    return torch.zeros_like(handle)
-
-
-_add_whole.register_fake(lambda handle, gradient: torch.empty_like(handle))
+        return None, add_whole_op(handle, part), None, None

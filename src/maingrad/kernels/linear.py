@@ -173,7 +173,7 @@ class _Upcast(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         if (handle := ctx.saved_tensors[0]) is not None:
-            return None, _add_whole_op(handle, upstream)
+            return None, add_whole_op(handle, upstream)
         if ctx.sink is not None and ctx.sink.open:
             _add_whole(ctx.sink, upstream)
             return None, None
@@ -224,4 +224,4 @@ def sink_op(name: str, add: Any, operands: int = 2) -> Any:
 
 
 add_outer_op, _add_rows_op = sink_op("add_outer", add_outer), sink_op("add_rows", _add_rows)
-_add_whole_op = sink_op("add_whole", _add_whole, operands=1)
+add_whole_op = sink_op("add_whole", _add_whole, operands=1)
