@@ -1,15 +1,12 @@
 """The rules that the source keeps, beyond the layers of packages that import-linter checks."""
 
 import ast
-import gc
-import importlib
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 
 import pytest
 import torch
 from paths import ROOT
-from torch._library.custom_ops import CustomOpDef
 from torch.distributed.tensor import DTensor
 
 
@@ -88,14 +85,20 @@ def test_no_two_classes_share_a_name():
     assert {name: files for name, files in homes.items() if len(files) > 1} == {}
 
 
+def op_names(tree):
+    """Those given to `custom_op` and `sink_op`, and those that `ordered` takes from its function."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("custom_op", "sink_op")):
+            if isinstance(node.args[0], ast.Constant):
+                yield node.args[0].value.removeprefix("maingrad::")
+        elif any(ast.unparse(one).startswith("ordered(") for one in getattr(node, "decorator_list", ())):
+            yield node.name.lstrip("_")
+
+
 def test_no_two_custom_ops_share_a_name():
     """The second would silently destroy the first, whose next call then crashes the process."""
-    for name, tree in SOURCE.items():
-        if any(word in ast.dump(tree) for word in ("'custom_op'", "'sink_op'", "'ordered'")):
-            importlib.import_module(name)
-    ops = [one._qualname for one in gc.get_objects() if type(one) is CustomOpDef]
-    ours = [name for name in ops if name.startswith("maingrad::")]
-    assert len(ours) > 5 and sorted(ours) == sorted(set(ours))
+    names = sorted(name for tree in SOURCE.values() for name in op_names(tree))
+    assert {"add_whole", "move", "merged_product"} <= set(names) and names == sorted(set(names))
 
 
 def test_private_torch_names_are_used_in_compat_alone():
