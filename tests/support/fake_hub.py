@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants, hf_api
 from transformers import dynamic_module_utils
+from transformers.utils import hub
 
 _ROUTES = re.compile(
     r"/(api/models/)?(?P<name>\w+/\w+)(/(?P<kind>resolve|revision|tree)/(?P<at>\w+)(/(?P<file>.+))?)?"
@@ -97,6 +98,7 @@ def machine(url, disk, offline=False):
         for name, value in settings.items():
             patch.setattr(constants, name, value)
         patch.setattr(hf_api.api, "endpoint", url)
+        patch.setattr(hub, "_hf_api", None)  # transformers' own client keeps the endpoint of its first use
         patch.setattr(tempfile, "tempdir", str(disk))
         patch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(disk / "modules"))
         yield

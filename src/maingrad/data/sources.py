@@ -9,8 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from maingrad.errors import MaingradError, listed, printable
 from maingrad.options import AnyPath
 
@@ -152,6 +150,8 @@ def _local(path: str, notes: list[str]) -> list[Source]:
 
 def _holds_no_ids(path: str) -> bool:
     """Whether it is a sound array of something else, such as embeddings."""
+    import numpy as np  # here, so that --help starts at once
+
     try:
         array = np.lib.format.open_memmap(path, "r") if path.endswith(".npy") else None
     except (ValueError, SyntaxError, EOFError):
