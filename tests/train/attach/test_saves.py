@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -10,7 +11,7 @@ import pytest
 import torch
 import transformers
 from paths import ROOT
-from trainers import Run, assert_same, build, line_trainer, on_ranks, outcome, train
+from trainers import Run, as_torchrun, assert_same, build, line_trainer, on_ranks, outcome, train
 
 from maingrad import MaingradError, attach
 from maingrad.checkpoint import list_checkpoints
@@ -130,6 +131,27 @@ def test_adapters_are_saved_as_peft_saves_them(models, tmp_path):
     for folder in ("final", "checkpoint-4"):
         model = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / folder)
         torch.testing.assert_close(model(PROMPT).logits, trainer.model(PROMPT).logits)
+
+
+def test_a_models_own_code_is_saved_with_it(models, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    source = shutil.copytree(models / "llama", tmp_path / "source")
+    (source / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): pass\n")
+    config = transformers.AutoConfig.from_pretrained(source)
+    config.auto_map = {"AutoModelForCausalLM": "own.Own"}
+    config.save_pretrained(source)
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, trust_remote_code=True)
+    as_torchrun()
+    args = transformers.TrainingArguments(tmp_path / "out", max_steps=1, use_cpu=True, report_to="none")
+    samples = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}]
+    trainer = transformers.Trainer(load(source), args, train_dataset=samples)
+    attach(trainer)
+    trainer.train()
+    trainer.save_model(tmp_path / "final")
+    assert main(["export", str(tmp_path / "out/checkpoint-1"), str(tmp_path / "exported")]) == 0
+    for folder in ("final", "exported"):
+        assert (tmp_path / folder / "own.py").read_text() == (source / "own.py").read_text()
+        assert type(load(tmp_path / folder)).__name__ == "Own"
 
 
 def test_what_cannot_be_resumed_is_refused(models, tmp_path):

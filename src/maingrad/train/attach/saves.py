@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -19,7 +18,7 @@ from maingrad.checkpoint.state import open_engine_checkpoint
 from maingrad.checkpoint.values import decode, encode, keep
 from maingrad.engine import Engine
 from maingrad.errors import CheckpointError, cannot
-from maingrad.train.model import without_adapters
+from maingrad.train.model import companion_files, save_companions, without_adapters
 from maingrad.transforms.wrap import Method, Wrapper
 
 # The format of the checkpoint's `extra`. docs/reference/attach.md describes it; later releases must read it.
@@ -88,7 +87,7 @@ class Saves:
         engine.export(folder)
         with engine._world.together(), cannot(f"write {folder}"):
             if args.should_save:
-                self._save_processor(folder)
+                save_companions(folder, engine.model, self._processor(), {})
                 torch.save(args, folder / "training_args.bin")
         if args.push_to_hub and not _internal_call:
             trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)
@@ -96,19 +95,15 @@ class Saves:
     @cached_property
     def _companions(self) -> dict[str, bytes]:
         """For ``maingrad export``."""
-        with tempfile.TemporaryDirectory() as name:
-            if self._trainer.args.should_save:
-                self._save_processor(Path(name))
-            files = filter(Path.is_file, sorted(Path(name).rglob("*")))
-            return {file.relative_to(name).as_posix(): file.read_bytes() for file in files}
+        args = self._trainer.args
+        with self._engine._world.together(), cannot(f"write {args.output_dir}"):
+            if not args.should_save:
+                return {}
+            return companion_files(self._engine.model, self._processor(), {}, Path(args.output_dir))
 
-    def _save_processor(self, folder: Path) -> None:
-        processor = self._trainer.processing_class
-        processor = (
-            getattr(self._trainer.data_collator, "tokenizer", None) if processor is None else processor
-        )
-        if processor is not None:
-            processor.save_pretrained(folder)
+    def _processor(self) -> Any:
+        given = self._trainer.processing_class
+        return getattr(self._trainer.data_collator, "tokenizer", None) if given is None else given
 
     def _by_replica(self, acts: bool, method: Method, /, folder: Any) -> None:
         if acts:
