@@ -1,6 +1,5 @@
 """Other trainers' records mean here what they mean there, or are refused with the reason."""
 
-import csv
 import datetime
 import json
 import re
@@ -8,27 +7,11 @@ import re
 import pyarrow
 import pyarrow.parquet
 import pytest
+from record_files import WRITERS
 
 from maingrad import MaingradError
 from maingrad.data import DataOptions, byte_tokenizer, load_samples
 from maingrad.data.writer import write_records
-
-
-def write_table(path, records):
-    with open(path, "w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, {name: None for record in records for name in record})
-        writer.writeheader()
-        for record in records:
-            writer.writerow({k: json.dumps(v) if isinstance(v, list) else v for k, v in record.items()})
-
-
-WRITERS = {
-    "jsonl": lambda path, records: path.write_text("".join(json.dumps(one) + "\n" for one in records)),
-    "csv": write_table,
-    "parquet": lambda path, records: pyarrow.parquet.write_table(
-        pyarrow.Table.from_struct_array(pyarrow.array(records)), path
-    ),
-}
 
 
 @pytest.fixture(scope="module")

@@ -1,12 +1,9 @@
 """The preference records of TRL, LLaMA-Factory and others, as the samples of DPO and KTO."""
 
-import csv
-import json
 import random
 
-import pyarrow
-import pyarrow.parquet
 import pytest
+from record_files import WRITERS
 
 from maingrad import MaingradError, TrainingArguments
 from maingrad.data import byte_tokenizer, load_samples
@@ -15,25 +12,6 @@ TEMPLATE = (
     "{% for m in messages %}<{{ m.role[0] }}>{{ m.content }}{{ eos_token }}\n{% endfor %}"
     "{% if add_generation_prompt %}<a>{% endif %}"
 )
-
-
-def write_table(path, records):
-    with open(path, "w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, {name: None for record in records for name in record})
-        writer.writeheader()
-        for record in records:
-            writer.writerow(
-                {k: json.dumps(v) if isinstance(v, list | dict) else v for k, v in record.items()}
-            )
-
-
-WRITERS = {
-    "jsonl": lambda path, records: path.write_text("".join(json.dumps(one) + "\n" for one in records)),
-    "csv": write_table,
-    "parquet": lambda path, records: pyarrow.parquet.write_table(
-        pyarrow.Table.from_struct_array(pyarrow.array(records)), path
-    ),
-}
 
 
 @pytest.fixture(scope="module")

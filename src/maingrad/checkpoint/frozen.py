@@ -154,10 +154,7 @@ class FrozenWeights:
         store, terms = self._store, dict.fromkeys(names, 0)
         for position, share in parameters.shares(store).items():
             if (name := share.spec.name) in terms:
-                bucket, slot = store.homes[position]
-                bucket.await_weights()
-                piece = bucket.masters.values(slice(*slot.within(bucket.span)[1]))
-                flat = piece[share.start :][: share.span[1] - share.span[0]]
+                flat = parameters.masters_of(store, position, share)
                 # On the host a checksum is many times faster than the digest, and shows that nothing changed.
                 now = checksum(raw(flat)) if flat.is_cpu else -1
                 if now < 0 or self._held_terms.get(name, (-1,))[0] != now:

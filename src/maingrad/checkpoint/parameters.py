@@ -62,6 +62,13 @@ def shares(store: Store) -> dict[int, Share]:
     return found
 
 
+def masters_of(store: Store, position: int, share: Share) -> torch.Tensor:
+    bucket, slot = store.homes[position]
+    bucket.await_weights()
+    piece = bucket.masters.values(slice(*slot.within(bucket.span)[1]))
+    return piece[share.start :][: share.span[1] - share.span[0]]
+
+
 def saved(store: Store, shares: dict[int, Share]) -> Iterator[Part]:
     """The masters must have adopted the user's edits."""
     for bucket in store.buckets:

@@ -100,9 +100,10 @@ class Cut:
         start = min(sum(self.sizes[:rank]), self.length)
         return whole.narrow(self.dim, start, min(self.sizes[rank], self.length - start))
 
-    def own(self, whole: torch.Tensor) -> torch.Tensor:
+    def own(self, whole: torch.Tensor, padding: int = 0) -> torch.Tensor:
         """A copy of this rank's shard: a view would keep the whole tensor alive."""
-        return self._fill(whole.new_empty(resized(whole.shape, self.dim, self.size)), self.unpadded(whole))
+        part = whole.new_empty(resized(whole.shape, self.dim, self.size))
+        return self._fill(part, self.unpadded(whole), padding)
 
     def start_gather(self, part: torch.Tensor) -> Pending:
         flat, bounds, parts = self._buffer(part)
@@ -143,11 +144,11 @@ class Cut:
         self.group.all_to_all(sent.contiguous(), arrived).wait()
         return arrived
 
-    def _fill(self, part: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    def _fill(self, part: torch.Tensor, values: torch.Tensor, padding: int = 0) -> torch.Tensor:
         real = values.shape[self.dim]
         part.narrow(self.dim, 0, real).copy_(values)
         if real < part.shape[self.dim]:
-            part.narrow(self.dim, real, part.shape[self.dim] - real).zero_()
+            part.narrow(self.dim, real, part.shape[self.dim] - real).fill_(padding)
         return part
 
     def _buffer(self, like: torch.Tensor) -> tuple[torch.Tensor, list[int], list[torch.Tensor]]:

@@ -9,6 +9,8 @@ from typing import Literal
 from maingrad.errors import MaingradError
 from maingrad.options import COUNT, check_options, option
 
+RANKING = ("dpo", "kto")
+"""The objectives whose records say which answers are better."""
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 _FIELD_FORMATS = {
     "dataset_text_field": ("text",),

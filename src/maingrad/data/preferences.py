@@ -16,7 +16,7 @@ from maingrad.data.formats import (
     alpaca_prompt,
     messages_or_text,
 )
-from maingrad.data.options import DataOptions
+from maingrad.data.options import RANKING, DataOptions
 from maingrad.data.records import brief, field_name
 from maingrad.data.values import BadRecord, as_list, as_string, as_switch, is_filled, parsed
 
@@ -33,7 +33,7 @@ _LAST_WORD = re.compile(r"(?<=\S)\s+\S{0,24}\Z")
 
 
 def formats_for(objective: str, options: DataOptions, notes: list[str]) -> Formats:
-    return Formats(options, notes) if objective not in ("dpo", "kto") else _Ranking(options, notes, objective)
+    return Formats(options, notes) if objective not in RANKING else _Ranking(options, notes, objective)
 
 
 class _Ranking(Formats):

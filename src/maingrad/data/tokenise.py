@@ -27,7 +27,7 @@ from maingrad.data.cache import Cache, CacheEntry, Report, digest
 from maingrad.data.display import progress_bar
 from maingrad.data.formats import BadRecord, Chat, Completion, Example, Pretokenized, Ranked, Text, pieces_of
 from maingrad.data.notes import Findings, merged
-from maingrad.data.options import DataOptions
+from maingrad.data.options import RANKING, DataOptions
 from maingrad.data.readers import Reader
 from maingrad.data.sources import Source
 from maingrad.data.tokens import Encoded, Encoder, Item, ids_of
@@ -136,7 +136,7 @@ def items_of(reader: Reader, counts: Counter[str]) -> Iterator[Item]:
     name, options = reader.source.name, reader.options
     for record in reader:
         if isinstance(record, Text):
-            if reader.objective in ("dpo", "kto"):
+            if reader.objective in RANKING:
                 raise MaingradError(
                     f"{name} is read as plain text, which has no answers for {reader.objective} to rank. "
                     "Name preference records in --data, or this file's format with --file_format"

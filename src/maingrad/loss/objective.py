@@ -193,7 +193,7 @@ class Objective:
         targets = batch.labels
         cut = Cut.evenly(self.context, 1, targets.shape[1])
         if cut.group.size > 1:
-            targets = cut.own(targets - IGNORED) + IGNORED  # the padding is ignored
+            targets = cut.own(targets, IGNORED)
         if isinstance(logits, DeferredLogits):
             if not logits.call.materialized:
                 hidden = cut.split(logits.call.hidden, partial=True)

@@ -45,7 +45,7 @@ class Tokens:
         places = torch.arange(targets.numel(), device=targets.device) if places is None else places
         cut = Cut.evenly(context, 0, len(places))
         inputs = cut.split(logits.flatten(0, 1).index_select(0, places), partial=True)
-        own = cut.own(targets.flatten()[places] - IGNORED) + IGNORED  # the padding is ignored
+        own = cut.own(targets.flatten()[places], IGNORED)
         return cls(inputs, head, transform, own, places, cut, targets.shape)
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from maingrad.data.options import RANKING
 from maingrad.errors import MaingradError
 from maingrad.options import NAME, NOT_NEGATIVE, option, require
 
@@ -74,7 +75,7 @@ class ObjectiveOptions:
 
     @property
     def ranks_answers(self) -> bool:
-        return self.objective in ("dpo", "kto")
+        return self.objective in RANKING
 
     @property
     def drops_out(self) -> bool:
@@ -92,7 +93,7 @@ class ObjectiveOptions:
         objective = self.objective
         for names, objectives in {
             "beta": ("dpo", "kto", "distill"),
-            "loss_type ref_model_name_or_path": ("dpo", "kto"),
+            "loss_type ref_model_name_or_path": RANKING,
             "loss_weights label_smoothing ld_alpha": ("dpo",),
             "desirable_weight undesirable_weight": ("kto",),
             "teacher_model_name_or_path teacher_model_revision temperature": ("distill",),

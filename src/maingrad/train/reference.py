@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from maingrad.checkpoint.parameters import shares
+from maingrad.checkpoint.parameters import masters_of, shares
 from maingrad.comm.world import World
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
@@ -90,9 +90,7 @@ class Reference:
         store, total = self.engine._store, 0
         dtype = torch.float16 if self.engine.strategy.precision == "fp16" else torch.bfloat16
         for position, share in shares(store).items():
-            bucket, slot = store.homes[position]
-            piece = bucket.masters.values(slice(*slot.within(bucket.span)[1]))[share.start :]
-            flat = piece[: share.span[1] - share.span[0]].to(dtype)
+            flat = masters_of(store, position, share).to(dtype)
             total += piece_term(share.spec, share.rank, share.span, flat, self.world.device)
         return {str(dtype): f"{self.world.host.fold(total, operator.add) % MODULUS:016x}"}
 

@@ -10,6 +10,7 @@ from maingrad.cli.config import dialects, mixtures
 from maingrad.cli.config.dialects import Dialect
 from maingrad.cli.config.files import ConfigValue, read_config
 from maingrad.cli.config.translation import FLAG, Translation
+from maingrad.data.options import RANKING
 from maingrad.data.sources import FORMATS, is_hub_name
 from maingrad.train.foreign_keys import NOT_ON
 
@@ -210,7 +211,7 @@ def _fields(keys: Translation, one: str, sources: list[str], form: str | None) -
         for key in keys.present(names, one):
             own["dataset_text_field" if form == "text" else option] = keys.take(key, str)
     keys.add(one, "source_options", [f"{at}:{name}={value}" for at in sources for name, value in own.items()])
-    if keys.settings.get("objective") in ("dpo", "kto"):
+    if keys.settings.get("objective") in RANKING:
         keys.ignore_all({"the records' fields show it": "ranking"}, one)
     keys.refuse_unless_off(_LIMITS, one)
 

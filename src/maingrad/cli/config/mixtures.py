@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from maingrad.cli.config.dialects import Dialect
 from maingrad.cli.config.translation import FLAG, Translation
+from maingrad.data.options import RANKING
 
 _NUMBER = re.compile(r"(\d+\.?\d*|\.\d+)(e-?\d+)?", re.I)
 _EPOCH = "an epoch is as long as all sources together, and a source that runs out starts again"
@@ -81,7 +82,7 @@ def streamed(keys: Translation, dialect: Dialect) -> None:
     settings = keys.settings
     # These need the whole data, which the token cache gives.
     whole = any(map(settings.get, ("eval_fraction", "max_train_samples", "dataloader_drop_last")))
-    whole |= settings.get("max_steps") in (None, -1) or settings.get("objective") in ("dpo", "kto")
+    whole |= settings.get("max_steps") in (None, -1) or settings.get("objective") in RANKING
     whole |= "epoch" in (settings.get("save_steps"), settings.get("logging_steps"))
     why = "the data is tokenised first, as a stream has no epochs, no held-out part and no preferences"
     if (on := keys.take("dataset_streaming", bool)) is not None:

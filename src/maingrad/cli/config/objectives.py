@@ -3,11 +3,12 @@
 from maingrad.cli.config import dialects
 from maingrad.cli.config.dialects import Dialect
 from maingrad.cli.config.translation import Translation
+from maingrad.data.options import RANKING
 from maingrad.train.foreign_keys import NOT_ON
 
 # For each key, our option and the objectives under which its trainer reads it.
 _RENAMED = {
-    "pref_beta rl_beta": ("beta", ("dpo", "kto")),
+    "pref_beta rl_beta": ("beta", RANKING),
     "kto_chosen_weight kto_desirable_weight": ("desirable_weight", ("kto",)),
     "kto_rejected_weight kto_undesirable_weight": ("undesirable_weight", ("kto",)),
 }
@@ -31,7 +32,7 @@ def translate(keys: Translation, dialect: Dialect) -> None:
     keys.refuse_unless_off(
         {"of its losses there are sigmoid, hinge and ipo. See --loss_type": ("pref_loss", "")}
     )
-    if objective not in ("dpo", "kto"):
+    if objective not in RANKING:
         remedy = "the loss is plain cross-entropy, unless --objective is dpo or kto"
         keys.refuse_unless_off({remedy: ("loss_type", f"{NOT_ON} nll chunked_nll")})
     elif "aot" in str(keys.peek("loss_type")):

@@ -6,6 +6,7 @@ from typing import Literal
 from maingrad.cli.config import datasets, dialects, mixtures, models, objectives
 from maingrad.cli.config.dialects import Dialect
 from maingrad.cli.config.translation import FLAG, OFF, Translation
+from maingrad.data.options import RANKING
 from maingrad.errors import suggestion
 from maingrad.train import foreign_keys
 from maingrad.train.foreign_keys import TRANSLATED
@@ -57,7 +58,7 @@ def translate(keys: Translation, dialect: Dialect) -> None:
         for key in keys.present(names):
             keys.ignore(key, OFF) if keys.is_one_of(key, harmless) else keys.differs(key, how)
     keys.refuse_unless_off(foreign_keys.UNSUPPORTED)
-    ranks = keys.settings.get("objective") in ("dpo", "kto")
+    ranks = keys.settings.get("objective") in RANKING
     if dialect.difference and not (ranks and dialect is dialects.TRL):  # no answer is cut into windows
         keys.differs(dialect.title, dialect.difference)
 

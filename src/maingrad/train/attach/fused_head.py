@@ -91,7 +91,7 @@ class FusedHeads:
         head = head_of(layer, plan.splits.rows_of(name, groups.tp))
         transform = (Transform(scale) if cap is None else Transform(scale / cap, cap)).times(1 / temperature)
         cut = Cut.evenly(groups.cp, 0, len(hidden))
-        own = cut.own(targets - IGNORED) + IGNORED  # the padding is ignored
+        own = cut.own(targets, IGNORED)
         scores = head_scores(cut.split(hidden, partial=True), head, transform, own, wanted)
         results = {key: cut.join(part, partial=True) for key, part in scores.items()}
         if "is_top1" in results:
