@@ -12,7 +12,7 @@ from torch import nn
 
 from maingrad.comm.autograd import apply
 from maingrad.comm.group import Work
-from maingrad.comm.p2p import PointToPoint
+from maingrad.comm.p2p import PointToPoint, Strides, restride
 from maingrad.comm.packing import pack, unpack
 from maingrad.errors import MaingradError
 from maingrad.loss.objective import MicroBatch
@@ -87,7 +87,7 @@ class _InFlight:
     outgoing: list[torch.Tensor] = field(default_factory=list)
     incoming: list[torch.Tensor] = field(default_factory=list)
     arriving: Work = field(default_factory=Work)
-    note: Callable[[], int] | None = None
+    note: Callable[[], tuple[int, Strides]] | None = None
     ends: list[torch.Tensor] = field(default_factory=list)
     """For each tensor that was handed on and needs a gradient, a scalar root for its backward."""
     handed_gradients: dict[int, torch.Tensor] = field(default_factory=dict)
@@ -260,8 +260,9 @@ class Pipeline(OneStage):
             p2p.send(peer, (flight.handover, flight.handed_forms), flight.outgoing)
             flight.outgoing = []
         elif source < target:
-            flight.given, flight.given_forms = p2p.expect_note(peer)()
+            (flight.given, flight.given_forms), strides = p2p.expect_note(peer)()
             flight.incoming = self._buffers(flight.given_forms)
+            restride(flight.incoming, strides)
             flight.arriving = p2p.expect_tensors(peer, flight.incoming)
             self._stopped |= flight.given is None
         elif send:
@@ -292,7 +293,8 @@ class Pipeline(OneStage):
         with self._world.phases("waiting"):
             flight.arriving.wait()
             if flight.note is not None:
-                present = flight.note()
+                present, strides = flight.note()
+                restride(flight.incoming, strides)
                 flight.handed_gradients |= {
                     at: t for at, t in enumerate(flight.incoming) if present >> at & 1
                 }
