@@ -14,6 +14,7 @@ from torch import nn
 from maingrad.compat import PRIVATE_RESET, own_buffers, own_parameters, version_of
 from maingrad.errors import MaingradError, listed
 from maingrad.hf.model_info import is_transformers_model, lineage, meta_copy
+from maingrad.kernels.determinism import one_thread
 
 Rule = Callable[[], object]
 
@@ -176,6 +177,6 @@ def _method(module: nn.Module, name: str, arguments: int) -> Callable[..., objec
 @contextmanager
 def _seeded(*key: object) -> Iterator[None]:
     digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
-    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"), one_thread():
         torch.default_generator.manual_seed(int.from_bytes(digest, "little"))
         yield
