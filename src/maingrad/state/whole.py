@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
@@ -45,12 +44,14 @@ def digests(store: Store, more: Iterable[Held] = ()) -> dict[str, int]:
     for name, bucket, spec, span, flat in chain(_trained(store), more):
         if bucket.peers.first:
             own[name] += piece_term(spec, store.world.rank, span, flat)
-    return {name: total % MODULUS for name, total in store.world.host.fold(own, operator.add).items()}
+    # Adding two Counters would drop the tensors of zeros, which one process keeps.
+    totals = store.world.host.fold(own, lambda a, b: Counter({name: a[name] + b[name] for name in {*a, *b}}))
+    return {name: total % MODULUS for name, total in sorted(totals.items())}
 
 
 def weights_hash(store: Store) -> int:
     """48 bits, which any reader of JSON keeps."""
-    lines = repr(sorted(digests(store).items())).encode()
+    lines = repr(list(digests(store).items())).encode()
     return int.from_bytes(hashlib.blake2b(lines, digest_size=6).digest(), "little")
 
 
