@@ -236,6 +236,8 @@ class Engine:
         with self._adding_gradients():
             self._runner.train(batches, last=False)
             self._store.rest()
+            if self.strategy.reproducible:
+                self._executor.end_round()
         self._store.gradients.expose()
 
     def backward(self, loss_sum: torch.Tensor, count: float | torch.Tensor, *, last: bool = False) -> None:
@@ -259,12 +261,16 @@ class Engine:
 
     def evaluate(self, micro_batches: Iterable[Any]) -> EvalResult:
         """The mean loss over all ranks' micro-batches, in eval mode. Training is not affected."""
-        batches = self._objective.prepare_each(micro_batches)
+        return self._evaluate([micro_batches])
+
+    def _evaluate(self, calls: Iterable[Iterable[Any]]) -> EvalResult:
+        """One mean over several lists, between which the engine is free for other work."""
         sums = LossSums(
             self.device, contributes=self._stepper.sums.contributes, exact=self.strategy.reproducible
         )
-        with self._evaluating():
-            self._runner.evaluate(batches, sums)
+        for batches in map(self._objective.prepare_each, calls):
+            with self._evaluating():
+                self._runner.evaluate(batches, sums)
         return mean_loss(*sums.over_all_ranks(self._store).tolist())
 
     def log_probs(self, micro_batches: Iterable[Any]) -> list[torch.Tensor]:

@@ -7,6 +7,7 @@ That those bits are also right is for test_random_layouts.py, which draws the op
 import math
 import os
 import random
+import warnings
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -59,6 +60,8 @@ class Run:
     batches: object = tokens
     steps: range = range(3)
     own_loop: bool = False
+    calls: int = 1
+    """Of `accumulate`, in step 1."""
 
     def smallest(self):
         kept = {key: value for key, value in self.strategy.items() if key in KEPT.split()}
@@ -83,7 +86,8 @@ def trace(run, load=None, save=None):
                 engine.backward(*zoo.squared_error(model(inputs), labels))
             result = engine.step()
         elif step == 1:
-            engine.accumulate(batches)
+            for call in range(run.calls):
+                engine.accumulate(run.batches(step)[call :: run.calls][engine.dp_rank :: engine.dp_size])
             found |= {f"gradient of {k}": _bytes(v) for k, v in engine.full_gradients().items()}
             result = engine.step()
         else:
@@ -124,7 +128,7 @@ def traces(world, runs, **folders):
 
 
 def differences(found, expected):
-    return [name for name, value in found.items() if expected.get(name) != value]
+    return [name for name in found | expected if found.get(name) != expected.get(name)]
 
 
 def assert_same_bits(world, *runs):
@@ -146,6 +150,40 @@ ZERO_BUBBLE = {"pp_schedule": "zero_bubble"}
 slow = pytest.mark.slow
 
 
+class Convolving(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dropout, self.convolution = nn.Dropout(0.1), nn.Conv1d(16, 16, 3, padding=1)
+
+    def forward(self, x):
+        return self.convolution(self.dropout(x).mT).tanh().mT
+
+
+class Transposing(nn.Module):
+    """Its blocks pass on tensors that are not contiguous, and one of its weights stays zero."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.layers = nn.Linear(6, 16), nn.ModuleList(Convolving() for _ in range(4))
+        self.last, self.unused = nn.Linear(16, 3), nn.Parameter(torch.zeros(3))
+
+    def forward(self, x):
+        x = self.first(x)
+        for layer in self.layers:
+            x = layer(x)
+        return self.last(x).mean(1) + 0 * self.unused
+
+
+def sequences(step):
+    """Half of them do not divide among 2 or 3 replicas."""
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(step))
+    return [(draw(3, 20, 6), draw(3, 3)) for _ in range(10)]
+
+
+SEQUENCES = {"batches": sequences, "options": {"loss_fn": zoo.squared_error}, "steps": range(2)}
+
+
 def test_three_replicas_at_every_stage():
     assert_same_bits(
         3,
@@ -153,6 +191,7 @@ def test_three_replicas_at_every_stage():
         Run(BF16 | {"zero": 1, "bucket_mb": 0.01, "recompute": True, "offload": True}),
         Run(BF16 | {"zero": 2, "overlap": False, "compact_masters": True}),
         Run(BF16 | {"zero": 3, "bucket_mb": 0.01, "offload_activations": True}),
+        Run(FP32 | {"zero": 2}, Transposing, **SEQUENCES, calls=2),
     )
 
 
@@ -166,6 +205,7 @@ def test_pipelines_with_tied_weights():
         4,
         Run(BF16 | {"pp": 4} | ZERO_BUBBLE),
         Run(BF16 | {"pp": 2, "pp_schedule": "interleaved", "pp_chunks": 2, "zero": 1}),
+        Run(FP32 | {"pp": 2}, Transposing, **SEQUENCES, calls=2),
     )
 
 
@@ -311,6 +351,53 @@ def test_the_number_of_threads_changes_nothing_and_is_left_as_it_was():
     assert not differences(*found[True]) and differences(*found[False])
 
 
+class Orthogonal(nn.Linear):
+    def reset_parameters(self):
+        nn.init.orthogonal_(self.weight)
+
+
+def test_initial_values_do_not_follow_the_number_of_threads():
+    found, before = set(), torch.get_num_threads()
+    try:
+        for threads in (1, 2):
+            torch.set_num_threads(threads)
+            with maingrad.empty_weights():
+                model = nn.Sequential(Orthogonal(512, 512, bias=False))
+            found.add(weights_hash(step_of(model)[0]._store))
+    finally:
+        torch.set_num_threads(before)
+    assert len(found) == 1
+
+
+def test_more_forwards_than_backward_passes_get_a_warning():
+    model = zoo.mlp()
+    engine, _ = step_of(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for loss in [zoo.squared_error(model(x), y) for x, y in zoo.vector_batches(0)]:
+            engine.backward(*loss)
+        engine.step()
+    x, y = zoo.vector_batches(1)[0]
+    engine.backward(*zoo.squared_error(model(x) + model(-x), y))
+    with pytest.warns(UserWarning, match="more forwards than backward passes"):
+        engine.step()
+
+
+def test_a_run_says_what_would_give_it_other_bits(tmp_path, capsys):
+    arguments = replace(tiny_run(tmp_path), save_steps=1, resume_from_checkpoint="auto")
+
+    def said(steps, micro, **settings):
+        strategy = Strategy(**FP32 | {"reproducible": True} | settings)
+        train(replace(arguments, max_steps=steps, per_device_train_batch_size=micro), strategy)
+        return " ".join("".join(capsys.readouterr()).split())
+
+    assert "on another number of replicas, add --global_batch_size 2" in said(1, 2)
+    assert "bits" not in said(2, 2, zero=3, recompute=True, compile=False)
+    assert "precision was fp32, per_device_train_batch_size was 2, so the bits are not" in said(3, 1, **BF16)
+    assert "reproducible was True, so the bits" in said(4, 1, reproducible=False)
+    assert "reproducible was False, so the bits" in said(5, 1)
+
+
 def hashes(arguments, **settings):
     train(arguments, Strategy(precision="bf16", **settings))
     return metrics(arguments.output_dir)
@@ -321,11 +408,13 @@ def test_the_metrics_have_a_hash_of_the_weights(tmp_path):
     arguments = replace(
         arguments, max_steps=2, logging_steps=1, global_batch_size=5, per_device_train_batch_size=1
     )
+    (tmp_path / "eval.jsonl").write_text("".join(f'{{"text": "n{n**9}"}}\n' for n in range(30)))
+    arguments = replace(arguments, eval_data=tmp_path / "eval.jsonl", eval_steps=1)
     alone = hashes(arguments, reproducible=True)
     sharded = run_ranks(3, hashes, replace(arguments, output_dir=tmp_path / "3"), reproducible=True, zero=3)[
         0
     ]
-    for name in ("weights_hash", "loss", "grad_norm"):
+    for name in ("weights_hash", "loss", "grad_norm", "eval_loss"):
         assert [line[name] for line in alone] == [line[name] for line in sharded]
     assert alone[0]["weights_hash"] != alone[1]["weights_hash"]
     assert "weights_hash" not in hashes(replace(arguments, output_dir=tmp_path / "off"))[0]

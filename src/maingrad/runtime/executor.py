@@ -1,5 +1,7 @@
 """The one schedule loop: runs forward and backward passes over the Store, for every front end."""
 
+import operator
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,6 +28,10 @@ class Executor:
         """At the start of a step."""
         self.forwards: Counter[tuple[bool, int]] = Counter()
         """So far in this step, by whether they had gradients, and by pipeline chunk."""
+        self.first = 0
+        """The number in the step of the first micro-batch that `forwards` counts, of those with gradients."""
+        self.own_forwards = 0
+        """Those with gradients that the user's loop has run, less its backward passes."""
         self.first_node = next_sequence_number()
         """Autograd's nodes with a lower number are of an earlier step."""
 
@@ -70,9 +76,23 @@ class Executor:
     def key(self, chunk: int = 0, *, training: bool) -> Key:
         """Of the next forward. Those without gradients are counted apart: an evaluation shifts no mask."""
         replica, replicas = self.replica
-        return self.seed, self.stepper.steps, self.forwards[training, chunk] * replicas + replica, training
+        number = self.first * training + self.forwards[training, chunk] * replicas + replica
+        return self.seed, self.stepper.steps, number, training
+
+    def end_round(self) -> None:
+        """The next micro-batches are numbered after all replicas' so far, as they are folded. Collective."""
+        world = self.store.world
+        own = max([self.forwards.pop(key) for key in list(self.forwards) if key[0]], default=0)
+        self.first += world.host.fold(own, operator.add) * self.replica[1] // world.size
 
     def step(self) -> StepResult:
+        if self.store.reproducible and self.own_forwards > 0:
+            warnings.warn(
+                "reproducible=True numbers random draws by forward, and this step had more forwards than "
+                "backward passes. With dropout, its bits depend on the number of replicas: put all of a "
+                "micro-batch's work into one call of the model",
+                stacklevel=3,
+            )
         try:
             return self.stepper.step()
         finally:

@@ -10,7 +10,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 from maingrad.comm.same_batches import SameBatches
-from maingrad.compat import sequence_number, tree_leaves
+from maingrad.compat import in_checkpoint, sequence_number, tree_leaves
 from maingrad.errors import MaingradError
 from maingrad.loss.head import DeferringHead
 from maingrad.loss.objective import Loss, MicroBatch, Objective
@@ -102,6 +102,7 @@ class ModelRunner(Wrapper):
         self._refresh_scale()
         with torch.enable_grad():
             root = _as_root(self.balancer.for_own_loop(loss.root, loss.count))
+        self.executor.own_forwards -= 1
         with self.executor.backward_pass(root, action):
             self._backward(root, action)
         self._stepper.sums.add(loss.root, loss.count)
@@ -198,6 +199,7 @@ class ModelRunner(Wrapper):
             self.pipeline.allow_own_loop()
             self._store.check()
             self._installed.restore()
+            self.executor.own_forwards += torch.is_grad_enabled() and not in_checkpoint()
             with self.executor.forward_pass(), self.balancer.in_own_loop(self.executor.first_node):
                 return self._guard_backward(self(*args, **kwargs))
         args, kwargs = self.precision.cast_inputs(args, kwargs)

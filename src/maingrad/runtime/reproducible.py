@@ -1,8 +1,10 @@
 """What ``reproducible=True`` refuses, because its result would depend on the layout."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
+import torch
 from torch import nn
 
 from maingrad.compat import NormBase, version_of
@@ -10,7 +12,20 @@ from maingrad.errors import MaingradError
 from maingrad.plan.model import inside_any
 from maingrad.plan.spec import ParamSpec
 from maingrad.state.module_buffers import state_buffers
+from maingrad.strategy import Strategy
 from maingrad.transforms.wrap import Method, Wrapper
+
+LAYOUT = """zero zero_group keep_whole offload offload_weights pp pp_schedule pp_chunks pp_cuts pp_shared
+    recompute recompute_modules offload_activations overlap bucket_mb"""
+"""The fields of a `Strategy` that the bits do not depend on."""
+
+
+def bits_depend_on(strategy: Strategy, precision: str, device: torch.device) -> dict[str, str]:
+    free = [*LAYOUT.split(), "compact_masters", "max_skipped_steps"]
+    kept = {name: value for name, value in asdict(strategy).items() if name not in free}
+    kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    kept |= {"precision": precision, "compile": strategy.compile is True, "device": kind}
+    return {name: str(value) for name, value in (kept | {"torch": torch.__version__}).items()}
 
 
 def check_reproducible(model: nn.Module, blocks: Sequence[str], specs: Sequence[ParamSpec]) -> None:

@@ -26,12 +26,13 @@ def evaluate(
     A set has this replica's micro-batches, in as many lists as every other replica's.
     """
     found = {name: _run(engine, world, task, name, calls) for name, calls in sets.items()}
-    every = [result for results, _ in found.values() for result in results]
-    pooled = {"": (every, reduce(added, (sums for _, sums in found.values())))}
+    every = [result for result, _ in found.values()]
+    total = mean_loss(sum(one.loss * one.count for one in every), sum(float(one.count) for one in every))
+    pooled = {"": (total, reduce(added, (sums for _, sums in found.values())))}
     return {
         full_name(name, metric): value
-        for name, (results, sums) in (pooled | found).items()
-        for metric, value in _metrics(task, results, sums).items()
+        for name, (result, sums) in (pooled | found).items()
+        for metric, value in _metrics(task, result, sums).items()
     }
 
 
@@ -41,19 +42,18 @@ def full_name(dataset: str, metric: str) -> str:
 
 def _run(
     engine: Engine, world: World, task: TaskLoss, name: str, calls: Iterable[list[Any]]
-) -> tuple[list[EvalResult], Sums]:
+) -> tuple[EvalResult, Sums]:
     task.sums = {}
     try:
-        results = [result for result in map(engine.evaluate, task.prepare(calls)) if result.count]
+        result = engine._evaluate(task.prepare(calls))
     finally:
         sums, task.sums = task.take(), None
-    if not results:
+    if not result.count:
         raise MaingradError(f"the evaluation {name or 'data'} has no target: every label is ignored")
-    return results, world.host.fold(sums, added)
+    return result, world.host.fold(sums, added)
 
 
-def _metrics(task: TaskLoss, results: list[EvalResult], sums: Sums) -> dict[str, float]:
-    total = mean_loss(sum(one.loss * one.count for one in results), sum(float(one.count) for one in results))
+def _metrics(task: TaskLoss, total: EvalResult, sums: Sums) -> dict[str, float]:
     metrics = {"loss": total.loss if math.isfinite(total.loss) else NOT_FINITE}
     if task.perplexity and math.isfinite(total.loss):
         metrics["perplexity"] = math.exp(min(total.loss, _LARGEST_LOSS))

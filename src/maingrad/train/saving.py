@@ -19,6 +19,7 @@ from maingrad.errors import DamagedCheckpointError, MaingradError, listed
 from maingrad.hf.model_info import config_of
 from maingrad.hf.towers import frozen_towers
 from maingrad.plan.model import inside_any
+from maingrad.runtime.reproducible import bits_depend_on
 from maingrad.train.arguments import OptimizerOptions, ScheduleOptions, TrainingArguments
 from maingrad.train.callbacks import Callback, TrainerState
 from maingrad.train.evaluation import criterion
@@ -205,8 +206,14 @@ def saved_kind(args: TrainingArguments, model: Any) -> tuple[bool, bool]:
 class Checkpoints:
     """The `checkpoint-STEP` folders of one run. The methods are collective; rank 0 lists and deletes."""
 
-    def __init__(self, run: RunState, data_fingerprint: str | None, processor: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, run: RunState, data_fingerprint: str | None, processor: Mapping[str, bytes], micro_batch: int
+    ) -> None:
         self._run, self._fingerprint, self._processor = run, data_fingerprint, processor
+        engine, self._bits = run.engine, {"reproducible": "False"}
+        if engine.strategy.reproducible:
+            self._bits = bits_depend_on(engine.strategy, engine._precision.name, engine.device)
+            self._bits["per_device_train_batch_size"] = str(micro_batch)
         self._folder = self._resumed_in = Path(run.args.output_dir)
         # The newest checkpoint, then the best one as of its step. The others wait to be pruned.
         self._kept: list[Path] = []
@@ -239,6 +246,10 @@ class Checkpoints:
                 raise MaingradError(f"{path} was saved by an Engine alone, and has no place in the data")
             try:
                 notes += _restore(run, self._fingerprint, extra["trainer"], path / INDEX)
+                with damage(path / INDEX):
+                    then = dict(extra["trainer"].get("bits", {}))
+                if other := [f"{k} was {old}" for k, old in then.items() if self._bits.get(k, old) != old]:
+                    notes.append(f"{', '.join(other)}, so the bits are not those of an unbroken run")
             except MaingradError as error:
                 raise MaingradError(f"cannot resume from {path}: {error}") from None
         self._resumed_in = path.parent
@@ -257,7 +268,7 @@ class Checkpoints:
         run.frozen_digest()
         sources = saved_sources(run)
         with run.world.together():
-            extra = {"trainer": _trainer_state(run, self._fingerprint, sources)}
+            extra = {"trainer": _trainer_state(run, self._fingerprint, sources) | {"bits": self._bits}}
             files = self._companions if run.world.rank == 0 else {}
         path = path or self.path(run.progress.global_step)
         run.engine.save(path, wait=False, extra=extra, files=files)

@@ -277,7 +277,7 @@ class Trainer:
         order = order_of(data.train, state.global_batch_size, args)
         frozen = dict if self._reference is None else cache(self._reference.digest)
         run = RunState(args, state, order, self.engine, world, self._watch, self, self._loss, frozen)
-        checkpoints = Checkpoints(run, data.fingerprint, self._setup.processor)
+        checkpoints = Checkpoints(run, data.fingerprint, self._setup.processor, micro)
         if found:
             self._watch.enter("loading the checkpoint")
             rows["resumed"] = checkpoints.resume(found)
@@ -303,6 +303,9 @@ class Trainer:
             f"{state.max_steps:,} of {state.global_batch_size} samples: {accumulation} micro-batch(es) of "
             f"{micro} on each of {self._replicas} replica(s)"
         )
+        if self.strategy.reproducible and not (args.global_batch_size or found):
+            same = f"--global_batch_size {state.global_batch_size}"
+            rows["steps"] += f". For the same bits on another number of replicas, add {same}"
         rows |= {"learning rate": self._schedule.describe()} | run.engine.describe()
         about = {"summary": rows, "options": asdict(args) | asdict(self.strategy)}
         on_main(world, lambda: output.claim({"maingrad": version("maingrad")} | about, state.global_step))

@@ -6,13 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from maingrad.engine import Engine
+from maingrad.runtime.reproducible import LAYOUT
 from maingrad.state.whole import digests
 from maingrad.strategy import Strategy
 from maingrad.verification.report import Check
 from maingrad.verification.watched import ObservedEngine, SingleProcessEngine
-
-_LAYOUT = """zero zero_group keep_whole offload offload_weights pp pp_schedule pp_chunks pp_cuts pp_shared
-    recompute recompute_modules offload_activations overlap bucket_mb"""
 
 Build = Callable[[type[ObservedEngine], Strategy], ObservedEngine]
 """Makes an engine of this class, with a new copy of the model, dropout and all."""
@@ -23,7 +21,7 @@ def same_bits(build: Build, strategy: Strategy, batches: Sequence[Sequence[Any]]
     engine = build(ObservedEngine, strategy)
     world, found = engine.world, _trace(engine, batches, engine.dp_size)
     del engine
-    plain = replace(strategy, **{name: getattr(Strategy(), name) for name in _LAYOUT.split()})
+    plain = replace(strategy, **{name: getattr(Strategy(), name) for name in LAYOUT.split()})
     replicas = math.lcm(plain.cp, plain.ep) // plain.cp
     if (ranks := plain.tp * plain.cp * replicas) > 1:
         expected = _trace(build(ObservedEngine, plain), batches, replicas)
