@@ -107,8 +107,8 @@ def draw(seed):
         "recompute": sometimes(0.4, True, 0.5),
         "overlap": sometimes(0.25, False),
         "bucket_mb": sometimes(0.7, 0.001, 0.01, 0.05),
-        # Compiling takes as long as the dozens of other draws together.
-        "compile": True if seed % 50 == 49 else chance.choice([False, "auto"]),
+        # Compiling takes as long as 50 other draws together, so only nine draws do.
+        "compile": True if seed in range(49, 450, 50) else chance.choice([False, "auto"]),
         "initial_loss_scale": sometimes(0.6 * fp16, 8.0, 2.0**16),
         "min_loss_scale": sometimes(0.3 * fp16, 0.25),
         "loss_scale_growth_interval": sometimes(0.5 * fp16, 1),
