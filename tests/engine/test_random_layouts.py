@@ -1,8 +1,8 @@
 """Any model on any layout meets the bounds of docs/reference/numerics.md, or is refused before a rank starts.
 
-Each seed is one draw. ``MAINGRAD_SEEDS=0:500 pytest tests/engine/test_random_layouts.py`` runs a range.
-Of those, 481 fails by chance: one process is 1.6 times as far off as plain bf16 in a norm of 8 weights, where
-other batches give 0.6 to 1.5. Its layout meets its own bound.
+Each seed is one draw. ``MAINGRAD_SEEDS=0:2000 pytest tests/engine/test_random_layouts.py`` runs a range.
+Of those, 171, 242, 681, 756, 847, 962, 1100, 1837 and 1992 miss a 1.5 x bound by chance, on a CPU without
+bf16 instructions: see "Random layouts" in that page.
 """
 
 import os
