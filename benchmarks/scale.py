@@ -67,7 +67,7 @@ def fake_peers():
         patch.object(dist, "reduce_scatter_single", scatter, create=True),
         patch.object(dist, "all_reduce", all_reduce),
         # The next stage returns every gradient, as zeros.
-        patch.object(PointToPoint, "expect_note", lambda post, peer: lambda: -1),
+        patch.object(PointToPoint, "expect_note", lambda post, peer: lambda: (-1, {})),
         patch.object(Group, "receive", lambda group, tensor, peer: Work([], tensor.zero_)),
     ):
         yield
