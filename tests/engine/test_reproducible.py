@@ -19,6 +19,7 @@ import families
 import pytest
 import torch
 import zoo
+from draws import make_ragged
 from ranks import close_groups, run_ranks
 from runs import metrics, tiny_run, train
 from splitting import FAMILIES, with_lora
@@ -512,14 +513,8 @@ def drawn_batches(seed, step):
     lengths = [chance.randint(4, 30) for _ in range(chance.randint(1, 9))]
     batches = zoo.token_batches(3 * seed + step, lengths, rows=chance.randint(1, 3))
     for batch in batches:
-        shape, kind = batch["labels"].shape, chance.choice(["plain", "plain", "padded", "packed"])
-        places, cut = torch.arange(shape[1]).expand(shape), chance.randint(3, shape[1])
-        if kind == "padded":
-            batch["attention_mask"] = (places < cut).long()
-            batch["labels"][places >= cut] = -100
-        elif kind == "packed":
-            batch["position_ids"] = places % cut
-            batch["labels"][places % cut == 0] = -100
+        kind = chance.choice(["plain", "plain", "padded", "packed"])
+        make_ragged(batch, kind, chance.randint(3, batch["labels"].shape[1]))
     return batches
 
 

@@ -22,6 +22,19 @@ OTHER_BATCHES = {43: 1043}
 batches give 0.3 to 1.1, and with the weights moved by a rounding, both errors average 3.5e-3."""
 
 
+def make_ragged(batch, kind, cut):
+    shape = batch["labels"].shape
+    places = torch.arange(shape[1]).expand(shape)
+    if kind == "padded":
+        batch["attention_mask"] = (places < cut).long()
+        batch["labels"][places >= cut] = -100
+    elif kind == "packed":
+        batch["position_ids"] = places % cut
+        batch["labels"][places % cut == 0] = -100
+    elif kind == "ignored":
+        batch["labels"][:] = -100
+
+
 @dataclass(frozen=True)
 class Draw:
     seed: int
@@ -46,19 +59,8 @@ class Draw:
             lengths = [chance.randint(16, 40)] + [chance.randint(2, 40) for _ in range(chance.randint(0, 5))]
             batches = zoo.token_batches(2 * seed + step, lengths, rows=chance.randint(1, 3))
             for batch in batches[1:]:
-                shape, kind = (
-                    batch["labels"].shape,
-                    chance.choice(["plain", "padded", "packed", "ignored"] + ["plain"] * 2),
-                )
-                places, cut = torch.arange(shape[1]).expand(shape), chance.randint(1, shape[1])
-                if kind == "padded":
-                    batch["attention_mask"] = (places < cut).long()
-                    batch["labels"][places >= cut] = -100
-                elif kind == "packed":
-                    batch["position_ids"] = places % cut
-                    batch["labels"][places % cut == 0] = -100
-                elif kind == "ignored":
-                    batch["labels"][:] = -100
+                kind = chance.choice(["plain", "padded", "packed", "ignored"] + ["plain"] * 2)
+                make_ragged(batch, kind, chance.randint(1, batch["labels"].shape[1]))
             chance.shuffle(batches)
             steps.append(batches)
         return steps
