@@ -78,6 +78,11 @@ def test_the_loss_and_its_gradient_are_those_of_the_models_own_forward(family, s
     assert engine.step().aux_loss == pytest.approx(output.aux_loss.item(), rel=1e-6)
 
 
+DOGE = balanced("doge", 0.5, is_moe=True, num_experts=16, num_experts_per_tok=2)
+OWN_LOSSES = [balanced("jetmoe", 0.5).using(cp=2), DOGE.using(cp=2), DOGE.using(tp=2)]
+"""An older transformers has no sound balancing loss for these."""
+
+
 @each(
     on(
         1,
@@ -109,9 +114,7 @@ def test_the_loss_and_its_gradient_are_those_of_the_models_own_forward(family, s
         MIXTRAL.using(zero=2, precision="bf16"),
         MIXTRAL.using(cp=2, ep=2, compile=True),
         balanced("llama4_text", 0.5).using(tp=2, sequence_parallel=True),
-        balanced("jetmoe", 0.5).using(cp=2),
-        balanced("doge", 0.5, is_moe=True, num_experts=16, num_experts_per_tok=2).using(cp=2),
-        balanced("doge", 0.5, is_moe=True, num_experts=16, num_experts_per_tok=2).using(tp=2),
+        *([] if families.OLDER else OWN_LOSSES),
         marks=SLOW,
         timeout=900,
     ),
