@@ -62,9 +62,9 @@ class Neighbours:
         if not send:
             # Going backward, the note has a bit for each gradient that there is.
             note = self._handover(pipeline._stages, target) if source < target else -1
-            pipeline._post.expect_note = lambda peer: lambda: note
+            pipeline._p2p.expect_note = lambda peer: lambda: (note, {})
         elif self.pattern is None:
-            flight = pipeline._flight(micro_batch, source)
+            flight = pipeline._flights[micro_batch, source]
             self.pattern = flight.handover, flight.handed_forms
         self._transfer(pipeline, transfer, train)
 
@@ -82,10 +82,11 @@ def peak(arguments, layout, stage, pattern):
     model, _ = load_model(arguments)
     # The fake group receives nothing, so every rank is taken to say what this one does.
     with (
+        patch.object(Group, "fold", lambda group, value, combine: value),
         patch.object(Group, "exchange", lambda group, value: [value] * group.size),
         patch.object(Group, "maximum", lambda group, values: values),
         patch.object(Group, "receive", lambda group, tensor, peer: Work([], tensor.zero_)),
-        patch.object(SameBatches, "longest", lambda same, digests: len(digests)),
+        patch.object(SameBatches, "counts", lambda same, digests: (len(digests),) * 2),
         patch.object(Pipeline, "_transfer", lambda *arguments: neighbours.transfer(*arguments)),
         patch("maingrad.engine.open_weights", lambda *_: Zeros()),
     ):
