@@ -1,6 +1,7 @@
 """A copy of a model with one block of each kind, and random weights in the memory of its largest matrix."""
 
 import copy
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
@@ -17,6 +18,7 @@ from maingrad.plan.model import ModelPlan
 
 _INDEX = re.compile(r"idx|index|layer_(id|num)")
 # Tensors of more elements than this are views of one pool.
+_SCANNED = 2**28
 _SMALL = 2**20
 
 
@@ -126,6 +128,11 @@ def _use_plain_kernels(model: Any) -> None:
     config._experts_implementation = "eager"
     if config._attn_implementation != "eager":
         config._attn_implementation = "sdpa" if model._supports_sdpa else "eager"
+    # An older transformers' Mamba 2 scan pads to a chunk, and holds chunk x chunk x heads x state values.
+    for mixer in model.modules():
+        if all(hasattr(mixer, name) for name in ("chunk_size", "num_heads", "ssm_state_size")):
+            longest = math.isqrt(_SCANNED // (mixer.num_heads * mixer.ssm_state_size))
+            mixer.chunk_size = min(mixer.chunk_size, longest)
 
 
 def is_pooled(weight: torch.Tensor) -> bool:
