@@ -92,7 +92,7 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
 
 def _in_fp32(device: str, dtype: torch.dtype, forward: Method, /, *args: Any, **kwargs: Any) -> Any:
     # A caller that works in FP32 itself, as some routers do, expects FP32 back, and not `dtype`.
-    keeps_fp32 = bool(args) and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float32
+    keeps_fp32 = len(args) > 0 and isinstance(args[0], torch.Tensor) and args[0].dtype == torch.float32
     with torch.autocast(device, enabled=False):
         result = forward(*cast(args, torch.float32), **cast(kwargs, torch.float32))
     return result if keeps_fp32 else cast(result, dtype)
