@@ -441,6 +441,8 @@ def test_verify_refuses_a_loss_that_it_has_no_reference_for():
 @pytest.mark.slow
 @pytest.mark.parametrize("family", families.names())
 def test_every_family_with_experts(family):
+    if families.OLDER and family in ("doge", "longcat_flash"):
+        pytest.skip("in this transformers Doge does not run, and LongCat's router returns no logits")
     try:
         with torch.device("meta"):
             outline = transformers.AutoModelForCausalLM.from_config(families.config(family))

@@ -53,7 +53,7 @@ def _top_k(model, name, router, output):
     for owner in (router, model.get_submodule(name.rpartition(".")[0])):
         if hasattr(owner, "top_k"):
             return owner.top_k
-    return output[2].shape[-1]
+    return output[2].shape[-1] if isinstance(output, tuple) else model.config.moe_topk  # an older Aria
 
 
 def balancing_loss(model, batch, calls, coefficient=None):

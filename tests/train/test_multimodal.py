@@ -10,6 +10,7 @@ import multimodal
 import pytest
 import torch
 from fake_hub import Hub, machine
+from families import OLDER
 from multimodal import PROCESSOR
 from peft import AutoPeftModel, PeftModel
 from pretrained import assert_same, contents, stored
@@ -153,16 +154,18 @@ LAYOUTS = [{"zero": 1}, {"zero": 2, "offload": True}, {"zero": 3, "recompute": T
 LAYOUTS += [{"zero": 3, "offload": True}, {"tp": 2}, {"tp": 2, "sequence_parallel": True}, {"cp": 2}]
 
 
-def on_layout(folder, number):
-    arguments = arguments_for(folder, output_dir=folder / f"out{number}")
-    trainer = Trainer(None, arguments, replace(FP32, **LAYOUTS[number]))
+def on_layout(folder, number, family):
+    arguments, layout = arguments_for(folder, output_dir=folder / f"out{number}"), LAYOUTS[number]
+    if OLDER and family == "gemma4" and "tp" in layout:  # its forward reads a row of the embedding
+        layout = layout | {"tp_plan": ["*.embed_tokens=replicated", "lm_head=replicated"]}
+    trainer = Trainer(None, arguments, replace(FP32, **layout))
     trainer.train()
 
 
 @families()
 def test_every_layout_trains_the_text_model_and_exports_the_towers(family, tmp_path):
     multimodal.save(family, tmp_path)
-    run_each(2, {number: partial(on_layout, tmp_path, number) for number in range(len(LAYOUTS))})
+    run_each(2, {number: partial(on_layout, tmp_path, number, family) for number in range(len(LAYOUTS))})
     expected, losses = plain_run(tmp_path)
     for out in (tmp_path / f"out{number}" for number in range(len(LAYOUTS))):
         assert column(out, "loss") == pytest.approx(losses, rel=1e-5), out
