@@ -75,6 +75,20 @@ def rolling_blocks(which):
     return model
 
 
+def reading_a_row(path):
+    """The row is in the first rank's shard and has no effect, so that no output or gradient shows it."""
+    model = small()
+
+    class Reading(type(model.model)):
+        def forward(self, input_ids, **kwargs):
+            row = self.get_submodule(path).weight[0]
+            embedded = torch.where(input_ids[..., None] < 0, row, self.embed_tokens(input_ids))
+            return super().forward(**kwargs | {"inputs_embeds": embedded})
+
+    model.model.__class__ = Reading
+    return model
+
+
 def with_model(build, *args, **options):
     return replace(lm(), model=partial(build, *args)).using(**options)
 
@@ -97,6 +111,8 @@ FAILING = {
         "activations of *.mlp under tp",
     ),
     "a weight that is read": (with_model(altered, "reads a weight", **TP), "*.mlp under tp"),
+    "a row of the embedding": (with_model(reading_a_row, "embed_tokens", **TP), "embed_tokens under tp"),
+    "a row of a block": (with_model(reading_a_row, "layers.0.mlp.up_proj", **TP), "*.mlp under tp"),
     "shifted tokens, cp": (with_model(altered, "shifts tokens", **CP), "sequence in *.mlp under cp"),
     "shifted tokens, sp": (with_model(altered, "shifts tokens", **SP), "sequence in *.mlp under sequence"),
     "a block that mixes": (with_model(rolling_blocks, [1], **CP), "sequence in model.layers.* under cp"),

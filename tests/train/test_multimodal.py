@@ -10,7 +10,6 @@ import multimodal
 import pytest
 import torch
 from fake_hub import Hub, machine
-from families import OLDER
 from multimodal import PROCESSOR
 from peft import AutoPeftModel, PeftModel
 from pretrained import assert_same, contents, stored
@@ -156,8 +155,6 @@ LAYOUTS += [{"zero": 3, "offload": True}, {"tp": 2}, {"tp": 2, "sequence_paralle
 
 def on_layout(folder, number, family):
     arguments, layout = arguments_for(folder, output_dir=folder / f"out{number}"), LAYOUTS[number]
-    if OLDER and family == "gemma4" and "tp" in layout:  # its forward reads a row of the embedding
-        layout = layout | {"tp_plan": ["*.embed_tokens=replicated", "lm_head=replicated"]}
     trainer = Trainer(None, arguments, replace(FP32, **layout))
     trainer.train()
 

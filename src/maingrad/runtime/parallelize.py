@@ -87,7 +87,7 @@ def parallelize(
     fused = fuse(model, plan, sinks, emulate=precision.emulate)
     layers = [*fused.values(), *fuse_experts(model, plan, sinks, ep, emulate=precision.emulate)]
     slicer = apply_splits(model, splits, stack, fused, (tp, cp), rng)
-    guard_split_weights(model, engine_plan.specs, plan.blocks, splits)
+    guard_split_weights(model, {spec.name for spec in engine_plan.specs if spec.boxes}, plan.blocks, splits)
     head = defer_head(plan, fused, engine_plan.in_fp32, splits.rows_of(plan.head, tp))
     apply_precision(model, precision, engine_plan.in_fp32, plan.head)
     notes = note_routers(model, plan, splits.summed)

@@ -21,6 +21,7 @@ from maingrad.parallel.context.plan import Stack, parameters_of
 from maingrad.parallel.expert.apply import fuse_experts, wrap_layers
 from maingrad.parallel.proof.specimen import Specimen, is_pooled
 from maingrad.parallel.splitting import apply_splits
+from maingrad.parallel.tensor.direct_use import guard_split_weights
 from maingrad.parallel.tensor.rng import TensorRng
 from maingrad.parallel.tensor.splits import SplitPlan
 from maingrad.plan.mesh import Mesh
@@ -173,6 +174,7 @@ class Trial:
         fuse_experts(model, self._plan, {}, Group(), emulate=False)
         rng = TensorRng(device, tp.rank, active=lambda: False, compiled=False)
         slicer = apply_splits(model, splits, stack, fused, (tp, cp), rng, tile=max(mesh.size, 4))
+        guard_split_weights(model, splits.splits, self._plan.blocks, splits)
         wrap_layers(model, self._plan)
         cut_at_entry(model, stack, slicer)
         return self._run(model, share=1 / mesh.cp)

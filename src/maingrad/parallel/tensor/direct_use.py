@@ -1,7 +1,7 @@
 """Refuses code that would take this rank's shard of a weight, under tp or ep, for the whole."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -148,11 +148,10 @@ class _Unguarded(Wrapper):
 
 
 def guard_split_weights(
-    model: nn.Module, specs: Sequence[ParamSpec], blocks: Sequence[str], splits: SplitPlan
+    model: nn.Module, names: Collection[str], blocks: Sequence[str], splits: SplitPlan
 ) -> None:
     """A weight can then be read only within a call of its layer, or of its block or a part of that."""
-    pairs = zip(model.parameters(), specs, strict=True)
-    guards = {id(p): SplitWeight.of(p, spec.name) for p, spec in pairs if spec.boxes}
+    guards = {id(p): SplitWeight.of(p, name) for name, p in model.named_parameters() if name in names}
     found: list[tuple[str, _Guard]] = [
         (name, (module, key, guards[id(parameter)]))
         for name, module in model.named_modules()
