@@ -384,19 +384,32 @@ def test_more_forwards_than_backward_passes_get_a_warning():
         engine.step()
 
 
-def test_a_run_says_what_would_give_it_other_bits(tmp_path, capsys):
+@pytest.fixture
+def said(tmp_path, capsys):
+    """What a run prints that goes on from the last one."""
     arguments = replace(tiny_run(tmp_path), save_steps=1, resume_from_checkpoint="auto")
 
-    def said(steps, micro, **settings):
+    def resume(steps, micro, device="cpu", **settings):
         strategy = Strategy(**FP32 | {"reproducible": True} | settings)
-        train(replace(arguments, max_steps=steps, per_device_train_batch_size=micro), strategy)
+        now = replace(arguments, max_steps=steps, per_device_train_batch_size=micro, device=device)
+        train(now, strategy)
         return " ".join("".join(capsys.readouterr()).split())
 
+    return resume
+
+
+def test_a_run_says_what_would_give_it_other_bits(said):
     assert "on another number of replicas, add --global_batch_size 2" in said(1, 2)
     assert "bits" not in said(2, 2, zero=3, recompute=True, compile=False)
     assert "precision was fp32, per_device_train_batch_size was 2, so the bits are not" in said(3, 1, **BF16)
     assert "reproducible was True, so the bits" in said(4, 1, reproducible=False)
     assert "reproducible was False, so the bits" in said(5, 1)
+
+
+def test_a_whole_number_is_the_same_setting_as_its_float(said):
+    said(1, 2, **FP16, initial_loss_scale=512)
+    assert "so the bits" not in said(2, 2, **FP16, initial_loss_scale=512.0)
+    assert "min_loss_scale was" in said(3, 2, **FP16, initial_loss_scale=512, min_loss_scale=1)
 
 
 def hashes(arguments, **settings):
@@ -539,6 +552,20 @@ GPU = {"device": "cuda:0"}
 @pytest.mark.usefixtures("host_kernels")
 def test_three_replicas_on_a_gpu():
     assert_same_bits(3, *(Run(BF16 | {"zero": zero}, options=GPU, steps=range(2)) for zero in (0, 3)))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+def test_strides_across_a_cut_and_uneven_calls_on_a_gpu():
+    run = partial(Run, model=Transposing, calls=2, **SEQUENCES | {"options": SEQUENCES["options"] | GPU})
+    assert_same_bits(2, run(FP32 | {"pp": 2}), run(FP32 | {"zero": 2}))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("host_kernels")
+def test_a_run_that_leaves_its_gpu_says_so(said):
+    said(1, 2, "cuda")
+    assert f"device was {torch.cuda.get_device_name()}, so the bits" in said(2, 2)
 
 
 @slow

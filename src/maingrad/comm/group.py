@@ -5,7 +5,7 @@ import os
 import pickle
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -22,6 +22,12 @@ FULLY_CONNECTED = 8
 """The largest gloo group in which every rank has a socket for every other."""
 
 _Value = TypeVar("_Value")
+_Number = TypeVar("_Number", int, float)
+
+
+def added(first: Mapping[_Value, _Number], second: Mapping[_Value, _Number]) -> dict[_Value, _Number]:
+    """Sums by key, for a `fold`. Adding two Counters would drop the zeros, which one process keeps."""
+    return {key: first.get(key, 0) + second.get(key, 0) for key in {**first, **second}}
 
 
 @contextmanager

@@ -16,16 +16,24 @@ from maingrad.strategy import Strategy
 from maingrad.transforms.wrap import Method, Wrapper
 
 LAYOUT = """zero zero_group keep_whole offload offload_weights pp pp_schedule pp_chunks pp_cuts pp_shared
-    recompute recompute_modules offload_activations overlap bucket_mb"""
+    recompute recompute_modules offload_activations overlap bucket_mb compact_masters max_skipped_steps"""
 """The fields of a `Strategy` that the bits do not depend on."""
 
 
 def bits_depend_on(strategy: Strategy, precision: str, device: torch.device) -> dict[str, str]:
-    free = [*LAYOUT.split(), "compact_masters", "max_skipped_steps"]
-    kept = {name: value for name, value in asdict(strategy).items() if name not in free}
+    kept = {name: value for name, value in asdict(strategy).items() if name not in LAYOUT.split()}
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     kept |= {"precision": precision, "compile": strategy.compile is True, "device": kind}
     return {name: str(value) for name, value in (kept | {"torch": torch.__version__}).items()}
+
+
+def other_bits(then: Mapping[str, object], now: Mapping[str, str]) -> list[str]:
+    """Where two results of `bits_depend_on` differ. A flag gives 256.0 where a config file gives 256."""
+    return [
+        f"{name} was {old}"
+        for name, old in then.items()
+        if name in now and str(old).removesuffix(".0") != now[name].removesuffix(".0")
+    ]
 
 
 def check_reproducible(model: nn.Module, blocks: Sequence[str], specs: Sequence[ParamSpec]) -> None:

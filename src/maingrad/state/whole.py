@@ -8,6 +8,7 @@ from itertools import chain
 
 import torch
 
+from maingrad.comm.group import added
 from maingrad.plan.layout import Slot, fill
 from maingrad.plan.regions import regions
 from maingrad.plan.spec import ParamSpec, Span
@@ -44,8 +45,7 @@ def digests(store: Store, more: Iterable[Held] = ()) -> dict[str, int]:
     for name, bucket, spec, span, flat in chain(_trained(store), more):
         if bucket.peers.first:
             own[name] += piece_term(spec, store.world.rank, span, flat)
-    # Adding two Counters would drop the tensors of zeros, which one process keeps.
-    totals = store.world.host.fold(own, lambda a, b: Counter({name: a[name] + b[name] for name in {*a, *b}}))
+    totals = store.world.host.fold(dict(own), added)
     return {name: total % MODULUS for name, total in sorted(totals.items())}
 
 

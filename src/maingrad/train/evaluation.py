@@ -5,13 +5,14 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
+from maingrad.comm.group import added
 from maingrad.comm.world import World
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
 from maingrad.optim.results import EvalResult, mean_loss
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import TrainerState
-from maingrad.train.losses import Sums, TaskLoss, added
+from maingrad.train.losses import Sums, TaskLoss
 from maingrad.train.metrics import NOT_FINITE
 
 # The exponential of anything larger overflows.

@@ -71,10 +71,6 @@ class TaskLoss:
         return ["loss", *more, "count"]
 
 
-def added(first: Sums, second: Sums) -> Sums:
-    return {key: first.get(key, 0.0) + second.get(key, 0.0) for key in first | second}
-
-
 def choose_loss(model: Any, loss_fn: LossFunction | None, compute_metrics: MetricsFn | None) -> TaskLoss:
     """The user's loss, else the one that a Hugging Face model would compute for itself."""
     core = without_adapters(model)

@@ -19,7 +19,7 @@ from maingrad.errors import DamagedCheckpointError, MaingradError, listed
 from maingrad.hf.model_info import config_of
 from maingrad.hf.towers import frozen_towers
 from maingrad.plan.model import inside_any
-from maingrad.runtime.reproducible import bits_depend_on
+from maingrad.runtime.reproducible import bits_depend_on, other_bits
 from maingrad.train.arguments import OptimizerOptions, ScheduleOptions, TrainingArguments
 from maingrad.train.callbacks import Callback, TrainerState
 from maingrad.train.evaluation import criterion
@@ -47,6 +47,14 @@ _MAY_CHANGE = [
 ]
 
 
+def _bits(run: RunState) -> dict[str, str]:
+    engine = run.engine
+    if not engine.strategy.reproducible:
+        return {"reproducible": "False"}
+    found = bits_depend_on(engine.strategy, engine._precision.name, engine.device)
+    return found | {"per_device_train_batch_size": str(run.micro_batch)}
+
+
 def _trainer_state(run: RunState, fingerprint: str | None, sources: Any) -> dict[str, Any]:
     """What the trainer keeps in a checkpoint, as JSON. None of it depends on the layout."""
     callbacks = {name: callback.state_dict() for name, callback in _by_name(run.host.callbacks).items()}
@@ -66,6 +74,7 @@ def _trainer_state(run: RunState, fingerprint: str | None, sources: Any) -> dict
         "frozen": run.frozen_digest(),
         "callbacks": callbacks,
         "options": {name: getattr(run.args, name) for name in _MAY_CHANGE},
+        "bits": _bits(run),
     }
 
 
@@ -83,7 +92,7 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         order = {name: saved["order"][name] for name in run.order.state_dict()}
         best_by = saved["best_by"]["metric"], saved["best_by"]["greater_is_better"]
         data, options, callbacks = saved["data"], dict(saved["options"]), dict(saved["callbacks"])
-        frozen = dict(saved.get("frozen", {}))
+        frozen, bits = dict(saved.get("frozen", {})), dict(saved.get("bits", {}))
         scores = {name: float(value) for name, value in saved.get("scores", {}).items()}
         options = {name: tuple(old) if isinstance(old, list) else old for name, old in options.items()}
         batch, position = reached.global_batch_size, order["position"]
@@ -134,6 +143,8 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         changes.append(f"the samples have changed ({counts}), so {effect}")
     run.order.load_state_dict(order)
     changes += [f"{name} was {old}" for name, old in options.items() if getattr(args, name, old) != old]
+    if other := other_bits(bits, _bits(run)):
+        changes.append(f"{', '.join(other)}, so the bits are not those of an unbroken run")
     vars(state).update(vars(reached))
     if best_by != criterion(args) and (state.best_step is not None or state.evaluations_without_gain):
         way = "highest" if best_by[1] else "lowest"
@@ -206,14 +217,8 @@ def saved_kind(args: TrainingArguments, model: Any) -> tuple[bool, bool]:
 class Checkpoints:
     """The `checkpoint-STEP` folders of one run. The methods are collective; rank 0 lists and deletes."""
 
-    def __init__(
-        self, run: RunState, data_fingerprint: str | None, processor: Mapping[str, bytes], micro_batch: int
-    ) -> None:
+    def __init__(self, run: RunState, data_fingerprint: str | None, processor: Mapping[str, bytes]) -> None:
         self._run, self._fingerprint, self._processor = run, data_fingerprint, processor
-        engine, self._bits = run.engine, {"reproducible": "False"}
-        if engine.strategy.reproducible:
-            self._bits = bits_depend_on(engine.strategy, engine._precision.name, engine.device)
-            self._bits["per_device_train_batch_size"] = str(micro_batch)
         self._folder = self._resumed_in = Path(run.args.output_dir)
         # The newest checkpoint, then the best one as of its step. The others wait to be pruned.
         self._kept: list[Path] = []
@@ -246,10 +251,6 @@ class Checkpoints:
                 raise MaingradError(f"{path} was saved by an Engine alone, and has no place in the data")
             try:
                 notes += _restore(run, self._fingerprint, extra["trainer"], path / INDEX)
-                with damage(path / INDEX):
-                    then = dict(extra["trainer"].get("bits", {}))
-                if other := [f"{k} was {old}" for k, old in then.items() if self._bits.get(k, old) != old]:
-                    notes.append(f"{', '.join(other)}, so the bits are not those of an unbroken run")
             except MaingradError as error:
                 raise MaingradError(f"cannot resume from {path}: {error}") from None
         self._resumed_in = path.parent
@@ -268,7 +269,7 @@ class Checkpoints:
         run.frozen_digest()
         sources = saved_sources(run)
         with run.world.together():
-            extra = {"trainer": _trainer_state(run, self._fingerprint, sources) | {"bits": self._bits}}
+            extra = {"trainer": _trainer_state(run, self._fingerprint, sources)}
             files = self._companions if run.world.rank == 0 else {}
         path = path or self.path(run.progress.global_step)
         run.engine.save(path, wait=False, extra=extra, files=files)

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from maingrad.comm.group import added
 from maingrad.comm.world import World
 from maingrad.data import SampleOrder
 from maingrad.engine import Engine
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.callbacks import Callback, Control, TrainerState
-from maingrad.train.losses import TaskLoss, added
+from maingrad.train.losses import TaskLoss
 from maingrad.train.metrics import Meter, Step
 from maingrad.train.watch import Watch
 
@@ -30,6 +31,7 @@ class RunState:
     args: TrainingArguments
     progress: TrainerState
     order: SampleOrder
+    micro_batch: int
     engine: Engine
     world: World
     watch: Watch

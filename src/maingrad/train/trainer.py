@@ -276,8 +276,8 @@ class Trainer:
         check_length(data.train, args)
         order = order_of(data.train, state.global_batch_size, args)
         frozen = dict if self._reference is None else cache(self._reference.digest)
-        run = RunState(args, state, order, self.engine, world, self._watch, self, self._loss, frozen)
-        checkpoints = Checkpoints(run, data.fingerprint, self._setup.processor, micro)
+        run = RunState(args, state, order, micro, self.engine, world, self._watch, self, self._loss, frozen)
+        checkpoints = Checkpoints(run, data.fingerprint, self._setup.processor)
         if found:
             self._watch.enter("loading the checkpoint")
             rows["resumed"] = checkpoints.resume(found)
