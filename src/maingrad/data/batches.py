@@ -236,15 +236,26 @@ def seed_rngs(*key: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
+def generator_states(device: torch.device) -> list[Any]:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [random.getstate(), np.random.get_state(), torch.get_rng_state(), *on_gpu]
+
+
+def set_generators(states: list[Any], device: torch.device) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+    if device.type == "cuda":
+        torch.cuda.set_rng_state(states[3], device)
+
+
 @contextmanager
 def forked_rngs() -> Iterator[None]:
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    states = generator_states(host := torch.device("cpu"))
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        set_generators(states, host)
 
 
 def deal(indices: Sequence[int], position: int, size: int, dp_rank: int, dp_size: int) -> list[_Indices]:

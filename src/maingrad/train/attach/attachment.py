@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate.utils import convert_to_fp32
 
+from maingrad.data.batches import generator_states, set_generators
 from maingrad.engine import Engine
 from maingrad.errors import MaingradError
 from maingrad.parallel.tensor.direct_use import SplitWeight
@@ -19,7 +20,7 @@ from maingrad.train.attach import arguments
 from maingrad.train.attach.accelerator import EngineAccelerator, EngineOptimizer
 from maingrad.train.attach.fused_head import FusedHeads, make_copyable
 from maingrad.train.attach.generation import Generation
-from maingrad.train.attach.replicas import ReplicaView, compare_inputs, generator_states, set_generators
+from maingrad.train.attach.replicas import ReplicaView, compare_inputs
 from maingrad.train.attach.saves import Saves
 from maingrad.transforms.wrap import Method, Wrapper, shadowed
 

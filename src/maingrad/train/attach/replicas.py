@@ -1,6 +1,5 @@
 """The job as the trainer must see it: each replica is one process, however many ranks it has."""
 
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from accelerate import utils
 
 from maingrad.comm.group import Group
 from maingrad.comm.same_batches import SameBatches, digest_of
 from maingrad.compat import tree_map_only
+from maingrad.data.batches import generator_states, set_generators
 from maingrad.transforms.wrap import Overlay
 
 
@@ -79,19 +78,6 @@ class ReplicaView:
     def numbered(self, args: Any, **more: int) -> Any:
         state = Overlay(args.distributed_state, {"num_processes": self.count, **more})
         return patch.object(args, "distributed_state", state)
-
-
-def generator_states(device: torch.device) -> list[Any]:
-    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
-    return [random.getstate(), np.random.get_state(), torch.get_rng_state(), *on_gpu]
-
-
-def set_generators(states: list[Any], device: torch.device) -> None:
-    random.setstate(states[0])
-    np.random.set_state(states[1])
-    torch.set_rng_state(states[2])
-    if device.type == "cuda":
-        torch.cuda.set_rng_state(states[3], device)
 
 
 def compare_inputs(same: SameBatches, /, *args: Any, **kwargs: Any) -> None:
