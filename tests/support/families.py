@@ -90,6 +90,8 @@ _EXCEPTIONS = {
     "granitemoehybrid": {"layer_types": _HYBRID},
     "hunyuan_v1_dense": {"head_dim": 8},
     "hunyuan_v1_moe": {"head_dim": 8, "num_experts": 4, "moe_topk": 2},
+    # With the weights that an older transformers draws at the usual width, a scale's gradient nearly cancels.
+    "hy_v4": {"intermediate_size": 64} if OLDER else {},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
