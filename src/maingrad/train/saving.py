@@ -56,7 +56,7 @@ def _bits(run: RunState) -> dict[str, str]:
 
 
 def _trainer_state(run: RunState, fingerprint: str | None, sources: Any) -> dict[str, Any]:
-    """What the trainer keeps in a checkpoint, as JSON. None of it depends on the layout."""
+    """What the trainer keeps in a checkpoint, as JSON. Any layout can resume from it."""
     callbacks = {name: callback.state_dict() for name, callback in _by_name(run.host.callbacks).items()}
     try:
         json.dumps(callbacks)
