@@ -452,14 +452,21 @@ def failed_checks(settings, faulty):
         return arriving, terms[::-1]
 
     with patch.object(Group, "scatter_terms", reverse if faulty else scatter):
-        strategy = Strategy(precision="fp32", reproducible=True, **settings)
+        strategy = Strategy(reproducible=True, **{"precision": "fp32"} | settings)
         report = maingrad.verify(tied(num_hidden_layers=2), strategy, [tokens(2)], device="cpu")
     return {
         check.name: check.passed for check in report.checks if not check.passed or check.name == "same bits"
     }
 
 
-@pytest.mark.parametrize(("world", "settings"), [(2, {"zero": 2}), pytest.param(4, {"tp": 2}, marks=slow)])
+@pytest.mark.parametrize(
+    ("world", "settings"),
+    [
+        (2, {"zero": 2}),
+        pytest.param(4, {"tp": 2}, marks=slow),
+        pytest.param(2, {"zero": 3, "precision": "bf16", "compact_masters": True}, marks=slow),
+    ],
+)
 @pytest.mark.parametrize("faulty", [pytest.param(False, marks=slow), True])
 def test_verify_checks_equality(world, settings, faulty):
     assert run_ranks(world, failed_checks, settings, faulty)[0] == {"same bits": not faulty}

@@ -25,8 +25,12 @@ def built(kind=transformers.AutoModelForCausalLM, **config):
     return kind.from_config(tiny_config(**config))
 
 
-def predicted(folder, model, data, strategy=FP32, **parts):
-    arguments = TrainingArguments(output_dir=folder, device="cpu", per_device_train_batch_size=3)
+def loaded(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
+
+
+def predicted(folder, model, data, strategy=FP32, device="cpu", **parts):
+    arguments = TrainingArguments(output_dir=folder / "out", device=device, per_device_train_batch_size=3)
     return Trainer(model, arguments, strategy, train_dataset=data, **parts).predict(data)
 
 
@@ -35,16 +39,19 @@ def alone(model, data):
         return [model.eval()(torch.tensor([sample["input_ids"]])).logits[0] for sample in data]
 
 
-def on_each_layout(folder):
+def on_each_layout(folder, device):
     found = []
     for layout in LAYOUTS:
-        found.append(predicted(folder, built(), samples(), Strategy(precision="fp32", **layout)))
+        strategy = Strategy(precision="fp32", compile=False, **layout)
+        found.append(predicted(folder, loaded(folder), samples(), strategy, device))
         close_groups()
     return found
 
 
-def test_every_rank_gets_each_samples_logits_in_order_on_any_layout(tmp_path):
-    for found in run_ranks(2, on_each_layout, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_every_rank_gets_each_samples_logits_in_order_on_any_layout(tmp_path, device):
+    built().save_pretrained(tmp_path / "model")
+    for found in run_ranks(2, on_each_layout, tmp_path, device):
         torch.testing.assert_close(found, [alone(built(), samples())] * len(LAYOUTS))
 
 
