@@ -642,7 +642,7 @@ class Scattering(nn.Module):
 )
 def test_what_it_cannot_keep_is_refused(make, message):
     with pytest.raises(MaingradError, match=message):
-        step_of(make(), bucket_mb=0.0001)[1]()
+        step_of(make(), precision="fp32", bucket_mb=0.0001)[1]()
 
 
 def test_layouts_that_it_cannot_keep_are_refused():

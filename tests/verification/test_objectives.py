@@ -59,7 +59,8 @@ def test_a_fault_in_the_frozen_side_is_found(tmp_path, monkeypatch, objective):
         monkeypatch.setattr(Reference, "log_probs", lambda *args: [1.01 * one for one in usual(*args)])
     monkeypatch.setattr(preferences.PreferenceLoss, "_kl", lambda *_: 0.0)
     monkeypatch.setattr(objectives, "Distillation", lambda beta, _: distillation(beta, 1.01))
-    assert {"loss", "gradients"} <= failed_checks(flags_for(tmp_path, objective))
+    # Where the CPU has bf16 instructions that is the default, and its rounding hides a fault of 1%.
+    assert {"loss", "gradients"} <= failed_checks(f"{flags_for(tmp_path, objective)} --precision fp32")
 
 
 def verify_each(commands):
