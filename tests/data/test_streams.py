@@ -73,6 +73,7 @@ def test_an_epoch_has_the_samples_of_the_token_cache(tmp_path, form):
     assert 0.8 < stream_of(job).estimate / size < 1.25
     seeks = form in ("jsonl", "parquet")
     assert ("cannot be entered in the middle" in job.data.rows["data"]) != seeks
+    assert ("--file_format jsonl" in job.data.rows["data"]) == (form == "json")
     assert (len(stream_of(job).lanes(4)) == 4) == seeks
 
 
@@ -279,7 +280,7 @@ def of_datasets(shuffled):
         slow(lambda: of_datasets(True), False),
     ],
 )
-def test_an_iterable_data_set_resumes_to_the_sample_and_says_how(tmp_path, make, seeks):
+def test_an_iterable_data_set_resumes_to_the_sample_and_says_how(tmp_path, caplog, make, seeks):
     arguments = arguments_in(tmp_path, shuffle_buffer=10, max_length=None, data_cache_dir=None)
     state = random.getstate(), torch.get_rng_state()
     expected = (job := Replicas(arguments, 6, dataset=make())).samples(90)
@@ -294,6 +295,48 @@ def test_an_iterable_data_set_resumes_to_the_sample_and_says_how(tmp_path, make,
         assert first + job.samples(29) == expected[6 * at : 6 * at + 180]
         saved = job.save()
         job.batches[0].close()
+    assert "different items" not in caplog.text and "does not give" not in caplog.text
+    assert ("each epoch starts from the state that it came in" in job.data.rows["data"]) == (make is Seeking)
+
+
+class Reshuffled:
+    """In another order at each pass, or with `whole` after each whole one."""
+
+    def __init__(self, whole):
+        self.whole, self.passes = whole, 0
+
+    def __iter__(self):
+        order = random.Random(self.passes).sample(range(40), 40)
+        self.passes += not self.whole
+        yield from ({"input_ids": [0, number]} for number in order)
+        self.passes += self.whole
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_an_iterable_that_follows_its_earlier_passes_is_reported(tmp_path, caplog, whole):
+    arguments = arguments_in(tmp_path, max_length=None, data_cache_dir=None)
+    job = Replicas(arguments, 8, dataset=Reshuffled(whole))
+    assert "only if the items do not depend on earlier passes" in job.data.rows["data"]
+    assert ("two passes over it began with different items" in caplog.text) != whole
+    for exact in (True, False):  # in its first epoch, and in its second
+        job.samples(3)
+        resumed = Replicas(arguments, 8, saved=job.save(), dataset=Reshuffled(whole))
+        assert (resumed.samples(1) == job.samples(1)) == exact
+        assert ("does not give the samples that it gave before" in caplog.text) != exact
+
+
+def test_a_checksum_sees_numbers_and_texts_but_no_addresses():
+    samples = [
+        {"a": [1, 2]},
+        {"a": [2, 1]},
+        ("a", 1),
+        ("b", 1),
+        torch.ones(9999),
+        torch.zeros(9999).bfloat16(),
+    ]
+    assert len(set(map(shards.checksum, samples))) == len(samples)
+    first, second = [object(), torch.tensor([1, 2])], [object(), [1, 2]]
+    assert shards.checksum(first) == shards.checksum(second)
 
 
 def test_the_state_of_a_shuffled_pipeline_is_not_trusted():

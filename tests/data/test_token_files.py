@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -104,6 +105,24 @@ def test_a_token_file_is_found_by_any_of_its_names(tmp_path):
             attempt()
 
 
+@pytest.mark.parametrize("names", ["a.bin a.idx a.lsm b_ids.npy b_idx.npz", "a.idx a.bin b_ids.npy", "*"])
+def test_a_token_file_counts_once_where_the_shell_names_all_its_parts(tmp_path, monkeypatch, names):
+    monkeypatch.chdir(tmp_path)
+    expected = [write_indexed("a", DOCUMENTS), paddle_npy("b")]
+    Path("a.lsm").write_bytes(b"\1" * len(FLAT))
+    sources, notes = find_sources(names.split())
+    assert ([one.name for one in sources], notes) == (expected, [])
+    sources, [note] = find_sources([*names.split(), "."])
+    assert len(sources) == 4 and "2 file(s) are named more than once" in note
+
+
+def test_options_for_text_are_said_to_have_no_effect(tmp_path):
+    arguments = arguments_in(tmp_path, data=write_indexed(tmp_path / "a", DOCUMENTS), packing=True)
+    assert "no effect" not in prepared(arguments).rows
+    said = prepared(replace(arguments, encoding="gbk", chat_template="chatml")).rows["no effect"]
+    assert said.startswith("encoding, chat_template: ")
+
+
 def test_a_folder_of_text_still_gives_its_text_beside_larger_arrays(tmp_path):
     text = write_texts(tmp_path / "corpus.jsonl", ["word " * 40])
     assert os.path.getsize(write_indexed(tmp_path / "corpus", DOCUMENTS, "int32")) > os.path.getsize(text)
@@ -182,6 +201,20 @@ def test_damage_is_named_with_its_place(tmp_path, monkeypatch, form, damage, sai
     damage()
     with pytest.raises(MaingradError, match=said):
         list(TokenFiles([path], 8, packed=True, vocabulary=256, eos=255))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_npy_header_with_any_wrong_byte_is_read_or_named(tmp_path):
+    sound, chance, refused = Path(path := plain_npy(tmp_path / "a")).read_bytes(), random.Random(0), 0
+    for at in range(80):
+        for byte in (*b" 0b({'", chance.randrange(256)):
+            Path(path).write_bytes(sound[:at] + bytes([byte]) + sound[at + 1 :])
+            try:
+                TokenFiles([find_sources(tmp_path)[0][0].name], 8, vocabulary=256)
+            except MaingradError as error:
+                refused += 1
+                assert "a.npy" in str(error)
+    assert refused > 400
 
 
 def test_an_epoch_of_several_files_has_each_window_once_but_those_held_out(tmp_path):

@@ -157,7 +157,7 @@ def test_version_1_of_the_trainers_state_resumes(bare, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda saved: saved.update(version=3), "has version 3.*Upgrade"),
+        (lambda saved: saved.update(version=4), "has version 4.*Upgrade"),
         (lambda saved: saved.pop("order"), "malformed: it lacks 'order'"),
         (lambda saved: saved["state"].update(global_step="3"), "malformed: its global_step is '3'"),
         (lambda saved: saved["order"].update(position=-1), "malformed.*at sample -1"),

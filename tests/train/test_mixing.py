@@ -1,7 +1,7 @@
 """Runs on mixtures, token files and streams.
 
-The Trainer that brought version 2 of its state wrote fixtures/trainer-v2, after three steps of `stored_run`.
-Never write it again.
+The Trainers that brought versions 2 and 3 of their state wrote fixtures/trainer-v2 and -v3, after three steps
+of `stored_run`. In the latter, the first step was on c alone. Never write them again.
 """
 
 import gzip
@@ -10,9 +10,10 @@ import shutil
 import signal
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from corpora import texts, write_indexed, write_texts
+from corpora import prepared, texts, write_indexed, write_texts
 from paths import FIXTURES
 from ranks import run_ranks
 from runs import FP32, TEXTS, At, column, metrics, tiny_config, tiny_run, train
@@ -117,6 +118,52 @@ def test_other_weights_or_sources_need_consent_and_the_rest_keep_their_places(mi
     assert train(replace(second, max_steps=9, allow_changed_data=True)).global_step == 9
 
 
+def seen_in(arguments):
+    """The first token of each sample that the run trains on."""
+    trainer, seen = Trainer(args=arguments, strategy=FP32), []
+    trainer.model.model.embed_tokens.register_forward_pre_hook(
+        lambda _, ids: seen.extend(ids[0][:, 0].tolist())
+    )
+    trainer.train()
+    return seen
+
+
+@pytest.mark.parametrize("own", ["own.npy", "own.jsonl"])
+@pytest.mark.parametrize(
+    "others", [(0, 1, 0, 0), pytest.param((1, 0, 0, 1), marks=pytest.mark.slow)], ids=str
+)
+def test_a_source_keeps_its_place_when_it_is_joined_or_left_alone(mixture, tmp_path, own, others):
+    np.save("own.npy", np.arange(85))
+    np.save("other.npy", np.arange(100, 200))
+    (tmp_path / "own.jsonl").write_text("".join(f'{{"input_ids": [{n}, 1, 2]}}\n' for n in range(0, 84, 2)))
+    arguments, seen = replace(mixture, max_length=3, packing=False, allow_changed_data=True), []
+    for stage, other in enumerate(others, 1):
+        sources = {"data": [own, *["other.npy"] * other], "data_weights": [1, 1] * other}
+        seen += seen_in(replace(arguments, max_steps=2 * stage, save_steps=2, **sources))
+    epoch = [token for token in seen if token < 100][:42]
+    assert len(set(epoch)) == len(epoch) == 48 - 6 * sum(others) and epoch != sorted(epoch)
+    if not others[0]:
+        fourth = metrics("out")[3]
+        assert fourth[f"num_tokens/{own}"] + fourth["num_tokens/other.npy"] == fourth["num_tokens"]
+
+
+def test_a_held_out_part_that_moves_with_the_sources_is_reported(mixture):
+    train(first := replace(mixture, eval_fraction=0.2, max_eval_samples=20, max_steps=1, save_steps=1))
+    for changes, moved in (
+        ({"data": NAMES[1:], "data_weights": [1, 1]}, True),
+        ({"data_weights": [1] * 3}, False),
+    ):
+        with pytest.raises(MaingradError, match="trained on other samples") as raised:
+            train(replace(first, **changes))
+        assert ("now holds out may have been trained on" in str(raised.value)) == moved
+
+
+def test_a_stream_says_that_it_evaluates_only_at_the_end(mixture):
+    arguments = replace(mixture, streaming=True, eval_data="data.jsonl", eval_steps="epoch")
+    assert "--eval_steps" in prepared(arguments).rows["evaluated"]
+    assert "evaluated" not in prepared(replace(arguments, eval_steps=2)).rows
+
+
 def test_a_stream_needs_its_steps(mixture):
     for options, said in (
         ({"max_steps": None}, "Give max_steps.*about"),
@@ -196,18 +243,28 @@ def test_a_stream_that_is_split_by_rank_is_refused(tmp_path):
 def stored_run(**options):
     torch.manual_seed(0)
     small = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "tie_word_embeddings": True}
-    options |= {"data": NAMES, "data_weights": [5, 2, 3], "streaming": True, "shuffle_buffer": 30}
-    options |= {"max_length": 16, "global_batch_size": 6, "save_steps": 3, "resume_from_checkpoint": "auto"}
-    arguments = TrainingArguments(device="cpu", peak_tflops=1, max_steps=6, **options)
+    usual = {
+        "data": NAMES,
+        "data_weights": [5, 2, 3],
+        "streaming": True,
+        "shuffle_buffer": 30,
+        "max_steps": 6,
+    }
+    usual |= {"max_length": 16, "global_batch_size": 6, "save_steps": 3, "resume_from_checkpoint": "auto"}
+    arguments = TrainingArguments(device="cpu", peak_tflops=1, **usual | options)
     return Trainer(AutoModelForCausalLM.from_config(tiny_config(**small)), arguments, FP32).train()
 
 
-def test_a_stored_state_of_version_2_goes_on_with_the_very_samples(mixture, monkeypatch):
+@pytest.mark.parametrize(
+    ("version", "tokens"),
+    [
+        (2, [[113, 147, 179], [54, 68, 75], [105, 122, 152]]),
+        (3, [[89, 118, 147], [34, 54, 68], [167, 182, 199]]),
+    ],
+)
+def test_a_stored_state_goes_on_with_the_very_samples(mixture, monkeypatch, caplog, version, tokens):
     shrink(monkeypatch)
-    shutil.copytree(FIXTURES / "trainer-v2", "out/checkpoint-3")
+    shutil.copytree(FIXTURES / f"trainer-v{version}", "out/checkpoint-3")
     stored_run()
-    assert [column("out", f"num_tokens/{name}") for name in NAMES] == [
-        [113, 147, 179],
-        [54, 68, 75],
-        [105, 122, 152],
-    ]
+    assert [column("out", f"num_tokens/{name}") for name in NAMES] == tokens
+    assert "does not give the samples" not in caplog.text

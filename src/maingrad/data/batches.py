@@ -32,6 +32,8 @@ _STREAM_STEPS = 32
 _Indices = tuple[int, list[Any]]
 # The size of a micro-batch, this replica's number, and the number of replicas.
 Share = tuple[int, int, int]
+# With the seed, it picks each epoch's shuffle. That is computed, and takes no memory, unless the key is None.
+ShuffleKey = tuple[int, ...] | None
 
 
 class StepPlan(NamedTuple):
@@ -130,6 +132,7 @@ class SampleOrder:
             )
         self._shuffled_epoch: int | None = None
         self._shuffled = np.arange(0)
+        self._key: ShuffleKey = None
 
     @property
     def steps_per_epoch(self) -> int:
@@ -145,13 +148,16 @@ class SampleOrder:
         stop = min(start + self.global_batch_size, self.size)
         dropped = self.drop_last and self.size - stop < self.global_batch_size
         self.position += (self.size if dropped else stop) - start
-        return self._indices(epoch, start, stop) if self.shuffle else list(range(start, stop))
+        return list(self._samples_at(epoch, np.arange(start, stop)).tolist())
 
-    def _indices(self, epoch: int, start: int, stop: int) -> list[int]:
+    def _samples_at(self, epoch: int, positions: npt.NDArray[np.int64]) -> npt.NDArray[np.int64]:
+        if not self.shuffle:
+            return positions
+        if self._key is not None:
+            return permuted(positions, self.size, self.seed, *self._key, epoch)
         if epoch != self._shuffled_epoch:
             self._shuffled, self._shuffled_epoch = shuffled(self.size, self.seed, epoch), epoch
-        indices: list[int] = self._shuffled[start:stop].tolist()
-        return indices
+        return self._shuffled[positions]
 
     def _plans(self, share: Share) -> Iterator[StepPlan]:
         """The steps from here on. The order itself moves only in `_advance`."""
@@ -177,13 +183,6 @@ class SampleOrder:
                     "data, max_length, packing and seed"
                 )
         self.position = state["position"]
-
-
-class ComputedOrder(SampleOrder):
-    """Its shuffles take no memory, however many samples there are."""
-
-    def _indices(self, epoch: int, start: int, stop: int) -> list[int]:
-        return list(permuted(np.arange(start, stop), self.size, self.seed, epoch).tolist())
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maingrad.data.batches import SampleOrder, Samples, Share, StepPlan, deal
+from maingrad.data.batches import SampleOrder, Samples, Share, ShuffleKey, StepPlan, deal
 from maingrad.data.cache import digest
-from maingrad.data.shuffling import permuted, shuffled
+from maingrad.data.shuffling import shuffled
 from maingrad.data.streams import Cursor, Stream
 
 ENDLESS = 1 << 62
 """The size of an order whose epochs are not known."""
+
+
+def identity_of(fingerprint: str | None, size: int) -> str:
+    return digest([fingerprint, size])
+
+
+def mixed_key(identity: str) -> tuple[int]:
+    """By a source's contents, so that it keeps its order when others come and go."""
+    return (int(identity[:8], 16),)
 
 
 class Ingredient(NamedTuple):
@@ -23,6 +32,8 @@ class Ingredient(NamedTuple):
     samples: Samples
     weight: float
     fingerprint: str
+    lone_key: ShuffleKey = None
+    """Of its shuffle in a run without other sources."""
 
     @property
     def size(self) -> float | None:
@@ -39,7 +50,7 @@ class MixedSamples:
         self.shares = [weight / sum(weights) for weight in weights]
         self.streams = any(isinstance(one.samples, Stream) for one in sources)
         self.draws_random_numbers = any(getattr(one.samples, "draws_random_numbers", True) for one in sources)
-        self.identities = [digest([one.fingerprint, len(one.samples)]) for one in sources]
+        self.identities = [identity_of(one.fingerprint, len(one.samples)) for one in sources]
         self.fingerprint = digest([self.identities, self.shares])
 
     def __len__(self) -> int:
@@ -85,6 +96,18 @@ class SourceState:
     """The whole job's tokens, and truncated and dropped records, up to the checkpoint that was resumed."""
     own: Counter[str] = field(default_factory=Counter)
     """This replica's since."""
+    began_alone: bool = False
+    """Whether it keeps the shuffle that it had before there were others."""
+
+    @classmethod
+    def of(cls, saved: Mapping[str, Any]) -> "SourceState":
+        cursors = {lane: Cursor(*rest) for lane, *rest in saved["lanes"]}
+        numbers = [saved["taken"], saved["drawn"], *saved["counts"].values()]
+        numbers += [part for lane, cursor in cursors.items() for part in (lane, *cursor.place)]
+        if not all(type(one) is int and one >= 0 for one in numbers):
+            raise ValueError(f"the place in {saved['name']} is no whole number")
+        counts, alone = Counter(saved["counts"]), saved.get("began_alone", False)
+        return cls(saved["taken"], saved["drawn"], cursors, counts, began_alone=alone)
 
 
 class _Drawn(NamedTuple):
@@ -94,6 +117,13 @@ class _Drawn(NamedTuple):
     sources: list[int]
     cursors: dict[tuple[int, int], Cursor]
     records: list[Counter[str]]
+
+
+def _picks(order: SampleOrder, positions: Any) -> list[int]:
+    epochs, picks = np.divmod(positions, order.size)
+    for epoch in set(epochs.tolist()):
+        picks[epochs == epoch] = order._samples_at(epoch, picks[epochs == epoch])
+    return list(picks.tolist())
 
 
 class MixedOrder(SampleOrder):
@@ -129,13 +159,15 @@ class MixedOrder(SampleOrder):
         taken, drawn = [one.taken for one in self.states], [one.drawn for one in self.states]
         micro_batches = deal(range(size), 0, *share)
         own = np.asarray([slot for _, slots in micro_batches for slot in slots], np.int64)
-        # By its contents, so that a source keeps its order when others come and go.
-        keys = [(self.seed, int(identity[:8], 16)) for identity in self.mixture.identities]
+        keys = list(map(mixed_key, self.mixture.identities))
         lanes = {
-            number: one.samples.open(size, own, self.states[number].cursors, keys[number])
+            number: one.samples.open(size, own, self.states[number].cursors, (self.seed, *keys[number]))
             for number, one in enumerate(sources)
             if isinstance(one.samples, Stream)
         }
+        orders = [SampleOrder(len(one.samples), 1, self.seed, shuffle=self.shuffle) for one in sources]
+        for its, one, state, key in zip(orders, sources, self.states, keys, strict=True):
+            its._key = one.lone_key if state.began_alone else key
         while True:
             counts = apportion(self.mixture.shares, drawn, size)
             order = shuffled(size, self.seed, position // size, 2) if self.shuffle else np.arange(size)
@@ -151,7 +183,7 @@ class MixedOrder(SampleOrder):
                             indices[slot] = number, sample
                             outcome.records[number].update(records)
                 elif len(at := np.flatnonzero(np.isin(slots, own))):
-                    picks = self._picks(taken[number] + at, len(sources[number].samples), keys[number])
+                    picks = _picks(orders[number], taken[number] + at)
                     indices |= {slot: (number, i) for slot, i in zip(slots[at].tolist(), picks, strict=True)}
                 taken[number] += counts[number]
                 drawn[number] += counts[number]
@@ -159,12 +191,6 @@ class MixedOrder(SampleOrder):
             step = [(position + at, [indices[slot] for slot in slots]) for at, slots in micro_batches]
             yield StepPlan(step, outcome)
             position += size
-
-    def _picks(self, positions: Any, size: int, key: tuple[int, int]) -> list[int]:
-        epochs, picks = np.divmod(positions, size)
-        for epoch in set(epochs.tolist()) if self.shuffle else ():
-            picks[epochs == epoch] = permuted(picks[epochs == epoch], size, *key, epoch)
-        return list(picks.tolist())
 
     def _advance(self, outcome: _Drawn, targets: list[int]) -> None:
         self.position += self.global_batch_size
@@ -185,11 +211,6 @@ class MixedOrder(SampleOrder):
                 new.append(self.mixture.sources[number].name)
                 continue
             left.remove(found)
-            cursors = {lane: Cursor(*rest) for lane, *rest in found["lanes"]}
-            numbers = [found["taken"], found["drawn"], *found["counts"].values()]
-            numbers += [part for lane, cursor in cursors.items() for part in (lane, *cursor.place)]
-            if not all(type(one) is int and one >= 0 for one in numbers):
-                raise ValueError(f"the place in {self.mixture.sources[number].name} is no whole number")
-            drawn = 0 if changed else found["drawn"]
-            self.states[number] = SourceState(found["taken"], drawn, cursors, Counter(found["counts"]))
+            state = self.states[number] = SourceState.of(found)
+            state.drawn = 0 if changed else state.drawn
         return new

@@ -4,11 +4,15 @@ import copy
 import json
 import os
 import re
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, count, islice, pairwise
 from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import torch
 
 from maingrad.data.batches import forked_rngs, seed_rngs
 from maingrad.data.formats import Text
@@ -24,7 +28,22 @@ SHARD_BYTES = 1 << 18
 _MOST_SHARDS = 1 << 16
 # In plain text: after a word, else between two characters.
 _TEXT_CUTS = re.compile(rb"(?<=\S)(?= |\r?\n)"), re.compile(rb"(?=[^\x80-\xbf\n])")
-_PROBED = 8
+_PROBED, _CHECKED = 8, 256
+
+
+def checksum(value: Any) -> int:
+    """Of a sample's numbers and texts. Of a long row or a large array, a few hundred stand for all."""
+    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+        flat = value.reshape(-1)
+        value = flat[:: len(flat) // _CHECKED + 1].tolist()
+    elif isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        some = value[:: len(value) // _CHECKED + 1]
+        value = [one if type(one) in (int, float) else checksum(one) for one in some]
+    elif not isinstance(value, str | bytes | int | float):
+        return 0  # it may print its address
+    return zlib.crc32(ascii(value).encode())
 
 
 class ShardPass(NamedTuple):
@@ -176,6 +195,8 @@ class IterableShard:
     seed: int
     options: DataOptions | None = None
     stateful: bool = False
+    starts: set[int] = field(default_factory=set)
+    """The checksums of the items with which passes over the first epoch have begun."""
     size = 0
     layout = None
 
@@ -198,6 +219,8 @@ class IterableShard:
                     iterator = iter(dataset) if iterator is None else iterator
                     if (value := next(iterator, self)) is self:
                         return
+                if not (epoch or number):
+                    self.starts.add(checksum(value))
                 done = number + 1
                 yield f"{self.name}, item {done}", value
 

@@ -4,9 +4,11 @@ import glob
 import os
 import re
 import stat
+from collections import Counter
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from tokenize import TokenError
 from typing import Literal, NamedTuple
 
 from maingrad.errors import MaingradError, listed, printable
@@ -41,6 +43,8 @@ _METADATA = re.compile(
 )
 # The end of a token file's name, and of its index's.
 _INDEXED = {".bin": ".idx", "_ids.npy": "_idx.npz"}
+NPY_ERRORS = ValueError, SyntaxError, EOFError, TypeError, OverflowError, TokenError
+"""What NumPy raises for a damaged header, which it parses as Python."""
 # Text is notes if the token files beside it are this many times as large. Its own tokens would not be.
 _NOTES = 10
 _HUB_PREFIX = "hf://datasets/"
@@ -66,7 +70,9 @@ def is_compressed(path: str) -> bool:
 
 
 def token_file(name: str) -> str | None:
-    """The token file that this is, or is the index or the prefix of."""
+    """The token file that this is, or is the index, the loss mask or the prefix of."""
+    if name.endswith(".lsm"):
+        return token_file(name.removesuffix(".lsm") + ".idx")
     for ending, index in _INDEXED.items():
         prefix = name.removesuffix(ending).removesuffix(index)
         # Beside NAME.bin, a file or a folder called NAME is itself.
@@ -89,12 +95,20 @@ def check_sources(sources: Names) -> None:
 
 def find_sources(names: Names, held_out: Names = ()) -> tuple[list[Source], list[str]]:
     """The sources, without those in `held_out` unless none would be left, and notes for the user."""
-    given = [names] if isinstance(names, str | os.PathLike) else names
+    given = [
+        os.path.expanduser(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)
+    ]
+    # A pattern that the shell has expanded names a token file, and also its index.
+    tokens = {name for name in given if token_file(name) == name}
+    given = [name for name in given if name in tokens or token_file(name) not in tokens]
     notes: list[str] = []
     try:
-        sources = [source for name in given for source in _expand(os.path.expanduser(name), notes)]
+        sources = [source for name in given for source in _expand(name, notes)]
     except OSError as error:
         raise MaingradError(f"cannot read data file {error.filename}: {error.strerror}") from None
+    named = Counter(os.path.normpath(source.name) for source in sources)
+    if again := [name for name, times in named.items() if times > 1]:
+        notes.insert(0, f"{len(again)} file(s) are named more than once, and read as often ({listed(again)})")
     sources = sources or [Source("pydoc_data.topics", "builtin")]
     held = {os.path.realpath(source.name) for source in find_sources(held_out)[0]} if held_out else set()
     both = [source.name for source in sources if os.path.realpath(source.name) in held]
@@ -125,7 +139,6 @@ def _expand(name: str, notes: list[str]) -> list[Source]:
     paths = set(map(Path, matches))
     outermost = [match for match in matches if paths.isdisjoint(Path(match).parents)]
     # A pattern may match a token file and also its index, or its loss mask.
-    outermost = [one for one in outermost if not (one.endswith(".lsm") and token_file(one[:-4] + ".bin"))]
     return list(dict.fromkeys(source for match in outermost for source in _local(match, notes)))
 
 
@@ -154,7 +167,7 @@ def _holds_no_ids(path: str) -> bool:
 
     try:
         array = np.lib.format.open_memmap(path, "r") if path.endswith(".npy") else None
-    except (ValueError, SyntaxError, EOFError):
+    except NPY_ERRORS:
         return False
     return array is not None and array.dtype.kind not in "iu"
 
@@ -186,9 +199,7 @@ def _data_files(folder: str, notes: list[str]) -> list[str]:
         data, tokens = tokens, data
         if halves := [path for path in others if path.endswith((".bin", ".idx"))]:
             raise MaingradError(f"{halves[0]} lacks its other half: a token file is NAME.bin with NAME.idx")
-    others = sorted(
-        tokens + [path for path in others if not (path.endswith(".lsm") and path[:-4] + ".bin" in data)]
-    )
+    others = sorted(tokens + others)
     some = listed([os.path.relpath(path, folder) for path in others])
     if not data:
         advice = f" Name others, such as {some}, by a pattern" if others else ""

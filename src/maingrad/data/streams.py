@@ -22,7 +22,7 @@ from maingrad.data.formats import Chat, Pretokenized, Text
 from maingrad.data.notes import described
 from maingrad.data.options import DataOptions
 from maingrad.data.packing import TooLong, best_fit, sample_of, segments_of
-from maingrad.data.shards import SHARD_BYTES, IterableShard, Shard
+from maingrad.data.shards import SHARD_BYTES, IterableShard, Shard, checksum
 from maingrad.data.shuffling import shuffled
 from maingrad.data.tokenise import size_of
 from maingrad.data.tokens import Encoder, Tokens, ids_of
@@ -33,12 +33,21 @@ SHUFFLE_BUFFER = 10_000
 _RECORD_CHARACTERS = 4096
 # A group has this many characters for each token of a sample: some 30 samples, which pack about 98% full.
 _GROUP_CHARACTERS = 128
-_READY_GROUP = 16
+_READY_GROUP, _CHECKED_SAMPLES = 16, 4
 # Lanes have their own epochs, so they must be alike. Small ones, or a few unknown shards, would not be.
 _LANE_BYTES, _LANE_SHARDS, _UNEVEN = 4 << 20, 16, 0.1
 _LOOKED_AT, _LOOKED_CHARACTERS = 4, 2 << 20
 # A Parquet file may be one row group, and a resumed run may then read all of it.
 _LONG_SHARD = 64 << 20
+
+_UNSTEADY = (
+    "two passes over it began with different items, so a resumed run will not get the very samples. If its "
+    "__iter__ goes on where it stopped, the first items, which were read for checks, are lost. Make it start "
+    "again, and shuffle by what set_epoch gives it"
+)
+_OTHER_SAMPLES = (
+    "it does not give the samples that it gave before the checkpoint, so this run may repeat or miss some"
+)
 
 AnyShard = Shard | IterableShard
 Items = list[tuple[str, Any]]
@@ -54,6 +63,8 @@ class Cursor(NamedTuple):
     sample: int = 0
     state: Any = None
     """A stateful data set's own, at the block's start."""
+    check: int | None = None
+    """A checksum of the group's first samples, which a resumed run makes again."""
 
     @property
     def place(self) -> tuple[int, ...]:
@@ -166,6 +177,8 @@ class Stream:
         """The samples in an epoch, if the sources' size is known."""
         self.stop_tokens, self.chat_template = sorted(packer.stop_tokens), packer.chat_template
         self._told = set(self._news())
+        if isinstance(shards[0], IterableShard) and len(shards[0].starts) > 1:
+            self._tell({_UNSTEADY: _UNSTEADY})
         self.fingerprint = digest([[one.size for one in shards], packer.identity(self._first), buffer])
 
     def _look(self) -> float | None:
@@ -257,7 +270,7 @@ class Stream:
         def mixed(things: list[Any], *place: int) -> list[Any]:
             return [things[i] for i in shuffled(len(things), *key, *place)] if buffer else things
 
-        counts: Counter[str] = Counter()
+        counts, expected = Counter[str](), at.check
         for epoch in count(at.epoch):
             barren = not at.sample
             for start, block in self._blocks(mixed(shards, epoch), at, buffer):
@@ -267,11 +280,14 @@ class Stream:
                     samples = self._packer.pack(groups[number], Counter() if at.sample else counts)
                     self._tell(self._news())
                     samples = mixed(samples, *start.place[:3], number)
+                    here = start._replace(group=number, check=checksum(samples[:_CHECKED_SAMPLES]))
+                    if expected not in (None, here.check):
+                        self._tell({_OTHER_SAMPLES: _OTHER_SAMPLES})
                     for done in range(at.sample, len(samples)):
                         records = Counter({name: counts[name] for name in ("truncated", "dropped")})
                         counts, barren = Counter(), False
-                        yield samples[done], start._replace(group=number, sample=done + 1), records
-                    at = Cursor()
+                        yield samples[done], here._replace(sample=done + 1), records
+                    at, expected = Cursor(), None
             if barren:
                 raise MaingradError(f"{self.name} gave no sample to train on in its epoch {epoch + 1}")
             if self.estimate is None and not key[-1]:
@@ -331,12 +347,21 @@ class Stream:
 
     def _resuming(self) -> list[str]:
         if isinstance(first := self._shards[0], IterableShard):
-            why = "it has no state_dict that gives the very items back"
-            return [] if first.stateful else [f"a resumed run reads its epoch again up to its place: {why}"]
+            if first.stateful:
+                anew = "it has no set_epoch, so each epoch starts from the state that it came in"
+                return [] if hasattr(first.dataset, "set_epoch") else [anew]
+            return [
+                "it has no state_dict in JSON that gives the very items back, so a resumed run reads its "
+                "epoch again up to its place, and is exact only if the items do not depend on earlier passes"
+            ]
         whole = [
             one for one in self._shards if (one.size > _LONG_SHARD if one.layout else not _is_small(one))
         ]
         again = "a resumed run reads the current one again from its start"
+        if any(_kind(one) == ".json" for one in whole):
+            again += (
+                " (if a .json file has a record on each line, name it .jsonl or give --file_format jsonl)"
+            )
         return [f"{len(whole):,} shard(s) cannot be entered in the middle, so {again}"] * bool(whole)
 
 

@@ -19,6 +19,7 @@ import torch
 
 from maingrad.data.cache import digest
 from maingrad.data.packing import sample_of
+from maingrad.data.sources import NPY_ERRORS
 from maingrad.errors import MaingradError, cannot
 
 # By the index's code. 6 and 7 are floats, and only PaddleNLP writes 9 and 10.
@@ -164,7 +165,7 @@ class _Array(_TokenFile):
                 old = np.lib.format.read_magic(file) == (1, 0)
                 read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
                 shape, _, self.dtype = read(file)
-            except (ValueError, SyntaxError, EOFError) as error:
+            except NPY_ERRORS as error:
                 raise MaingradError(f"{path} is damaged at byte 0, or not from numpy.save: {error}") from None
             self.offset = file.tell()
         if len(shape) != 1 or self.dtype.kind not in "iu":

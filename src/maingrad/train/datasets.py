@@ -4,7 +4,7 @@ import inspect
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,6 +33,7 @@ from maingrad.data.writer import write_records
 from maingrad.errors import MaingradError
 from maingrad.hf.structure import plan_model
 from maingrad.optim.loads import Balancing
+from maingrad.options import changed
 from maingrad.train.arguments import TrainingArguments
 from maingrad.train.corpora import Corpora, Listed
 from maingrad.train.mixing import check_sampling, hold_out_each, mixed
@@ -42,6 +43,7 @@ S = TypeVar("S", bound=Samples)
 Collate = Callable[[list[Any]], Any]
 # How many samples are searched for one that has a prompt.
 _SEARCHED = 256
+_FOR_TEXT = frozenset(one.name for one in fields(DataOptions)) - {"packing", "data_cache_dir"}
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,11 @@ class DataPreparer:
             trains[name] = _first(samples, arguments.max_train_samples, rows, titles[name])
         for name, samples in evaluation.items():
             evaluation[name] = _first(samples, arguments.max_eval_samples, rows, f"evaluation {name}".strip())
+
+        if evaluation and arguments.eval_steps == "epoch" and any(isinstance(one, Stream) for one in parts):
+            rows["evaluated"] = "only at the end, as a stream has no epochs: --eval_steps sets how often"
+        if all(isinstance(one, TokenFiles) for one in parts) and (idle := changed(arguments, *_FOR_TEXT)):
+            rows["no effect"] = f"{', '.join(idle)}: token files hold no text to read or render"
 
         from_text = any(map(_from_text, parts))
         remedy = "text to tokenise, but the data set holds ready samples"

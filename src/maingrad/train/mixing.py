@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset
 
-from maingrad.data.batches import ComputedOrder, SampleOrder, Samples, Subset, hold_out, hold_out_evenly
-from maingrad.data.mixture import Ingredient, MixedOrder, MixedSamples
+from maingrad.data.batches import SampleOrder, Samples, ShuffleKey, Subset, hold_out, hold_out_evenly
+from maingrad.data.mixture import Ingredient, MixedOrder, MixedSamples, SourceState, identity_of, mixed_key
 from maingrad.data.streams import Cursor, Stream
 from maingrad.data.token_files import TokenFiles
 from maingrad.errors import MaingradError
@@ -46,21 +46,29 @@ def _whole(samples: Any) -> Any:
     return _whole(samples.whole) if isinstance(samples, Subset) else samples
 
 
+def _lone_key(samples: Samples) -> ShuffleKey:
+    return () if isinstance(_whole(samples), TokenFiles) else None
+
+
 def mixed(sources: Mapping[str, Samples], arguments: TrainingArguments) -> Samples:
     if len(sources) == 1 and not isinstance(alone := next(iter(sources.values())), Stream):
         return alone
     pairs = zip(sources.items(), arguments.data_weights or [1], strict=True)
     return MixedSamples(
-        [Ingredient(name, one, weight, _whole(one).fingerprint) for (name, one), weight in pairs]
+        [
+            Ingredient(name, one, weight, _whole(one).fingerprint, _lone_key(one))
+            for (name, one), weight in pairs
+        ]
     )
 
 
 def order_of(samples: Samples, global_batch_size: int, arguments: TrainingArguments) -> SampleOrder:
     if isinstance(samples, MixedSamples):
         return MixedOrder(samples, global_batch_size, arguments.seed, shuffle=arguments.shuffle)
-    kind = ComputedOrder if isinstance(_whole(samples), TokenFiles) else SampleOrder
     sampling = {"shuffle": arguments.shuffle, "drop_last": arguments.dataloader_drop_last}
-    return kind(len(samples), global_batch_size, arguments.seed, **sampling)
+    order = SampleOrder(len(samples), global_batch_size, arguments.seed, **sampling)
+    order._key = _lone_key(samples)
+    return order
 
 
 def check_length(samples: Samples, arguments: TrainingArguments) -> None:
@@ -123,7 +131,7 @@ def source_metrics(run: RunState) -> dict[str, float]:
 
 
 def saved_sources(run: RunState) -> list[dict[str, Any]] | None:
-    """What `MixedOrder.load_sources` takes. Collective."""
+    """None for a lone source, and an empty list if it keeps the shuffle of a mixture. Collective."""
 
     def furthest(first: list[dict[int, Cursor]], second: list[dict[int, Cursor]]) -> list[dict[int, Cursor]]:
         return [
@@ -132,11 +140,44 @@ def saved_sources(run: RunState) -> list[dict[str, Any]] | None:
         ]
 
     if not isinstance(order := run.order, MixedOrder):
-        return None
+        return [] if order._key else None
     cursors = run.world.host.fold([state.cursors for state in order.states], furthest)
     parts = order.mixture.sources, order.mixture.identities, order.states, _counts(run, order), cursors
     return [
         {"name": one.name, "fingerprint": identity, "taken": state.taken, "drawn": state.drawn}
         | {"counts": dict(counts), "lanes": [[lane, *lanes[lane]] for lane in sorted(lanes)]}
+        | {"began_alone": state.began_alone}
         for one, identity, state, counts, lanes in zip(*parts, strict=True)
     ]
+
+
+class Restored(NamedTuple):
+    new: list[str]
+    """A mixture's sources that the checkpoint lacks."""
+    replaced: bool
+    """Whether one source is new and another has gone, so that they may be the same but for a change."""
+    position: int | None = None
+    """Of a lone source that the checkpoint has."""
+
+
+def restore_sources(
+    order: SampleOrder, fingerprint: str | None, saved: Mapping[str, Any], *, changed: bool
+) -> Restored:
+    """Each source of the `saved` trainer state goes on where it was, alone or in a mixture."""
+    alone = {"name": "the data", "drawn": 0, "counts": {}, "lanes": [], "began_alone": saved["version"] == 1}
+    then = saved["order"]
+    alone |= {"fingerprint": identity_of(saved["data"], then["size"]), "taken": then["position"]}
+    sources = (saved["version"] > 1 and saved["sources"]) or [alone]
+    if len(sources) == 1:
+        # Tokens are counted by source only where there are several.
+        counts = sources[0]["counts"] | {"tokens": int(saved["state"]["num_tokens"])}
+        sources = [sources[0] | {"counts": counts}]
+    if isinstance(order, MixedOrder):
+        new = order.load_sources(sources, changed=changed)
+        return Restored(new, bool(new) and len(order.states) - len(new) < len(sources))
+    identity = identity_of(fingerprint, order.size)
+    if (found := next((one for one in sources if one["fingerprint"] == identity), None)) is None:
+        return Restored([], replaced=True)
+    if not (state := SourceState.of(found)).began_alone:
+        order._key = mixed_key(identity)
+    return Restored([], False, state.taken)

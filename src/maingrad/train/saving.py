@@ -24,7 +24,7 @@ from maingrad.train.arguments import OptimizerOptions, ScheduleOptions, Training
 from maingrad.train.callbacks import Callback, TrainerState
 from maingrad.train.evaluation import criterion
 from maingrad.train.metrics import Sums
-from maingrad.train.mixing import saved_sources
+from maingrad.train.mixing import restore_sources, saved_sources
 from maingrad.train.model import companion_files
 from maingrad.train.objective_options import ObjectiveOptions
 from maingrad.train.output import read_history, read_run, refuse_foreign, writing
@@ -33,8 +33,8 @@ from maingrad.train.state import RunState, on_main
 T = TypeVar("T")
 
 # The format of the trainer's state. docs/reference/checkpoints.md describes it; later releases must read it.
-# Version 2 adds `sources`, and only a mixture or a stream writes it.
-_VERSION = 2
+# Versions 2 and 3 add `sources`. A run that never had a mixture or a stream writes version 1.
+_VERSION = 3
 # A resumed run follows its own values of these, and says so if they are not the checkpoint's.
 _MAY_CHANGE = [
     *(
@@ -64,7 +64,7 @@ def _trainer_state(run: RunState, fingerprint: str | None, sources: Any) -> dict
         raise MaingradError(f"a callback's state_dict must hold JSON values: {error}") from None
     metric, greater = criterion(run.args)
     return {
-        **({"version": _VERSION, "sources": sources} if sources else {"version": 1}),
+        **({"version": 1} if sources is None else {"version": _VERSION, "sources": sources}),
         "best_by": {"metric": metric, "greater_is_better": greater},
         "state": asdict(run.progress),
         "order": run.order.state_dict(),
@@ -120,15 +120,16 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         )
     changes = [f"its {batch} samples a step are kept"] * (batch != state.global_batch_size)
     run.order.global_batch_size = batch
-    mixture = run.order if isinstance(run.order, MixedOrder) else None
+    mixture = isinstance(run.order, MixedOrder)
     changed = (data, order["size"]) != (fingerprint, run.order.size)
     with damage(index):
-        sources = saved["sources"] if saved["version"] > 1 else []
-        new = mixture.load_sources(sources, changed=changed) if mixture else []
+        new, replaced, own = restore_sources(run.order, fingerprint, saved, changed=changed)
     if changed:
         counts = f"{order['size']} then, {run.order.size} now"
-        if mixture or sources:
+        if mixture or saved.get("sources"):
             counts = f"new or changed: {listed(new)}" if new else "other sources or weights"
+        if replaced and args.eval_fraction:
+            counts += "; what eval_fraction now holds out may have been trained on"
         if not args.allow_changed_data:
             raise MaingradError(
                 f"it was trained on other samples ({counts}). Resume with the same data, options, tokenizer "
@@ -136,10 +137,10 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
             )
         # Where a run on these samples would be, so that the epochs still end with the steps.
         epochs, steps = divmod(reached.global_step, run.order.steps_per_epoch)
-        order |= {"size": run.order.size, "position": epochs * run.order.size + steps * batch}
-        effect = (
-            "only unchanged sources keep their places" if mixture else "this epoch may repeat or miss some"
-        )
+        position = epochs * run.order.size + steps * batch if own is None else own
+        order |= {"size": run.order.size, "position": position}
+        kept = mixture or own is not None
+        effect = "only unchanged sources keep their places" if kept else "this epoch may repeat or miss some"
         changes.append(f"the samples have changed ({counts}), so {effect}")
     run.order.load_state_dict(order)
     changes += [f"{name} was {old}" for name, old in options.items() if getattr(args, name, old) != old]
