@@ -1,6 +1,7 @@
 """Sources that are read as the run goes."""
 
 import gzip
+import itertools
 import json
 import os
 import random
@@ -337,6 +338,24 @@ def test_a_checksum_sees_numbers_and_texts_but_no_addresses():
     assert len(set(map(shards.checksum, samples))) == len(samples)
     first, second = [object(), torch.tensor([1, 2])], [object(), [1, 2]]
     assert shards.checksum(first) == shards.checksum(second)
+
+
+def test_a_checksum_passes_over_what_it_cannot_read():
+    jagged = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    (circle := {}).update(outer=circle, sparse=torch.eye(3).to_sparse(), rows=[jagged])
+    assert shards.checksum([1, circle]) != shards.checksum([2, circle])
+
+
+@pytest.mark.parametrize("varying", ["id", "text"])
+def test_only_a_field_that_is_trained_on_must_be_the_same_in_each_pass(tmp_path, caplog, varying):
+    class Numbered:
+        numbers = itertools.count()
+
+        def __iter__(self):
+            return ({"text": text} | {varying: f"no. {next(self.numbers)}"} for text in TEXTS)
+
+    prepared(arguments_in(tmp_path), Numbered())
+    assert ("began with different items" in caplog.text) == (varying == "text")
 
 
 def test_the_state_of_a_shuffled_pipeline_is_not_trusted():

@@ -105,14 +105,14 @@ def test_a_token_file_is_found_by_any_of_its_names(tmp_path):
             attempt()
 
 
-@pytest.mark.parametrize("names", ["a.bin a.idx a.lsm b_ids.npy b_idx.npz", "a.idx a.bin b_ids.npy", "*"])
+@pytest.mark.parametrize("names", ["a.bin a.idx a.lsm b_ids.npy b_idx.npz", "./a.idx a.bin b_ids.npy", "*"])
 def test_a_token_file_counts_once_where_the_shell_names_all_its_parts(tmp_path, monkeypatch, names):
     monkeypatch.chdir(tmp_path)
     expected = [write_indexed("a", DOCUMENTS), paddle_npy("b")]
     Path("a.lsm").write_bytes(b"\1" * len(FLAT))
     sources, notes = find_sources(names.split())
     assert ([one.name for one in sources], notes) == (expected, [])
-    sources, [note] = find_sources([*names.split(), "."])
+    sources, [note] = find_sources([*names.split(), tmp_path])
     assert len(sources) == 4 and "2 file(s) are named more than once" in note
 
 

@@ -147,10 +147,27 @@ def test_a_source_keeps_its_place_when_it_is_joined_or_left_alone(mixture, tmp_p
         assert fourth[f"num_tokens/{own}"] + fourth["num_tokens/other.npy"] == fourth["num_tokens"]
 
 
-def test_a_held_out_part_that_moves_with_the_sources_is_reported(mixture):
-    train(first := replace(mixture, eval_fraction=0.2, max_eval_samples=20, max_steps=1, save_steps=1))
+@pytest.mark.parametrize(
+    ("steps", "drop_last", "epochs", "left"), [(3, False, 1, 33), (3, True, 1, 30), (13, True, 2, 42)]
+)
+def test_a_source_that_is_left_alone_finishes_its_epochs(mixture, steps, drop_last, epochs, left):
+    np.save("own.npy", np.arange(85))
+    np.save("other.npy", np.arange(100, 200))
+    arguments = replace(mixture, max_length=3, packing=False, allow_changed_data=True, save_steps=99)
+    train(replace(arguments, data=["own.npy", "other.npy"], data_weights=[1, 1], max_steps=steps))
+    length = {"max_steps": None, "num_train_epochs": epochs, "dataloader_drop_last": drop_last}
+    seen = seen_in(replace(arguments, data="own.npy", data_weights=(), **length))
+    assert len(seen) == len(set(seen)) == left and column("out", "epoch")[-1] == epochs
+
+
+@pytest.mark.parametrize("cap", [None, 5])
+def test_a_held_out_part_that_moves_with_the_sources_is_reported(mixture, cap):
+    options = {"eval_fraction": 0.2, "max_eval_samples": 20, "max_train_samples": cap, "save_steps": 1}
+    train(first := replace(mixture, max_steps=1, **options))
     for changes, moved in (
         ({"data": NAMES[1:], "data_weights": [1, 1]}, True),
+        ({"data": "c", "data_weights": ()}, True),
+        ({"max_eval_samples": 9}, True),
         ({"data_weights": [1] * 3}, False),
     ):
         with pytest.raises(MaingradError, match="trained on other samples") as raised:

@@ -7,7 +7,7 @@ import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from itertools import accumulate, count, islice, pairwise
 from typing import Any, BinaryIO, NamedTuple
 
@@ -28,21 +28,26 @@ SHARD_BYTES = 1 << 18
 _MOST_SHARDS = 1 << 16
 # In plain text: after a word, else between two characters.
 _TEXT_CUTS = re.compile(rb"(?<=\S)(?= |\r?\n)"), re.compile(rb"(?=[^\x80-\xbf\n])")
-_PROBED, _CHECKED = 8, 256
+_PROBED = 8
 
 
-def checksum(value: Any) -> int:
-    """Of a sample's numbers and texts. Of a long row or a large array, a few hundred stand for all."""
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor):
+def checksum(value: Any, most: int = 4096) -> int:
+    """Of up to `most` of a sample's numbers and characters, spread over it, and of no other object."""
+    dense = type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+    if most and (dense or isinstance(value, np.ndarray | np.generic)):
         flat = value.reshape(-1)
-        value = flat[:: len(flat) // _CHECKED + 1].tolist()
+        value = flat[:: len(flat) // most + 1].tolist()
     elif isinstance(value, Mapping):
         value = list(value.values())
-    if isinstance(value, list | tuple):
-        some = value[:: len(value) // _CHECKED + 1]
-        value = [one if type(one) in (int, float) else checksum(one) for one in some]
-    elif not isinstance(value, str | bytes | int | float):
-        return 0  # it may print its address
+    elif is_dataclass(value):
+        value = [getattr(value, one.name, None) for one in fields(value)]
+    if most and isinstance(value, list | tuple | str | bytes):
+        value = value[:: len(value) // most + 1]
+        if isinstance(value, list | tuple):
+            each = most // max(len(value), 2)
+            value = [one if type(one) in (int, float) else checksum(one, each) for one in value]
+    elif not isinstance(value, int | float):
+        return 0
     return zlib.crc32(ascii(value).encode())
 
 
@@ -195,8 +200,8 @@ class IterableShard:
     seed: int
     options: DataOptions | None = None
     stateful: bool = False
-    starts: set[int] = field(default_factory=set)
-    """The checksums of the items with which passes over the first epoch have begun."""
+    starts: list[Any] = field(default_factory=list)
+    """The items with which passes over the first epoch have begun."""
     size = 0
     layout = None
 
@@ -220,21 +225,28 @@ class IterableShard:
                     if (value := next(iterator, self)) is self:
                         return
                 if not (epoch or number):
-                    self.starts.add(checksum(value))
+                    self.starts.append(value)
                 done = number + 1
                 yield f"{self.name}, item {done}", value
 
         def saved() -> Any:
             return json.loads(json.dumps([done, dataset.state_dict()]))
 
-        items = values()
-        if self.options is not None:
-            most = self.options.max_records
-            records: Iterator[tuple[str, Any]] = islice(items, most and most - done)
-            if hasattr(dataset, "features"):
-                records = ((place, _plain(value)) for place, value in records)
-            items = items_of(_ItemReader(records, self.options, self.name), Counter())
+        most = self.options.max_records if self.options else None
+        items = self._examples(islice(values(), most and most - done))
         return ShardPass(islice(items, skip, None), None, saved if self.stateful else None)
+
+    def _examples(self, items: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+        if self.options is None:
+            return items
+        if hasattr(self.dataset, "features"):
+            items = ((place, _plain(value)) for place, value in items)
+        return items_of(_ItemReader(items, self.options, self.name), Counter())
+
+    def starts_alike(self) -> bool:
+        """Whether the passes so far have, in what is trained on."""
+        firsts = (list(self._examples(iter([(f"{self.name}, item 1", one)]))) for one in self.starts)
+        return len(set(map(checksum, firsts))) < 2
 
     def share_read(self, reading: ShardPass, items: int) -> float:
         try:

@@ -71,7 +71,7 @@ def is_compressed(path: str) -> bool:
 
 def token_file(name: str) -> str | None:
     """The token file that this is, or is the index, the loss mask or the prefix of."""
-    if name.endswith(".lsm"):
+    if name.endswith(".lsm") and os.path.isfile(name):
         return token_file(name.removesuffix(".lsm") + ".idx")
     for ending, index in _INDEXED.items():
         prefix = name.removesuffix(ending).removesuffix(index)
@@ -99,15 +99,17 @@ def find_sources(names: Names, held_out: Names = ()) -> tuple[list[Source], list
         os.path.expanduser(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)
     ]
     # A pattern that the shell has expanded names a token file, and also its index.
-    tokens = {name for name in given if token_file(name) == name}
-    given = [name for name in given if name in tokens or token_file(name) not in tokens]
+    owners = [(name, token_file(name) or name) for name in given]
+    named = {os.path.realpath(name) for name, owner in owners if owner == name}
+    given = [name for name, owner in owners if owner == name or os.path.realpath(owner) not in named]
     notes: list[str] = []
     try:
         sources = [source for name in given for source in _expand(name, notes)]
     except OSError as error:
         raise MaingradError(f"cannot read data file {error.filename}: {error.strerror}") from None
-    named = Counter(os.path.normpath(source.name) for source in sources)
-    if again := [name for name, times in named.items() if times > 1]:
+    times = Counter(paths := [os.path.realpath(source.name) for source in sources])
+    pairs = zip(paths, sources, strict=True)
+    if again := {path: source.name for path, source in pairs if times[path] > 1}.values():
         notes.insert(0, f"{len(again)} file(s) are named more than once, and read as often ({listed(again)})")
     sources = sources or [Source("pydoc_data.topics", "builtin")]
     held = {os.path.realpath(source.name) for source in find_sources(held_out)[0]} if held_out else set()

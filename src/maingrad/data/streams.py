@@ -177,7 +177,7 @@ class Stream:
         """The samples in an epoch, if the sources' size is known."""
         self.stop_tokens, self.chat_template = sorted(packer.stop_tokens), packer.chat_template
         self._told = set(self._news())
-        if isinstance(shards[0], IterableShard) and len(shards[0].starts) > 1:
+        if isinstance(shards[0], IterableShard) and not shards[0].starts_alike():
             self._tell({_UNSTEADY: _UNSTEADY})
         self.fingerprint = digest([[one.size for one in shards], packer.identity(self._first), buffer])
 

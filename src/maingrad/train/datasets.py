@@ -25,7 +25,7 @@ from maingrad.data.batches import Subset
 from maingrad.data.cache import Cache
 from maingrad.data.collate import IGNORED
 from maingrad.data.formats import BadRecord, positions_of
-from maingrad.data.mixture import MixedSamples
+from maingrad.data.mixture import MixedSamples, identity_of
 from maingrad.data.shards import IterableShard
 from maingrad.data.streams import Stream
 from maingrad.data.token_files import TokenFiles
@@ -56,6 +56,8 @@ class Data:
     """Of the training samples' contents, if they came from text."""
     rows: dict[str, str]
     stop_tokens: Sequence[int]
+    held_out: dict[str, int]
+    """What `eval_fraction` takes of each source, by its identity, which under a cap does not show that."""
 
 
 def check_cache_folder(arguments: TrainingArguments) -> None:
@@ -115,8 +117,12 @@ class DataPreparer:
             rows["evaluation"] = f"{len(evaluation['']):,} of those samples, held out"
         parts = [*wholes.values(), *evaluation.values()]
         arguments.require("max_eval_samples", bool(evaluation), "eval_data or eval_fraction")
+        held_out = {}
         for name, samples in trains.items():
             trains[name] = _first(samples, arguments.max_train_samples, rows, titles[name])
+            whole: Any = wholes[name]
+            identity = identity_of(whole.fingerprint if _from_text(whole) else None, len(trains[name]))
+            held_out[identity] = len(whole) - len(samples)
         for name, samples in evaluation.items():
             evaluation[name] = _first(samples, arguments.max_eval_samples, rows, f"evaluation {name}".strip())
 
@@ -139,7 +145,7 @@ class DataPreparer:
         )
         collate = self.collate or self._collator(parts, pad_token_id)
         stop_tokens = sorted({token for one in ours for token in one.stop_tokens})
-        return Data(train, evaluation, collate, fingerprint, rows, stop_tokens)
+        return Data(train, evaluation, collate, fingerprint, rows, stop_tokens, held_out)
 
     def sources(self) -> dict[str, Samples]:
         """Those of the arguments, by name. Without weights they are one."""

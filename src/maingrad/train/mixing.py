@@ -1,7 +1,8 @@
 """A run's sources together: their order, their part of the opening table, their metrics and saved places."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from torch.utils.data import ConcatDataset
@@ -83,6 +84,16 @@ def check_length(samples: Samples, arguments: TrainingArguments) -> None:
             raise MaingradError(f"{name}=epoch: a stream's epochs have no common end. Give a number of steps")
 
 
+def last_step(order: SampleOrder, step: int, arguments: TrainingArguments) -> int:
+    """Epochs count by the place in the data: a source that was in a mixture is not where the steps say."""
+    total = arguments.total_steps(order.steps_per_epoch)
+    if arguments.max_steps:
+        return total
+    epochs, start = divmod(order.position, order.size)
+    left = (math.floor if order.drop_last else math.ceil)((order.size - start) / order.global_batch_size)
+    return max(step + left + total - (epochs + 1) * order.steps_per_epoch, min(step, total))
+
+
 def describe_repeats(order: SampleOrder, steps_left: int) -> dict[str, str]:
     """A row for each source: its share, and how often the run goes through it."""
     if not isinstance(order, MixedOrder):
@@ -161,9 +172,14 @@ class Restored(NamedTuple):
 
 
 def restore_sources(
-    order: SampleOrder, fingerprint: str | None, saved: Mapping[str, Any], *, changed: bool
+    order: SampleOrder,
+    fingerprint: str | None,
+    saved: Mapping[str, Any],
+    moved: Collection[str],
+    *,
+    changed: bool,
 ) -> Restored:
-    """Each source of the `saved` trainer state goes on where it was, alone or in a mixture."""
+    """Each source of the `saved` trainer state goes on where it was, unless its held-out part has `moved`."""
     alone = {"name": "the data", "drawn": 0, "counts": {}, "lanes": [], "began_alone": saved["version"] == 1}
     then = saved["order"]
     alone |= {"fingerprint": identity_of(saved["data"], then["size"]), "taken": then["position"]}
@@ -172,12 +188,14 @@ def restore_sources(
         # Tokens are counted by source only where there are several.
         counts = sources[0]["counts"] | {"tokens": int(saved["state"]["num_tokens"])}
         sources = [sources[0] | {"counts": counts}]
+    same = [one for one in sources if one["fingerprint"] not in moved]
     if isinstance(order, MixedOrder):
-        new = order.load_sources(sources, changed=changed)
+        new = order.load_sources(same, changed=changed)
         return Restored(new, bool(new) and len(order.states) - len(new) < len(sources))
     identity = identity_of(fingerprint, order.size)
-    if (found := next((one for one in sources if one["fingerprint"] == identity), None)) is None:
+    if (found := next((one for one in same if one["fingerprint"] == identity), None)) is None:
         return Restored([], replaced=True)
     if not (state := SourceState.of(found)).began_alone:
         order._key = mixed_key(identity)
-    return Restored([], False, state.taken)
+    left = -state.taken % order.size
+    return Restored([], False, state.taken + left * (order.drop_last and left < order.global_batch_size))

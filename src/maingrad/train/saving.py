@@ -22,6 +22,7 @@ from maingrad.plan.model import inside_any
 from maingrad.runtime.reproducible import bits_depend_on, other_bits
 from maingrad.train.arguments import OptimizerOptions, ScheduleOptions, TrainingArguments
 from maingrad.train.callbacks import Callback, TrainerState
+from maingrad.train.datasets import Data
 from maingrad.train.evaluation import criterion
 from maingrad.train.metrics import Sums
 from maingrad.train.mixing import restore_sources, saved_sources
@@ -55,7 +56,7 @@ def _bits(run: RunState) -> dict[str, str]:
     return found | {"per_device_train_batch_size": str(run.micro_batch)}
 
 
-def _trainer_state(run: RunState, fingerprint: str | None, sources: Any) -> dict[str, Any]:
+def _trainer_state(run: RunState, data: Data, sources: Any) -> dict[str, Any]:
     """What the trainer keeps in a checkpoint, as JSON. Any layout can resume from it."""
     callbacks = {name: callback.state_dict() for name, callback in _by_name(run.host.callbacks).items()}
     try:
@@ -68,7 +69,8 @@ def _trainer_state(run: RunState, fingerprint: str | None, sources: Any) -> dict
         "best_by": {"metric": metric, "greater_is_better": greater},
         "state": asdict(run.progress),
         "order": run.order.state_dict(),
-        "data": fingerprint,
+        "data": data.fingerprint,
+        "held_out": data.held_out,
         "unlogged": asdict(run.meter.sums),
         "scores": run.meter.scores if math.isfinite(sum(run.meter.scores.values())) else {},
         "frozen": run.frozen_digest(),
@@ -78,7 +80,7 @@ def _trainer_state(run: RunState, fingerprint: str | None, sources: Any) -> dict
     }
 
 
-def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], index: Path) -> list[str]:
+def _restore(run: RunState, data: Data, saved: Mapping[str, Any], index: Path) -> list[str]:
     """Loads `_trainer_state`, as read from `index`. Returns what differs from the run that saved it."""
     args, state = run.args, run.progress
     with damage(index):
@@ -91,7 +93,8 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
         reached, sums = _typed(TrainerState, saved["state"]), _typed(Sums, unlogged)
         order = {name: saved["order"][name] for name in run.order.state_dict()}
         best_by = saved["best_by"]["metric"], saved["best_by"]["greater_is_better"]
-        data, options, callbacks = saved["data"], dict(saved["options"]), dict(saved["callbacks"])
+        fingerprint, options, callbacks = saved["data"], dict(saved["options"]), dict(saved["callbacks"])
+        held_out = dict(saved.get("held_out", {}))
         frozen, bits = dict(saved.get("frozen", {})), dict(saved.get("bits", {}))
         scores = {name: float(value) for name, value in saved.get("scores", {}).items()}
         options = {name: tuple(old) if isinstance(old, list) else old for name, old in options.items()}
@@ -121,9 +124,10 @@ def _restore(run: RunState, fingerprint: str | None, saved: Mapping[str, Any], i
     changes = [f"its {batch} samples a step are kept"] * (batch != state.global_batch_size)
     run.order.global_batch_size = batch
     mixture = isinstance(run.order, MixedOrder)
-    changed = (data, order["size"]) != (fingerprint, run.order.size)
+    moved = {source for source, count in data.held_out.items() if held_out.get(source, count) != count}
+    changed = bool(moved) or (fingerprint, order["size"]) != (data.fingerprint, run.order.size)
     with damage(index):
-        new, replaced, own = restore_sources(run.order, fingerprint, saved, changed=changed)
+        new, replaced, own = restore_sources(run.order, data.fingerprint, saved, moved, changed=changed)
     if changed:
         counts = f"{order['size']} then, {run.order.size} now"
         if mixture or saved.get("sources"):
@@ -218,8 +222,8 @@ def saved_kind(args: TrainingArguments, model: Any) -> tuple[bool, bool]:
 class Checkpoints:
     """The `checkpoint-STEP` folders of one run. The methods are collective; rank 0 lists and deletes."""
 
-    def __init__(self, run: RunState, data_fingerprint: str | None, processor: Mapping[str, bytes]) -> None:
-        self._run, self._fingerprint, self._processor = run, data_fingerprint, processor
+    def __init__(self, run: RunState, data: Data, processor: Mapping[str, bytes]) -> None:
+        self._run, self._data, self._processor = run, data, processor
         self._folder = self._resumed_in = Path(run.args.output_dir)
         # The newest checkpoint, then the best one as of its step. The others wait to be pruned.
         self._kept: list[Path] = []
@@ -251,7 +255,7 @@ class Checkpoints:
             if not isinstance(extra, Mapping) or "trainer" not in extra:
                 raise MaingradError(f"{path} was saved by an Engine alone, and has no place in the data")
             try:
-                notes += _restore(run, self._fingerprint, extra["trainer"], path / INDEX)
+                notes += _restore(run, self._data, extra["trainer"], path / INDEX)
             except MaingradError as error:
                 raise MaingradError(f"cannot resume from {path}: {error}") from None
         self._resumed_in = path.parent
@@ -270,7 +274,7 @@ class Checkpoints:
         run.frozen_digest()
         sources = saved_sources(run)
         with run.world.together():
-            extra = {"trainer": _trainer_state(run, self._fingerprint, sources)}
+            extra = {"trainer": _trainer_state(run, self._data, sources)}
             files = self._companions if run.world.rank == 0 else {}
         path = path or self.path(run.progress.global_step)
         run.engine.save(path, wait=False, extra=extra, files=files)

@@ -38,7 +38,7 @@ from maingrad.train.loggers import build_loggers
 from maingrad.train.loop import Loop
 from maingrad.train.losses import MetricsFn, choose_loss
 from maingrad.train.metrics import Step
-from maingrad.train.mixing import check_length, describe_repeats, order_of
+from maingrad.train.mixing import check_length, describe_repeats, last_step, order_of
 from maingrad.train.model import pin_names, quiet_transformers, save_companions
 from maingrad.train.model_setup import ModelSetup
 from maingrad.train.objectives import choose_objective, describe_objective
@@ -277,11 +277,11 @@ class Trainer:
         order = order_of(data.train, state.global_batch_size, args)
         frozen = dict if self._reference is None else cache(self._reference.digest)
         run = RunState(args, state, order, micro, self.engine, world, self._watch, self, self._loss, frozen)
-        checkpoints = Checkpoints(run, data.fingerprint, self._setup.processor)
+        checkpoints = Checkpoints(run, data, self._setup.processor)
         if found:
             self._watch.enter("loading the checkpoint")
             rows["resumed"] = checkpoints.resume(found)
-        state.max_steps = args.total_steps(order.steps_per_epoch)
+        state.max_steps = last_step(order, state.global_step, args)
         self._schedule.apply()
 
         batches = StepBatches(
