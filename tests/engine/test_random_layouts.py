@@ -71,6 +71,13 @@ def test_a_draw_on_a_gpu(scenario):
     assert not scenario.result(), scenario.result()
 
 
+@pytest.mark.slow
+def test_verify_allows_for_the_kernels_that_recomputing_parts_of_compiled_blocks_gives():
+    one = draw(899)
+    assert one.strategy["recompute_modules"] and one.strategy["precision"] == "fp16"
+    assert run_accepted("cpu", [replace(one, strategy=one.strategy | {"compile": True})]) == [""]
+
+
 def test_most_of_the_usual_draws_run_and_they_cover_every_axis():
     accepted = [one.strategy for one in map(draw, range(24)) if refusal(one) is None]
     assert len(accepted) >= 18

@@ -74,7 +74,11 @@ class Comparison:
         self._half: tuple[Plain, SingleProcessEngine] | None = None
         if precision.name != "fp32":
             model = copy.deepcopy(plain.model)
-            numeric = Strategy(**{name: getattr(strategy, name) for name in _NUMERIC.split()})
+            names = _NUMERIC.split()
+            if strategy.recompute_modules and compiles(strategy, precision.device):
+                # Recomputing a part of a block changes what is fused, and so where values are rounded.
+                names += ["recompute", "recompute_modules"]
+            numeric = Strategy(**{name: getattr(strategy, name) for name in names})
             still = torch.optim.SGD(model.parameters(), lr=0)
             same: dict[str, Any] = {"loss_fn": plain.loss_fn, "router_aux_loss_coef": plain.coefficient}
             self._half = (
